@@ -1,0 +1,49 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <chrono>
+#include <memory>
+#include <string_view>
+
+namespace shardine {
+
+namespace detail {
+class Communicator;
+}  // namespace detail
+
+/// The ranks that talk to each other. A small handle: copies share one connection.
+///
+/// Every rank must make the same collective calls in the same order, from one thread at a time.
+/// Ranks that do not get an `Error` that says what each was doing. After a rank has died or missed
+/// the deadline, every call throws a `PeerError`.
+class Group {
+ public:
+  /// A group of one.
+  Group();
+  explicit Group(std::shared_ptr<detail::Communicator> communicator);
+
+  [[nodiscard]] int rank() const;
+  [[nodiscard]] int size() const;
+  /// "solo", "shared memory" or "gloo".
+  [[nodiscard]] std::string_view transport() const;
+
+  /// How long this rank waits for another before it throws.
+  [[nodiscard]] std::chrono::milliseconds timeout() const;
+  void set_timeout(std::chrono::milliseconds timeout) const;
+
+  /// Collective: returns once every rank has called it.
+  void barrier() const;
+  /// Collective: the sum of every rank's tensor, with the same bits on all.
+  [[nodiscard]] at::Tensor sum(const at::Tensor& tensor) const;
+  /// Collective: the tensor of rank `from`. All ranks pass the same shape and dtype.
+  [[nodiscard]] at::Tensor broadcast(const at::Tensor& tensor, int from = 0) const;
+
+  [[nodiscard]] detail::Communicator& communicator() const { return *communicator_; }
+  bool operator==(const Group&) const = default;
+
+ private:
+  std::shared_ptr<detail::Communicator> communicator_;
+};
+
+}  // namespace shardine

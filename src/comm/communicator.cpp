@@ -1,0 +1,222 @@
+#include "comm/communicator.h"
+
+#include "device/memory.h"
+
+#include <array>
+#include <tuple>
+
+namespace shardine::detail {
+namespace {
+
+struct Header {
+  uint64_t topic = 0;
+  uint64_t body_size = 0;
+  uint64_t failed = 0;
+  std::array<char, 232> site{};
+  std::array<char, 768> body{};  ///< a longer body follows in a message of its own
+
+  [[nodiscard]] bool holds_body() const { return body_size <= body.size(); }
+};
+
+const Header& header_in(const at::Tensor& bytes) {
+  return *static_cast<const Header*>(bytes.const_data_ptr());
+}
+
+at::Tensor make_header(const Site& site, std::string_view body, bool failed) {
+  Header header{.topic = hash_of(site.topic), .body_size = body.size(), .failed = failed ? 1U : 0U};
+  site.text().copy(header.site.data(), header.site.size() - 1);
+  body.copy(header.body.data(), header.body.size() - (failed ? 1 : 0));
+  at::Tensor bytes = host_bytes(sizeof(Header));
+  std::memcpy(bytes.mutable_data_ptr(), &header, sizeof(Header));
+  return bytes;
+}
+
+}  // namespace
+
+Communicator::Communicator(int rank, int size, std::unique_ptr<Transport> transport,
+                           std::shared_ptr<Neighbours> neighbours,
+                           std::chrono::milliseconds timeout)
+    : rank_(rank),
+      size_(size),
+      neighbours_(std::move(neighbours)),
+      transport_(std::move(transport)) {
+  set_timeout(timeout);
+}
+
+Communicator::~Communicator() {
+  if (size_ > 1 && ::getpid() != process_) {
+    // A forked child has none of the transport's threads, and must not shut the parent's sockets.
+    std::ignore = transport_.release();
+    std::ignore = std::make_unique<decltype(neighbours_)>(std::move(neighbours_)).release();
+  }
+}
+
+void Communicator::set_timeout(std::chrono::milliseconds timeout) {
+  if (timeout.count() <= 0) {
+    throw std::invalid_argument(
+        error_text("group", "the timeout must be positive, got ", timeout.count(), " ms."));
+  }
+  // Long enough to mean "never", and short enough to add to a clock.
+  timeout_ = std::min<std::chrono::milliseconds>(timeout, std::chrono::years(10));
+}
+
+std::vector<at::Tensor> Communicator::post_header(const Site& site, const at::Tensor& header) {
+  std::vector<at::Tensor> headers(size_, header);
+  post(site, [&](Transfer& transfer) {
+    for (int peer = 0; peer < size_; ++peer) {
+      if (peer != rank_) {
+        headers[peer] = host_bytes(sizeof(Header));
+        transfer.sends.push_back({peer, header});
+        transfer.receives.push_back({peer, headers[peer]});
+      }
+    }
+  });
+  ++meetings_;
+  return headers;
+}
+
+void Communicator::check_agreement(const Site& site, const std::vector<at::Tensor>& headers) {
+  for (size_t rank = 0; rank < headers.size(); ++rank) {
+    if (const Header& header = header_in(headers[rank]); header.failed != 0) {
+      ++shared_errors_;
+      throw PeerError(error_text(site.operation, "rank ", rank, " failed in ", header.site.data(),
+                                 ": ", header.body.data()));
+    }
+  }
+  const Header& first = header_in(headers[0]);
+  for (size_t rank = 1; rank < headers.size(); ++rank) {
+    if (const Header& header = header_in(headers[rank]); header.topic != first.topic) {
+      refuse(error_text(site.operation, "ranks disagree: rank 0 is in ", first.site.data(),
+                        "; rank ", rank, " is in ", header.site.data(),
+                        ". Every rank must make the same collective calls in the same order."));
+    }
+  }
+}
+
+void Communicator::refuse(const std::string& text) {
+  ++shared_errors_;
+  throw Error(text);
+}
+
+std::vector<std::string> Communicator::meet(const Site& site, std::string_view body) {
+  if (size_ == 1) {
+    ++meetings_;
+    return {std::string(body)};
+  }
+  std::vector<at::Tensor> headers = post_header(site, make_header(site, body, /*failed=*/false));
+  wait(site, last_ticket_);
+  last_headers_ = headers;
+  check_agreement(site, headers);
+
+  std::vector<at::Tensor> long_bodies(size_);
+  wait(site, post(site, [&](Transfer& transfer) {
+         for (int rank = 0; rank < size_; ++rank) {
+           if (const Header& header = header_in(headers[rank]); !header.holds_body()) {
+             long_bodies[rank] = host_bytes(header.body_size);
+           }
+         }
+         if (long_bodies[rank_].defined()) {
+           body.copy(static_cast<char*>(long_bodies[rank_].mutable_data_ptr()), body.size());
+         }
+         for (int peer = 0; peer < size_; ++peer) {
+           if (peer != rank_) {
+             transfer.sends.push_back({peer, long_bodies[rank_]});
+             transfer.receives.push_back({peer, long_bodies[peer]});
+           }
+         }
+       }));
+
+  std::vector<std::string> bodies;
+  bodies.reserve(size_);
+  for (int rank = 0; rank < size_; ++rank) {
+    const Header& header = header_in(headers[rank]);
+    const void* data =
+        header.holds_body() ? header.body.data() : long_bodies[rank].const_data_ptr();
+    bodies.emplace_back(static_cast<const char*>(data), header.body_size);
+  }
+  return bodies;
+}
+
+void Communicator::fail(const Site& site, std::string_view cause) noexcept {
+  ++shared_errors_;
+  try {
+    post_header(site, make_header(site, cause, /*failed=*/true));
+    transport_->summon(meetings_);
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
+    // The group is broken, which the others learn without a message.
+  }
+}
+
+void Communicator::prepare(const Site& site, c10::function_ref<void()> work) {
+  try {
+    work();
+  } catch (const std::exception& error) {
+    fail(site, summary_of(error));
+    throw;
+  }
+}
+
+Transport::Ticket Communicator::post(const Site& site, c10::function_ref<void(Transfer&)> plan) {
+  await(site, [&](Clock::time_point /*deadline*/) {
+    Transfer transfer;
+    plan(transfer);
+    const auto is_empty = [](const Message& message) { return message.bytes.numel() == 0; };
+    std::erase_if(transfer.sends, is_empty);
+    std::erase_if(transfer.receives, is_empty);
+    last_ticket_ = transport_->post(std::move(transfer));
+  });
+  return last_ticket_;
+}
+
+void Communicator::wait(const Site& site, Transport::Ticket ticket) {
+  await(site, [&](Clock::time_point deadline) { transport_->wait(ticket, deadline); });
+}
+
+void Communicator::await(const Site& site, c10::function_ref<void(Clock::time_point)> wait) {
+  if (broken_) {
+    throw PeerError(*broken_);
+  }
+  if (size_ > 1 && ::getpid() != process_) {
+    throw Error(error_text(site.operation, "a forked child of rank ", rank_, " entered ",
+                           site.text(), ". Only the rank's own process can use its group; give ",
+                           "DataLoader workers a model that is not sharded."));
+  }
+  try {
+    const PlainTensorScope plain;
+    wait(Clock::now() + timeout_);
+  } catch (const Unreachable& problem) {
+    give_up(site, problem);
+  } catch (const std::exception& error) {
+    if (size_ > 1) {
+      break_off(error_text(site.operation, "rank ", rank_, " failed in ", site.text(), ": ",
+                           summary_of(error)));
+    }
+    throw;
+  }
+}
+
+void Communicator::give_up(const Site& site, const Unreachable& problem) {
+  // A neighbour that gave up first knows the first cause; this rank may only see its effect.
+  std::optional<std::string> cause = neighbours_->cause();
+  if (!cause) {
+    std::string seen = transport_->whereabouts(problem.peer);
+    if (seen.empty() && !last_headers_.empty()) {
+      seen = header_in(last_headers_[problem.peer]).site.data();
+    }
+    cause =
+        error_text(site.operation, "rank ", problem.peer, " ", problem.what(), " while rank ",
+                   rank_, " waited for it in ", site.text(), ".",
+                   seen.empty() ? "" : " It was last seen in " + seen + ".",
+                   " The group cannot be used again; see that rank's output, and restart the job.");
+  }
+  break_off(*cause);
+  throw PeerError(*cause);
+}
+
+void Communicator::break_off(const std::string& cause) {
+  broken_ = cause;
+  neighbours_->give_up(cause);
+  transport_->close();
+}
+
+}  // namespace shardine::detail

@@ -1,0 +1,88 @@
+#pragma once
+
+// Note [Meetings]
+// A meeting is one fixed-size message from every rank to every other. It says what the sender is
+// about to do, and every payload follows a meeting, so ranks that diverge are told so before any
+// size can mismatch.
+//
+// A rank that fails sends word of it as its message for the next meeting and does not wait. The
+// others throw when they get there. All ranks have then spent the same meeting, so the group stays
+// usable. Only a death or a missed deadline breaks it for good.
+
+#include "comm/neighbours.h"
+#include "comm/transport.h"
+
+#include <c10/util/FunctionRef.h>
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace shardine::detail {
+
+/// What a rank is doing when it waits for others.
+struct Site {
+  std::string operation;   ///< one word, such as "forward"
+  std::string topic;       ///< what all ranks must agree on: "the forward of unit 'Gpt'"
+  std::string place = {};  ///< where in it this rank is, if that may differ: "at unit 'blocks.3'"
+
+  [[nodiscard]] std::string text() const { return place.empty() ? topic : topic + ", " + place; }
+};
+
+/// The state behind a `Group`.
+class Communicator {
+ public:
+  Communicator(int rank, int size, std::unique_ptr<Transport> transport,
+               std::shared_ptr<Neighbours> neighbours, std::chrono::milliseconds timeout);
+  Communicator(const Communicator&) = delete;
+  Communicator& operator=(const Communicator&) = delete;
+  ~Communicator();
+
+  [[nodiscard]] int rank() const { return rank_; }
+  [[nodiscard]] int size() const { return size_; }
+  [[nodiscard]] Transport& transport() const { return *transport_; }
+  [[nodiscard]] const Neighbours& neighbours() const { return *neighbours_; }
+  [[nodiscard]] std::chrono::milliseconds timeout() const { return timeout_; }
+  void set_timeout(std::chrono::milliseconds timeout);
+  /// How many meetings this rank has spent. Right after a meeting it is the same on all ranks.
+  [[nodiscard]] uint64_t meetings() const { return meetings_; }
+  /// How many errors the other ranks know of. An error that adds to this needs no `fail`.
+  [[nodiscard]] uint64_t shared_errors() const { return shared_errors_; }
+
+  /// Waits for all ranks and returns the body that each brought, by rank.
+  std::vector<std::string> meet(const Site& site, std::string_view body = {});
+  /// Makes the next meeting throw on the other ranks. Does not wait.
+  void fail(const Site& site, std::string_view cause) noexcept;
+  /// Throws an error that every rank has concluded from the same meeting.
+  [[noreturn]] void refuse(const std::string& text);
+  /// Runs local work that the next meeting depends on. If it throws, the other ranks hear of it.
+  void prepare(const Site& site, c10::function_ref<void()> work);
+
+  /// Starts the transfer that a meeting agreed on. `plan` fills it in; the other ranks count on
+  /// it, so if `plan` throws the group is broken.
+  Transport::Ticket post(const Site& site, c10::function_ref<void(Transfer&)> plan);
+  void wait(const Site& site, Transport::Ticket ticket);
+  /// Runs a wait on the transport, and breaks the group if it cannot end.
+  void await(const Site& site, c10::function_ref<void(Clock::time_point deadline)> wait);
+
+ private:
+  std::vector<at::Tensor> post_header(const Site& site, const at::Tensor& header);
+  void check_agreement(const Site& site, const std::vector<at::Tensor>& headers);
+  [[noreturn]] void give_up(const Site& site, const Unreachable& problem);
+  void break_off(const std::string& cause);
+
+  int rank_;
+  int size_;
+  std::shared_ptr<Neighbours> neighbours_;
+  std::unique_ptr<Transport> transport_;
+  std::chrono::milliseconds timeout_{};
+  pid_t process_ = ::getpid();
+  uint64_t meetings_ = 0;
+  uint64_t shared_errors_ = 0;
+  Transport::Ticket last_ticket_ = 0;
+  std::vector<at::Tensor> last_headers_;  ///< of the last meeting that all came to
+  std::optional<std::string> broken_;
+};
+
+}  // namespace shardine::detail

@@ -1,0 +1,168 @@
+#include "comm/connect.h"
+
+#include "comm/communicator.h"
+#include "comm/gloo/gloo_backend.h"
+#include "comm/gloo/gloo_transport.h"
+#include "comm/shared/shared_transport.h"
+
+#include <torch/csrc/distributed/c10d/PrefixStore.hpp>
+
+#include <algorithm>
+#include <random>
+#include <thread>
+
+namespace shardine::detail {
+namespace {
+
+std::string random_name() {
+  std::random_device random;
+  return c10::str(std::hex, random(), random(), random());
+}
+
+/// Waits for ranks in the store. It polls, so that it can say who is missing.
+class Lobby {
+ public:
+  Lobby(c10d::Store& store, const Membership& membership)
+      : store_(store), membership_(membership) {}
+
+  void wait_for(int rank, c10::function_ref<bool()> has_come) const {
+    for (std::chrono::milliseconds pause{1}; !has_come();
+         pause = std::min(2 * pause, kLongestPause)) {
+      if (Clock::now() >= deadline_) {
+        throw PeerError(error_text("connect", "rank ", rank, " did not join rank ",
+                                   membership_.rank, " within ",
+                                   static_cast<double>(membership_.timeout.count()) / 1000,
+                                   " s. Every rank must set up its group at the same point."));
+      }
+      std::this_thread::sleep_for(pause);
+    }
+  }
+
+  [[nodiscard]] std::string get(int rank, const std::string& key) const {
+    wait_for(rank, [&] { return store_.check({key}); });
+    return store_.get_to_str(key);
+  }
+
+  /// Every rank's `value`, by rank.
+  std::vector<std::string> share(const std::string& key,
+                                 const std::string& value) const {  // NOLINT(*-nodiscard)
+    store_.set(c10::str(key, "/", membership_.rank), value);
+    std::vector<std::string> values;
+    values.reserve(membership_.size);
+    for (int rank = 0; rank < membership_.size; ++rank) {
+      values.push_back(get(rank, c10::str(key, "/", rank)));
+    }
+    return values;
+  }
+
+ private:
+  static constexpr std::chrono::milliseconds kLongestPause{50};
+  c10d::Store& store_;
+  Membership membership_;
+  Clock::time_point deadline_ = Clock::now() + membership_.timeout;
+};
+
+bool agree_on_sharing(const Lobby& lobby) {
+  const auto settings = lobby.share("sharing", environment("SHARDINE_SHARED_MEMORY").value_or("1"));
+  if (const Difference difference = first_difference(settings); difference.rank != 0) {
+    throw Error(error_text("connect", "SHARDINE_SHARED_MEMORY is ", difference.first,
+                           " on rank 0 and ", difference.theirs, " on rank ", difference.rank,
+                           ". Set it alike on all."));
+  }
+  if (settings[0] != "0" && settings[0] != "1") {
+    throw Error(
+        error_text("connect", "SHARDINE_SHARED_MEMORY must be 0 or 1, got '", settings[0], "'."));
+  }
+  return settings[0] == "1";
+}
+
+}  // namespace
+
+std::chrono::milliseconds timeout_from_environment(std::chrono::milliseconds fallback) {
+  constexpr double kLongest = 1e8;
+  const auto text = environment("SHARDINE_TIMEOUT");
+  if (!text) {
+    return std::min(fallback, std::chrono::milliseconds(static_cast<int64_t>(kLongest * 1000)));
+  }
+  char* end = nullptr;
+  const double seconds = std::strtod(text->c_str(), &end);
+  if (*end != '\0' || !(seconds >= 0.001)) {
+    throw Error(error_text(
+        "connect", "SHARDINE_TIMEOUT must be a positive number of seconds, got '", *text, "'."));
+  }
+  return std::chrono::milliseconds(static_cast<int64_t>(std::min(seconds, kLongest) * 1000));
+}
+
+// Each rank asks under a name that it has just drawn, so no answer from an earlier run can reach
+// it. Rank 0 may read an earlier run's question, so it answers until it hears back.
+c10::intrusive_ptr<c10d::Store> fresh_store(const c10::intrusive_ptr<c10d::Store>& store,
+                                            const Membership& membership) {
+  const Lobby lobby(*store, membership);
+  const auto question = [](int rank) { return c10::str("shardine/question/", rank); };
+  const auto answer = [](const std::string& name) { return "shardine/answer/" + name; };
+  std::string prefix = "shardine/" + random_name();
+  const auto receipt = [&](int rank) { return c10::str(prefix, "/receipt/", rank); };
+  if (membership.rank != 0) {
+    const std::string name = random_name();
+    store->set(question(membership.rank), name);
+    prefix = lobby.get(0, answer(name));
+    store->set(receipt(membership.rank), name);
+  }
+  for (int rank = 1; membership.rank == 0 && rank < membership.size; ++rank) {
+    std::string answered;
+    lobby.wait_for(rank, [&] {
+      if (std::string name = lobby.get(rank, question(rank)); name != answered) {
+        store->set(answer(name), prefix);
+        answered = std::move(name);
+      }
+      return store->check({receipt(rank)});
+    });
+  }
+  return c10::make_intrusive<c10d::PrefixStore>(prefix, store);
+}
+
+Group connect(const c10::intrusive_ptr<c10d::Store>& store, const Membership& membership) {
+  const auto [rank, size, timeout] = membership;
+  const Lobby lobby(*store, membership);
+  const bool may_share = agree_on_sharing(lobby);
+  if (size == 1) {
+    return Group(
+        std::make_shared<Communicator>(0, 1, std::make_unique<SoloTransport>(), nullptr, timeout));
+  }
+
+  if (rank == 0) {
+    store->set("job", random_name());
+  }
+  const auto neighbours = std::make_shared<Neighbours>(lobby.get(0, "job"), rank, size);
+  lobby.share("listening", "yes");
+  neighbours->connect();
+  lobby.share("connected", "yes");
+  neighbours->accept();
+  const auto sees_all = lobby.share("sees all", neighbours->count() == size - 1 ? "yes" : "no");
+  const bool on_one_host = std::ranges::count(sees_all, "yes") == size;
+
+  std::unique_ptr<Transport> transport;
+  if (may_share && on_one_host) {
+    Descriptor memory;
+    if (rank == 0) {
+      memory = make_memory_file(SharedTransport::memory_size(size));
+      neighbours->send_to_all(memory);
+    }
+    lobby.share("memory sent", "yes");
+    if (rank != 0) {
+      memory = neighbours->receive(0);
+    }
+    transport = std::make_unique<SharedTransport>(memory, rank, size, neighbours);
+  } else {
+    transport = std::make_unique<GlooTransport>(
+        make_gloo_backend(
+            store, {.rank = rank, .size = size, .timeout = timeout, .on_one_host = on_one_host}),
+        neighbours);
+  }
+  Group group(
+      std::make_shared<Communicator>(rank, size, std::move(transport), neighbours, timeout));
+  group.barrier();  // the store's host may leave after this
+  return group;
+}
+
+}  // namespace shardine::detail

@@ -1,0 +1,33 @@
+#pragma once
+
+#include <shardine/group.h>
+
+#include <c10/util/intrusive_ptr.h>
+
+#include <chrono>
+
+namespace c10d {
+class Store;
+}  // namespace c10d
+
+namespace shardine::detail {
+
+struct Membership {
+  int rank;
+  int size;
+  std::chrono::milliseconds timeout;
+};
+
+/// `SHARDINE_TIMEOUT` if it is set, else `fallback`.
+std::chrono::milliseconds timeout_from_environment(std::chrono::milliseconds fallback);
+
+/// Collective: the same store under a prefix that no earlier group or run has used. A launcher's
+/// store can outlive a restart, with its keys.
+c10::intrusive_ptr<c10d::Store> fresh_store(const c10::intrusive_ptr<c10d::Store>& store,
+                                            const Membership& membership);
+
+/// Collective: a group on a connection of its own. `store` must be fresh, and is not used again.
+/// Ranks share memory if all are on one host, unless `SHARDINE_SHARED_MEMORY=0`.
+Group connect(const c10::intrusive_ptr<c10d::Store>& store, const Membership& membership);
+
+}  // namespace shardine::detail

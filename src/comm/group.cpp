@@ -1,0 +1,84 @@
+#include <shardine/group.h>
+
+#include "comm/collectives.h"
+#include "comm/communicator.h"
+#include "comm/sum.h"
+#include "device/memory.h"
+
+namespace shardine {
+namespace {
+
+std::shared_ptr<detail::Communicator> solo() {
+  // One per thread, so that threads that each train a model of their own share nothing.
+  thread_local const auto communicator = std::make_shared<detail::Communicator>(
+      0, 1, std::make_unique<detail::SoloTransport>(), nullptr, std::chrono::minutes(10));
+  return communicator;
+}
+
+}  // namespace
+
+Group::Group() : communicator_(solo()) {}
+
+Group::Group(std::shared_ptr<detail::Communicator> communicator)
+    : communicator_(std::move(communicator)) {}
+
+int Group::rank() const { return communicator_->rank(); }
+
+int Group::size() const { return communicator_->size(); }
+
+std::string_view Group::transport() const { return communicator_->transport().name(); }
+
+std::chrono::milliseconds Group::timeout() const { return communicator_->timeout(); }
+
+void Group::set_timeout(std::chrono::milliseconds timeout) const {
+  communicator_->set_timeout(timeout);
+}
+
+void Group::barrier() const { communicator_->meet({"barrier", "a barrier"}); }
+
+at::Tensor Group::sum(const at::Tensor& tensor) const {
+  using namespace detail;  // NOLINT(*-using-namespace)
+  const Site site{"sum", "a sum of " + describe(tensor.sizes(), tensor.scalar_type())};
+  at::Tensor own;
+  communicator_->prepare(site, [&] {
+    if (!can_sum(tensor.scalar_type())) {
+      throw std::invalid_argument(error_text("sum", "cannot sum ", tensor.scalar_type(),
+                                             ". Pass a floating, complex, int or long tensor."));
+    }
+    own = host_copy(tensor);
+  });
+  const std::vector<std::string> bodies =
+      communicator_->meet(site, {static_cast<const char*>(own.const_data_ptr()), own.nbytes()});
+  std::vector<const std::byte*> terms;
+  terms.reserve(bodies.size());
+  for (const std::string& body : bodies) {
+    terms.push_back(reinterpret_cast<const std::byte*>(body.data()));
+  }
+  sum_in_tree({.target = static_cast<std::byte*>(own.mutable_data_ptr()),
+               .terms = terms,
+               .bytes = static_cast<int64_t>(own.nbytes()),
+               .dtype = own.scalar_type(),
+               .scale = 1,
+               .accumulate = false});
+  return own.to(tensor.device());
+}
+
+at::Tensor Group::broadcast(const at::Tensor& tensor, int from) const {
+  using namespace detail;  // NOLINT(*-using-namespace)
+  const Site site{"broadcast",
+                  c10::str("a broadcast of ", describe(tensor.sizes(), tensor.scalar_type()),
+                           " from rank ", from)};
+  at::Tensor result;
+  communicator_->prepare(site, [&] {
+    if (from < 0 || from >= size()) {
+      throw std::invalid_argument(
+          error_text("broadcast", "there is no rank ", from, " in a group of ", size(), "."));
+    }
+    result = host_copy(tensor);
+  });
+  communicator_->meet(site);
+  broadcast_in_place(*communicator_, site, result, from);
+  return result.to(tensor.device());
+}
+
+}  // namespace shardine

@@ -1,0 +1,157 @@
+#include "comm/neighbours.h"
+
+#include <poll.h>
+#include <sys/socket.h>
+#include <sys/syscall.h>
+#include <sys/un.h>
+
+#include <array>
+#include <cstddef>
+
+namespace shardine::detail {
+namespace {
+
+constexpr int kQuietly = MSG_DONTWAIT | MSG_NOSIGNAL;
+
+Descriptor make_socket() {
+  return Descriptor(checked(::socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC | SOCK_NONBLOCK, 0),
+                            "make a Unix socket"));
+}
+
+struct SocketName {
+  SocketName(const std::string& job, int rank) {
+    const std::string name = c10::str('\0', "shardine-", job, "-", rank);
+    address.sun_family = AF_UNIX;
+    size = static_cast<socklen_t>(offsetof(sockaddr_un, sun_path) +
+                                  name.copy(address.sun_path, sizeof(address.sun_path)));
+  }
+  [[nodiscard]] const sockaddr* get() const { return reinterpret_cast<const sockaddr*>(&address); }
+
+  sockaddr_un address{};
+  socklen_t size = 0;
+};
+
+/// One byte, with room for one descriptor beside it.
+struct FilePacket {
+  FilePacket() {
+    header.msg_iov = &part;
+    header.msg_iovlen = 1;
+    header.msg_control = control.data();
+    header.msg_controllen = control.size();
+  }
+  char byte = 0;
+  iovec part{.iov_base = &byte, .iov_len = 1};
+  alignas(cmsghdr) std::array<char, CMSG_SPACE(sizeof(int))> control{};
+  msghdr header{};
+};
+
+}  // namespace
+
+Neighbours::Neighbours(std::string job, int rank, int size)
+    : job_(std::move(job)), rank_(rank), size_(size), listener_(make_socket()) {
+  const SocketName name(job_, rank_);
+  checked(::bind(listener_.get(), name.get(), name.size), "bind a Unix socket");
+  checked(::listen(listener_.get(), SOMAXCONN), "listen on a Unix socket");
+}
+
+Neighbours::~Neighbours() {
+  for (const auto& [rank, peer] : peers_) {
+    ::shutdown(peer.socket.get(), SHUT_WR);  // unlike close, this is not held up by forked children
+  }
+}
+
+void Neighbours::connect() {
+  for (int rank = 0; rank < rank_; ++rank) {
+    Descriptor socket = make_socket();
+    const SocketName name(job_, rank);
+    if (::connect(socket.get(), name.get(), name.size) == 0 &&
+        ::send(socket.get(), &rank_, sizeof(rank_), kQuietly) == sizeof(rank_)) {
+      add(rank, std::move(socket));
+    }
+  }
+}
+
+void Neighbours::accept() {
+  while (Descriptor socket{::accept4(listener_.get(), nullptr, nullptr, SOCK_CLOEXEC)}) {
+    int rank = -1;
+    if (::recv(socket.get(), &rank, sizeof(rank), MSG_DONTWAIT) == sizeof(rank) && rank > rank_ &&
+        rank < size_) {
+      add(rank, std::move(socket));
+    }
+  }
+  listener_ = Descriptor();
+}
+
+void Neighbours::add(int rank, Descriptor socket) {
+  ucred peer{};
+  socklen_t size = sizeof(peer);
+  checked(::getsockopt(socket.get(), SOL_SOCKET, SO_PEERCRED, &peer, &size), "identify a rank");
+  if (peer.uid == ::geteuid()) {
+    // Before Linux 5.3, or across PID namespaces, there is no pidfd and the socket has to do.
+    Descriptor process(static_cast<int>(::syscall(SYS_pidfd_open, peer.pid, 0)));
+    peers_.emplace(rank, Peer{.socket = std::move(socket), .process = std::move(process)});
+  }
+}
+
+bool Neighbours::is_gone(int rank) const {
+  const auto found = peers_.find(rank);
+  if (found == peers_.end()) {
+    return false;
+  }
+  std::array<pollfd, 2> watched{
+      {{found->second.socket.get(), POLLRDHUP, 0}, {found->second.process.get(), POLLIN, 0}}};
+  return ::poll(watched.data(), watched.size(), 0) > 0;
+}
+
+void Neighbours::give_up(const std::string& cause) const {
+  for (const auto& [rank, peer] : peers_) {
+    ::send(peer.socket.get(), cause.data(), cause.size(), kQuietly);
+    ::shutdown(peer.socket.get(), SHUT_WR);
+  }
+}
+
+std::optional<std::string> Neighbours::cause() const {
+  std::array<char, 4096> text{};
+  for (const auto& [rank, peer] : peers_) {
+    // A reset is reported before the packets that are still queued, and a file takes one packet.
+    for (int attempt = 0; attempt < 3; ++attempt) {
+      const ssize_t size = ::recv(peer.socket.get(), text.data(), text.size(), MSG_DONTWAIT);
+      if (size > 1) {
+        return std::string(text.data(), size);
+      }
+    }
+  }
+  return std::nullopt;
+}
+
+void Neighbours::send_to_all(const Descriptor& file) const {
+  FilePacket packet;
+  cmsghdr* control = CMSG_FIRSTHDR(&packet.header);
+  control->cmsg_level = SOL_SOCKET;
+  control->cmsg_type = SCM_RIGHTS;
+  control->cmsg_len = CMSG_LEN(sizeof(int));
+  const int fd = file.get();
+  std::memcpy(CMSG_DATA(control), &fd, sizeof(fd));
+  for (const auto& [rank, peer] : peers_) {
+    // A rank that is gone is reported, by name, at the next meeting.
+    if (::sendmsg(peer.socket.get(), &packet.header, kQuietly) < 0 && !is_gone(rank)) {
+      checked(-1, "pass shared memory to a rank");
+    }
+  }
+}
+
+Descriptor Neighbours::receive(int rank) const {
+  FilePacket packet;
+  checked(::recvmsg(peers_.at(rank).socket.get(), &packet.header, MSG_DONTWAIT | MSG_CMSG_CLOEXEC),
+          "receive shared memory");
+  const cmsghdr* control = CMSG_FIRSTHDR(&packet.header);
+  if (control == nullptr) {
+    throw Error(error_text("system", "rank ", rank, "'s shared memory did not arrive. ",
+                           "Raise the limit on open files (ulimit -n)."));
+  }
+  int fd = -1;
+  std::memcpy(&fd, CMSG_DATA(control), sizeof(fd));
+  return Descriptor(fd);
+}
+
+}  // namespace shardine::detail

@@ -1,0 +1,55 @@
+#pragma once
+
+#include "comm/posix.h"
+
+#include <map>
+#include <optional>
+#include <string>
+
+namespace shardine::detail {
+
+/// The ranks on this host, each behind a Unix socket and a pidfd.
+///
+/// Who is a neighbour is found by trying to connect. The sockets are in the abstract namespace, so
+/// they leave no file. A socket alone cannot tell that a rank died, since its forked children keep
+/// it open; the pidfd can.
+class Neighbours {
+ public:
+  /// Starts to listen. `job` is a name that only the ranks of this group know.
+  Neighbours(std::string job, int rank, int size);
+  Neighbours(const Neighbours&) = delete;
+  Neighbours& operator=(const Neighbours&) = delete;
+  ~Neighbours();
+
+  /// Call once every rank listens.
+  void connect();
+  /// Call once every rank has connected.
+  void accept();
+  [[nodiscard]] int count() const { return static_cast<int>(peers_.size()); }
+
+  /// Whether a rank is a neighbour and has ended, left the group or given up on it.
+  [[nodiscard]] bool is_gone(int rank) const;
+  /// Tells all neighbours why this rank gives up.
+  void give_up(const std::string& cause) const;
+  /// Why some neighbour gave up, if one did.
+  [[nodiscard]] std::optional<std::string> cause() const;
+
+  void send_to_all(const Descriptor& file) const;
+  /// A file that `rank` has already sent.
+  [[nodiscard]] Descriptor receive(int rank) const;
+
+ private:
+  struct Peer {
+    Descriptor socket;
+    Descriptor process;
+  };
+  void add(int rank, Descriptor socket);
+
+  std::string job_;
+  int rank_;
+  int size_;
+  Descriptor listener_;
+  std::map<int, Peer> peers_;
+};
+
+}  // namespace shardine::detail

@@ -1,0 +1,69 @@
+#include "comm/shared/mapping.h"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+
+#include <array>
+
+namespace shardine::detail {
+namespace {
+
+// An entry of /proc/self/pagemap. A page that this process copied on write is present or swapped,
+// and no longer a page of the file.
+bool is_private_copy(uint64_t entry) {
+  constexpr uint64_t kPresentOrSwapped = uint64_t{3} << 62U;
+  constexpr uint64_t kOfFile = uint64_t{1} << 61U;
+  return (entry & kPresentOrSwapped) != 0 && (entry & kOfFile) == 0;
+}
+
+}  // namespace
+
+Descriptor make_memory_file(size_t bytes) {
+  Descriptor file(checked(::memfd_create("shardine", MFD_CLOEXEC), "make shared memory"));
+  checked(::ftruncate(file.get(), static_cast<off_t>(bytes)), "size shared memory");
+  return file;
+}
+
+Mapping::Mapping(const Descriptor& file, size_t bytes, Writes writes) : bytes_(bytes) {
+  const int flags = writes == Writes::kShared ? MAP_SHARED : MAP_PRIVATE | MAP_NORESERVE;
+  void* data = ::mmap(nullptr, bytes, PROT_READ | PROT_WRITE, flags, file.get(), 0);
+  checked(data == MAP_FAILED ? -1 : 0, "map shared memory");
+  data_ = static_cast<std::byte*>(data);
+}
+
+Mapping::~Mapping() { ::munmap(data_, bytes_); }
+
+std::vector<Range> Mapping::written() const {
+  const int64_t page_size = ::sysconf(_SC_PAGESIZE);
+  const int64_t pages = (static_cast<int64_t>(bytes_) + page_size - 1) / page_size;
+  const int64_t first_page = reinterpret_cast<intptr_t>(data_) / page_size;
+  const Descriptor pagemap(::open("/proc/self/pagemap", O_RDONLY | O_CLOEXEC));
+  std::vector<Range> ranges;
+  std::array<uint64_t, 4096> entries{};
+  constexpr auto kEntrySize = static_cast<int64_t>(sizeof(uint64_t));
+  for (int64_t page = 0; page < pages;) {
+    const int64_t wanted = std::min<int64_t>(pages - page, entries.size());
+    const int64_t got = ::pread(pagemap.get(), entries.data(), wanted * kEntrySize,
+                                (first_page + page) * kEntrySize) /
+                        kEntrySize;
+    if (got <= 0) {
+      return {{.begin = 0, .size = pages * page_size}};
+    }
+    for (int64_t i = 0; i < got; ++i, ++page) {
+      if (!is_private_copy(entries[i])) {
+        continue;
+      }
+      if (ranges.empty() || ranges.back().begin + ranges.back().size != page * page_size) {
+        ranges.push_back({.begin = page * page_size, .size = 0});
+      }
+      ranges.back().size += page_size;
+    }
+  }
+  return ranges;
+}
+
+void Mapping::discard(Range range) const {
+  checked(::madvise(data_ + range.begin, range.size, MADV_DONTNEED), "drop edited pages");
+}
+
+}  // namespace shardine::detail

@@ -1,0 +1,41 @@
+#pragma once
+
+#include "comm/cut.h"
+#include "comm/posix.h"
+
+#include <cstddef>
+#include <vector>
+
+namespace shardine::detail {
+
+/// A file in memory. It has no name in any file system, so it goes with its last user, and the
+/// small /dev/shm of a container does not limit it.
+Descriptor make_memory_file(size_t bytes);
+
+/// A view of such a file.
+class Mapping {
+ public:
+  enum class Writes : uint8_t {
+    kShared,   ///< every process sees them
+    kPrivate,  ///< the view follows the file, but keeps a page that it writes to itself
+  };
+
+  Mapping(const Descriptor& file, size_t bytes, Writes writes);
+  Mapping(const Mapping&) = delete;
+  Mapping& operator=(const Mapping&) = delete;
+  ~Mapping();
+
+  [[nodiscard]] std::byte* data() const { return data_; }
+
+  /// The byte ranges of the pages that a private view has written, in order. Where the kernel does
+  /// not say, that is all of them.
+  [[nodiscard]] std::vector<Range> written() const;
+  /// Makes written pages follow the file again.
+  void discard(Range range) const;
+
+ private:
+  std::byte* data_;
+  size_t bytes_;
+};
+
+}  // namespace shardine::detail

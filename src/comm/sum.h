@@ -1,0 +1,29 @@
+#pragma once
+
+#include <c10/core/ScalarType.h>
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+
+namespace shardine::detail {
+
+/// One sum over ranks, of host memory.
+struct Sum {
+  std::byte* target;
+  std::span<const std::byte* const> terms;  ///< by rank; null stands for zeros
+  int64_t bytes;
+  c10::ScalarType dtype;
+  double scale;
+  bool accumulate;  ///< add to what `target` holds
+};
+
+/// Whether `sum_in_tree` knows the dtype.
+bool can_sum(c10::ScalarType dtype);
+
+/// Scales each term, then adds them as a fixed tree, ((0+1)+(2+3)), split at the largest power of
+/// two below their number. Each operation rounds to the dtype, as DDP's do, so the bits depend
+/// neither on the transport nor on how the memory is cut into pieces.
+void sum_in_tree(const Sum& sum);
+
+}  // namespace shardine::detail

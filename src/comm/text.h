@@ -1,0 +1,58 @@
+#pragma once
+
+#include <c10/util/StringUtil.h>
+
+#include <cstdint>
+#include <cstring>
+#include <exception>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace shardine::detail {
+
+/// The text of an error: "[shardine.<where>] " and then the parts.
+template <typename... Parts>
+std::string error_text(std::string_view where, const Parts&... parts) {
+  return c10::str("[shardine.", where, "] ", parts...);
+}
+
+/// An exception's text without the C++ stack trace that torch appends.
+std::string summary_of(const std::exception& error);
+
+/// FNV-1a: the same on every rank, which `std::hash` does not promise.
+inline uint64_t hash_of(std::string_view bytes, uint64_t hash = 0xcbf29ce484222325) {
+  for (const char byte : bytes) {
+    hash = (hash ^ static_cast<unsigned char>(byte)) * 0x100000001b3;
+  }
+  return hash;
+}
+
+/// Plain values as the body of a meeting, and back.
+template <typename T>
+std::string pack(const std::vector<T>& values) {
+  return {reinterpret_cast<const char*>(values.data()), values.size() * sizeof(T)};
+}
+
+template <typename T>
+std::vector<T> unpack(std::string_view bytes) {
+  std::vector<T> values(bytes.size() / sizeof(T));
+  if (!values.empty()) {
+    std::memcpy(values.data(), bytes.data(), values.size() * sizeof(T));
+  }
+  return values;
+}
+
+/// Several strings as one body, and back.
+std::string join_parts(std::initializer_list<std::string_view> parts);
+std::vector<std::string> split_parts(std::string_view bytes);
+
+/// Where the lines of some rank's text first differ from those of rank 0.
+struct Difference {
+  int rank = 0;        ///< 0 if all ranks agree
+  std::string first;   ///< rank 0's line, or empty if its text ended
+  std::string theirs;  ///< likewise
+};
+Difference first_difference(const std::vector<std::string>& texts);
+
+}  // namespace shardine::detail

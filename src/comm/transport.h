@@ -1,0 +1,67 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <chrono>
+#include <cstdint>
+#include <stdexcept>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace shardine::detail {
+
+using Clock = std::chrono::steady_clock;
+
+/// Bytes on their way to or from one rank. The transport keeps them alive.
+struct Message {
+  int peer;
+  at::Tensor bytes;
+};
+
+/// Messages between two ranks match by order, and matching messages must have the same size.
+struct Transfer {
+  std::vector<Message> sends;
+  std::vector<Message> receives;
+};
+
+/// What a transport throws when a wait cannot end. The communicator turns it into a `PeerError`.
+struct Unreachable : std::runtime_error {
+  Unreachable(int rank, const std::string& reason) : std::runtime_error(reason), peer(rank) {}
+  int peer;
+};
+
+/// Ordered messages between the ranks of a group.
+class Transport {
+ public:
+  using Ticket = uint64_t;
+
+  Transport() = default;
+  Transport(const Transport&) = delete;
+  Transport& operator=(const Transport&) = delete;
+  virtual ~Transport() = default;
+
+  [[nodiscard]] virtual std::string_view name() const = 0;
+  /// Starts a transfer of non-empty messages, without waiting.
+  virtual Ticket post(Transfer transfer) = 0;
+  /// Waits for a transfer and all before it.
+  virtual void wait(Ticket ticket, Clock::time_point deadline) = 0;
+  /// Gives up all transfers. Nothing else is called afterwards.
+  virtual void close() {}
+
+  /// Leaves word of what this rank is doing, where the transport can do so for free.
+  virtual void set_whereabouts(std::string_view /*text*/) {}
+  [[nodiscard]] virtual std::string whereabouts(int /*rank*/) const { return {}; }
+  /// Tells ranks that wait for anything but a message to come to the meeting with this number.
+  virtual void summon(uint64_t /*meeting*/) {}
+};
+
+/// A group of one has nobody to talk to.
+class SoloTransport final : public Transport {
+ public:
+  [[nodiscard]] std::string_view name() const override { return "solo"; }
+  Ticket post(Transfer /*transfer*/) override { return 0; }
+  void wait(Ticket /*ticket*/, Clock::time_point /*deadline*/) override {}
+};
+
+}  // namespace shardine::detail

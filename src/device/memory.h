@@ -1,0 +1,39 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <c10/core/GradMode.h>
+#include <c10/core/InferenceMode.h>
+
+#include <cstddef>
+#include <memory>
+
+namespace shardine::detail {
+
+/// Makes Shardine's own tensor work invisible to the modes that the program is in: no graph, no
+/// inference tensors, no Python dispatch mode.
+struct PlainTensorScope {
+  c10::InferenceMode no_inference{false};
+  c10::NoGradGuard no_grad;
+  c10::impl::ExcludeDispatchKeyGuard no_python{c10::python_ks};
+};
+
+/// `bytes` of uninitialized host memory.
+at::Tensor host_bytes(size_t bytes);
+
+/// The memory of a dense tensor, as a 1-D tensor of bytes that keeps it alive.
+at::Tensor bytes_of(const at::Tensor& dense);
+
+/// Whether no other tensor sees this one's memory, and it is laid out as `model`.
+bool can_reuse_like(const at::Tensor& tensor, const at::Tensor& model);
+
+/// A pointer into host memory that `owner` keeps alive.
+at::DataPtr borrowed_memory(void* data, std::shared_ptr<const void> owner);
+
+/// A storage of just these bytes, so that saving or copying it takes no neighbours along.
+c10::Storage storage_on(at::DataPtr data, size_t bytes);
+
+/// A host tensor on `storage`, made without reading it.
+at::Tensor tensor_on(c10::Storage storage, at::IntArrayRef shape, at::IntArrayRef strides,
+                     at::ScalarType dtype, int64_t offset = 0);
+
+}  // namespace shardine::detail
