@@ -1,0 +1,95 @@
+#pragma once
+
+#include <shardine/detail/call.h>
+#include <shardine/group.h>
+#include <shardine/shard.h>
+#include <shardine/unit.h>
+
+#include <memory>
+#include <string>
+#include <utility>
+#include <vector>
+
+namespace torch::jit {
+struct Module;
+}  // namespace torch::jit
+
+namespace shardine {
+
+struct ShardOptions {
+  /// Whether a unit's gathered weights are freed after its forward and gathered again for its
+  /// backward. False trades memory for traffic. The root's always stay.
+  bool reshard_after_forward = true;
+};
+
+/// What a sharded model offers, whatever its module's type. Copies share the model.
+class ShardedModel {
+ public:
+  /// This rank's shards, in the module's order. A tied parameter appears once.
+  [[nodiscard]] std::vector<Shard> parameters() const;
+  [[nodiscard]] std::vector<std::pair<std::string, Shard>> named_parameters() const;
+  [[nodiscard]] const Group& group() const;
+  /// A table of the units, and of what each rank holds.
+  [[nodiscard]] std::string describe() const;
+
+  /// While this is off, backward adds to whole gradients on each rank and nothing travels. The
+  /// next backward with it on reduces the sum. Accumulation needs no call of this.
+  void set_requires_gradient_sync(bool on) const;
+
+  /// Collective: makes the module's own weights readable, until `reshard` or the next forward.
+  /// Values written to them, as by `torch::load`, are kept if all ranks write the same.
+  void unshard() const;
+  void reshard() const;
+
+  /// Casts the floating-point shards and buffers.
+  void to(at::ScalarType dtype) const;
+
+ protected:
+  ShardedModel(torch::nn::Module& module, const Group& group, const ShardOptions& options);
+  ShardedModel(torch::jit::Module& module, const Group& group, const ShardOptions& options);
+  [[nodiscard]] const std::shared_ptr<detail::Unit>& root() const;
+
+ private:
+  struct State;
+  std::shared_ptr<State> state_;
+};
+
+/// A fully sharded module. Call it as a function; every rank must make the same calls.
+template <typename Module>
+class Sharded : public ShardedModel {
+ public:
+  Sharded(std::shared_ptr<Module> module, const Group& group, const ShardOptions& options)
+      : ShardedModel(*module, group, options), module_(std::move(module)) {}
+
+  /// The module's forward.
+  template <typename... Arguments>
+  auto operator()(Arguments&&... arguments) const {
+    return call(
+        [&](Module& module) { return module.forward(std::forward<Arguments>(arguments)...); });
+  }
+
+  /// Runs `method(module)` as a forward, for code that reads weights outside `forward`.
+  template <typename Method>
+  auto call(const Method& method) const {
+    return detail::call_unit(root(), [&] { return method(*module_); });
+  }
+
+  /// The module, for `train`, `eval` and its other members. Outside a forward or `unshard`, reading
+  /// its weights or their gradients throws: optimize `parameters()`, not the module's.
+  [[nodiscard]] Module& module() const { return *module_; }
+
+ private:
+  std::shared_ptr<Module> module_;
+};
+
+/// Collective: shards a module, in place, across `group`. It may be a module holder, a `shared_ptr`
+/// or a TorchScript module. All ranks start from rank 0's weights and buffers.
+///
+/// Submodules that `unit` wrapped are units, and the root takes the other parameters.
+template <typename Module>
+[[nodiscard]] Sharded<detail::Pointee<Module>> shard(Module module, const Group& group,
+                                                     const ShardOptions& options = {}) {
+  return {detail::pointer_to(std::move(module)), group, options};
+}
+
+}  // namespace shardine

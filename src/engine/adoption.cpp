@@ -1,0 +1,143 @@
+#include "engine/adoption.h"
+
+#include "comm/collectives.h"
+#include "engine/distribute.h"
+
+#include <torch/csrc/autograd/variable.h>
+
+#include <algorithm>
+
+namespace shardine::detail {
+namespace {
+
+/// Whether the shard has moved. Throws if it cannot be used where it is now.
+bool has_moved(const Parameter& parameter, int rank) {
+  const at::Tensor shard = parameter.shard();
+  if (shard.is_meta()) {
+    throw Error(error_text("forward", "the weight ", parameter.title(), " is on the meta device. ",
+                           "Call to_empty() and initialize or load the model first."));
+  }
+  // Our optimizers bump the counter of the local rows, DTensor operations that of the wrapper.
+  if (const at::Tensor& handle = parameter.binding().handle();
+      !handle.is_inference() && !shard.is_inference()) {
+    torch::autograd::impl::set_version_counter(shard,
+                                               torch::autograd::impl::version_counter(handle));
+  }
+  if (parameter.is_placed(shard)) {
+    return false;
+  }
+  check_shardable(parameter.name(), shard);
+  if (const auto expected = parameter.cut().local_shape(rank);
+      shard.sizes() != at::IntArrayRef(expected)) {
+    throw Error(error_text("forward", "rank ", rank, "'s shard of ", parameter.title(),
+                           " has shape ", shard.sizes(), ", expected ", at::IntArrayRef(expected),
+                           ". Change shapes before sharding, and write values with copy_."));
+  }
+  return true;
+}
+
+uint64_t digest_of_model(const Parameters& parameters) {
+  std::vector<uint64_t> facts;
+  for (const auto& parameter : parameters) {
+    const at::Tensor& handle = parameter->binding().handle();
+    facts.insert(facts.end(), {parameter->id, static_cast<uint64_t>(handle.scalar_type()),
+                               static_cast<uint64_t>(handle.requires_grad())});
+    facts.insert(facts.end(), parameter->cut().shape().begin(), parameter->cut().shape().end());
+  }
+  return hash_of(pack(facts));
+}
+
+[[noreturn]] void explain_difference(Communicator& communicator, const Site& site,
+                                     const Parameters& parameters) {
+  std::string lines;
+  for (const auto& parameter : parameters) {
+    const at::Tensor& handle = parameter->binding().handle();
+    lines += c10::str(parameter->title(), " as ", handle.requires_grad() ? "trainable " : "frozen ",
+                      describe(parameter->cut().shape(), handle.scalar_type()), "\n");
+  }
+  const Difference difference = first_difference(communicator.meet(site, lines));
+  communicator.refuse(
+      difference.rank != 0
+          ? error_text(site.operation, "ranks disagree in ", site.topic, ": rank 0 has ",
+                       difference.first, "; rank ", difference.rank, " has ", difference.theirs,
+                       ". Freeze, cast and replace weights alike on every rank.")
+          : error_text(
+                site.operation, "ranks disagree in ", site.topic,
+                ": they called different models of ",
+                "the same kind, or only some replaced a weight. Do the same on every rank."));
+}
+
+void place_anew(Communicator& communicator, Exchange& exchange, const Site& site,
+                const Parameters& moved) {
+  // A shard with few rows cannot show its memory format; rank 0's has the most.
+  std::vector<at::MemoryFormat> formats;
+  for (const auto& parameter : moved) {
+    formats.push_back(parameter->shard().suggest_memory_format());
+  }
+  formats = unpack<at::MemoryFormat>(communicator.meet(site, pack(formats))[0]);
+  for (size_t i = 0; i < moved.size(); ++i) {
+    moved[i]->set_layout(formats[i]);
+  }
+  exchange.place(site, moved);
+  communicator.meet(site);
+  std::vector<at::Tensor> replicas;
+  for (const auto& parameter : moved) {
+    if (parameter->cut().is_replicated()) {
+      replicas.push_back(parameter->rows());
+    }
+  }
+  broadcast_in_place(communicator, site, replicas, 0);
+}
+
+}  // namespace
+
+Parameters meet_and_adopt(Communicator& communicator, Exchange& exchange, const Site& site,
+                          const Parameters& parameters) {
+  std::vector<uint64_t> report{0};  // the digest, then the indices of what has moved
+  for (size_t index = 0; index < parameters.size(); ++index) {
+    Parameter& parameter = *parameters[index];
+    if (has_moved(parameter, communicator.rank()) || parameter.id == 0) {
+      report.push_back(index);
+    }
+    if (parameter.whole().scalar_type() == parameter.binding().handle().scalar_type()) {
+      parameter.follow_handle();
+    }
+  }
+  report[0] = digest_of_model(parameters);
+
+  std::vector<bool> is_moved(parameters.size());
+  const std::vector<std::string> reports = communicator.meet(site, pack(report));
+  for (const std::string& bytes : reports) {
+    if (unpack<uint64_t>(bytes)[0] != report[0]) {
+      explain_difference(communicator, site, parameters);
+    }
+  }
+  for (const std::string& bytes : reports) {
+    for (const uint64_t index :
+         unpack<uint64_t>(std::string_view(bytes).substr(sizeof(uint64_t)))) {
+      is_moved[index] = true;
+    }
+  }
+  Parameters moved;
+  for (size_t index = 0; index < parameters.size(); ++index) {
+    if (is_moved[index]) {
+      moved.push_back(parameters[index]);
+    }
+  }
+  if (moved.empty()) {
+    return {};
+  }
+  place_anew(communicator, exchange, site, moved);
+  for (const auto& parameter : moved) {
+    parameter->follow_handle();
+  }
+  std::erase_if(moved, [](const auto& parameter) { return parameter->id != 0; });
+  // The count of meetings is the one number that all ranks share and that never repeats.
+  uint64_t id = communicator.meetings() << 24U;
+  for (const auto& parameter : moved) {
+    parameter->id = id++;
+  }
+  return moved;
+}
+
+}  // namespace shardine::detail

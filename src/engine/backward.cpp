@@ -1,0 +1,165 @@
+#include "engine/engine.h"
+#include "engine/graph.h"
+
+#include <c10/util/ScopeExit.h>
+
+#include <algorithm>
+#include <set>
+
+namespace shardine::detail {
+
+void Engine::begin_backward() {
+  begin_pass(Pass::kBackward, {"backward", "a backward"});
+  if (pins_ == Pins::kNeeded && !c10::GradMode::is_enabled()) {
+    pins_ = Pins::kUsed;
+  }
+  const auto self = shared_from_this();
+  at_end_of_backward([self] { self->end_backward(); },
+                     [self, pass = passes_] {
+                       if (self->passes_ == pass) {
+                         self->abort_pass("autograd raised an error there.");
+                       }
+                     });
+  or_abort([&] {
+    const Parameters parameters = registry_.living();
+    for (const auto& parameter : parameters) {
+      parameter->binding().expect_gradients();
+      if (parameter->whole().scalar_type() == parameter->binding().handle().scalar_type()) {
+        parameter->follow_handle();
+      }
+    }
+    agree_on_order(parameters);
+    // Held throughout, these also serve tensors that left their forward as no output.
+    for (const auto& kept : kept_) {
+      if (const auto unit = kept.lock()) {
+        hold(*reached_.emplace_back(std::make_shared<Call>(unit)), {});
+      }
+    }
+  });
+}
+
+void Engine::agree_on_order(const Parameters& parameters) {
+  Parameters order(parameters.rbegin(), parameters.rend());
+  std::erase_if(order, [](const auto& parameter) {
+    return !parameter->syncs_gradient || !parameter->whole().requires_grad();
+  });
+  std::ranges::stable_sort(order, std::greater(), &Parameter::first_use);
+  std::vector<uint64_t> ids;
+  ids.reserve(order.size());
+  for (const auto& parameter : order) {
+    ids.push_back(parameter->id);
+  }
+  // The lists differ when a garbage collector has freed an old model on some ranks only.
+  const std::vector<std::string> lists = exchange_->open_backward(site_, pack(ids));
+  ids = unpack<uint64_t>(lists[0]);
+  for (const std::string& list : lists) {
+    if (list != lists[0]) {
+      std::vector<uint64_t> theirs = unpack<uint64_t>(list);
+      std::ranges::sort(theirs);
+      std::erase_if(ids, [&](uint64_t id) { return !std::ranges::binary_search(theirs, id); });
+    }
+  }
+  for (const uint64_t id : ids) {
+    to_reduce_.push_back(registry_.at(id));
+  }
+}
+
+void Engine::reach(const std::shared_ptr<Call>& call) {
+  if (pass_ == Pass::kNone) {
+    begin_backward();
+  }
+  if (call->is_held) {
+    return;
+  }
+  std::erase_if(reached_, [&](const std::shared_ptr<Call>& earlier) {
+    if (earlier->begin > call->end) {
+      release(*earlier);
+    }
+    return !earlier->is_held;
+  });
+  move_to(*call->unit);
+  if (pass_ == Pass::kBackward) {
+    offer_first_used_after(call->unit->last_end);
+  }
+  hold(*call, call->next_in_backward);
+  reached_.push_back(call);
+  move_to(*std::ranges::max(reached_, {}, &Call::begin)->unit);  // the innermost
+  if (call->is_recomputation) {
+    // A reentrant checkpoint runs a backward of its own, whose calls are later than all others.
+    at_end_of_backward([self = shared_from_this(), call] { self->release(*call); }, nullptr);
+  }
+  if (c10::GradMode::is_enabled()) {
+    // With create_graph this backward builds nodes that read the wholes and have no hook before
+    // them. The wholes stay until a forward follows a plain backward.
+    pins_ = Pins::kNeeded;
+    for (const auto& parameter : call->parameters) {
+      parameter->pin();
+    }
+  }
+}
+
+void Engine::offer_first_used_after(uint64_t time) {
+  for (; !to_reduce_.empty() && to_reduce_.front()->first_use >= time; to_reduce_.pop_front()) {
+    exchange_->offer(to_reduce_.front()->reduction(group_.size()));
+  }
+}
+
+void Engine::reduce_latecomers() {
+  std::vector<uint64_t> late;
+  std::vector<uint64_t> unsynced;
+  for (const auto& parameter : registry_.living()) {
+    if (!parameter->syncs_gradient) {
+      unsynced.push_back(parameter->id);
+    } else if (parameter->has_gradient()) {
+      late.push_back(parameter->id);
+    }
+  }
+  const std::vector<std::string> reports = close(join_parts({pack(late), pack(unsynced)}));
+  std::set<uint64_t> all_late;
+  for (const std::string& report : reports) {
+    const auto ids = unpack<uint64_t>(split_parts(report)[0]);
+    all_late.insert(ids.begin(), ids.end());
+  }
+  if (all_late.empty()) {
+    return;
+  }
+  for (size_t rank = 0; rank < reports.size(); ++rank) {
+    for (const uint64_t id : unpack<uint64_t>(split_parts(reports[rank])[1])) {
+      if (all_late.contains(id)) {
+        communicator_.refuse(error_text("backward", "ranks disagree: rank ", rank,
+                                        " has gradient sync off for ", registry_.at(id)->title(),
+                                        ", and another has it on. Set it alike on every rank."));
+      }
+    }
+  }
+  for (const uint64_t id : all_late) {
+    exchange_->offer(registry_.at(id)->reduction(group_.size()));
+  }
+  exchange_->close(site_, {});
+}
+
+void Engine::end_backward() {
+  if (pass_ != Pass::kBackward) {
+    return;
+  }
+  or_abort([&] {
+    offer_first_used_after(0);
+    reduce_latecomers();
+  });
+  end_pass();
+  // The pass is over, so a hook may step an optimizer.
+  const Parameters parameters = registry_.living();
+  const auto finish = c10::make_scope_exit([&] {
+    for (const auto& parameter : parameters) {
+      parameter->forget_reduced_gradient();  // if a hook has thrown
+      if (!parameter->is_held() && !parameter->is_pinned()) {
+        parameter->binding().rest();
+      }
+    }
+  });
+  for (const auto& parameter : parameters) {
+    parameter->deliver_gradient();
+  }
+}
+
+}  // namespace shardine::detail

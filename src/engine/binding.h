@@ -1,0 +1,32 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+namespace shardine::detail {
+
+/// How a front end presents one parameter to its users. This is all that the engine knows of it.
+class Binding {
+ public:
+  Binding() = default;
+  Binding(const Binding&) = delete;
+  Binding& operator=(const Binding&) = delete;
+  virtual ~Binding() = default;
+
+  /// The leaf that users and optimizers hold: the local rows, or a wrapper around them. It carries
+  /// `requires_grad`, the reduced gradient, the user's hooks and the version counter.
+  [[nodiscard]] virtual const at::Tensor& handle() const = 0;
+  /// The local rows of the handle, or of a gradient of it.
+  [[nodiscard]] virtual at::Tensor local_of(const at::Tensor& tensor) const = 0;
+  /// A gradient for the handle, uninitialized and laid out as the local rows. Nothing else may
+  /// hold it: users keep gradients across `zero_grad`.
+  [[nodiscard]] virtual at::Tensor new_gradient() = 0;
+
+  /// The module starts and stops computing with the whole.
+  virtual void show_whole() {}
+  virtual void show_shard() {}
+  /// Gradients may reach the whole between these two.
+  virtual void expect_gradients() {}
+  virtual void rest() {}
+};
+
+}  // namespace shardine::detail

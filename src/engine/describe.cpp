@@ -1,0 +1,84 @@
+#include "engine/describe.h"
+
+#include "engine/engine.h"
+
+#include <algorithm>
+#include <iomanip>
+#include <sstream>
+
+namespace shardine::detail {
+namespace {
+
+std::string readable(int64_t bytes) {
+  constexpr std::array kUnits{" B", " kB", " MB", " GB", " TB"};
+  size_t unit = 0;
+  auto value = static_cast<double>(bytes);
+  for (; value >= 1000 && unit + 1 < kUnits.size(); ++unit) {
+    value /= 1000;
+  }
+  return c10::str(std::fixed, std::setprecision(unit == 0 ? 0 : 1), value, kUnits[unit]);
+}
+
+struct Totals {
+  int64_t elements = 0;
+  int64_t bytes = 0;
+  int64_t own_bytes = 0;
+  int64_t own_trainable_bytes = 0;
+};
+
+Totals totals_of(const Parameters& parameters, int rank) {
+  Totals totals;
+  for (const auto& parameter : parameters) {
+    const at::Tensor& handle = parameter->binding().handle();
+    const int64_t own = parameter->cut().bytes(rank, handle.element_size()).size;
+    totals.elements += parameter->cut().numel();
+    totals.bytes += parameter->cut().numel() * handle.element_size();
+    totals.own_bytes += own;
+    totals.own_trainable_bytes += handle.requires_grad() ? own : 0;
+  }
+  return totals;
+}
+
+}  // namespace
+
+std::string describe_units(const std::shared_ptr<Unit>& root) {
+  const Group& group = root->engine->group();
+  const Units units = tree_of(root);
+  const Parameters parameters = parameters_of(units);
+  int width = 5;
+  for (const auto& unit : units) {
+    width = std::max(width, static_cast<int>(unit->name.size()));
+  }
+  std::ostringstream out;
+  const auto row = [&](const std::string& name, const auto& elements, const std::string& bytes) {
+    out << std::left << std::setw(width) << name << std::right << std::setw(14) << elements
+        << std::setw(11) << bytes << '\n';
+  };
+  out << root->name << " on " << group.size() << (group.size() == 1 ? " rank (" : " ranks (")
+      << group.transport() << ")\n";
+  row("unit", "parameters", "whole");
+  for (const auto& unit : units) {
+    const Totals totals = totals_of(unit->parameters, 0);
+    row(unit->name, totals.elements, readable(totals.bytes));
+  }
+  const Totals all = totals_of(parameters, 0);
+  row("total", all.elements, readable(all.bytes));
+
+  const auto holdings = [&](int rank) {
+    const Totals totals = totals_of(parameters, rank);
+    return c10::str(readable(totals.own_bytes), " of weights, ",
+                    readable(totals.own_trainable_bytes), " of gradients");
+  };
+  for (int first = 0, last = 0; first < group.size(); first = ++last) {
+    const std::string text = holdings(first);
+    while (last + 1 < group.size() && holdings(last + 1) == text) {
+      ++last;
+    }
+    out << (first == last ? c10::str("rank ", first, " holds ")
+                          : c10::str("ranks ", first, "-", last, " each hold "))
+        << text << '\n';
+  }
+  return out.str();
+}
+
+}  // namespace shardine::detail

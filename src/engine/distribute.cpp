@@ -1,0 +1,137 @@
+#include "engine/distribute.h"
+
+#include "comm/collectives.h"
+#include "comm/sum.h"
+#include "device/memory.h"
+#include "engine/parameter.h"
+
+#include <ATen/ops/empty.h>
+#include <ATen/ops/empty_strided.h>
+
+#include <algorithm>
+
+namespace shardine::detail {
+
+const Site& sharding_site() {
+  static const Site site{"shard", "the sharding of a model"};
+  return site;
+}
+
+namespace {
+
+/// What rank 0 has of a tensor.
+struct Source {
+  bool has_values;
+  at::MemoryFormat format;
+};
+
+std::vector<Source> sources_of(Communicator& communicator,
+                               const std::vector<NamedTensor>& tensors) {
+  std::vector<Source> own;
+  own.reserve(tensors.size());
+  for (const auto& [name, tensor] : tensors) {
+    own.push_back({.has_values = !tensor.is_meta() && tensor.layout() == at::kStrided,
+                   .format = tensor.suggest_memory_format()});
+  }
+  return unpack<Source>(communicator.meet(sharding_site(), pack(own))[0]);
+}
+
+}  // namespace
+
+void check_shardable(const std::string& name, const at::Tensor& tensor) {
+  const auto refuse = [&](const auto&... why) {
+    throw std::invalid_argument(error_text("shard", "'", name, "' ", why...));
+  };
+  if (!tensor.is_cpu() && !tensor.is_meta()) {
+    refuse("is on ", tensor.device(),
+           ", and sharding supports only the CPU so far. Move the model there.");
+  }
+  if (tensor.layout() != at::kStrided || tensor.is_nested() || tensor.is_quantized()) {
+    refuse("is not a dense tensor. Make it dense, or keep it as a buffer.");
+  }
+  if (tensor.requires_grad() && !can_sum(tensor.scalar_type())) {
+    refuse("has dtype ", tensor.scalar_type(),
+           ", whose gradients cannot be summed. Cast or freeze it.");
+  }
+}
+
+bool check_same_model(const Group& group, const std::vector<NamedTensor>& tensors) {
+  Communicator& communicator = group.communicator();
+  std::string lines;
+  for (const auto& [name, tensor] : tensors) {
+    lines += c10::str("'", name, "' as ", describe(tensor.sizes(), tensor.scalar_type()), "\n");
+  }
+  if (const Difference difference = first_difference(communicator.meet(sharding_site(), lines));
+      difference.rank != 0) {
+    const auto or_nothing = [](const std::string& line) {
+      return line.empty() ? "nothing more" : line;
+    };
+    communicator.refuse(error_text("shard", "the ranks built different models: rank 0 has ",
+                                   or_nothing(difference.first), " where rank ", difference.rank,
+                                   " has ", or_nothing(difference.theirs),
+                                   ". Build the same model on every rank."));
+  }
+  const bool has_meta =
+      std::ranges::any_of(tensors, [](const NamedTensor& named) { return named.tensor.is_meta(); });
+  return std::ranges::count(communicator.meet(sharding_site(), has_meta ? "meta" : ""), "meta") > 0;
+}
+
+std::vector<at::Tensor> scatter_rows(const Group& group, const std::vector<NamedTensor>& tensors) {
+  Communicator& communicator = group.communicator();
+  const std::vector<Source> sources = sources_of(communicator, tensors);
+  const int rank = group.rank();
+  std::vector<at::Tensor> shards;
+  communicator.wait(sharding_site(), communicator.post(sharding_site(), [&](Transfer& transfer) {
+    for (size_t i = 0; i < tensors.size(); ++i) {
+      const at::Tensor& tensor = tensors[i].tensor;
+      const Cut cut(tensor.sizes(), group.size());
+      const auto empty_rows = [&](int owner, at::Device device) {
+        return at::empty_strided(cut.local_shape(owner),
+                                 strides_for(tensor.sizes(), sources[i].format),
+                                 tensor.options().device(device));
+      };
+      const auto rows_of = [&](int owner) {
+        const Range rows = cut.rows(owner);
+        return empty_rows(owner, tensor.device())
+            .copy_(tensor.dim() == 0 ? tensor : tensor.narrow(0, rows.begin, rows.size));
+      };
+      if (rank != 0 && sources[i].has_values) {
+        shards.push_back(empty_rows(rank, at::kCPU));
+        transfer.receives.push_back({0, bytes_of(shards.back())});
+        continue;
+      }
+      shards.push_back(rows_of(rank));
+      for (int owner = 1; sources[i].has_values && owner < group.size(); ++owner) {
+        transfer.sends.push_back({owner, bytes_of(rows_of(owner))});
+      }
+    }
+  }));
+  return shards;
+}
+
+std::vector<at::Tensor> broadcast_buffers(const Group& group,
+                                          const std::vector<NamedTensor>& buffers) {
+  Communicator& communicator = group.communicator();
+  const std::vector<Source> sources = sources_of(communicator, buffers);
+  const PlainTensorScope plain;
+  std::vector<at::Tensor> results;
+  for (size_t i = 0; i < buffers.size(); ++i) {
+    at::Tensor& buffer = results.emplace_back(buffers[i].tensor);
+    if (!sources[i].has_values || group.size() == 1) {
+      continue;
+    }
+    const at::Tensor values =
+        group.rank() == 0 ? host_copy(buffer) : at::empty(buffer.sizes(), buffer.scalar_type());
+    broadcast_in_place(communicator, sharding_site(), values, 0);
+    if (buffer.is_meta()) {
+      buffer = values;
+    } else if (group.rank() != 0 && buffer.is_non_overlapping_and_dense()) {
+      buffer.variable_data().copy_(values);
+    } else if (group.rank() != 0) {
+      buffer.set_data(values.to(buffer.device()));
+    }
+  }
+  return results;
+}
+
+}  // namespace shardine::detail

@@ -1,0 +1,38 @@
+#pragma once
+
+#include "comm/communicator.h"
+
+#include <shardine/group.h>
+
+#include <ATen/core/Tensor.h>
+
+#include <string>
+#include <vector>
+
+namespace shardine::detail {
+
+/// Where ranks wait while they shard a model.
+const Site& sharding_site();
+
+struct NamedTensor {
+  std::string name;
+  at::Tensor tensor;
+};
+
+/// Collective: throws on all ranks unless they hold the same names, shapes and dtypes, in tensors
+/// that can be sharded. Returns whether any is on the meta device, on any rank.
+bool check_same_model(const Group& group, const std::vector<NamedTensor>& tensors);
+
+/// Collective: this rank's rows of rank 0's tensors, in memory of their own. Where rank 0's is on
+/// the meta device, the rows come from this rank's tensor.
+std::vector<at::Tensor> scatter_rows(const Group& group, const std::vector<NamedTensor>& tensors);
+
+/// Collective: gives every buffer rank 0's values, in place where it has memory. Returns the
+/// tensors that hold them. Buffers that are sparse, or meta on rank 0, are left alone.
+std::vector<at::Tensor> broadcast_buffers(const Group& group,
+                                          const std::vector<NamedTensor>& buffers);
+
+/// Throws unless the engine can train this parameter.
+void check_shardable(const std::string& name, const at::Tensor& tensor);
+
+}  // namespace shardine::detail

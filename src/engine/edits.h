@@ -1,0 +1,15 @@
+#pragma once
+
+#include "comm/communicator.h"
+#include "engine/parameter.h"
+
+namespace shardine::detail {
+
+/// A checksum of a tensor of bytes, at the speed of memory.
+uint64_t digest_of(const at::Tensor& bytes);
+
+/// Collective, once some rank has edited a whole. If all made the same edits, as a clamp or a mask
+/// does, they go into the shards, and the model ends as it would unsharded. Otherwise all throw.
+void settle_edits(Communicator& communicator, const Site& site, Parameters edited);
+
+}  // namespace shardine::detail

@@ -1,0 +1,110 @@
+#pragma once
+
+// Note [Passes]
+// One engine schedules all sharded models of a group, so a backward through two of them is one
+// pass. A pass is an outermost forward, a backward, or an unshard or reshard outside both. Ranks
+// meet at both of its ends; shards may be written at any other time. Recomputation, and
+// autograd.grad inside a forward, belong to the pass around them.
+//
+// Note [The order of a backward]
+// Autograd runs later nodes first. So once a backward reaches a call, every call that began after
+// that one ended is through: its wholes can go, and its gradients are complete. Gradients are
+// reduced in the reverse order of first use, which all ranks share. That order is only a forecast,
+// made to save memory: whatever arrives after its turn is reduced when the backward ends.
+
+#include "comm/communicator.h"
+#include "engine/exchange.h"
+#include "engine/unit.h"
+
+#include <shardine/group.h>
+
+#include <c10/util/FunctionRef.h>
+
+#include <deque>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+namespace shardine::detail {
+
+class Engine : public std::enable_shared_from_this<Engine> {
+ public:
+  /// Lets a front end bring the parameters of a unit's tree up to date, before a pass opens it.
+  using Refresh = c10::function_ref<void()>;
+
+  explicit Engine(Group group);
+  /// The engine of a group. It lives as long as its units.
+  static std::shared_ptr<Engine> of(const Group& group);
+  [[nodiscard]] const Group& group() const { return group_; }
+
+  /// A unit's forward begins. If this returns, `leave` or `leave_by_error` must follow.
+  std::shared_ptr<Call> enter(const std::shared_ptr<Unit>& unit, Refresh refresh);
+  /// It ends. An output that is a view of a whole is replaced by a copy.
+  void leave(const std::shared_ptr<Call>& call, std::span<at::Tensor> outputs);
+  void leave_by_error(const std::shared_ptr<Call>& call, std::string_view cause) noexcept;
+
+  /// Holds the wholes of these units of `root`'s tree, until `reshard` or their next forward.
+  /// Inside a forward, they stay until that forward ends.
+  void unshard(const std::shared_ptr<Unit>& root, const Units& units, Refresh refresh);
+  void reshard(const Units& units);
+  /// Drops the gradients that these units have not reduced yet.
+  static void discard_unreduced(const Units& units);
+
+ private:
+  enum class Pass : uint8_t { kNone, kForward, kBackward, kUnshard };
+  enum class Pins : uint8_t { kNone, kNeeded, kUsed };
+
+  // engine.cpp
+  void begin_pass(Pass pass, Site site);
+  /// Runs a part of the pass's opening or closing. If it throws, the pass is over.
+  void or_abort(c10::function_ref<void()> part);
+  void abort_pass(std::string_view cause) noexcept;
+  void end_pass();
+  void open(const std::shared_ptr<Unit>& root, Refresh refresh);
+  /// The closing meeting, with the settling of edits. Returns each rank's `body`.
+  std::vector<std::string> close(std::string_view body);
+  void move_to(const Unit& unit);
+  void hold(Call& call, const std::weak_ptr<Unit>& next);
+  void release(Call& call);
+  void collect_edits(const Parameters& parameters);
+
+  // forward.cpp
+  void begin_forward(const std::shared_ptr<Unit>& unit);
+  void note_entry(Call& call);
+  void follow_outputs(const std::shared_ptr<Call>& call, std::span<at::Tensor> outputs);
+  void pop(Call& call);
+  void end_forward();
+
+  // backward.cpp
+  void begin_backward();
+  void agree_on_order(const Parameters& parameters);
+  void reach(const std::shared_ptr<Call>& call);
+  void offer_first_used_after(uint64_t time);
+  void reduce_latecomers();
+  void end_backward();
+
+  Group group_;
+  Communicator& communicator_;
+  Registry registry_;
+  std::unique_ptr<Exchange> exchange_;
+
+  Pass pass_ = Pass::kNone;
+  uint64_t passes_ = 0;
+  uint64_t clock_ = 0;
+  Site site_;
+  uint64_t shared_errors_ = 0;  ///< the communicator's, when the pass began
+
+  std::vector<std::shared_ptr<Call>> stack_;
+  std::string trace_;  ///< the units that this forward has entered, a line each
+  std::string failed_place_;
+  std::weak_ptr<Unit> last_entered_;
+  std::weak_ptr<Unit> last_left_;
+
+  std::vector<std::shared_ptr<Call>> reached_;  ///< held for a backward
+  std::vector<std::weak_ptr<Unit>> kept_;       ///< not resharded after their forward
+  std::deque<std::shared_ptr<Parameter>> to_reduce_;
+  Pins pins_ = Pins::kNone;
+};
+
+}  // namespace shardine::detail

@@ -1,0 +1,160 @@
+#include "engine/engine.h"
+#include "engine/graph.h"
+
+#include <algorithm>
+
+namespace shardine::detail {
+
+std::shared_ptr<Call> Engine::enter(const std::shared_ptr<Unit>& unit, Refresh refresh) {
+  if (pass_ == Pass::kNone && in_backward()) {
+    begin_backward();  // a checkpoint recomputes before any output of ours is reached
+  }
+  const bool is_outermost = pass_ == Pass::kNone;
+  std::shared_ptr<Call> call;
+  const auto start = [&] {
+    if (pass_ == Pass::kForward ? unit->opened_in != passes_ : unit->opened_in == 0) {
+      open(unit, refresh);
+    }
+    call = std::make_shared<Call>(unit);
+    note_entry(*call);
+    hold(*call, call->is_recomputation ? std::weak_ptr<Unit>() : unit->next_in_forward);
+    exchange_->watch(call->parameters);
+    stack_.push_back(call);
+  };
+  if (is_outermost) {
+    begin_forward(unit);
+    or_abort(start);
+  } else {
+    start();
+  }
+  return call;
+}
+
+void Engine::begin_forward(const std::shared_ptr<Unit>& unit) {
+  reshard(tree_of(unit));
+  if (pins_ == Pins::kUsed) {
+    pins_ = Pins::kNone;
+    for (const auto& parameter : registry_.living()) {
+      parameter->unpin();
+    }
+  }
+  begin_pass(Pass::kForward, {"forward", "the forward of unit '" + unit->name + "'"});
+  trace_.clear();
+  last_entered_.reset();
+  last_left_.reset();
+}
+
+void Engine::note_entry(Call& call) {
+  call.begin = ++clock_;
+  call.first_node = next_node_number();
+  call.is_recomputation = pass_ == Pass::kBackward;
+  if (call.is_recomputation) {
+    return;
+  }
+  trace_.append(call.unit->name).push_back('\n');
+  if (const auto previous = last_entered_.lock()) {
+    previous->next_in_forward = call.unit;
+  }
+  last_entered_ = call.unit;
+  for (const auto& parameter : call.parameters) {
+    if (std::exchange(parameter->last_pass, passes_) != passes_) {
+      parameter->first_use = call.begin;
+    }
+  }
+}
+
+void Engine::leave(const std::shared_ptr<Call>& call, std::span<at::Tensor> outputs) {
+  try {
+    collect_edits(call->parameters);
+    follow_outputs(call, outputs);
+  } catch (const std::exception& error) {
+    leave_by_error(call, summary_of(error));
+    throw;
+  }
+  pop(*call);
+  if (pass_ == Pass::kForward && stack_.empty()) {
+    or_abort([&] { end_forward(); });
+  }
+}
+
+void Engine::leave_by_error(const std::shared_ptr<Call>& call, std::string_view cause) noexcept {
+  // Not every error ends the pass: a caller may catch it, as a checkpoint does to stop early.
+  if (failed_place_.empty()) {
+    failed_place_ = "at unit '" + call->unit->name + "'";
+  }
+  pop(*call);
+  if (pass_ == Pass::kForward && stack_.empty()) {
+    site_.place = failed_place_;
+    abort_pass(cause);
+  }
+}
+
+void Engine::pop(Call& call) {
+  std::erase_if(stack_, [&](const auto& entry) { return entry.get() == &call; });
+  call.end = ++clock_;
+  if (!call.is_recomputation) {
+    call.unit->last_end = call.end;
+  }
+  release(call);
+  if (!stack_.empty()) {
+    move_to(*stack_.back()->unit);
+  }
+}
+
+void Engine::follow_outputs(const std::shared_ptr<Call>& call, std::span<at::Tensor> outputs) {
+  const std::function<void()> reached = [call] { call->unit->engine->reach(call); };
+  bool has_backward = false;
+  for (at::Tensor& output : outputs) {
+    if (std::ranges::any_of(call->parameters, [&](const auto& parameter) {
+          return parameter->shares_storage_with(output);
+        })) {
+      output = output.clone();
+    }
+    has_backward = before_backward_of(output, call->first_node, reached) || has_backward;
+  }
+  if (call->is_recomputation || !c10::GradMode::is_enabled()) {
+    return;
+  }
+  const bool is_outermost = stack_.size() == 1;
+  if (!call->unit->reshard_after_forward.value_or(!is_outermost)) {
+    std::erase_if(kept_,
+                  [&](const auto& unit) { return unit.expired() || unit.lock() == call->unit; });
+    kept_.push_back(call->unit);
+    for (const auto& parameter : call->parameters) {
+      parameter->is_kept = true;
+    }
+  }
+  if (has_backward) {
+    call->next_in_backward = std::exchange(last_left_, call->unit);
+  }
+  if (has_backward && is_outermost) {
+    std::vector<at::Tensor> handles;
+    for (const auto& parameter : parameters_of(tree_of(call->unit))) {
+      handles.push_back(parameter->binding().handle());
+    }
+    refuse_selective_backward(
+        outputs, call->first_node, handles,
+        error_text(
+            "backward",
+            "autograd.grad and backward(inputs=...) cannot select the sharded weights of unit '",
+            call->unit->name,
+            "'. Call backward() without them and read their .grad; freeze those that ",
+            "should get none."));
+  }
+}
+
+void Engine::end_forward() {
+  if (const Difference difference = first_difference(close(trace_)); difference.rank != 0) {
+    const auto entered = [](const std::string& name) {
+      return name.empty() ? "entered no further unit" : "entered unit '" + name + "'";
+    };
+    communicator_.refuse(error_text("forward", "ranks disagree in ", site_.topic, ": where rank 0 ",
+                                    entered(difference.first), ", rank ", difference.rank, " ",
+                                    entered(difference.theirs),
+                                    ". Every rank must run the same units in the same ",
+                                    "order; put a branch that differs by rank inside one unit."));
+  }
+  end_pass();
+}
+
+}  // namespace shardine::detail

@@ -1,0 +1,273 @@
+#include "engine/parameter.h"
+
+#include "comm/collectives.h"
+#include "device/memory.h"
+
+#include <ATen/ops/empty_strided.h>
+#include <c10/util/strides.h>
+#include <torch/csrc/autograd/variable.h>
+
+namespace shardine::detail {
+
+namespace variable = torch::autograd::impl;
+
+std::vector<int64_t> strides_for(at::IntArrayRef shape, at::MemoryFormat format) {
+  if (format == at::MemoryFormat::ChannelsLast) {
+    return c10::get_channels_last_strides_2d(shape);
+  }
+  if (format == at::MemoryFormat::ChannelsLast3d) {
+    return c10::get_channels_last_strides_3d(shape);
+  }
+  const auto strides = c10::contiguous_strides(shape);
+  return {strides.begin(), strides.end()};
+}
+
+Parameter::Parameter(std::string name, at::IntArrayRef shape, const Group& group, at::Tensor whole,
+                     std::unique_ptr<Binding> binding)
+    : cut_(shape, group.size()),
+      whole_(std::move(whole)),
+      binding_(std::move(binding)),
+      requires_grad_(whole_.requires_grad()) {
+  rename(std::move(name), "");
+  whole_.mutable_grad().reset();
+  set_layout(at::MemoryFormat::Contiguous);
+}
+
+Parameter::~Parameter() { lock(); }
+
+void Parameter::rename(std::string name, const std::string& unit) {
+  name_ = std::move(name);
+  title_ =
+      unit.empty() ? c10::str("'", name_, "'") : c10::str("'", name_, "' of unit '", unit, "'");
+  locked_text_ =
+      error_text("gather", "the weight ", title_,
+                 " was read while it is sharded. It is whole in that unit's forward, and in ",
+                 "the backward of what that forward returns. Call the unit itself, return from it "
+                 "every tensor that the loss ",
+                 "depends on, or put the read between unshard() and reshard().");
+  if (storage_ && holds_ == 0 && !is_pinned_) {
+    lock();
+  }
+}
+
+bool Parameter::has_layout(const at::Tensor& tensor) const {
+  if (tensor.layout() != at::kStrided || tensor.scalar_type() != dtype_ || !tensor.is_cpu() ||
+      tensor.is_conj() || tensor.is_neg()) {
+    return false;
+  }
+  for (int64_t dim = 0; dim < tensor.dim() && tensor.numel() > 0; ++dim) {
+    if (tensor.size(dim) > 1 && tensor.stride(dim) != strides_[dim]) {
+      return false;
+    }
+  }
+  return true;
+}
+
+bool Parameter::is_placed(const at::Tensor& shard) const {
+  return rows_.defined() && has_layout(shard) && shard.is_alias_of(rows_) &&
+         shard.const_data_ptr() == placed_at_ && shard.nbytes() == rows_.nbytes();
+}
+
+void Parameter::set_layout(at::MemoryFormat format) {
+  dtype_ = binding_->handle().scalar_type();
+  strides_ = strides_for(cut_.shape(), format);
+  if (storage_) {
+    lock();  // for graphs of the old layout
+  }
+  storage_ =
+      c10::Storage(c10::Storage::use_byte_size_t(), whole_bytes(), at::DataPtr(nullptr, at::kCPU));
+  restore_whole();
+  lock();
+  memory.reset();
+  arrival.reset();
+}
+
+void Parameter::restore_whole() {
+  const PlainTensorScope plain;
+  whole_.set_data(tensor_on(storage_, cut_.shape(), strides_, dtype_));
+}
+
+void Parameter::place(at::DataPtr target) {
+  const at::Tensor local = shard();
+  const PlainTensorScope plain;
+  if (target.get_context() != nullptr) {
+    const bool owns_storage = has_layout(local) && local.storage().resizable() &&
+                              local.storage().nbytes() == local.nbytes();
+    at::Tensor moved =
+        tensor_on(storage_on(std::move(target), local.nbytes()), local.sizes(), strides_, dtype_);
+    moved.copy_(local);
+    if (owns_storage) {
+      // Aliases that the user has taken, such as a state dict, move along.
+      c10::StorageImpl& storage = *local.storage().unsafeGetStorageImpl();
+      storage.set_data_ptr(std::move(moved.storage().mutable_data_ptr()));
+      storage.set_resizable(false);
+    } else {
+      local.set_data(moved);
+    }
+  } else if (!has_layout(local)) {
+    local.set_data(at::empty_strided(local.sizes(), strides_, dtype_).copy_(local));
+  }
+  rows_ = bytes_of(local);
+  placed_at_ = local.const_data_ptr();
+  if (cut_.is_replicated()) {
+    memory = rows_;
+  }
+}
+
+void Parameter::follow_handle() {
+  const at::Tensor& handle = binding_->handle();
+  // C++ users may freeze either of the two.
+  const at::Tensor& changed = handle.requires_grad() != requires_grad_ ? handle : whole_;
+  requires_grad_ = changed.requires_grad();
+  whole_.set_requires_grad(requires_grad_);
+  handle.set_requires_grad(requires_grad_);
+  if (!handle.is_inference()) {
+    variable::set_version_counter(whole_, variable::version_counter(handle));
+  }
+}
+
+void Parameter::hold() {
+  if (holds_++ == 0) {
+    unlock();
+    binding_->show_whole();
+  }
+}
+
+void Parameter::drop() {
+  if (--holds_ == 0) {
+    if (!is_pinned_) {
+      lock();
+    }
+    binding_->show_shard();
+  }
+}
+
+void Parameter::unpin() {
+  if (std::exchange(is_pinned_, false) && holds_ == 0) {
+    lock();
+  }
+}
+
+void Parameter::unlock() {
+  c10::StorageImpl& storage = *storage_.unsafeGetStorageImpl();
+  storage.clear_data_ptr_access_error_msg_();
+  storage.set_data_ptr_noswap(
+      borrowed_memory(memory.mutable_data_ptr(), std::make_shared<at::Tensor>(memory)));
+}
+
+void Parameter::lock() {
+  c10::StorageImpl& storage = *storage_.unsafeGetStorageImpl();
+  storage.set_data_ptr_noswap(at::DataPtr(nullptr, at::kCPU));
+  storage.release_data_and_set_meta_custom_data_ptr_error_msg_(locked_text_);
+}
+
+bool Parameter::shares_storage_with(const at::Tensor& tensor) const {
+  return tensor.has_storage() && tensor.storage().is_alias_of(storage_);
+}
+
+void Parameter::absorb_assignment() {
+  const bool fits = whole_.sizes() == cut_.shape() && whole_.scalar_type() == dtype_;
+  if (fits && shares_storage_with(whole_) && has_layout(whole_)) {
+    return;
+  }
+  const PlainTensorScope plain;
+  const at::Tensor assigned = whole_.clone();
+  restore_whole();
+  if (!fits) {
+    throw Error(error_text(
+        "forward", "the weight ", title_, " was replaced by a tensor of ",
+        describe(assigned.sizes(), assigned.scalar_type()), "; it is ",
+        describe(cut_.shape(), dtype_),
+        ". Change shapes and dtypes before sharding, or cast the model outside forward."));
+  }
+  whole_.variable_data().copy_(assigned);
+}
+
+Reduction Parameter::reduction(int ranks) {
+  at::Tensor gradient = std::exchange(whole_.mutable_grad(), {});
+  if (gradient.defined() && !has_layout(gradient)) {
+    const PlainTensorScope plain;
+    gradient = at::empty_strided(cut_.shape(), strides_, dtype_).copy_(gradient.to_dense());
+  }
+  return {.cut = cut_,
+          .dtype = dtype_,
+          .scale = 1.0 / gradient_divisor.value_or(ranks),
+          .gradient = std::move(gradient),
+          .target = [self = shared_from_this()] { return self->gradient_target(); }};
+}
+
+Reduction::Target Parameter::gradient_target() {
+  if (incoming_.defined()) {
+    return {.rows = binding_->local_of(incoming_), .accumulate = true};
+  }
+  // The user's hooks must see this backward's gradient alone.
+  const at::Tensor& handle = binding_->handle();
+  if (handle.grad().defined() && variable::hooks(handle).empty()) {
+    if (at::Tensor rows = binding_->local_of(handle.grad());
+        rows.defined() && has_layout(rows) && rows.nbytes() == rows_.nbytes()) {
+      incoming_ = handle.grad();
+      return {.rows = std::move(rows), .accumulate = true};
+    }
+  }
+  incoming_ = binding_->new_gradient();
+  at::Tensor rows = binding_->local_of(incoming_);
+  if (!has_layout(rows) || rows.nbytes() != rows_.nbytes()) {
+    throw Error(error_text("backward", "the weight ", title_,
+                           " changed its dtype or layout between ",
+                           "forward and backward. Cast the model before the forward."));
+  }
+  return {.rows = std::move(rows), .accumulate = false};
+}
+
+void Parameter::deliver_gradient() {
+  if (!incoming_.defined()) {
+    return;
+  }
+  const c10::NoGradGuard no_grad;
+  at::Tensor gradient = std::exchange(incoming_, {});
+  const at::Tensor& handle = binding_->handle();
+  if (gradient.is_same(handle.grad())) {
+    variable::bump_version(gradient);
+  } else {
+    for (const auto& hook : variable::hooks(handle)) {
+      gradient = (*hook)({gradient})[0];
+    }
+    if (handle.grad().defined()) {
+      handle.grad().add_(gradient);
+    } else {
+      handle.mutable_grad() = std::move(gradient);
+    }
+  }
+  if (const auto& hook = variable::post_acc_grad_hooks(handle)) {
+    (*hook)(handle);
+  }
+}
+
+void Parameter::discard_gradient() {
+  incoming_.reset();
+  whole_.mutable_grad().reset();
+}
+
+std::shared_ptr<Parameter> Registry::at(uint64_t id) const {
+  const auto found = by_id_.find(id);
+  if (auto parameter = found != by_id_.end() ? found->second.lock() : nullptr) {
+    return parameter;
+  }
+  throw Error(error_text("gather", "another rank uses a model that this rank has deleted. ",
+                         "Keep a sharded model on all ranks or on none."));
+}
+
+Parameters Registry::living() {
+  Parameters parameters;
+  parameters.reserve(by_id_.size());
+  std::erase_if(by_id_, [&](const auto& entry) {
+    auto parameter = entry.second.lock();
+    if (parameter) {
+      parameters.push_back(parameter);
+    }
+    return !parameter;
+  });
+  return parameters;
+}
+
+}  // namespace shardine::detail

@@ -1,0 +1,148 @@
+#pragma once
+
+// Note [Wholes]
+// A parameter is two tensors. The shard owns this rank's rows and the reduced gradient. The whole
+// is the leaf that forward and backward compute with; graphs keep it and its views, so its storage
+// object never changes, and only the memory behind it comes and goes. While nothing holds the
+// parameter the storage is locked, and reading it throws an error that names the remedy.
+//
+// Both share one version counter, so a step between forward and backward raises as it does in
+// plain autograd.
+
+#include "comm/cut.h"
+#include "comm/reduction.h"
+#include "comm/transport.h"
+#include "engine/binding.h"
+
+#include <shardine/group.h>
+
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace shardine::detail {
+
+class Arena;
+
+class Parameter : public std::enable_shared_from_this<Parameter> {
+ public:
+  /// Takes over `whole`, whose values are dropped.
+  Parameter(std::string name, at::IntArrayRef shape, const Group& group, at::Tensor whole,
+            std::unique_ptr<Binding> binding);
+  Parameter(const Parameter&) = delete;
+  Parameter& operator=(const Parameter&) = delete;
+  ~Parameter();
+
+  [[nodiscard]] const std::string& name() const { return name_; }
+  void rename(std::string name, const std::string& unit);
+  /// "'blocks.3.weight' of unit 'blocks.3'"
+  [[nodiscard]] const std::string& title() const { return title_; }
+  [[nodiscard]] const Cut& cut() const { return cut_; }
+  [[nodiscard]] const at::Tensor& whole() const { return whole_; }
+  [[nodiscard]] Binding& binding() const { return *binding_; }
+  /// This rank's rows as the user has them now.
+  [[nodiscard]] at::Tensor shard() const { return binding_->local_of(binding_->handle()); }
+
+  // Placement: where the engine expects the rows to be.
+
+  /// Whether `shard` still is the memory that was placed.
+  [[nodiscard]] bool is_placed(const at::Tensor& shard) const;
+  /// Takes the dtype of the shard and this memory format.
+  void set_layout(at::MemoryFormat format);
+  /// Moves the rows into `memory`. Without one they stay where they are, if they are dense there.
+  void place(at::DataPtr memory = {});
+  /// The bytes of this rank's rows.
+  [[nodiscard]] const at::Tensor& rows() const { return rows_; }
+  [[nodiscard]] size_t whole_bytes() const { return cut_.numel() * c10::elementSize(dtype_); }
+  [[nodiscard]] Range bytes(int rank) const { return cut_.bytes(rank, c10::elementSize(dtype_)); }
+  /// Brings `requires_grad` and the version counter of the whole in line with the handle.
+  void follow_handle();
+
+  // The whole. `memory` must be there before the first hold.
+
+  void hold();
+  void drop();
+  [[nodiscard]] bool is_held() const { return holds_ > 0; }
+  /// Keeps a held whole readable after its last drop.
+  void pin() { is_pinned_ = true; }
+  void unpin();
+  [[nodiscard]] bool is_pinned() const { return is_pinned_; }
+  [[nodiscard]] bool shares_storage_with(const at::Tensor& tensor) const;
+  /// Turns `weight.data = ...` into an edit in place.
+  void absorb_assignment();
+
+  // The gradient.
+
+  [[nodiscard]] bool has_gradient() const { return whole_.grad().defined(); }
+  /// Takes the whole's gradient, if there is one.
+  Reduction reduction(int ranks);
+  /// Hands the reduced gradient to the handle, and runs the user's hooks.
+  void deliver_gradient();
+  void forget_reduced_gradient() { incoming_.reset(); }
+  void discard_gradient();
+
+  /// The same on all ranks; 0 until the parameter is first adopted.
+  uint64_t id = 0;
+  /// When the latest outermost forward first needed it, and which forward that was.
+  uint64_t first_use = 0;
+  uint64_t last_pass = 0;
+  bool syncs_gradient = true;
+  std::optional<double> gradient_divisor;
+  /// Its unit is not resharded between this forward and backward.
+  bool is_kept = false;
+
+  /// The bytes of the whole, while the exchange has them.
+  at::Tensor memory;
+  /// With shared weights: where they are.
+  std::shared_ptr<Arena> arena;
+  int64_t arena_offset = 0;
+  /// With gathered weights: set while `memory` is current, or on its way.
+  std::optional<Transport::Ticket> arrival;
+  std::optional<uint64_t> gathered_digest;
+  bool is_edited = false;
+
+ private:
+  void unlock();
+  void lock();
+  void restore_whole();
+  Reduction::Target gradient_target();
+  [[nodiscard]] bool has_layout(const at::Tensor& tensor) const;
+
+  std::string name_;
+  std::string title_;
+  std::string locked_text_;
+  Cut cut_;
+  at::Tensor whole_;
+  std::unique_ptr<Binding> binding_;
+  at::ScalarType dtype_{};
+  std::vector<int64_t> strides_;
+  c10::Storage storage_;
+  at::Tensor rows_;
+  const void* placed_at_ = nullptr;
+  bool requires_grad_;
+  int holds_ = 0;
+  bool is_pinned_ = false;
+  at::Tensor incoming_;  ///< the gradient that this backward sums into
+};
+
+using Parameters = std::vector<std::shared_ptr<Parameter>>;
+
+/// The adopted parameters of a group, by id.
+class Registry {
+ public:
+  void add(const std::shared_ptr<Parameter>& parameter) { by_id_[parameter->id] = parameter; }
+  /// Throws if this rank no longer has it.
+  [[nodiscard]] std::shared_ptr<Parameter> at(uint64_t id) const;
+  /// In order of id.
+  Parameters living();
+
+ private:
+  std::map<uint64_t, std::weak_ptr<Parameter>> by_id_;
+};
+
+/// Strides for `shape` in that format. Dim 0 is outermost in all of them, so rows are contiguous.
+std::vector<int64_t> strides_for(at::IntArrayRef shape, at::MemoryFormat format);
+
+}  // namespace shardine::detail

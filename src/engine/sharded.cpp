@@ -1,0 +1,216 @@
+#include <shardine/sharded.h>
+
+#include "engine/describe.h"
+#include "engine/distribute.h"
+#include "engine/engine.h"
+#include "engine/tensor_binding.h"
+
+#include <torch/csrc/autograd/variable.h>
+#include <torch/csrc/jit/api/module.h>
+
+#include <unordered_map>
+#include <unordered_set>
+
+namespace shardine {
+namespace detail {
+namespace {
+
+/// The units of a module, before anything is changed.
+struct Outline {
+  std::string name;
+  UnitModule* marker = nullptr;
+  std::vector<NamedTensor> parameters = {};
+  std::vector<Outline> children = {};
+};
+
+void outline_into(Outline& unit, const torch::nn::Module& module, const std::string& prefix) {
+  for (const auto& item : module.named_parameters(/*recurse=*/false)) {
+    unit.parameters.push_back({prefix + item.key(), item.value()});
+  }
+  for (const auto& child : module.named_children()) {
+    const std::string name = prefix + child.key();
+    auto* marker = dynamic_cast<UnitModule*>(child.value().get());
+    Outline& owner = marker != nullptr
+                         ? unit.children.emplace_back(Outline{.name = name, .marker = marker})
+                         : unit;
+    outline_into(owner, *child.value(), name + ".");
+  }
+}
+
+std::vector<NamedTensor> listed(const torch::OrderedDict<std::string, at::Tensor>& tensors) {
+  std::vector<NamedTensor> list;
+  for (const auto& item : tensors) {
+    list.push_back({item.key(), item.value()});
+  }
+  return list;
+}
+
+template <typename Slots>
+std::vector<NamedTensor> listed_slots(const Slots& slots) {
+  std::vector<NamedTensor> list;
+  for (const auto& slot : slots) {
+    list.push_back({slot.name, slot.value});
+  }
+  return list;
+}
+
+void check_new_to_sharding(const NamedTensor& parameter) {
+  const auto& [name, tensor] = parameter;
+  check_shardable(name, tensor);
+  if (tensor.is_meta()) {
+    throw std::invalid_argument(
+        error_text("shard", "'", name, "' is on the meta device. Build the module on the CPU."));
+  }
+  if (!tensor.is_leaf()) {
+    throw std::invalid_argument(
+        error_text("shard", "'", name, "' is the result of an operation. Register a leaf tensor."));
+  }
+  if (tensor.storage().unsafeGetStorageImpl()->throw_on_immutable_data_ptr()) {
+    throw std::invalid_argument(
+        error_text("shard", "'", name, "' is sharded already. Shard a module once."));
+  }
+}
+
+}  // namespace
+}  // namespace detail
+
+struct ShardedModel::State {
+  State(const detail::Outline& outline, const std::vector<detail::NamedTensor>& named,
+        std::vector<detail::NamedTensor> named_buffers, Group world, const ShardOptions& options)
+      : group(std::move(world)), buffers(std::move(named_buffers)) {
+    group.communicator().prepare(detail::sharding_site(), [&] {
+      std::ranges::for_each(named, detail::check_new_to_sharding);
+    });
+    std::vector<detail::NamedTensor> all = named;
+    all.insert(all.end(), buffers.begin(), buffers.end());
+    detail::check_same_model(group, all);
+    detail::broadcast_buffers(group, buffers);
+
+    Built built;
+    root = build(outline, options, built);
+    root->reshard_after_forward = false;
+    std::unordered_set<const detail::Parameter*> seen;
+    for (const auto& [name, whole] : named) {
+      const auto& parameter = built.at(whole.unsafeGetTensorImpl());
+      if (seen.insert(parameter.get()).second) {
+        shards.emplace_back(name, Shard(parameter->shard(), whole.sizes(), group));
+      }
+    }
+  }
+
+  using Built = std::unordered_map<const c10::TensorImpl*, std::shared_ptr<detail::Parameter>>;
+
+  std::shared_ptr<detail::Unit> build(const detail::Outline& outline, const ShardOptions& options,
+                                      Built& built) const {
+    if (outline.marker != nullptr && outline.marker->unit) {
+      return outline.marker->unit;  // registered twice
+    }
+    auto unit = std::make_shared<detail::Unit>(
+        detail::Unit{.engine = detail::Engine::of(group),
+                     .name = outline.name,
+                     .reshard_after_forward = options.reshard_after_forward});
+    // One at a time, so that no more than one weight exists twice.
+    for (const auto& [name, whole] : outline.parameters) {
+      auto& parameter = built[whole.unsafeGetTensorImpl()];
+      if (!parameter) {
+        at::Tensor rows = detail::scatter_rows(group, {{name, whole}})[0].set_requires_grad(
+            whole.requires_grad());
+        parameter = std::make_shared<detail::Parameter>(
+            name, whole.sizes(), group, whole,
+            std::make_unique<detail::TensorBinding>(name, rows, whole));
+        parameter->rename(name, unit->name);
+      }
+      if (std::ranges::find(unit->parameters, parameter) == unit->parameters.end()) {
+        unit->parameters.push_back(parameter);
+      }
+    }
+    for (const detail::Outline& child : outline.children) {
+      unit->children.push_back(build(child, options, built));
+    }
+    if (outline.marker != nullptr) {
+      outline.marker->unit = unit;
+    }
+    return unit;
+  }
+
+  Group group;
+  std::vector<detail::NamedTensor> buffers;
+  std::shared_ptr<detail::Unit> root;
+  std::vector<std::pair<std::string, Shard>> shards;
+};
+
+ShardedModel::ShardedModel(torch::nn::Module& module, const Group& group,
+                           const ShardOptions& options) {
+  // "torch::nn::SequentialImpl" is known to its users as "Sequential".
+  std::string name = module.name().substr(0, module.name().find('<'));
+  name.erase(0, name.rfind(':') + 1);
+  if (name.ends_with("Impl")) {
+    name.erase(name.rfind("Impl"));
+  }
+  detail::Outline outline{.name = name};
+  detail::outline_into(outline, module, "");
+  state_ = std::make_shared<State>(outline, detail::listed(module.named_parameters()),
+                                   detail::listed(module.named_buffers()), group, options);
+}
+
+ShardedModel::ShardedModel(torch::jit::Module& module, const Group& group,
+                           const ShardOptions& options) {
+  const detail::Outline outline{.name = "ScriptModule",
+                                .parameters = detail::listed_slots(module.named_parameters())};
+  state_ = std::make_shared<State>(outline, outline.parameters,
+                                   detail::listed_slots(module.named_buffers()), group, options);
+}
+
+const std::shared_ptr<detail::Unit>& ShardedModel::root() const { return state_->root; }
+
+const Group& ShardedModel::group() const { return state_->group; }
+
+std::string ShardedModel::describe() const { return detail::describe_units(root()); }
+
+std::vector<std::pair<std::string, Shard>> ShardedModel::named_parameters() const {
+  return state_->shards;
+}
+
+std::vector<Shard> ShardedModel::parameters() const {
+  std::vector<Shard> shards;
+  shards.reserve(state_->shards.size());
+  for (const auto& [name, shard] : state_->shards) {
+    shards.push_back(shard);
+  }
+  return shards;
+}
+
+void ShardedModel::set_requires_gradient_sync(bool on) const {
+  for (const auto& parameter : detail::parameters_of(detail::tree_of(root()))) {
+    parameter->syncs_gradient = on;
+  }
+}
+
+void ShardedModel::unshard() const {
+  root()->engine->unshard(root(), detail::tree_of(root()), [] {});
+}
+
+void ShardedModel::reshard() const { root()->engine->reshard(detail::tree_of(root())); }
+
+void ShardedModel::to(at::ScalarType dtype) const {
+  if (!at::isFloatingType(dtype)) {
+    throw std::invalid_argument(
+        detail::error_text("to", "expected a floating-point dtype, got ", dtype, "."));
+  }
+  reshard();
+  const c10::NoGradGuard no_grad;
+  const auto cast = [&](const at::Tensor& tensor) {
+    if (tensor.defined() && tensor.is_floating_point() && tensor.scalar_type() != dtype) {
+      tensor.set_data(tensor.to(dtype));
+    }
+  };
+  for (const auto& [name, shard] : state_->shards) {
+    cast(shard.local());
+    cast(shard.local().grad());
+  }
+  for (const auto& [name, buffer] : state_->buffers) {
+    cast(buffer);
+  }
+}
+
+}  // namespace shardine

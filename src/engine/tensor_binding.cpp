@@ -1,0 +1,44 @@
+#include "engine/tensor_binding.h"
+
+#include "comm/text.h"
+#include "device/memory.h"
+
+#include <ATen/ops/empty_strided.h>
+
+namespace shardine::detail {
+
+at::Tensor TensorBinding::new_gradient() {
+  if (!last_gradient_.defined() || last_gradient_.use_count() > 1 ||
+      !can_reuse_like(last_gradient_, shard_)) {
+    const PlainTensorScope plain;
+    last_gradient_ = at::empty_strided(shard_.sizes(), shard_.strides(), shard_.options());
+  }
+  return last_gradient_;
+}
+
+void TensorBinding::expect_gradients() {
+  if (std::exchange(is_trap_set_, false)) {
+    if (!whole_.grad().defined()) {
+      shard_.mutable_grad().reset();  // the module's zero_grad() has cleared the trap
+    }
+    whole_.mutable_grad().reset();
+  }
+}
+
+void TensorBinding::rest() {
+  if (is_trap_set_ || !shard_.grad().defined() || whole_.grad().defined()) {
+    return;
+  }
+  if (!trap_.defined() || trap_.dtype() != whole_.dtype()) {
+    const c10::Storage storage = storage_on(at::DataPtr(nullptr, at::kCPU), whole_.nbytes());
+    trap_ = tensor_on(storage, whole_.sizes(), whole_.strides(), whole_.scalar_type());
+    storage.unsafeGetStorageImpl()->release_data_and_set_meta_custom_data_ptr_error_msg_(
+        error_text("gather", "the gradient of '", name_,
+                   "' was read from the module, but it is sharded. Give optimizers and ",
+                   "clipping the sharded model's parameters(), not the module's."));
+  }
+  whole_.mutable_grad() = trap_;
+  is_trap_set_ = true;
+}
+
+}  // namespace shardine::detail

@@ -1,0 +1,33 @@
+#include "engine/unit.h"
+
+#include <unordered_set>
+
+namespace shardine::detail {
+
+Units tree_of(const std::shared_ptr<Unit>& root) {
+  Units units{root};
+  std::unordered_set<const Unit*> seen{root.get()};
+  for (size_t i = 0; i < units.size(); ++i) {
+    for (const auto& child : units[i]->children) {
+      if (seen.insert(child.get()).second) {
+        units.push_back(child);
+      }
+    }
+  }
+  return units;
+}
+
+Parameters parameters_of(const Units& units) {
+  Parameters parameters;
+  std::unordered_set<const Parameter*> seen;
+  for (const auto& unit : units) {
+    for (const auto& parameter : unit->parameters) {
+      if (seen.insert(parameter.get()).second) {
+        parameters.push_back(parameter);
+      }
+    }
+  }
+  return parameters;
+}
+
+}  // namespace shardine::detail
