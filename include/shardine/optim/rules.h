@@ -1,0 +1,29 @@
+#pragma once
+
+#include <shardine/optim/rules/adadelta.h>
+#include <shardine/optim/rules/adagrad.h>
+#include <shardine/optim/rules/adam.h>
+#include <shardine/optim/rules/adamax.h>
+#include <shardine/optim/rules/adamw.h>
+#include <shardine/optim/rules/asgd.h>
+#include <shardine/optim/rules/nadam.h>
+#include <shardine/optim/rules/radam.h>
+#include <shardine/optim/rules/rmsprop.h>
+#include <shardine/optim/rules/rprop.h>
+#include <shardine/optim/rules/sgd.h>
+
+/// The table of rules. Every executor, and each class in `shardine::optim`, is made from it.
+// clang-format off
+#define SHARDINE_RULES(ROW) \
+  ROW(SGD)                  \
+  ROW(Adam)                 \
+  ROW(AdamW)                \
+  ROW(NAdam)                \
+  ROW(RAdam)                \
+  ROW(Adamax)               \
+  ROW(Adagrad)              \
+  ROW(Adadelta)             \
+  ROW(RMSprop)              \
+  ROW(Rprop)                \
+  ROW(ASGD)
+// clang-format on

@@ -1,0 +1,12 @@
+#pragma once
+
+#include <shardine/error.h>
+#include <shardine/group.h>
+#include <shardine/launch.h>
+#include <shardine/optim/clip.h>
+#include <shardine/optim/grad_scaler.h>
+#include <shardine/optim/optimizer.h>
+#include <shardine/optim/schedule.h>
+#include <shardine/shard.h>
+#include <shardine/sharded.h>
+#include <shardine/unit.h>

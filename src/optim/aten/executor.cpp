@@ -1,0 +1,114 @@
+#include "optim/aten/executor.h"
+
+#include "optim/aten/value.h"
+
+#include <ATen/OpMathType.h>
+#include <ATen/ops/_foreach_copy.h>
+#include <ATen/ops/view_as_real.h>
+#include <c10/core/GradMode.h>
+
+namespace shardine::detail {
+namespace {
+
+// Each operation makes a list of temporaries, so a batch is bounded.
+constexpr int64_t kBatchElements = int64_t{1} << 25U;
+
+at::Tensor as_real(const at::Tensor& tensor) {
+  return tensor.is_complex() ? at::view_as_real(tensor) : tensor;
+}
+
+/// In the type that the one-pass kernels compute in. A recorded step reads copies, since it then
+/// overwrites what it read.
+at::Tensor for_arithmetic(const at::Tensor& tensor) {
+  const at::Tensor real = as_real(tensor.resolve_conj());
+  return real.to(at::toOpMathType(real.scalar_type()), /*non_blocking=*/false,
+                 /*copy=*/c10::GradMode::is_enabled());
+}
+
+at::Tensor weights_of(const Entry& entry) {
+  const at::Tensor& param = *entry.param;
+  if (!entry.master->defined()) {
+    return for_arithmetic(param);
+  }
+  // Where a weight is no longer what its master rounds to, somebody else has written it.
+  return entry.master->where(entry.master->to(param.scalar_type()).eq(param), param);
+}
+
+std::vector<Value> options_of(const Settings& settings) {
+  std::vector<Value> options(settings.values.begin(), settings.values.end());
+  for (size_t i = 0; i < settings.tensors.size(); ++i) {
+    if (settings.tensors[i].defined()) {
+      options[i] = Value(std::vector{settings.tensors[i].reshape({})});
+    }
+  }
+  return options;
+}
+
+void run_batch(const RuleRow& rule, std::span<const Update> batch) {
+  const auto listed = [&](const auto& pick) {
+    std::vector<at::Tensor> tensors;
+    for (const Update& update : batch) {
+      tensors.push_back(pick(*update.entry));
+    }
+    return tensors;
+  };
+  const auto write = [&](const auto& pick, const Value& value) {
+    const std::vector<at::Tensor> targets =
+        listed([&](const Entry& entry) { return as_real(pick(entry)); });
+    if (targets.size() > 1) {
+      at::_foreach_copy_(targets, value.tensors());
+    } else {
+      targets[0].copy_(value.tensors()[0]);
+    }
+  };
+
+  const Update& first = batch.front();
+  Value param(listed(weights_of));
+  Value grad(listed([](const Entry& entry) { return for_arithmetic(*entry.grad); }));
+  for (const double factor : {first.unscale, first.clip}) {
+    grad = factor == 1 ? grad : grad * factor;
+  }
+  optim::rules::State<Value> state;
+  for (size_t i = 0; i < kMostState; ++i) {
+    if (first.entry->state[i]->defined()) {
+      state[i] = Value(listed([&](const Entry& entry) { return for_arithmetic(*entry.state[i]); }));
+    }
+  }
+  rule.update_tensors(options_of(*first.settings), first.progress, param, grad, state);
+  write([](const Entry& entry) { return *entry.param; }, param);
+  if (first.entry->master->defined()) {
+    write([](const Entry& entry) { return *entry.master; }, param);
+  }
+  for (size_t i = 0; i < kMostState; ++i) {
+    if (first.entry->state[i]->defined()) {
+      write([&](const Entry& entry) { return *entry.state[i]; }, state[i]);
+    }
+  }
+}
+
+bool can_join(const Update& first, const Update& next) {
+  const at::Tensor& a = *first.entry->param;
+  const at::Tensor& b = *next.entry->param;
+  return first.settings == next.settings && first.progress == next.progress &&
+         a.device() == b.device() && a.dtype() == b.dtype();
+}
+
+}  // namespace
+
+void run_foreach(const RuleRow& rule, std::span<const Update> updates) {
+  while (!updates.empty()) {
+    size_t count = 1;
+    for (int64_t elements = updates[0].entry->param->numel();
+         count < updates.size() && elements < kBatchElements &&
+         can_join(updates[0], updates[count]);
+         ++count) {
+      elements += updates[count].entry->param->numel();
+    }
+    run_batch(rule, updates.first(count));
+    updates = updates.subspan(count);
+  }
+}
+
+void run_alone(const RuleRow& rule, const Update& update) { run_batch(rule, {&update, 1}); }
+
+}  // namespace shardine::detail

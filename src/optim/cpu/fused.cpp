@@ -1,0 +1,182 @@
+#include "optim/cpu/fused.h"
+
+#include "optim/cpu/chunks.h"
+#include "optim/cpu/kernels.h"
+#include "optim/cpu/operand.h"
+
+#include <torch/csrc/autograd/variable.h>
+
+#include <numeric>
+
+namespace shardine::detail {
+namespace {
+
+/// One parameter's row in the table of a step.
+struct FusedRow {
+  const Update* update;
+  Operand param;
+  Operand grad;
+  Operand master;
+  std::array<Operand, kMostState> state;
+
+  [[nodiscard]] int64_t size() const { return param.size(); }
+};
+
+FusedRow row_of(const Update& update) {
+  const Entry& entry = *update.entry;
+  const at::Tensor& param = *entry.param;
+  const auto lies_alike = [&](const Borrowed& tensor) {
+    return !tensor->defined() || tensor->strides() == param.strides();
+  };
+  const bool in_memory_order = !param.is_contiguous() && param.is_non_overlapping_and_dense() &&
+                               lies_alike(entry.grad) && lies_alike(entry.master) &&
+                               std::ranges::all_of(entry.state, lies_alike);
+  const auto order = in_memory_order ? Operand::Order::kMemory : Operand::Order::kIndex;
+  FusedRow row{.update = &update,
+               .param = Operand::to_write(param, order),
+               .grad = Operand::to_read(*entry.grad, order),
+               .master = Operand::to_write(*entry.master, order),
+               .state = {}};
+  for (size_t i = 0; i < kMostState; ++i) {
+    row.state[i] = Operand::to_write(*entry.state[i], order);
+  }
+  return row;
+}
+
+/// Where a weight is no longer what its master rounds to, somebody else has written it.
+void follow_outside_writes(const Operand& param, const float* weights, float* master,
+                           int64_t count) {
+  Block<float> rounded;
+  param.round(master, count, rounded);
+  for (int64_t i = 0; i < count; ++i) {
+    const float kept = master[i];
+    const float written = weights[i];
+    master[i] = rounded[i] == written ? kept : written;
+  }
+}
+
+template <typename T>
+void run_chunk(void (*kernel)(const void*, const Run<T>&), const FusedRow& row, int64_t begin,
+               int64_t size) {
+  const auto is_direct = [](const Operand& operand) { return operand.is_direct<T>(); };
+  const int64_t stride =
+      is_direct(row.param) && is_direct(row.grad) && std::ranges::all_of(row.state, is_direct)
+          ? size
+          : kBlock;
+  alignas(64) std::array<Block<T>, kMostState + 3> blocks;  // NOLINT(*-member-init)
+  for (int64_t at = begin; at < begin + size; at += stride) {
+    const int64_t count = std::min(stride, begin + size - at);
+    Run<T> run{.param = row.param.load(at, count, blocks[kMostState]),
+               .grad = row.grad.load(at, count, blocks[kMostState + 1]),
+               .state = {},
+               .size = count,
+               .unscale = row.update->unscale,
+               .clip = row.update->clip};
+    for (size_t i = 0; i < kMostState; ++i) {
+      run.state[i] = row.state[i].load(at, count, blocks[i]);
+    }
+    if constexpr (std::is_same_v<T, float>) {
+      if (row.master) {
+        float* master = row.master.load(at, count, blocks[kMostState + 2]);
+        follow_outside_writes(row.param, std::exchange(run.param, master), master, count);
+      }
+    }
+    kernel(row.update->coefficients.data(), run);
+    row.master.store(at, count, run.param);
+    row.param.store(at, count, run.param);
+    for (size_t i = 0; i < kMostState; ++i) {
+      row.state[i].store(at, count, run.state[i]);
+    }
+  }
+}
+
+/// Whether two parameters may share memory. Their updates must then run one after the other.
+bool may_overlap(std::span<const Update> updates) {
+  thread_local std::vector<std::pair<const char*, const char*>> spans;
+  spans.clear();
+  for (const Update& update : updates) {
+    const at::Tensor& param = *update.entry->param;
+    int64_t extent = param.numel();
+    for (int64_t dim = 0; dim < param.dim() && !param.is_contiguous(); ++dim) {
+      extent = (dim == 0 ? 1 : extent) + ((param.size(dim) - 1) * param.stride(dim));
+    }
+    const auto* data = static_cast<const char*>(param.const_data_ptr());
+    spans.emplace_back(data, data + (extent * param.element_size()));
+  }
+  std::ranges::sort(spans);
+  return std::ranges::adjacent_find(
+             spans, [](const auto& a, const auto& b) { return a.second > b.first; }) != spans.end();
+}
+
+void note_write(const at::Tensor& tensor) {
+  if (tensor.defined() && !tensor.is_inference()) {
+    tensor.unsafeGetTensorImpl()->bump_version();
+  }
+}
+
+template <typename T>
+double squares_of_chunk(double (*kernel)(const T*, int64_t), const Operand& operand, int64_t begin,
+                        int64_t size) {
+  const int64_t stride = operand.is_direct<T>() ? size : kBlock;
+  Block<T> block;
+  double sum = 0;
+  for (int64_t at = begin; at < begin + size; at += stride) {
+    const int64_t count = std::min(stride, begin + size - at);
+    sum += kernel(operand.load(at, count, block), count);
+  }
+  return sum;
+}
+
+}  // namespace
+
+bool has_kernel(const at::Tensor& tensor) {
+  // A Python subclass may have no memory of its own.
+  return tensor.is_cpu() && tensor.layout() == at::kStrided &&
+         !tensor.key_set().has(c10::DispatchKey::Python) && tensor.has_storage() &&
+         !tensor.is_conj() && !tensor.is_neg();
+}
+
+void run_fused(const RuleRow& rule, std::span<const Update> updates) {
+  thread_local std::vector<FusedRow> table;
+  table.clear();
+  for (const Update& update : updates) {
+    table.push_back(row_of(update));
+  }
+  const std::span<const FusedRow> rows(table);
+  const RuleKernels& kernels = best_kernels().rules[rule.index];
+  const int threads = threads_for(total_size(rows));
+  for_each_chunk(rows, threads > 1 && may_overlap(updates) ? 1 : threads,
+                 [&](int /*thread*/, const FusedRow& row, int64_t begin, int64_t size) {
+                   if (row.param.dtype() == at::kDouble) {
+                     run_chunk(kernels.on_doubles, row, begin, size);
+                   } else {
+                     run_chunk(kernels.on_floats, row, begin, size);
+                   }
+                 });
+  for (const Update& update : updates) {
+    note_write(*update.entry->param);
+  }
+}
+
+double fused_sum_of_squares(std::span<const at::Tensor* const> tensors) {
+  thread_local std::vector<Operand> table;
+  table.clear();
+  for (const at::Tensor* tensor : tensors) {
+    table.push_back(Operand::to_read(*tensor, tensor->is_non_overlapping_and_dense()
+                                                  ? Operand::Order::kMemory
+                                                  : Operand::Order::kIndex));
+  }
+  const std::span<const Operand> operands(table);
+  const Kernels& kernels = best_kernels();
+  const int threads = threads_for(total_size(operands));
+  std::vector<double> sums(threads);
+  for_each_chunk(
+      operands, threads, [&](int thread, const Operand& operand, int64_t begin, int64_t size) {
+        sums[thread] += operand.dtype() == at::kDouble
+                            ? squares_of_chunk(kernels.squares_of_doubles, operand, begin, size)
+                            : squares_of_chunk(kernels.squares_of_floats, operand, begin, size);
+      });
+  return std::accumulate(sums.begin(), sums.end(), 0.0);
+}
+
+}  // namespace shardine::detail

@@ -1,0 +1,55 @@
+#pragma once
+
+// The loops that are compiled once per instruction set. This header stays free of ATen, whose
+// inline functions must not be compiled with instructions that the CPU may lack.
+
+#include <shardine/optim/rule.h>
+
+#include <array>
+#include <cstdint>
+#include <span>
+#include <string_view>
+
+namespace shardine::detail {
+
+/// Adjacent elements of one parameter, in the type that the step computes in.
+template <typename T>
+struct Run {
+  T* param;
+  const T* grad;
+  std::array<T*, optim::rules::kMostState> state;  ///< null where the options keep none
+  int64_t size;
+  double unscale;
+  double clip;  ///< negative to maximize
+};
+
+/// `rule` points to a `Rule<double>`.
+struct RuleKernels {
+  void (*on_floats)(const void* rule, const Run<float>& run);
+  void (*on_doubles)(const void* rule, const Run<double>& run);
+};
+
+struct HalfKernels {
+  void (*widen)(const void* halves, float* floats, int64_t size);
+  void (*narrow)(const float* floats, void* halves, int64_t size);
+};
+
+struct Kernels {
+  std::string_view instruction_set;
+  std::span<const RuleKernels> rules;  ///< in the order of SHARDINE_RULES
+  HalfKernels bfloat16;
+  HalfKernels float16;
+  double (*squares_of_floats)(const float* values, int64_t size);
+  double (*squares_of_doubles)(const double* values, int64_t size);
+};
+
+// NOLINTBEGIN(*-identifier-naming): named as ATen names its capabilities
+const Kernels& kernels_DEFAULT();
+const Kernels& kernels_AVX2();
+const Kernels& kernels_AVX512();
+// NOLINTEND(*-identifier-naming)
+
+/// Those for the instruction set that torch itself uses, so `ATEN_CPU_CAPABILITY` applies.
+const Kernels& best_kernels();
+
+}  // namespace shardine::detail

@@ -1,0 +1,44 @@
+#pragma once
+
+#include "optim/gradients.h"
+#include "optim/step.h"
+
+#include <shardine/optim/grad_scaler.h>
+
+#include <map>
+#include <optional>
+
+namespace shardine::detail {
+
+/// The state and rules of a `GradScaler`, for both languages. Optimizers are known by address.
+class LossScale {
+ public:
+  explicit LossScale(const GradScaler::StateDict& state) { set_state(state); }
+
+  [[nodiscard]] const GradScaler::StateDict& state() const { return state_; }
+  /// Throws for a bad value and changes nothing.
+  void set_state(const GradScaler::StateDict& state);
+  [[nodiscard]] at::Tensor scale(const at::Tensor& loss) const;
+
+  /// Collective: checks the gradients and unscales them in place.
+  void unscale(const void* optimizer, const Gradients& gradients);
+  /// Collective: how the optimizer must unscale in its step, or nothing if it must not step. For
+  /// one that cannot, `is_folded` is false and the gradients are unscaled here.
+  std::optional<Unscaling> prepare_step(const void* optimizer, const Gradients& gradients,
+                                        bool is_folded);
+  /// Ends an iteration, and moves the scale or sets it.
+  void update(std::optional<double> new_scale);
+  /// Whether nothing has happened since `update`.
+  [[nodiscard]] bool is_between_iterations() const { return records_.empty(); }
+
+ private:
+  struct Record {
+    bool has_overflow = false;
+    bool has_stepped = false;
+  };
+
+  GradScaler::StateDict state_{};
+  std::map<const void*, Record> records_;
+};
+
+}  // namespace shardine::detail

@@ -1,0 +1,245 @@
+#include <shardine/optim/optimizer.h>
+
+#include "comm/text.h"
+#include "optim/state.h"
+#include "optim/step.h"
+
+#include <c10/core/GradMode.h>
+
+#include <unordered_set>
+
+namespace shardine::optim {
+
+using detail::error_text;
+
+struct Optimizer::Impl {
+  struct Member {
+    Shard shard;
+    size_t group;
+    std::vector<at::Tensor> state;  ///< by index in `keys`
+  };
+
+  explicit Impl(std::string_view name)
+      : rule(detail::rule_named(name)), keys(detail::state_keys(rule)) {}
+
+  static std::string name_of(size_t index) { return c10::str("parameter ", index); }
+
+  /// The saved options over the present ones.
+  [[nodiscard]] std::vector<double> options_from(const StateDict::ParamGroup& saved,
+                                                 std::vector<double> values) const {
+    for (const detail::Field& field : rule.fields) {
+      const std::string name = field.name;
+      const auto found = saved.options.find(name);
+      if (found == saved.options.end() || found->second.size() != field.width()) {
+        throw std::invalid_argument(
+            error_text("optim", rule.traits.name, ": a saved group has no fitting '", name,
+                       "'. Nothing was loaded. Load the state of the same kind of optimizer."));
+      }
+      if (name != "foreach" && name != "differentiable") {
+        std::ranges::copy(found->second, values.begin() + static_cast<ptrdiff_t>(field.offset));
+      }
+    }
+    rule.check(values);
+    return values;
+  }
+
+  const detail::RuleRow& rule;
+  std::vector<detail::StateKey> keys;
+  std::vector<Member> members;
+  std::vector<size_t> group_sizes;
+  std::optional<double> grad_norm;
+  // Kept between steps for their memory.
+  std::vector<detail::Entry> entries;
+  detail::Gradients gradients;
+};
+
+Optimizer::Optimizer(std::string_view rule) : impl_(std::make_unique<Impl>(rule)) {}
+Optimizer::Optimizer(Optimizer&&) noexcept = default;
+Optimizer& Optimizer::operator=(Optimizer&&) noexcept = default;
+Optimizer::~Optimizer() = default;
+
+void Optimizer::add_parameters(const Parameters& parameters, std::span<const double> options) {
+  impl_->rule.check(options);
+  if (parameters.shards.empty() && impl_->group_sizes.empty()) {
+    throw std::invalid_argument(error_text("optim", "the optimizer got an empty parameter list."));
+  }
+  std::unordered_set<const c10::TensorImpl*> earlier;
+  for (const Impl::Member& member : impl_->members) {
+    earlier.insert(member.shard.local().unsafeGetTensorImpl());
+  }
+  std::vector<Impl::Member> added;
+  std::unordered_set<const c10::TensorImpl*> seen;
+  for (const Shard& shard : parameters.shards) {
+    const at::Tensor& local = shard.local();
+    const std::string name = Impl::name_of(impl_->members.size() + added.size());
+    if (earlier.contains(local.unsafeGetTensorImpl())) {
+      throw std::invalid_argument(
+          error_text("optim", name, " is in another parameter group already."));
+    }
+    if (!local.is_leaf() && !local.retains_grad() && !impl_->rule.plan(options).differentiable) {
+      throw std::invalid_argument(
+          error_text("optim", name, " is not a leaf, so it gets no gradient."));
+    }
+    if (local.has_storage() &&
+        local.storage().unsafeGetStorageImpl()->throw_on_immutable_data_ptr()) {
+      throw std::invalid_argument(
+          error_text("optim", name, " is a weight of a sharded module. Give the optimizer ",
+                     "the sharded model's parameters(), not the module's."));
+    }
+    // LibTorch lists a tied parameter under each of its names.
+    if (seen.insert(local.unsafeGetTensorImpl()).second) {
+      added.push_back(
+          {shard, impl_->group_sizes.size(), std::vector<at::Tensor>(impl_->keys.size())});
+    }
+  }
+  impl_->members.insert(impl_->members.end(), added.begin(), added.end());
+  impl_->group_sizes.push_back(added.size());
+}
+
+void Optimizer::step() { step(detail::Unscaling()); }
+
+at::Tensor Optimizer::step(const std::function<at::Tensor()>& closure) {
+  at::Tensor loss;
+  {
+    const c10::AutoGradMode grad_mode(true);
+    loss = closure();
+  }
+  step();
+  return loss;
+}
+
+void Optimizer::step(const detail::Unscaling& unscaling) {
+  Impl& self = *impl_;
+  std::vector<detail::Settings> groups;
+  groups.reserve(param_group_count());
+  for (size_t group = 0; group < param_group_count(); ++group) {
+    groups.push_back({flat_options(group)});
+  }
+  self.entries.clear();
+  for (const Impl::Member& member : self.members) {
+    detail::Entry& entry = self.entries.emplace_back();
+    entry.group = member.group;
+    entry.param = detail::Borrowed::borrowed(member.shard.local());
+    entry.grad = detail::Borrowed::borrowed(member.shard.local().grad());
+    for (size_t key = 0; key < self.keys.size(); ++key) {
+      self.keys[key].in(entry) = detail::Borrowed::borrowed(member.state[key]);
+    }
+  }
+  self.grad_norm =
+      detail::run_step({.rule = self.rule,
+                        .groups = groups,
+                        .entries = self.entries,
+                        .gradients = [&]() -> const detail::Gradients& { return gradients(); },
+                        .name_of = [](size_t index) { return Impl::name_of(index); },
+                        .unscaling = unscaling});
+  for (size_t index = 0; index < self.entries.size(); ++index) {
+    for (size_t key = 0; key < self.keys.size() && self.entries[index].has_new_tensors; ++key) {
+      if (const at::Tensor& tensor = *self.keys[key].in(self.entries[index]); tensor.defined()) {
+        self.members[index].state[key] = tensor;
+      }
+    }
+  }
+  self.entries.clear();
+}
+
+const detail::Gradients& Optimizer::gradients() {
+  impl_->gradients.clear();
+  for (const Impl::Member& member : impl_->members) {
+    impl_->gradients.add(member.shard);
+  }
+  return impl_->gradients;
+}
+
+void Optimizer::zero_grad() {
+  for (const Impl::Member& member : impl_->members) {
+    member.shard.local().mutable_grad().reset();
+  }
+}
+
+std::string_view Optimizer::implementation() const {
+  auto slowest = detail::Implementation::kFused;
+  for (const Impl::Member& member : impl_->members) {
+    slowest =
+        std::max(slowest, detail::implementation_for(impl_->rule.plan(flat_options(member.group)),
+                                                     member.shard.local()));
+  }
+  return detail::name_of(slowest);
+}
+
+std::optional<double> Optimizer::grad_norm() const { return impl_->grad_norm; }
+
+size_t Optimizer::param_group_count() const { return impl_->group_sizes.size(); }
+
+std::vector<Shard> Optimizer::parameters() const {
+  std::vector<Shard> shards;
+  shards.reserve(impl_->members.size());
+  for (const Impl::Member& member : impl_->members) {
+    shards.push_back(member.shard);
+  }
+  return shards;
+}
+
+StateDict Optimizer::state_dict() const {
+  StateDict dict;
+  for (size_t group = 0; group < param_group_count(); ++group) {
+    StateDict::ParamGroup& saved = dict.param_groups.emplace_back();
+    saved.parameters = impl_->group_sizes[group];
+    const std::vector<double> values = flat_options(group);
+    for (const detail::Field& field : impl_->rule.fields) {
+      const auto part = std::span(values).subspan(field.offset, field.width());
+      saved.options[field.name].assign(part.begin(), part.end());
+    }
+  }
+  for (const Impl::Member& member : impl_->members) {
+    auto& state = dict.state.emplace_back();
+    for (size_t key = 0; key < impl_->keys.size(); ++key) {
+      if (member.state[key].defined()) {
+        state[impl_->keys[key].name] = member.state[key];
+      }
+    }
+  }
+  return dict;
+}
+
+void Optimizer::load_state_dict(const StateDict& dict) {
+  Impl& self = *impl_;
+  if (!std::ranges::equal(dict.param_groups, self.group_sizes, {},
+                          &StateDict::ParamGroup::parameters) ||
+      dict.state.size() != self.members.size()) {
+    throw std::invalid_argument(
+        error_text("optim", "the saved state has ", dict.state.size(), " parameters in ",
+                   dict.param_groups.size(), " groups, which ", "do not match this optimizer's ",
+                   self.members.size(), " in ", param_group_count(), ". Nothing was loaded."));
+  }
+  std::vector<std::vector<double>> options;
+  options.reserve(param_group_count());
+  for (size_t group = 0; group < param_group_count(); ++group) {
+    options.push_back(self.options_from(dict.param_groups[group], flat_options(group)));
+  }
+  std::vector<detail::NamedState> states;
+  for (size_t index = 0; index < self.members.size(); ++index) {
+    const Impl::Member& member = self.members[index];
+    states.push_back(detail::fitted_state(self.rule, self.rule.plan(options[member.group]),
+                                          Impl::name_of(index), member.shard.local(),
+                                          dict.state[index]));
+  }
+  for (size_t group = 0; group < param_group_count(); ++group) {
+    set_flat_options(group, options[group]);
+  }
+  for (size_t index = 0; index < self.members.size(); ++index) {
+    detail::forget_master(self.members[index].shard.local());
+    for (size_t key = 0; key < self.keys.size(); ++key) {
+      self.members[index].state[key] = states[index][self.keys[key].name];
+    }
+  }
+}
+
+void Optimizer::move_state_to_host() {
+  for (Impl::Member& member : impl_->members) {
+    for (at::Tensor& tensor : member.state) {
+      tensor = tensor.defined() ? tensor.cpu() : tensor;
+    }
+  }
+}
+
+}  // namespace shardine::optim

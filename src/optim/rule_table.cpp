@@ -1,0 +1,146 @@
+#include "optim/rule_table.h"
+
+#include "comm/text.h"
+#include "optim/aten/value.h"
+
+#include <shardine/detail/options.h>
+#include <shardine/optim/rules.h>
+
+#include <charconv>
+#include <new>
+#include <stdexcept>
+
+namespace shardine::detail {
+namespace {
+
+namespace rules = optim::rules;
+
+/// A number as Python prints a float.
+std::string printed(double number) {
+  std::array<char, 32> digits{};
+  const std::string text(digits.data(),
+                         std::to_chars(digits.data(), digits.data() + digits.size(), number).ptr);
+  return text.find_first_of(".en") == std::string::npos ? text + ".0" : text;
+}
+
+const char* printed(const char* text) { return text; }
+
+template <typename T>
+constexpr Field::Kind kind_of() {
+  if constexpr (std::is_same_v<T, double>) {
+    return Field::Kind::kNumber;
+  } else if constexpr (std::is_same_v<T, bool>) {
+    return Field::Kind::kFlag;
+  } else if constexpr (std::is_same_v<T, std::optional<double>>) {
+    return Field::Kind::kOptionalNumber;
+  } else if constexpr (std::is_same_v<T, std::optional<bool>>) {
+    return Field::Kind::kOptionalFlag;
+  } else {
+    return Field::Kind::kPair;
+  }
+}
+
+template <template <typename> typename Rule>
+struct Erased {
+  using Host = Rule<double>;
+  using Options = typename Host::Options;
+  static_assert(sizeof(Host) <= sizeof(Update::coefficients) && std::is_trivially_copyable_v<Host>);
+
+  static Plan plan(std::span<const double> values) {
+    const auto options = unflatten_options<Options>(values);
+    return {.initial = Host::initial(options),
+            .maximize = options.maximize,
+            .max_grad_norm = options.max_grad_norm,
+            .master_weights = options.master_weights,
+            .foreach = options.foreach,
+            .differentiable = options.differentiable};
+  }
+
+  static void check_together(std::span<const double> values) {
+    [[maybe_unused]] const auto refuse = [](const auto&... parts) {
+      throw std::invalid_argument(
+          error_text("optim", Host::kTraits.name, ": ", printed(parts)..., "."));
+    };
+    if constexpr (requires(Options options) { options.check(refuse); }) {
+      unflatten_options<Options>(values).check(refuse);
+    }
+  }
+
+  static rules::Progress prepare(Update& update) {
+    rules::Progress progress = update.progress;
+    new (update.coefficients.data())
+        Host(unflatten_options<Options, double>(update.settings->values), progress);
+    return progress;
+  }
+
+  static void update_tensors(std::span<const Value> values, rules::Progress progress, Value& param,
+                             const Value& grad, rules::State<Value>& state) {
+    Rule<Value>(unflatten_options<typename Rule<Value>::Options>(values), progress)
+        .update(param, grad, state);
+  }
+
+  static RuleRow row(size_t index) {
+    std::vector<Field> fields;
+    Options options;
+    each_option(
+        options, [&]<typename T>(const char* name, const T& /*value*/, const rules::Bound& bound) {
+          fields.push_back(
+              {.name = name,
+               .kind = kind_of<T>(),
+               .bound = bound,
+               .offset = fields.empty() ? 0 : fields.back().offset + fields.back().width()});
+        });
+    return {index, Host::kTraits,  std::move(fields), flatten_options(options),
+            plan,  check_together, prepare,           update_tensors};
+  }
+};
+
+void check_bound(const RuleRow& rule, const Field& field, size_t place, double value) {
+  const rules::Bound& bound = field.bound;
+  if (value >= bound.low && (bound.excludes_high ? value < bound.high : value <= bound.high)) {
+    return;
+  }
+  throw std::invalid_argument(error_text(
+      "optim", rule.traits.name, ": Invalid ",
+      bound.label != nullptr ? bound.label : c10::str(field.name, " value"),
+      field.width() > 1 ? c10::str(" at index ", place) : "", ": ", printed(value),
+      ". It must lie in [", bound.low, ", ", bound.high, bound.excludes_high ? ")." : "]."));
+}
+
+}  // namespace
+
+void RuleRow::check(Options options) const {
+  for (const Field& field : fields) {
+    for (size_t place = 0; place < field.width(); ++place) {
+      const double value = options[field.offset + place];
+      const bool is_optional =
+          field.kind == Field::Kind::kOptionalNumber || field.kind == Field::Kind::kOptionalFlag;
+      if (std::isfinite(field.bound.low) && !(is_optional && std::isnan(value))) {
+        check_bound(*this, field, place, value);
+      }
+    }
+  }
+  check_together(options);
+}
+
+std::span<const RuleRow> rule_table() {
+  static const std::vector<RuleRow> table = [] {
+    std::vector<RuleRow> rows;
+#define SHARDINE_ROW(Name) rows.push_back(Erased<rules::Name>::row(rows.size()));
+    SHARDINE_RULES(SHARDINE_ROW)
+#undef SHARDINE_ROW
+    return rows;
+  }();
+  return table;
+}
+
+const RuleRow& rule_named(std::string_view name) {
+  for (const RuleRow& rule : rule_table()) {
+    if (name == rule.traits.name) {
+      return rule;
+    }
+  }
+  throw std::invalid_argument(error_text("optim", "there is no rule named '", name, "'."));
+}
+
+}  // namespace shardine::detail

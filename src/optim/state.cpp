@@ -1,0 +1,225 @@
+#include "optim/state.h"
+
+#include "comm/text.h"
+
+#include <ATen/ops/full_like.h>
+#include <ATen/ops/scalar_tensor.h>
+#include <c10/core/DefaultDtype.h>
+#include <c10/core/InferenceMode.h>
+
+#include <algorithm>
+#include <mutex>
+#include <unordered_map>
+
+namespace shardine::detail {
+namespace {
+
+bool needs_master(const Plan& plan, const at::Tensor& param) {
+  return plan.master_weights &&
+         (param.scalar_type() == at::kBFloat16 || param.scalar_type() == at::kHalf);
+}
+
+at::ScalarType state_dtype(const Plan& plan, const at::Tensor& param) {
+  return needs_master(plan, param) ? at::kFloat : param.scalar_type();
+}
+
+/// float32 as in torch, unless the program computes in float64 by default.
+at::Tensor host_scalar(double value) {
+  return at::scalar_tensor(
+      value, c10::get_default_dtype_as_scalartype() == at::kDouble ? at::kDouble : at::kFloat);
+}
+
+/// The master of each parameter. Optimizers over the same parameter share one, or each would round
+/// away the small updates of the other.
+class Masters {
+ public:
+  static Masters& instance() {
+    static Masters masters;
+    return masters;
+  }
+
+  /// The registered master of `param`; failing that, `own` becomes it.
+  at::Tensor share(const at::Tensor& param, const at::Tensor& own) {
+    const std::scoped_lock lock(mutex_);
+    if (const auto found = pairs_.find(param.unsafeGetTensorImpl()); found != pairs_.end()) {
+      if (auto impl = found->second.master.lock()) {
+        if (at::Tensor master(std::move(impl));
+            master.device() == param.device() && master.sizes() == param.sizes()) {
+          return master;
+        }
+      }
+    }
+    if (pairs_.size() >= 2 * size_after_sweep_) {
+      std::erase_if(pairs_, [](const auto& entry) { return entry.second.master.expired(); });
+      size_after_sweep_ = pairs_.size() + 1;
+    }
+    const c10::InferenceMode no_inference(false);
+    const at::Tensor master = own.defined() ? own : param.detach().to(at::kFloat);
+    pairs_.insert_or_assign(param.unsafeGetTensorImpl(),
+                            Pair{Weak(param.getIntrusivePtr()), Weak(master.getIntrusivePtr())});
+    return master;
+  }
+
+  void forget(const at::Tensor& param) {
+    const std::scoped_lock lock(mutex_);
+    pairs_.erase(param.unsafeGetTensorImpl());
+  }
+
+ private:
+  using Weak = c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;
+  struct Pair {
+    Weak param;  ///< keeps the address from being used again
+    Weak master;
+  };
+
+  std::mutex mutex_;
+  std::unordered_map<const c10::TensorImpl*, Pair> pairs_;
+  size_t size_after_sweep_ = 1;
+};
+
+bool is_state_of_any_rule(const std::string& name) {
+  return std::ranges::any_of(rule_table(), [&](const RuleRow& rule) {
+    return std::ranges::any_of(state_keys(rule),
+                               [&](const StateKey& key) { return name == key.name; });
+  });
+}
+
+}  // namespace
+
+Borrowed& StateKey::in(Entry& entry) const {
+  switch (kind) {
+    case Kind::kTensor:
+      return entry.state[index];
+    case Kind::kMaster:
+      return entry.master;
+    case Kind::kStep:
+      return entry.step;
+    default:
+      return entry.scalars[index];
+  }
+}
+
+std::vector<StateKey> state_keys(const RuleRow& rule) {
+  std::vector<StateKey> keys;
+  if (rule.traits.counts_steps) {
+    keys.push_back({"step", StateKey::Kind::kStep});
+  }
+  for (size_t i = 0; i < kMostScalars && rule.traits.scalars[i] != nullptr; ++i) {
+    keys.push_back({rule.traits.scalars[i], StateKey::Kind::kScalar, i});
+  }
+  for (size_t i = 0; i < kMostState && rule.traits.state[i] != nullptr; ++i) {
+    keys.push_back({rule.traits.state[i], StateKey::Kind::kTensor, i});
+  }
+  keys.push_back({"master", StateKey::Kind::kMaster});
+  return keys;
+}
+
+bool complete_state(const RuleRow& rule, const Plan& plan, Entry& entry) {
+  const at::Tensor& param = *entry.param;
+  const at::ScalarType dtype = state_dtype(plan, param);
+  // State that a step under inference_mode makes must still be writable after it.
+  const auto replace = [&](Borrowed& place, const auto& make) {
+    const c10::InferenceMode no_inference(false);
+    place = Borrowed::owned(make());
+    entry.has_new_tensors = true;
+  };
+  const auto follow = [&](Borrowed& place) {
+    if (place->defined() && (place->device() != param.device() || place->scalar_type() != dtype ||
+                             place->is_sparse())) {
+      replace(place, [&] { return place->to_dense().to(param.device(), dtype); });
+    }
+  };
+  const auto keep_on_host = [&](Borrowed& place, double initial) {
+    if (!place->defined() || !place->is_cpu() ||
+        (place->scalar_type() != at::kFloat && place->scalar_type() != at::kDouble)) {
+      replace(place,
+              [&] { return host_scalar(place->defined() ? place->item<double>() : initial); });
+    }
+  };
+
+  bool is_new = false;
+  for (size_t i = 0; i < kMostState; ++i) {
+    const std::optional<double>& fill = plan.initial.state[i];
+    if (!fill) {
+      entry.state[i] = Borrowed();
+    } else if (!entry.state[i]->defined()) {
+      const at::Scalar value =
+          param.is_complex() ? at::Scalar(c10::complex<double>(*fill, *fill)) : at::Scalar(*fill);
+      replace(entry.state[i], [&] { return at::full_like(param, value, dtype); });
+      is_new = true;
+    }
+    follow(entry.state[i]);
+  }
+  if (needs_master(plan, param)) {
+    follow(entry.master);
+    if (at::Tensor master = Masters::instance().share(param, *entry.master);
+        !master.is_same(*entry.master)) {
+      replace(entry.master, [&] { return std::move(master); });
+    }
+  } else {
+    entry.master = Borrowed();
+  }
+  if (rule.traits.counts_steps) {
+    keep_on_host(entry.step, 0);
+  }
+  for (size_t i = 0; i < kMostScalars && rule.traits.scalars[i] != nullptr; ++i) {
+    keep_on_host(entry.scalars[i], plan.initial.scalars[i]);
+  }
+  return is_new;
+}
+
+NamedState fitted_state(const RuleRow& rule, const Plan& plan, const std::string& name,
+                        const at::Tensor& param, const NamedState& saved) {
+  const auto refuse = [&](const auto&... why) {
+    throw std::invalid_argument(
+        error_text("optim", rule.traits.name, ": the saved state of ", name, " ", why...,
+                   ". Nothing was loaded. Load the state of the same kind of optimizer, over ",
+                   "the same parameters in the same order."));
+  };
+  const std::vector<StateKey> keys = state_keys(rule);
+  for (const auto& item : saved) {
+    const bool is_own =
+        std::ranges::any_of(keys, [&](const StateKey& key) { return item.first == key.name; });
+    if (!is_own && is_state_of_any_rule(item.first)) {
+      refuse("has '", item.first, "', which this optimizer does not keep");
+    }
+  }
+  const bool has_stepped = std::ranges::any_of(keys, [&](const StateKey& key) {
+    return key.kind != StateKey::Kind::kMaster && saved.contains(key.name);
+  });
+  NamedState fitted;
+  for (const StateKey& key : keys) {
+    const auto found = saved.find(key.name);
+    if (found == saved.end() || !found->second.defined()) {
+      if (has_stepped && (!key.is_shaped() ||
+                          (key.kind == StateKey::Kind::kTensor && plan.initial.state[key.index]))) {
+        refuse("lacks '", key.name, "'");
+      }
+      continue;
+    }
+    const at::Tensor& tensor = found->second;
+    if (key.is_shaped() ? tensor.sizes() != param.sizes() : tensor.numel() != 1) {
+      refuse("has '", key.name, "' of shape ", tensor.sizes(), ", expected ",
+             key.is_shaped() ? param.sizes() : at::IntArrayRef());
+    }
+    if (tensor.is_complex() != (key.is_shaped() && param.is_complex())) {
+      refuse("has '", key.name, "' of dtype ", tensor.scalar_type(), ", for a parameter of ",
+             param.scalar_type());
+    }
+    if (!key.is_shaped()) {
+      const auto value = tensor.item<double>();
+      if (!(value >= 0)) {
+        refuse("has ", value, " for '", key.name, "'");
+      }
+      fitted[key.name] = host_scalar(value);
+    } else if (key.kind == StateKey::Kind::kTensor || needs_master(plan, param)) {
+      fitted[key.name] =
+          at::full_like(param, 0, state_dtype(plan, param)).copy_(tensor.detach().to_dense());
+    }
+  }
+  return fitted;
+}
+
+void forget_master(const at::Tensor& param) { Masters::instance().forget(param); }
+
+}  // namespace shardine::detail

@@ -1,0 +1,42 @@
+#pragma once
+
+#include "optim/rule_table.h"
+#include "optim/update.h"
+
+#include <map>
+#include <string>
+#include <vector>
+
+namespace shardine::detail {
+
+/// One place of a parameter's state.
+struct StateKey {
+  enum class Kind : uint8_t { kTensor, kMaster, kStep, kScalar };
+
+  const char* name;
+  Kind kind;
+  size_t index = 0;
+
+  /// Whether it has the parameter's shape.
+  [[nodiscard]] bool is_shaped() const { return kind == Kind::kTensor || kind == Kind::kMaster; }
+  [[nodiscard]] Borrowed& in(Entry& entry) const;
+};
+
+/// All that this rule may keep, in torch's order.
+std::vector<StateKey> state_keys(const RuleRow& rule);
+
+/// Makes the state that is missing, and brings the rest to the parameter's device and precision.
+/// What the plan does not use is left out of the entry. Returns whether a state tensor is new.
+bool complete_state(const RuleRow& rule, const Plan& plan, Entry& entry);
+
+using NamedState = std::map<std::string, at::Tensor>;
+
+/// A copy of saved state, where a step of `param` needs it. Throws if it does not fit; `name` is
+/// for the error. Keys that no rule knows are left out.
+NamedState fitted_state(const RuleRow& rule, const Plan& plan, const std::string& name,
+                        const at::Tensor& param, const NamedState& saved);
+
+/// Makes the master that `param` has in any other optimizer give way to one that was just loaded.
+void forget_master(const at::Tensor& param);
+
+}  // namespace shardine::detail

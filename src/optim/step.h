@@ -1,0 +1,43 @@
+#pragma once
+
+#include "optim/gradients.h"
+#include "optim/rule_table.h"
+#include "optim/update.h"
+
+#include <c10/util/FunctionRef.h>
+
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+
+namespace shardine::detail {
+
+/// What a loss scaler has found out, so that the step need not read the gradients for it again.
+struct Unscaling {
+  double factor = 1;
+  std::optional<double> sum_of_squares = std::nullopt;  ///< of the gradients as they are
+};
+
+struct Step {
+  const RuleRow& rule;
+  std::span<const Settings> groups;
+  /// Those that have no gradient are passed over.
+  std::span<Entry> entries;
+  /// Asked for only to clip.
+  c10::function_ref<const Gradients&()> gradients;
+  /// Asked for only for an error: "parameter 3", by index in `entries`.
+  c10::function_ref<std::string(size_t)> name_of;
+  Unscaling unscaling = {};
+};
+
+/// Checks everything, then updates. Returns the norm of the gradients if any group clips.
+std::optional<double> run_step(const Step& step);
+
+Implementation implementation_for(const Plan& plan, const at::Tensor& param);
+std::string_view name_of(Implementation implementation);
+
+/// Throws unless an optimizer can update this tensor.
+void check_optimizable(const at::Tensor& param, c10::function_ref<std::string()> name);
+
+}  // namespace shardine::detail
