@@ -1,0 +1,55 @@
+# The interpreter that makes .venv, and how many files compile at once.
+PYTHON ?= python3
+JOBS ?= $(shell nproc)
+# For the demo: make demo TEXT=book.txt ARGS="--steps 200"
+TEXT ?= build/python-docs.txt
+export TEXT PYTHON CXX
+
+BIN := .venv/bin
+CONFIGURE = $(BIN)/cmake -S . -B build -G Ninja --log-level=WARNING -DCMAKE_EXPORT_COMPILE_COMMANDS=ON \
+	-DCMAKE_MAKE_PROGRAM="$$PWD/$(BIN)/ninja" -DPython_EXECUTABLE="$$PWD/$(BIN)/python"
+
+.PHONY: build demo test check format bench clean
+
+build:
+	@scripts/setup build
+	@echo "== Building the library, the examples and the Python extension"
+	@$(CONFIGURE) -DSHARDINE_PYTHON=ON
+	@$(BIN)/cmake --build build -j $(JOBS)
+	@$(BIN)/cmake --install build --prefix python/shardine > /dev/null
+
+demo:
+	@scripts/setup build
+	@echo "== Building the library and the demo"
+	@$(CONFIGURE)
+	@$(BIN)/cmake --build build -j $(JOBS) --target gpt
+	@$(BIN)/python examples/gpt/python_docs.py build/python-docs.txt
+	@echo "== Training"
+	@build/examples/gpt/gpt --text "$$TEXT" $(ARGS)
+
+test: build
+	@scripts/setup test
+	@echo "== Building the C++ tests"
+	@$(CONFIGURE) -DSHARDINE_TESTS=ON
+	@$(BIN)/cmake --build build -j $(JOBS)
+	@echo "== Running the C++ tests"
+	@$(BIN)/ctest --test-dir build --output-on-failure --timeout 600
+	@echo "== Running the Python tests"
+	@$(BIN)/python -m pytest
+
+check: build
+	@scripts/setup test check
+	@$(CONFIGURE) -DSHARDINE_TESTS=ON
+	@JOBS=$(JOBS) scripts/check
+
+format:
+	@scripts/setup check
+	@scripts/check --fix
+
+bench: build
+	build/benchmarks/bench_training
+	$(BIN)/python benchmarks/optimizers.py
+	$(BIN)/python benchmarks/training.py
+
+clean:
+	rm -rf build python/shardine/_C.*.so python/shardine/_build.py python/shardine/include python/shardine/lib

@@ -1,0 +1,2 @@
+add_executable(bench_training training.cpp)
+target_link_libraries(bench_training PRIVATE gpt_model shardine_internals)

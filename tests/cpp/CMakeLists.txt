@@ -1,0 +1,28 @@
+include(FetchContent)
+set(INSTALL_GTEST OFF)
+FetchContent_Declare(
+  googletest URL https://github.com/google/googletest/archive/refs/tags/v1.15.2.tar.gz SYSTEM
+  FIND_PACKAGE_ARGS NAMES GTest)
+FetchContent_MakeAvailable(googletest)
+
+function(shardine_test_program name)
+  add_executable(${name} ${ARGN})
+  set_target_properties(${name} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+  target_compile_options(${name} PRIVATE -O0) # they compile in a third of the time
+  target_link_libraries(${name} PRIVATE shardine::shardine shardine_internals GTest::gtest)
+  target_include_directories(${name} PRIVATE ../support)
+endfunction()
+
+# Every rank runs every test of this program.
+file(GLOB sources CONFIGURE_DEPENDS *_test.cpp)
+shardine_test_program(shardine_tests main.cpp ${sources})
+add_test(NAME 1_rank COMMAND shardine_tests 1)
+foreach(ranks 2 3 4)
+  add_test(NAME ${ranks}_ranks_shared_memory COMMAND shardine_tests ${ranks})
+  add_test(NAME ${ranks}_ranks_gloo COMMAND shardine_tests ${ranks})
+  set_tests_properties(${ranks}_ranks_shared_memory PROPERTIES ENVIRONMENT SHARDINE_SHARED_MEMORY=1)
+  set_tests_properties(${ranks}_ranks_gloo PROPERTIES ENVIRONMENT SHARDINE_SHARED_MEMORY=0)
+endforeach()
+
+# Jobs that go wrong on purpose. tests/python/test_launch.py runs them.
+shardine_test_program(faults ../support/faults.cpp)

@@ -1,0 +1,58 @@
+#include "comm/launch/job.h"
+#include "reference.h"
+
+namespace {
+
+TEST(Group, UsesTheTransportThatWasAskedFor) {
+  const char* sharing = std::getenv("SHARDINE_SHARED_MEMORY");
+  const std::string_view remote = sharing != nullptr && *sharing == '0' ? "gloo" : "shared memory";
+  EXPECT_EQ(world().transport(), world().size() == 1 ? "solo" : remote);
+}
+
+TEST(Group, SumsAsAFixedTree) {
+  const auto term = [](int rank) {
+    return at::randn({700'001}, at::make_generator<at::CPUGeneratorImpl>(rank));
+  };
+  const std::array<at::Tensor, 4> trees{term(0), term(0) + term(1), (term(0) + term(1)) + term(2),
+                                        (term(0) + term(1)) + (term(2) + term(3))};
+  EXPECT_TRUE(world().sum(term(world().rank())).equal(trees.at(world().size() - 1)));
+}
+
+TEST(Group, BroadcastsATensorOfAnyStrides) {
+  const int last = world().size() - 1;
+  const auto values = [](int rank) { return (at::arange(6).view({2, 3}) + rank).t(); };
+  EXPECT_TRUE(world().broadcast(values(world().rank()), last).equal(values(last)));
+  EXPECT_TRUE(
+      throws_with([] { std::ignore = world().broadcast(at::ones(1), 99); }, {"no rank 99"}));
+}
+
+TEST(Group, NamesBothOperationsWhenRanksDisagreeAndStaysUsable) {
+  if (world().size() > 1) {
+    EXPECT_TRUE(throws_with(
+        [] { world().rank() == 1 ? void(world().sum(at::ones(3))) : world().barrier(); },
+        {"rank 0 is in a barrier", "rank 1 is in a sum of float[3]"}));
+  }
+  EXPECT_EQ(world().sum(at::ones({})).item<int>(), world().size());
+}
+
+TEST(Shard, IsCutAsChunkCuts) {
+  for (const int64_t rows : {0, 1, 2, 5, 7}) {
+    const auto whole = at::arange(rows * 3).view({rows, 3});
+    const auto chunks = whole.chunk(world().size());
+    const auto own =
+        world().rank() < std::ssize(chunks) ? chunks[world().rank()] : whole.slice(0, 0, 0);
+    const shardine::Shard shard(own, whole.sizes(), world());
+    EXPECT_TRUE(shard.whole().equal(whole));
+    EXPECT_TRUE(whole.narrow(0, shard.first_row(), own.size(0)).equal(own));
+  }
+  EXPECT_TRUE(throws_with([] { return shardine::Shard(at::ones({9, 3}), {4, 3}, world()); },
+                          {"got [9, 3]"}));
+}
+
+TEST(Launch, FindsTheFirstHostOfASlurmList) {
+  EXPECT_EQ(shardine::detail::first_host("gpu[01-04,07],login"), "gpu01");
+  EXPECT_EQ(shardine::detail::first_host("a-1,b-2"), "a-1");
+  EXPECT_EQ(shardine::detail::first_host("r[3,5]-n[10-12].ib"), "r3-n10.ib");
+}
+
+}  // namespace

@@ -1,0 +1,73 @@
+// usage: faults RANKS FAULT
+// Trains a model of three units. In the third step, inside unit 'b', the last rank commits FAULT.
+
+#include <shardine/shardine.h>
+
+#include <torch/nn/modules/container/functional.h>
+#include <torch/nn/modules/container/sequential.h>
+#include <torch/nn/modules/linear.h>
+#include <unistd.h>
+
+#include <csignal>
+#include <iostream>
+
+namespace {
+
+namespace nn = torch::nn;
+
+void commit(const std::string& fault) {
+  if (fault == "throw") {
+    throw std::runtime_error("the planted fault");
+  }
+  if (fault == "die_with_child" && ::fork() == 0) {
+    // Like a DataLoader worker, it keeps the rank's sockets open. It ends when the test closes
+    // stdin.
+    ::close(STDOUT_FILENO);
+    ::close(STDERR_FILENO);
+    std::cin.ignore();
+    ::_exit(0);
+  }
+  if (fault.starts_with("die") || fault == "stop") {
+    std::ignore = std::raise(fault == "stop" ? SIGSTOP : SIGKILL);
+  }
+}
+
+void train(const shardine::Group& world, const std::string& fault) {
+  bool is_due = false;
+  const auto trap = [&](const at::Tensor& x) {
+    if (is_due && fault == "die_in_backward") {
+      x.register_hook([&](const at::Tensor& /*gradient*/) { commit(fault); });
+    } else if (is_due) {
+      commit(fault);
+    }
+    return x;
+  };
+  nn::Sequential net;
+  net->push_back("a", shardine::unit(nn::Linear(5, 5)));
+  net->push_back("b", shardine::unit(nn::Sequential(nn::Linear(5, 5), nn::Functional(trap),
+                                                    nn::Linear(5, 5))));
+  net->push_back("c", shardine::unit(nn::Linear(5, 5)));
+  const auto model = shardine::shard(net, world);
+  shardine::optim::SGD optimizer(model.parameters(), {.lr = 0.01});
+  for (int64_t step = 0; step < 5 || fault == "forever"; ++step) {
+    is_due = step == 2 && world.rank() == world.size() - 1;
+    model(torch::ones({2, 5})).square().sum().backward();
+    optimizer.step();
+    optimizer.zero_grad();
+    if (step == 0) {
+      std::cout << c10::str("rank ", world.rank(), " of ", world.size(), " trains over ",
+                            world.transport(), " as ", ::getpid(), "\n")
+                << std::flush;
+    }
+  }
+}
+
+}  // namespace
+
+int main(int argc, char** argv) {
+  if (argc != 3) {
+    return 2;
+  }
+  return shardine::launch({.ranks = std::stoi(argv[1])},
+                          [&](const shardine::Group& world) { train(world, argv[2]); });
+}
