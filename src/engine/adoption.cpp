@@ -17,6 +17,10 @@ bool has_moved(const Parameter& parameter, int rank) {
     throw Error(error_text("forward", "the weight ", parameter.title(), " is on the meta device. ",
                            "Call to_empty() and initialize or load the model first."));
   }
+  if (parameter.binding().has_lost_an_assignment()) {
+    throw Error(error_text("forward", "`.data = ...` did not change the weight ", parameter.title(),
+                           ": on a DTensor it has no effect. Write `.data.copy_(...)` instead."));
+  }
   // Our optimizers bump the counter of the local rows, DTensor operations that of the wrapper.
   if (const at::Tensor& handle = parameter.binding().handle();
       !handle.is_inference() && !shard.is_inference()) {

@@ -148,7 +148,8 @@ void refuse_selective_backward(std::span<const at::Tensor> outputs, uint64_t fir
   autograd::edge_list edges;
   for (const at::Tensor& leaf : leaves) {
     // A hook would be called with the missing gradient.
-    if (leaf.requires_grad() && autograd::impl::hooks(leaf).empty()) {
+    if (leaf.requires_grad() && autograd::impl::hooks(leaf).empty() &&
+        !autograd::impl::post_acc_grad_hooks(leaf)) {
       edges.push_back(autograd::impl::gradient_edge(leaf));
     }
   }
