@@ -1,0 +1,69 @@
+#include "bindings.h"
+#include "comm/connect.h"
+#include "engine/choose_units.h"
+#include "engine/distribute.h"
+
+#include "comm/communicator.h"
+
+#include <pybind11/chrono.h>
+#include <torch/csrc/distributed/c10d/Store.hpp>
+
+namespace shardine::python {
+namespace {
+
+using NamedTensors = std::vector<std::pair<std::string, at::Tensor>>;
+
+std::vector<detail::NamedTensor> named(const NamedTensors& pairs) {
+  std::vector<detail::NamedTensor> tensors;
+  tensors.reserve(pairs.size());
+  for (const auto& [name, tensor] : pairs) {
+    tensors.push_back({name, tensor});
+  }
+  return tensors;
+}
+
+Group connect_through(const c10::intrusive_ptr<c10d::Store>& store, int rank, int size,
+                      std::chrono::milliseconds timeout) {
+  const detail::Membership membership{
+      .rank = rank, .size = size, .timeout = detail::timeout_from_environment(timeout)};
+  return detail::connect(detail::fresh_store(store, membership), membership);
+}
+
+}  // namespace
+
+void bind_group(py::module_& module) {
+  py::class_<Group>(module, "Group")
+      .def(py::init(&connect_through), WithoutGil())
+      .def("fail_sharding",
+           [](const Group& group, const std::string& cause) {
+             group.communicator().fail(detail::sharding_site(), cause);
+           })
+      .def(
+          "check_same_model",
+          [](const Group& group, const NamedTensors& tensors) {
+            return detail::check_same_model(group, named(tensors));
+          },
+          WithoutGil())
+      .def(
+          "scatter_rows",
+          [](const Group& group, const NamedTensors& tensors) {
+            return detail::scatter_rows(group, named(tensors));
+          },
+          WithoutGil())
+      .def(
+          "broadcast_buffers",
+          [](const Group& group, const NamedTensors& tensors) {
+            return detail::broadcast_buffers(group, named(tensors));
+          },
+          WithoutGil());
+  module.def("check_shardable", &detail::check_shardable);
+
+  py::class_<detail::ModuleFacts>(module, "ModuleFacts")
+      .def(py::init<std::string, int64_t, bool, bool, bool, bool, bool, std::vector<size_t>>(),
+           py::kw_only(), py::arg("type"), py::arg("own_bytes"), py::arg("has_forward"),
+           py::arg("is_container"), py::arg("is_named_as_block"), py::arg("is_read_by_others"),
+           py::arg("is_unit"), py::arg("children"));
+  module.def("choose_units", &detail::choose_units);
+}
+
+}  // namespace shardine::python

@@ -1,0 +1,268 @@
+// torch.optim keeps options and state in dictionaries that users may edit at any time. So each step
+// reads them afresh, and C++ keeps nothing.
+
+#include "comm/text.h"
+#include "optim/cpu/kernels.h"
+#include "optim/state.h"
+#include "optim/step.h"
+#include "tensors.h"
+
+#include <ATen/ops/scalar_tensor.h>
+#include <c10/util/ScopeExit.h>
+
+namespace shardine::python {
+namespace {
+
+using detail::Borrowed;
+using detail::Field;
+
+class Rule {
+ public:
+  explicit Rule(const std::string& name)
+      : row_(detail::rule_named(name)), keys_(detail::state_keys(row_)) {
+    for (const detail::StateKey& key : keys_) {
+      key_names_.push_back(interned(key.name));
+    }
+  }
+
+  /// The options that a saved group may lack, with their defaults.
+  [[nodiscard]] py::dict flags() const {
+    py::dict flags;
+    for (const Field& field : row_.fields) {
+      if (field.kind == Field::Kind::kFlag) {
+        flags[field.name] = row_.defaults[field.offset] != 0;
+      } else if (field.kind == Field::Kind::kOptionalFlag ||
+                 field.kind == Field::Kind::kOptionalNumber) {
+        flags[field.name] = py::none();
+      }
+    }
+    return flags;
+  }
+
+  void check(const py::dict& group) const { row_.check(settings_of(group).values); }
+
+  [[nodiscard]] std::string_view implementation(const py::list& groups) const {
+    auto slowest = detail::Implementation::kFused;
+    Lender lender;
+    for (const py::handle group : groups) {
+      const detail::Plan plan = row_.plan(settings_of(group).values);
+      for (const py::handle parameter : group["params"]) {
+        slowest = std::max(slowest, detail::implementation_for(plan, lender.local(parameter)));
+      }
+    }
+    return detail::name_of(slowest);
+  }
+
+  std::optional<double> step(const py::list& groups, const py::dict& state,
+                             const detail::Unscaling& unscaling) const {
+    // Kept between steps for their memory.
+    thread_local std::vector<detail::Entry> entries;
+    thread_local std::vector<py::handle> parameters;
+    thread_local detail::Gradients gradients;
+    Lender lender;
+    const auto clear = c10::make_scope_exit([] {
+      entries.clear();
+      parameters.clear();
+      gradients.clear();
+    });
+
+    std::vector<detail::Settings> settings;
+    bool clips = false;
+    for (const py::handle group : groups) {
+      const detail::Plan plan = row_.plan(settings.emplace_back(settings_of(group)).values);
+      clips = clips || plan.max_grad_norm.has_value();
+      for (const py::handle parameter : group["params"]) {
+        parameters.push_back(parameter);
+        fill(entries.emplace_back(), parameter, state, lender);
+        entries.back().group = settings.size() - 1;
+        if (plan.differentiable && local_object(parameter)) {
+          throw std::invalid_argument(
+              detail::error_text("optim", "differentiable=True cannot step a DTensor."));
+        }
+      }
+    }
+    for (size_t index = 0; clips && index < parameters.size(); ++index) {
+      lender.add_gradient(gradients, parameters[index]);
+    }
+
+    std::optional<double> norm;
+    {
+      const py::gil_scoped_release no_gil;
+      norm =
+          detail::run_step({.rule = row_,
+                            .groups = settings,
+                            .entries = entries,
+                            .gradients = []() -> const detail::Gradients& { return gradients; },
+                            .name_of = [&](size_t index) { return parameter_name(groups, index); },
+                            .unscaling = unscaling});
+    }
+    for (size_t index = 0; index < entries.size(); ++index) {
+      keep(entries[index], parameters[index], state);
+    }
+    return norm;
+  }
+
+  /// A copy of one parameter's saved state, ready for a step. Keys that no rule knows stay as they
+  /// are.
+  [[nodiscard]] py::dict fitted(const py::dict& group, const std::string& name,
+                                py::handle parameter, const py::dict& saved) const {
+    const bool is_sharded = static_cast<bool>(local_object(parameter));
+    detail::NamedState tensors;
+    Lender lender;
+    for (const auto [key, value] : saved) {
+      if (py::isinstance<py::int_>(value) || py::isinstance<py::float_>(value)) {
+        tensors[py::str(key)] = at::scalar_tensor(value.cast<double>(), at::kDouble);
+      } else if (THPVariable_Check(value.ptr())) {
+        const bool is_whole = tensor_of(value).sizes() == tensor_of(parameter).sizes();
+        const bool is_shaped = std::ranges::any_of(keys_, [&](const auto& own) {
+          return own.is_shaped() && py::str(own.name).equal(key);
+        });
+        if (is_shaped && !is_whole) {
+          throw std::invalid_argument(detail::error_text(
+              "optim", row_.traits.name, ": the saved state of ", name, " has '",
+              std::string(py::str(key)), "' of shape ", tensor_of(value).sizes(), ", expected ",
+              tensor_of(parameter).sizes(), ". Nothing was loaded."));
+        }
+        tensors[py::str(key)] = lender.local(
+            is_shaped && is_sharded ? dtensor_helpers().attr("cut_like")(value, parameter)
+                                    : py::reinterpret_borrow<py::object>(value));
+      }
+    }
+    const detail::NamedState local = detail::fitted_state(
+        row_, row_.plan(settings_of(group).values), name, lender.local(parameter), tensors);
+    py::dict result = saved.attr("copy")();
+    for (const detail::StateKey& key : keys_) {
+      if (const auto found = local.find(key.name); found != local.end()) {
+        result[key.name] = presented(key, found->second, parameter);
+      } else {
+        result.attr("pop")(key.name, py::none());
+      }
+    }
+    return result;
+  }
+
+ private:
+  [[nodiscard]] detail::Settings settings_of(py::handle group) const {
+    detail::Settings settings;
+    const bool is_differentiable = py::bool_(group.attr("get")("differentiable"));
+    for (const Field& field : row_.fields) {
+      const auto refuse = [&](const char* prefix, const char* why) {
+        throw std::invalid_argument(
+            detail::error_text("optim", row_.traits.name, ": ", prefix, field.name, why));
+      };
+      const auto add = [&](const py::object& value, const char* place) {
+        if (!THPVariable_Check(value.ptr())) {
+          settings.values.push_back(py::float_(value.attr("__float__")()));
+          return;
+        }
+        const at::Tensor& tensor = tensor_of(value);
+        if (tensor.numel() != 1) {
+          refuse("Tensor ", c10::str(place, " must be 1-element.").c_str());
+        }
+        settings.values.push_back(tensor.item<double>());
+        if (is_differentiable && tensor.requires_grad()) {
+          settings.tensors.resize(settings.values.size());
+          settings.tensors.back() = tensor;
+        }
+      };
+      if (!group.contains(field.name)) {
+        refuse("a parameter group lacks '", "'. It belongs to another kind of optimizer.");
+      }
+      const py::object value = group[field.name];
+      const bool is_optional =
+          field.kind == Field::Kind::kOptionalFlag || field.kind == Field::Kind::kOptionalNumber;
+      if (is_optional && value.is_none()) {
+        settings.values.push_back(NAN);
+      } else if (field.kind == Field::Kind::kFlag || field.kind == Field::Kind::kOptionalFlag) {
+        settings.values.push_back(py::bool_(value) ? 1 : 0);
+      } else if (field.kind == Field::Kind::kPair) {
+        if (!py::hasattr(value, "__len__") || py::len(value) != 2 ||
+            py::isinstance<py::str>(value)) {
+          refuse("", " must be a pair of numbers.");
+        }
+        add(value[py::int_(0)], "[0]");
+        add(value[py::int_(1)], "[1]");
+      } else if (py::hasattr(value, "__float__")) {
+        add(value, "");
+        if (is_optional && std::isnan(settings.values.back())) {
+          refuse("", " must be a number or None, got nan.");
+        }
+      } else {
+        throw py::type_error(detail::error_text("optim", row_.traits.name, ": ", field.name,
+                                                " must be a number, got ",
+                                                std::string(py::repr(value)), "."));
+      }
+    }
+    return settings;
+  }
+
+  void fill(detail::Entry& entry, py::handle parameter, const py::dict& state,
+            Lender& lender) const {
+    entry.param = Borrowed::borrowed(lender.local(parameter));
+    entry.grad = Borrowed::borrowed(lender.local_gradient(parameter));
+    const py::handle own = entry.grad->defined() ? find_in(state, parameter) : py::handle();
+    for (size_t key = 0; own && key < keys_.size(); ++key) {
+      const py::handle value = find_in(own, key_names_[key]);
+      if (!value || value.is_none()) {
+        continue;
+      }
+      // An old pickle counts steps in a plain number.
+      const bool is_number = PyLong_Check(value.ptr()) || PyFloat_CheckExact(value.ptr());
+      keys_[key].in(entry) =
+          is_number ? Borrowed::owned(at::scalar_tensor(value.cast<double>(), at::kDouble))
+                    : Borrowed::borrowed(lender.local(value));
+      entry.has_new_tensors = entry.has_new_tensors || is_number;
+    }
+  }
+
+  void keep(detail::Entry& entry, py::handle parameter, const py::dict& state) const {
+    const at::Tensor& outer = tensor_of(parameter);
+    if (entry.grad->defined() && !outer.is_same(*entry.param) && !outer.is_inference()) {
+      outer.unsafeGetTensorImpl()->bump_version();
+    }
+    if (!entry.has_new_tensors) {
+      return;
+    }
+    const py::object own = state.attr("setdefault")(parameter, py::dict());
+    for (const detail::StateKey& key : keys_) {
+      if (const at::Tensor& tensor = *key.in(entry); tensor.defined()) {
+        own[key.name] = presented(key, tensor, parameter);
+      }
+    }
+  }
+
+  static py::object presented(const detail::StateKey& key, const at::Tensor& tensor,
+                              py::handle parameter) {
+    return key.is_shaped() && local_object(parameter)
+               ? dtensor_helpers().attr("wrap_like")(tensor, parameter)
+               : py::cast(tensor);
+  }
+
+  static std::string parameter_name(const py::list& groups, size_t index) {
+    const py::gil_scoped_acquire gil;
+    return py::str(py::module_::import("shardine.optim._base")
+                       .attr("parameter_names")(groups)[py::int_(index)]);
+  }
+
+  const detail::RuleRow& row_;
+  std::vector<detail::StateKey> keys_;
+  std::vector<PyObject*> key_names_;
+};
+
+}  // namespace
+
+void bind_optimizer(py::module_& module) {
+  py::class_<detail::Unscaling>(module, "Unscaling").def(py::init());
+  py::class_<Rule>(module, "Rule")
+      .def(py::init<const std::string&>())
+      .def("flags", &Rule::flags)
+      .def("check", &Rule::check)
+      .def("implementation", &Rule::implementation)
+      .def("step", &Rule::step)
+      .def("fitted", &Rule::fitted);
+  module.def("forget_master",
+             [](py::handle parameter) { detail::forget_master(Lender().local(parameter)); });
+  module.def("instruction_set", [] { return detail::best_kernels().instruction_set; });
+}
+
+}  // namespace shardine::python

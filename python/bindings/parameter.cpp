@@ -1,0 +1,153 @@
+#include "engine/parameter.h"
+
+#include "device/memory.h"
+#include "tensors.h"
+
+#include <ATen/ops/empty_strided.h>
+
+namespace shardine::python {
+namespace {
+
+/// A parameter of a Python module. The module shows a DTensor, except while it computes.
+///
+/// It holds the Python objects and not their tensors: `Module.to` swaps a DTensor's contents, which
+/// torch allows only if nothing else holds them.
+class ModuleBinding final : public detail::Binding {
+ public:
+  ModuleBinding(py::object handle, py::object whole, py::object guard)
+      : handle_(std::move(handle)),
+        whole_(std::move(whole)),
+        guard_(std::move(guard)),
+        last_rows_(local_of(this->handle()).getIntrusivePtr()),
+        last_storage_(this->handle().storage()) {}
+
+  ~ModuleBinding() override {
+    // The last owner may be a graph that another thread frees, or a static at exit.
+    if (Py_IsInitialized() == 0) {
+      std::ignore = std::make_unique<Objects>(take_objects()).release();
+      return;
+    }
+    const PyGILState_STATE gil = PyGILState_Ensure();
+    take_objects();
+    PyGILState_Release(gil);
+  }
+
+  [[nodiscard]] const at::Tensor& handle() const override {
+    return THPVariable_Unpack(handle_.ptr());
+  }
+
+  [[nodiscard]] at::Tensor local_of(const at::Tensor& tensor) const override {
+    const py::gil_scoped_acquire gil;
+    const py::object rows = local_object(tensor.is_same(handle()) ? handle_ : py::cast(tensor));
+    return rows ? tensor_of(rows) : at::Tensor();
+  }
+
+  [[nodiscard]] at::Tensor new_gradient() override {
+    const py::gil_scoped_acquire gil;
+    const at::Tensor shard = local_of(handle());
+    if (!last_gradient_ || !is_free(last_gradient_, shard)) {
+      const c10::InferenceMode no_inference(false);
+      last_gradient_ = dtensor_helpers().attr("wrap_like")(
+          at::empty_strided(shard.sizes(), shard.strides(), shard.options()), handle_);
+    }
+    return tensor_of(last_gradient_);
+  }
+
+  // It gives the wrapper the other's empty storage, and leaves the local tensor as it was.
+  bool has_lost_an_assignment() override {
+    const at::Tensor rows = local_of(handle());
+    const bool is_lost = rows.unsafeGetTensorImpl() == last_rows_._unsafe_get_target() &&
+                         !handle().storage().is_alias_of(last_storage_);
+    last_rows_ = rows.getIntrusivePtr();
+    last_storage_ = handle().storage();
+    return is_lost;
+  }
+
+  void show_whole() override {
+    const py::gil_scoped_acquire gil;
+    for (const Slot& slot : slots_) {
+      if (slot.swap(handle_, whole_) && slot.hooks.contains(guard_)) {
+        PyObject_DelItem(slot.hooks.ptr(), guard_.ptr());
+      }
+    }
+  }
+
+  void show_shard() override {
+    const py::gil_scoped_acquire gil;
+    for (const Slot& slot : slots_) {
+      if (slot.swap(whole_, handle_)) {
+        PyObject_SetItem(slot.hooks.ptr(), guard_.ptr(), guard_.ptr());
+      }
+    }
+  }
+
+  /// A place where a module keeps this parameter, and that module's forward pre-hooks.
+  void add_slot(py::dict parameters, py::object key, py::dict hooks) {
+    std::erase_if(slots_, [&](const Slot& slot) {
+      return slot.parameters.is(parameters) && slot.key.equal(key);
+    });
+    if (find_in(parameters, key).is(handle_)) {
+      PyObject_SetItem(hooks.ptr(), guard_.ptr(), guard_.ptr());
+    }
+    slots_.push_back({std::move(parameters), std::move(key), std::move(hooks)});
+  }
+
+ private:
+  struct Slot {
+    py::dict parameters;
+    py::object key;
+    py::dict hooks;
+
+    /// A slot that the user has given another parameter is left alone.
+    [[nodiscard]] bool swap(py::handle from, py::handle to) const {
+      return find_in(parameters, key).is(from) &&
+             PyObject_SetItem(parameters.ptr(), key.ptr(), to.ptr()) == 0;
+    }
+  };
+  using Objects = std::tuple<py::object, py::object, py::object, py::object, std::vector<Slot>>;
+
+  Objects take_objects() {
+    return {std::move(handle_), std::move(whole_), std::move(guard_), std::move(last_gradient_),
+            std::move(slots_)};
+  }
+
+  /// Whether neither Python nor C++ holds this DTensor, its rows or their memory.
+  static bool is_free(const py::object& gradient, const at::Tensor& shard) {
+    const py::object rows = local_object(gradient);
+    return gradient.ref_count() == 1 && tensor_of(gradient).use_count() == 1 &&
+           !tensor_of(gradient).requires_grad() && rows.ref_count() == 2 &&
+           tensor_of(rows).use_count() == 1 && detail::can_reuse_like(tensor_of(rows), shard);
+  }
+
+  py::object handle_;
+  py::object whole_;
+  /// A pre-hook that refuses a call of a module that shows shards. It is its own key, and is taken
+  /// out while the wholes show, so that a forward pays nothing for it.
+  py::object guard_;
+  py::object last_gradient_;
+  std::vector<Slot> slots_;
+  c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl> last_rows_;
+  c10::Storage last_storage_;
+};
+
+}  // namespace
+
+void bind_parameter(py::module_& module) {
+  using detail::Parameter;
+  py::class_<Parameter, std::shared_ptr<Parameter>>(module, "Parameter")
+      .def(py::init([](const Group& group, const py::object& handle, const py::object& whole,
+                       const py::object& guard) {
+        return std::make_shared<Parameter>("", tensor_of(handle).sizes(), group, tensor_of(whole),
+                                           std::make_unique<ModuleBinding>(handle, whole, guard));
+      }))
+      .def("rename", &Parameter::rename)
+      .def("add_slot",
+           [](const Parameter& self, py::dict parameters, py::object key, py::dict hooks) {
+             dynamic_cast<ModuleBinding&>(self.binding())
+                 .add_slot(std::move(parameters), std::move(key), std::move(hooks));
+           })
+      .def_readwrite("syncs_gradient", &Parameter::syncs_gradient)
+      .def_readwrite("gradient_divisor", &Parameter::gradient_divisor);
+}
+
+}  // namespace shardine::python

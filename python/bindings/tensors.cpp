@@ -1,0 +1,79 @@
+#include "tensors.h"
+
+#include "comm/text.h"
+
+namespace shardine::python {
+
+const at::Tensor& tensor_of(py::handle object) {
+  if (!THPVariable_CheckExact(object.ptr()) &&
+      !PyObject_TypeCheck(object.ptr(), reinterpret_cast<PyTypeObject*>(THPVariableClass))) {
+    throw py::type_error(detail::error_text("optim", "expected a tensor, got ",
+                                            Py_TYPE(object.ptr())->tp_name, "."));
+  }
+  return THPVariable_Unpack(object.ptr());
+}
+
+py::object local_object(py::handle tensor) {
+  static PyObject* const name = interned("_local_tensor");
+  return tensor_of(tensor).key_set().has(c10::DispatchKey::Python)
+             ? py::getattr(tensor, name, py::handle())
+             : py::object();
+}
+
+py::object dtensor_helpers() { return py::module_::import("shardine._dtensor"); }
+
+std::vector<py::handle>& Lender::lent() {
+  thread_local std::vector<py::handle> handles;
+  return handles;
+}
+
+Lender::~Lender() {
+  for (std::vector<py::handle>& handles = lent(); handles.size() > first_;) {
+    const py::handle last = handles.back();
+    handles.pop_back();
+    last.dec_ref();
+  }
+}
+
+const at::Tensor& Lender::local(py::handle tensor) {
+  const py::object rows = local_object(tensor);
+  return tensor_of(lent().emplace_back(rows ? py::handle(rows) : tensor).inc_ref());
+}
+
+const at::Tensor& Lender::local_gradient(py::handle parameter) {
+  static PyObject* const spec = interned("_spec");
+  static PyObject* const placements = interned("placements");
+  const at::Tensor& tensor = tensor_of(lent().emplace_back(parameter).inc_ref());
+  // Unlike grad(), this does not warn for a tensor that is no leaf.
+  const at::Tensor& gradient = tensor.mutable_grad();
+  if (!gradient.defined() || !gradient.key_set().has(c10::DispatchKey::Python)) {
+    return gradient;
+  }
+  py::object wrapper = py::cast(gradient);
+  if (local_object(wrapper) && local_object(parameter)) {
+    const py::object own = wrapper.attr(spec);
+    const py::object expected = parameter.attr(spec);
+    if (!own.is(expected) && !own.attr(placements).equal(expected.attr(placements))) {
+      wrapper = dtensor_helpers().attr("align_gradient")(parameter);
+    }
+  }
+  return local(wrapper);
+}
+
+void Lender::add_gradient(detail::Gradients& gradients, py::handle parameter) {
+  std::span<const Group> cut_over;
+  if (local_object(parameter)) {
+    const py::object spec = parameter.attr("_spec");
+    py::object mesh = spec.attr("mesh");
+    py::object placements = spec.attr("placements");
+    if (!mesh.is(last_mesh_) || !placements.equal(last_placements_)) {
+      last_groups_ = dtensor_helpers().attr("groups_cutting")(parameter).cast<std::vector<Group>>();
+      last_mesh_ = std::move(mesh);
+      last_placements_ = std::move(placements);
+    }
+    cut_over = last_groups_;
+  }
+  gradients.add(local_gradient(parameter), tensor_of(parameter).scalar_type(), cut_over);
+}
+
+}  // namespace shardine::python

@@ -1,0 +1,126 @@
+#include "engine/describe.h"
+#include "engine/engine.h"
+#include "tensors.h"
+
+#include <unordered_set>
+
+namespace shardine::python {
+namespace {
+
+/// The identity of every submodule and parameter below some modules. It holds no references: a
+/// parameter in it is kept alive by its unit.
+class Fingerprint {
+ public:
+  Fingerprint() = default;
+  explicit Fingerprint(const py::list& modules) {
+    std::unordered_set<const PyObject*> seen;
+    for (const py::handle module : modules) {
+      add(module, seen);
+    }
+  }
+  bool operator==(const Fingerprint&) const = default;
+
+ private:
+  void add(py::handle module, std::unordered_set<const PyObject*>& seen) {
+    static PyObject* const parameters = interned("_parameters");
+    static PyObject* const children = interned("_modules");
+    objects_.insert(objects_.end(), {module.ptr(), Py_TYPE(module.ptr())});
+    if (module.is_none() || !seen.insert(module.ptr()).second) {
+      return;
+    }
+    for_each_value(module.attr(parameters),
+                   [&](py::handle parameter) { objects_.push_back(parameter.ptr()); });
+    for_each_value(module.attr(children), [&](py::handle child) { add(child, seen); });
+  }
+
+  static void for_each_value(const py::object& mapping, const auto& action) {
+    if (PyDict_Check(mapping.ptr())) {
+      for (const auto item : py::reinterpret_borrow<py::dict>(mapping)) {
+        action(item.second);
+      }
+    }
+  }
+
+  std::vector<const void*> objects_;
+};
+
+struct PythonUnit {
+  std::shared_ptr<detail::Unit> unit;
+  Fingerprint fingerprint;
+  bool is_bound = false;
+
+  /// `state` is the unit's `shardine._unit.UnitState`.
+  void refresh(py::handle state) const {
+    const py::gil_scoped_acquire gil;
+    if (!is_bound || fingerprint != Fingerprint(state.attr("modules"))) {
+      state.attr("refresh")();
+    }
+  }
+};
+
+}  // namespace
+
+void bind_unit(py::module_& module) {
+  using detail::Call;
+  using detail::Engine;
+  const py::class_<Call, std::shared_ptr<Call>> call_class(module, "Call");
+  py::class_<PythonUnit>(module, "Unit")
+      .def(py::init([](const Group& group) {
+        return PythonUnit{.unit = std::make_shared<detail::Unit>(
+                              detail::Unit{.engine = Engine::of(group), .name = ""}),
+                          .fingerprint = {}};
+      }))
+      .def("bind",
+           [](PythonUnit& self, std::string name, detail::Parameters parameters,
+              const std::vector<PythonUnit*>& children) {
+             self.unit->name = std::move(name);
+             self.unit->parameters = std::move(parameters);
+             self.unit->children.clear();
+             for (const PythonUnit* child : children) {
+               self.unit->children.push_back(child->unit);
+             }
+           })
+      .def("remember",
+           [](PythonUnit& self, const py::list& modules) {
+             self.fingerprint = Fingerprint(modules);
+             self.is_bound = true;
+           })
+      .def("set_reshard_after_forward",
+           [](const PythonUnit& self, std::optional<bool> value) {
+             self.unit->reshard_after_forward = value;
+           })
+      .def(
+          "enter",
+          [](const PythonUnit& self, py::handle state) {
+            return self.unit->engine->enter(self.unit, [&] { self.refresh(state); });
+          },
+          WithoutGil())
+      .def(
+          "leave",
+          [](const PythonUnit& self, const std::shared_ptr<Call>& call,
+             std::vector<at::Tensor> outputs) {
+            self.unit->engine->leave(call, outputs);
+            return outputs;
+          },
+          WithoutGil())
+      .def(
+          "leave_by_error",
+          [](const PythonUnit& self, const std::shared_ptr<Call>& call, const std::string& cause) {
+            self.unit->engine->leave_by_error(call, cause);
+          },
+          WithoutGil())
+      .def(
+          "unshard",
+          [](const PythonUnit& self, py::handle state) {
+            self.unit->engine->unshard(self.unit, {self.unit}, [&] { self.refresh(state); });
+          },
+          WithoutGil())
+      .def(
+          "reshard", [](const PythonUnit& self) { self.unit->engine->reshard({self.unit}); },
+          WithoutGil())
+      .def("discard_unreduced",
+           [](const PythonUnit& self) { Engine::discard_unreduced(detail::tree_of(self.unit)); })
+      .def("describe", [](const PythonUnit& self) { return detail::describe_units(self.unit); });
+}
+
+}  // namespace shardine::python

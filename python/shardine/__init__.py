@@ -1,0 +1,63 @@
+"""Sharded data-parallel training and one-pass optimizers."""
+
+import importlib
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from shardine import _version_check  # noqa: F401  # before anything loads the extension
+
+# isort: split
+
+from shardine import optim
+from shardine._build import VERSION as __version__  # noqa: N811
+from shardine._clip import clip_grad_norm_, clip_grad_value_
+from shardine._grad_scaler import GradScaler
+
+if TYPE_CHECKING:
+    from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy
+
+    from shardine._fsdp_module import FSDPModule, register_fsdp_forward_method
+    from shardine._fully_shard import fully_shard
+    from shardine._shard import describe, shard
+
+#: For CMake's `CMAKE_PREFIX_PATH`: where `find_package(shardine)` finds the C++ library.
+cmake_prefix_path = str(Path(__file__).parent)
+
+# These import torch's distributed tensors, which takes a second that optimizers alone do not need.
+_LAZY = {
+    "CPUOffloadPolicy": "torch.distributed.fsdp",
+    "MixedPrecisionPolicy": "torch.distributed.fsdp",
+    "OffloadPolicy": "torch.distributed.fsdp",
+    "FSDPModule": "shardine._fsdp_module",
+    "register_fsdp_forward_method": "shardine._fsdp_module",
+    "fully_shard": "shardine._fully_shard",
+    "describe": "shardine._shard",
+    "shard": "shardine._shard",
+}
+
+__all__ = [
+    "CPUOffloadPolicy",
+    "FSDPModule",
+    "GradScaler",
+    "MixedPrecisionPolicy",
+    "OffloadPolicy",
+    "__version__",
+    "clip_grad_norm_",
+    "clip_grad_value_",
+    "cmake_prefix_path",
+    "describe",
+    "fully_shard",
+    "optim",
+    "register_fsdp_forward_method",
+    "shard",
+]
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _LAZY:
+            raise AttributeError(f"module 'shardine' has no attribute '{name}'")
+        return getattr(importlib.import_module(_LAZY[name]), name)
+
+    def __dir__() -> list[str]:
+        return __all__

@@ -1,0 +1,263 @@
+"""The class that a module gains from `fully_shard`."""
+
+import copy
+import functools
+import inspect
+import math
+import types
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn, TypeVar, cast
+
+import torch.distributed.fsdp as torch_fsdp
+from torch import nn
+from torch._dynamo.eval_frame import skip_code
+from torch.distributed.tensor import DTensor
+
+from shardine._parameters import ShardedParameter, copy_of
+from shardine._unit import UnitState, state_of
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def _not_compiled(function: _Function) -> _Function:
+    """torch.compile leaves this frame alone, and still compiles what it calls."""
+    skip_code(function.__code__)
+    return function
+
+
+_not_compiled(UnitState.run)
+
+
+class _Finished(torch_fsdp.UnshardHandle):
+    """The handle of work that is done already."""
+
+
+class FSDPModule(torch_fsdp.FSDPModule):
+    """`torch.distributed.fsdp.FSDPModule`, on Shardine's engine.
+
+    A method of torch's class that is neither defined here nor a hint raises `NotImplementedError`.
+    """
+
+    _shardine: UnitState
+    _unsharded_class: type[nn.Module]
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        # Code that builds `type(module)(...)`, as slicing a Sequential does, gets a plain module.
+        return cls._unsharded_class(*args, **kwargs)
+
+    def unshard(self, async_op: bool = False) -> torch_fsdp.UnshardHandle | None:
+        """Collective: shows this unit's whole weights, until `reshard` or its next forward."""
+        self._shardine.core.unshard(self._shardine)
+        return _Finished() if async_op else None
+
+    def reshard(self) -> None:
+        """Collective after `unshard`; otherwise it does nothing."""
+        self._shardine.core.reshard()
+
+    def set_requires_gradient_sync(
+        self, requires_gradient_sync: bool, *, recurse: bool = True
+    ) -> None:
+        """While off, backward adds to whole gradients on each rank and nothing travels."""
+        for state in self._states(recurse):
+            state.set_gradient_options(syncs_gradient=bool(requires_gradient_sync))
+
+    def set_reshard_after_forward(self, reshard_after_forward: bool, recurse: bool = True) -> None:
+        """Whether gathered weights are freed after the forward, and gathered again for the backward."""
+        if not isinstance(reshard_after_forward, bool):
+            raise ValueError(
+                f"reshard_after_forward should be a bool, got {type(reshard_after_forward)}"
+            )
+        for state in self._states(recurse):
+            state.set_reshard_after_forward(reshard_after_forward)
+
+    def set_gradient_divide_factor(self, factor: float) -> None:
+        """Divides the sum of this unit's gradients by `factor`, and not by the number of ranks."""
+        if not (math.isfinite(factor) and factor > 0):
+            raise ValueError(f"[shardine.shard] the divide factor must be positive, got {factor}.")
+        self._shardine.set_gradient_options(gradient_divisor=float(factor))
+
+    def set_reduce_scatter_divide_factor(self, factor: float) -> None:
+        """The old name of `set_gradient_divide_factor`."""
+        self.set_gradient_divide_factor(factor)
+
+    def reset_iter_state(self) -> None:
+        """Drops gradients that are not reduced yet. The engine recovers from an error by itself."""
+        self._shardine.core.discard_unreduced()
+
+    def _states(self, recurse: bool) -> Iterator[UnitState]:
+        module = cast("nn.Module", self)
+        return (
+            state
+            for each in (module.modules() if recurse else [module])
+            if (state := state_of(each))
+        )
+
+    def _as_plain_module(self) -> Any:
+        return super(torch_fsdp.FSDPModule, self)
+
+    @_not_compiled
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        # Around the module's hooks, which may need its weights, and unlike a hook it sees Ctrl-C.
+        return self._shardine.run(super(torch_fsdp.FSDPModule, self).__call__, args, kwargs)  # type: ignore[misc]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # torch's register_fsdp_forward_method installs a wrapper that needs torch's own engine.
+        if (
+            isinstance(value, types.MethodType)
+            and getattr(value.__func__, "__globals__", None) is _TORCH_GLOBALS
+        ):
+            value = _as_forward(self, value.__func__.__wrapped__)  # type: ignore[attr-defined]
+        super().__setattr__(name, value)
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        self.reshard()
+        return self._as_plain_module()._apply(*args, **kwargs)
+
+    def _save_to_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        self.reshard()
+        self._as_plain_module()._save_to_state_dict(*args, **kwargs)
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        self.reshard()
+        self._as_plain_module()._load_from_state_dict(*args, **kwargs)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "FSDPModule":
+        module = cast("nn.Module", self)
+        self.reshard()
+        for parameter in module.parameters():
+            known = ShardedParameter.find(parameter)
+            handle = parameter if known is None else known.handle
+            if isinstance(handle, DTensor) and id(handle) not in memo:
+                memo[id(handle)] = memo[id(parameter)] = copy_of(handle)
+        clone = memo[id(self)] = object.__new__(type(self))
+        cast("nn.Module", clone).__setstate__(copy.deepcopy(module.__getstate__(), memo))
+        return clone
+
+    def __reduce_ex__(self, protocol: object) -> NoReturn:
+        raise TypeError(
+            "[shardine.shard] a sharded module cannot be pickled. Save its state_dict(), or use copy.deepcopy()."
+        )
+
+    def _get_fsdp_state(self) -> NoReturn:
+        raise NotImplementedError(
+            "[shardine.shard] this needs the inner state of torch's FSDP2, which a Shardine module does not have."
+        )
+
+
+_TORCH_GLOBALS = torch_fsdp.register_fsdp_forward_method.__globals__
+
+# These tune how FSDP2 schedules or allocates, and never change a result.
+_HINTS = {
+    "set_allocate_memory_from_process_group_for_comm",
+    "set_force_sum_reduction_for_comms",
+    "set_is_last_backward",
+    "set_modules_to_backward_prefetch",
+    "set_modules_to_forward_prefetch",
+    "set_post_optim_event",
+    "set_reduce_scatter_max_input_buffers",
+    "set_reduce_scatter_unused_params",
+    "set_requires_all_reduce",
+    "set_reshard_after_backward",
+    "set_separate_reduce_scatter_group",
+    "set_unshard_in_backward",
+    "set_unshard_in_current_stream",
+    "_set_unshard_async_op",
+}
+
+
+def _stand_in(method: Callable[..., Any]) -> Callable[..., None]:
+    signature = inspect.signature(method)
+
+    @functools.wraps(method)
+    def stand_in(*args: Any, **kwargs: Any) -> None:
+        signature.bind(*args, **kwargs)
+        if method.__name__ not in _HINTS:
+            raise NotImplementedError(
+                f"[shardine.shard] FSDPModule.{method.__name__}() is not supported. Remove the call, or use torch's fully_shard."
+            )
+
+    stand_in.__doc__ = "A hint with no effect." if method.__name__ in _HINTS else "Not supported."
+    return stand_in
+
+
+for _name, _method in vars(torch_fsdp.FSDPModule).items():
+    if (
+        inspect.isfunction(_method)
+        and _name not in vars(FSDPModule)
+        and (_name in _HINTS or not _name.startswith("_"))
+    ):
+        setattr(FSDPModule, _name, _stand_in(_method))
+
+
+def _as_forward(module: object, method: Callable[..., Any]) -> Callable[..., Any]:
+    # Bound anew, so that a deep copy of the module calls its own method.
+    function = (
+        getattr(method, "__func__", None) if getattr(method, "__self__", None) is module else None
+    )
+
+    @functools.wraps(function or method)
+    @_not_compiled
+    def forward(self: FSDPModule, *args: Any, **kwargs: Any) -> Any:
+        return self._shardine.run(function or method, (self, *args) if function else args, kwargs)
+
+    return types.MethodType(forward, module)
+
+
+def register_fsdp_forward_method(module: nn.Module, method_name: str) -> None:
+    """Makes a method a forward of this unit, so that it may read the weights.
+
+    It does nothing if the module is not sharded.
+    """
+    if not isinstance(module, FSDPModule):
+        return
+    if not callable(getattr(module, method_name, None)):
+        raise ValueError(f"{type(module)} does not have a method {method_name}")
+    setattr(module, method_name, _as_forward(module, getattr(module, method_name)))
+
+
+def _entering(forward: Callable[..., Any]) -> Callable[..., Any]:
+    """Lets `module.forward(...)` work as `module(...)` does."""
+
+    @functools.wraps(forward)
+    def entering(self: FSDPModule, *args: Any, **kwargs: Any) -> Any:
+        if self._shardine.running:
+            return forward(self, *args, **kwargs)
+        return self._shardine.run(forward, (self, *args), kwargs)
+
+    # torch.compile keeps its graphs by code object, and allows each only a few.
+    entering.__code__ = entering.__code__.replace()
+    return entering
+
+
+def _explaining(method: Callable[..., Any]) -> Callable[..., Any]:
+    """Lets a method that computes with a shard name the remedy."""
+
+    @functools.wraps(method)
+    @_not_compiled
+    def explaining(self: FSDPModule, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return method(self, *args, **kwargs)
+        except RuntimeError as error:
+            self._shardine.explain(error, method.__name__)
+            raise
+
+    return explaining
+
+
+@functools.cache
+def sharded_class(cls: type[nn.Module]) -> type[nn.Module]:
+    # Libraries look a model's class up by its module and qualified name.
+    members: dict[str, Any] = {
+        "_unsharded_class": cls,
+        "__module__": cls.__module__,
+        "__qualname__": cls.__qualname__,
+    }
+    for name in dir(cls):
+        method = inspect.getattr_static(cls, name)
+        if inspect.isfunction(method) and name == "forward":
+            members[name] = _entering(method)
+        elif inspect.isfunction(method) and not (
+            name.startswith("_") or hasattr(nn.Module, name) or hasattr(FSDPModule, name)
+        ):
+            members[name] = _explaining(method)
+    return type(f"FSDP{cls.__name__}", (FSDPModule, cls), members)

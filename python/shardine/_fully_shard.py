@@ -1,0 +1,204 @@
+"""`fully_shard`, with the signature of torch's."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, overload
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy
+from torch.distributed.fsdp import FSDPModule as TorchFSDPModule
+from torch.distributed.tensor import DTensor, Shard
+
+from shardine import _C
+from shardine._fsdp_module import FSDPModule, sharded_class
+from shardine._groups import default_mesh
+from shardine._optimizer_hooks import watch_optimizers
+from shardine._parameters import ShardedParameter, is_sharded_on, shard_parameter
+from shardine._unit import Slot, UnitState, state_of
+
+_NO_MIXED_PRECISION = MixedPrecisionPolicy()
+_NO_OFFLOAD = OffloadPolicy()
+_PlacementFn = Callable[[nn.Parameter], Any]
+
+
+@overload
+def fully_shard(
+    module: nn.Module,
+    *,
+    mesh: DeviceMesh | None = ...,
+    reshard_after_forward: bool | int | None = ...,
+    shard_placement_fn: _PlacementFn | None = ...,
+    mp_policy: MixedPrecisionPolicy = ...,
+    offload_policy: OffloadPolicy = ...,
+    ignored_params: Iterable[nn.Parameter] | None = ...,
+    dp_mesh_dims: None = ...,
+) -> FSDPModule: ...
+
+
+@overload
+def fully_shard(
+    module: list[nn.Module],
+    *,
+    mesh: DeviceMesh | None = ...,
+    reshard_after_forward: bool | int | None = ...,
+    shard_placement_fn: _PlacementFn | None = ...,
+    mp_policy: MixedPrecisionPolicy = ...,
+    offload_policy: OffloadPolicy = ...,
+    ignored_params: Iterable[nn.Parameter] | None = ...,
+    dp_mesh_dims: None = ...,
+) -> list[FSDPModule]: ...
+
+
+def fully_shard(
+    module: nn.Module | list[nn.Module],
+    *,
+    mesh: DeviceMesh | None = None,
+    reshard_after_forward: bool | int | None = None,
+    shard_placement_fn: _PlacementFn | None = None,
+    mp_policy: MixedPrecisionPolicy = _NO_MIXED_PRECISION,
+    offload_policy: OffloadPolicy = _NO_OFFLOAD,
+    ignored_params: Iterable[nn.Parameter] | None = None,
+    dp_mesh_dims: None = None,
+) -> Any:
+    """Collective: makes a module, or a list of modules, one unit, in place, and returns it.
+
+    The unit takes the parameters that no unit below it has, so call it from the bottom up. They
+    become DTensors with rank 0's values. `ignored_params` are neither sharded nor averaged.
+    """
+    check_options(mesh, reshard_after_forward, mp_policy, offload_policy, dp_mesh_dims)
+    modules = outermost(module)
+    state = UnitState(modules, default_mesh() if mesh is None else mesh, set(ignored_params or ()))
+    if len(modules) > 1:
+        state.paths = [f"{type(each).__name__}[{index}]" for index, each in enumerate(modules)]
+    slots = check_model(state, shard_placement_fn)
+
+    state.set_reshard_after_forward(
+        None if reshard_after_forward is None else bool(reshard_after_forward)
+    )
+    state.share_buffers()
+    while slots:  # each is dropped as it is replaced, so that no more than one weight exists twice
+        slot = slots.pop(0)
+        state.parameters.append(shard_parameter(slot.name, slot.tensor, state.mesh))
+        setattr(slot.module, slot.key, state.parameters[-1].handle)
+    for each in modules:
+        each.__dict__["_shardine"] = state
+        each.__class__ = sharded_class(type(each))
+    for _, each, _ in state.walk():
+        # By the first, Hugging Face's generate knows to keep ranks in step; torch.compile wants both.
+        each.__dict__.update(_is_fsdp_managed_module=True, _fsdp_use_orig_params=True)
+    state.bind()
+    watch_optimizers()
+    return module
+
+
+def _unsupported(what: str) -> NotImplementedError:
+    return NotImplementedError(
+        f"[shardine.shard] {what} is not supported yet. Leave it out, or use torch's fully_shard."
+    )
+
+
+def check_options(
+    mesh: DeviceMesh | None,
+    reshard_after_forward: object,
+    mp_policy: MixedPrecisionPolicy,
+    offload_policy: OffloadPolicy,
+    dp_mesh_dims: object = None,
+) -> None:
+    for value, kind in (
+        (mesh, DeviceMesh),
+        (mp_policy, MixedPrecisionPolicy),
+        (offload_policy, OffloadPolicy),
+    ):
+        if not isinstance(value, kind) and not (value is None and kind is DeviceMesh):
+            raise TypeError(f"[shardine.shard] expected a {kind.__name__}, got {value!r}.")
+    if mesh is not None and (mesh.ndim != 1 or mesh.device_type != "cpu"):
+        raise _unsupported(f"a {mesh.ndim}-D mesh on '{mesh.device_type}'")
+    if not isinstance(reshard_after_forward, int | None):
+        raise ValueError(
+            f"[shardine.shard] reshard_after_forward must be a bool or None, got {reshard_after_forward!r}."
+        )
+    if not isinstance(reshard_after_forward, bool | None):
+        raise _unsupported("a number for reshard_after_forward")
+    if any(
+        value is not None
+        for name, value in vars(mp_policy).items()
+        if name != "cast_forward_inputs"
+    ):
+        raise _unsupported("a MixedPrecisionPolicy that sets a dtype (torch.autocast works)")
+    if isinstance(offload_policy, CPUOffloadPolicy):
+        raise _unsupported("CPUOffloadPolicy")
+    if dp_mesh_dims is not None:
+        raise _unsupported("dp_mesh_dims")
+
+
+def outermost(module: nn.Module | list[nn.Module]) -> list[nn.Module]:
+    modules = list(dict.fromkeys(module)) if isinstance(module, list | tuple) else [module]
+    if not modules or not all(isinstance(each, nn.Module) for each in modules):
+        raise TypeError(
+            f"[shardine.shard] expected a module or a list of modules, got {module!r:.100}."
+        )
+    for each in modules:
+        if (
+            isinstance(each, nn.ModuleList | nn.ModuleDict)
+            and type(each).forward is nn.Module.forward
+        ):
+            raise ValueError(
+                f"[shardine.shard] fully_shard does not support containers that do not implement forward. Shard the members of this {type(each).__name__}."
+            )
+        if isinstance(each, TorchFSDPModule):
+            raise ValueError(
+                f"[shardine.shard] this {type(each).__name__} is sharded already. Shard a module once."
+            )
+    inner = {below for each in modules for below in each.modules() if below is not each}
+    return [each for each in modules if each not in inner]
+
+
+def check_model(state: UnitState, shard_placement_fn: _PlacementFn | None = None) -> list[Slot]:
+    """Collective: the parameters to shard. If any rank cannot shard them, all raise."""
+    try:
+        slots = _checked_slots(state, shard_placement_fn)
+    except Exception as error:
+        state.group.fail_sharding(str(error))
+        raise
+    tensors = [(slot.name, slot.tensor) for slot in slots + state.slots("_buffers")]
+    state.awaits_buffers = state.group.check_same_model(tensors)
+    return slots
+
+
+def _checked_slots(state: UnitState, shard_placement_fn: _PlacementFn | None) -> list[Slot]:
+    for path, module, _ in state.walk():
+        if (
+            isinstance(module, torch.jit.ScriptModule)
+            and next(module.parameters(), None) is not None
+        ):
+            raise ValueError(
+                f"[shardine.shard] '{path or state.name}' is a ScriptModule, whose weights Python cannot swap. Shard the module that it was made from."
+            )
+        if isinstance(module, TorchFSDPModule) and state_of(module) is None:
+            raise ValueError(
+                f"[shardine.shard] '{path}' was sharded by torch's fully_shard. Use one of the two for the whole model."
+            )
+    slots = [
+        slot
+        for slot in state.slots("_parameters")
+        if not ShardedParameter.find(slot.tensor) and not is_sharded_on(slot.tensor, state.mesh)
+    ]
+    for name, _, _, tensor in slots:
+        _check_parameter(name, tensor)
+        placement = shard_placement_fn(tensor) if shard_placement_fn else None  # type: ignore[arg-type]
+        if placement not in (None, Shard(0)):
+            raise _unsupported(f"the placement {placement} for '{name}'")
+    return slots
+
+
+def _check_parameter(name: str, tensor: Tensor) -> None:
+    if nn.parameter.is_lazy(tensor):
+        raise ValueError(
+            f"[shardine.shard] '{name}' is not initialized yet. Run a forward before sharding a lazy module."
+        )
+    if isinstance(tensor, DTensor):
+        raise _unsupported(f"'{name}' being a DTensor of another mesh or placement")
+    if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        raise _unsupported(f"the tensor subclass {type(tensor).__name__} of '{name}'")
+    _C.check_shardable(name, tensor)

@@ -1,0 +1,135 @@
+"""Dynamic loss scaling with torch's API."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardine import _C
+from shardine.optim._base import Optimizer, parameters_of
+
+_KEYS = ("scale", "growth_factor", "backoff_factor", "growth_interval", "_growth_tracker")
+
+
+class GradScaler(torch.amp.GradScaler):
+    """`torch.amp.GradScaler`, for any device and for shards, where all ranks agree on an overflow.
+
+    A Shardine optimizer unscales inside its step, so without `unscale_` its gradients stay scaled.
+    The scale lives on the host, so `device` has no effect.
+    """
+
+    def __init__(
+        self,
+        device: str | None = None,  # noqa: ARG002
+        init_scale: float = 2.0**16,
+        growth_factor: float = 2.0,
+        backoff_factor: float = 0.5,
+        growth_interval: int = 2000,
+        enabled: bool = True,
+    ) -> None:
+        self._enabled = enabled
+        self._core = _C.LossScale((init_scale, growth_factor, backoff_factor, growth_interval, 0))
+
+    def scale(self, outputs: Any) -> Any:
+        """Multiplies a tensor, or each of a nest of them, by the scale."""
+        if not self._enabled:
+            return outputs
+        if isinstance(outputs, Tensor):
+            return self._core.scale(outputs)
+        if not isinstance(outputs, Iterable) or isinstance(outputs, str):
+            raise ValueError("outputs must be a Tensor or an iterable of Tensors")  # noqa: TRY004
+        scaled = map(self.scale, outputs)
+        return type(outputs)(scaled) if isinstance(outputs, list | tuple) else scaled
+
+    def unscale_(self, optimizer: torch.optim.Optimizer) -> None:
+        """Unscales the gradients in place, for code that reads them before the step."""
+        if self._enabled:
+            self._core.unscale(optimizer, parameters_of(optimizer.param_groups))
+
+    def step(self, optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> Any:
+        """Calls `optimizer.step`, unless a gradient overflowed on any rank."""
+        if not self._enabled:
+            return optimizer.step(*args, **kwargs)
+        if kwargs.get("closure") is not None or any(map(callable, args)):
+            raise RuntimeError("Closure use is not currently supported if GradScaler is enabled.")
+        folding = (
+            optimizer if isinstance(optimizer, Optimizer) and optimizer._can_unscale() else None
+        )
+        unscaling = self._core.prepare_step(
+            optimizer, parameters_of(optimizer.param_groups), folding is not None
+        )
+        if unscaling is None:
+            return None
+        if folding is None:
+            return optimizer.step(*args, **kwargs)
+        folding._unscaling = unscaling
+        try:
+            return folding.step(*args, **kwargs)
+        finally:
+            del folding._unscaling
+
+    def update(self, new_scale: float | Tensor | None = None) -> None:
+        """Adjusts the scale, or sets it. Call it once all optimizers have stepped."""
+        if self._enabled:
+            self._core.update(None if new_scale is None else float(new_scale))
+
+    def get_scale(self) -> float:
+        return self._core.state[0] if self._enabled else 1.0
+
+    def get_growth_factor(self) -> float:
+        return self._core.state[1]
+
+    def set_growth_factor(self, new_factor: float) -> None:
+        self._set({**self._values(), "growth_factor": new_factor})
+
+    def get_backoff_factor(self) -> float:
+        return self._core.state[2]
+
+    def set_backoff_factor(self, new_factor: float) -> None:
+        self._set({**self._values(), "backoff_factor": new_factor})
+
+    def get_growth_interval(self) -> int:
+        return self._core.state[3]
+
+    def set_growth_interval(self, new_interval: int) -> None:
+        self._set({**self._values(), "growth_interval": new_interval})
+
+    def _get_growth_tracker(self) -> int:
+        return self._core.state[4]
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._values() if self._enabled else {}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if not self._enabled:
+            return
+        if missing := [key for key in _KEYS if key not in state_dict]:
+            raise RuntimeError(
+                f"[shardine.scaler] the state dict lacks {missing}, possibly because it was saved "
+                "from a disabled instance of GradScaler. Nothing was loaded."
+            )
+        self._set(state_dict)
+
+    def __getstate__(self) -> dict[str, Any]:
+        if not self._core.is_between_iterations:
+            raise RuntimeError(
+                "[shardine.scaler] a GradScaler can be copied only between iterations. Call update() first."
+            )
+        return {**self.__dict__, "_core": self._core.state}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state, _core=_C.LossScale(state["_core"]))
+
+    def _values(self) -> dict[str, Any]:
+        return dict(zip(_KEYS, self._core.state, strict=True))
+
+    def _set(self, values: dict[str, Any]) -> None:
+        scale, growth, backoff, interval, tracker = (values[key] for key in _KEYS)
+        self._core.state = (
+            float(scale),
+            float(growth),
+            float(backoff),
+            int(interval),
+            int(tracker),
+        )

@@ -1,0 +1,99 @@
+"""Turns a module's parameters into DTensors, and ties each DTensor to the engine."""
+
+import weakref
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from shardine import _C, _dtensor
+from shardine._groups import group_of
+
+
+def refuse_call(module: nn.Module, _: object) -> None:
+    """A forward pre-hook of every module that shows shards."""
+    for parameter in module._parameters.values():
+        if (known := ShardedParameter.find(parameter)) is not None and parameter is known.handle:
+            raise RuntimeError(
+                f"[shardine.forward] a {type(module).__name__} was called while its weight "
+                f"'{known.name}' is sharded: the call is outside the forward of unit '{known.unit}'. "
+                "Make the method that calls it a forward with register_fsdp_forward_method(), call "
+                "fully_shard() on it, or put the call between unshard() and reshard()."
+            )
+
+
+class ShardedParameter:
+    """One parameter: the DTensor that the module shows, its whole, and the engine's record."""
+
+    # By the id of either tensor. A weak reference to a DTensor would stop `Module.to`.
+    _by_id: "weakref.WeakValueDictionary[int, ShardedParameter]" = weakref.WeakValueDictionary()
+
+    def __init__(self, handle: DTensor) -> None:
+        self.handle = handle
+        self.whole = nn.Parameter(
+            torch.empty(0, dtype=handle.dtype, device="cpu"), handle.requires_grad
+        )
+        self.whole.__dict__.update(_users_attributes(handle))
+        self.core = _C.Parameter(
+            group_of(handle.device_mesh.get_group()), handle, self.whole, refuse_call
+        )
+        self.name = self.unit = ""
+        self._by_id[id(handle)] = self._by_id[id(self.whole)] = self
+
+    @classmethod
+    def find(cls, tensor: Tensor | None) -> "ShardedParameter | None":
+        return cls._by_id.get(id(tensor))
+
+    def rename(self, name: str, unit: str) -> None:
+        self.name, self.unit = name, unit
+        self.core.rename(name, unit)
+
+
+def _users_attributes(parameter: Tensor) -> dict[str, Any]:
+    return {name: value for name, value in parameter.__dict__.items() if name != "_is_param"}
+
+
+def _as_parameter(tensor: DTensor, model: Tensor) -> DTensor:
+    handle = nn.Parameter(tensor, model.requires_grad)
+    handle.__dict__.update(_users_attributes(model))
+    return cast("DTensor", handle)
+
+
+def copy_of(handle: DTensor) -> DTensor:
+    return _as_parameter(_dtensor.wrap_like(handle._local_tensor.detach().clone(), handle), handle)
+
+
+# What each plain parameter became. A module that is wrapped later finds its tied weight here.
+_successors = WeakIdKeyDictionary()
+
+
+def successor_of(original: Tensor) -> ShardedParameter | None:
+    return cast("ShardedParameter | None", _successors.get(original))
+
+
+def shard_parameter(name: str, original: Tensor, mesh: DeviceMesh) -> ShardedParameter:
+    """Collective, unless the parameter is tied to one that is sharded already."""
+    sharded = successor_of(original)
+    if sharded is not None and sharded.handle.device_mesh == mesh:
+        return sharded
+    (rows,) = group_of(mesh.get_group()).scatter_rows([(name, original)])
+    sharded = _successors[original] = ShardedParameter(
+        _as_parameter(_dtensor.wrap(rows, original.shape, mesh), original)
+    )
+    # These were written for a whole gradient, and see this rank's, as under DDP.
+    for hook in (original._backward_hooks or {}).values():
+        sharded.whole.register_hook(hook)
+    for hook in (original._post_accumulate_grad_hooks or {}).values():
+        sharded.handle.register_post_accumulate_grad_hook(hook)
+    return sharded
+
+
+def is_sharded_on(tensor: Tensor, mesh: DeviceMesh) -> bool:
+    return (
+        isinstance(tensor, DTensor)
+        and tensor.device_mesh == mesh
+        and tensor.placements == _dtensor.placements_for(tensor)
+    )

@@ -1,0 +1,101 @@
+"""`shard`, which picks the units itself, and `describe`, which shows them."""
+
+from collections.abc import Iterable
+from typing import TypeVar
+
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, OffloadPolicy
+
+from shardine import _C, _fully_shard
+from shardine._groups import default_mesh
+from shardine._unit import UnitState, state_of
+
+_Module = TypeVar("_Module", bound=nn.Module)
+
+
+def shard(
+    model: _Module,
+    strategy: str = "full",
+    *,
+    mesh: DeviceMesh | None = None,
+    reshard_after_forward: bool | int | None = None,
+    mp_policy: MixedPrecisionPolicy = _fully_shard._NO_MIXED_PRECISION,
+    offload_policy: OffloadPolicy = _fully_shard._NO_OFFLOAD,
+    ignored_params: Iterable[nn.Parameter] | None = None,
+) -> _Module:
+    """Collective: calls `fully_shard` on the model's blocks and then on the model, and returns it.
+
+    Blocks are the classes in Hugging Face's `_no_split_modules`, and repeated modules. A model with
+    neither is cut by size. Units that it has already stay. `describe` shows the result.
+    """
+    if strategy != "full":
+        raise ValueError(
+            f"[shardine.shard] unknown strategy {strategy!r}. The only one so far is 'full'."
+        )
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"[shardine.shard] expected a module, got {model!r:.100}.")
+    _fully_shard.check_options(mesh, reshard_after_forward, mp_policy, offload_policy)
+    mesh = default_mesh() if mesh is None else mesh
+    ignored = set(ignored_params or ())
+    _fully_shard.check_model(UnitState(_fully_shard.outermost(model), mesh, set(ignored)))
+
+    modules, facts = _survey(model, ignored)
+    for unit in [*(modules[index] for index in _C.choose_units(facts)), model]:
+        _fully_shard.fully_shard(
+            unit,
+            mesh=mesh,
+            reshard_after_forward=reshard_after_forward,
+            mp_policy=mp_policy,
+            offload_policy=offload_policy,
+            ignored_params=ignored,
+        )
+    return model
+
+
+def _survey(
+    model: nn.Module, ignored: set[nn.Parameter]
+) -> tuple[list[nn.Module], list[_C.ModuleFacts]]:
+    """Each module once, the model first, with what the choice of units needs to know of it."""
+    named_blocks = {
+        name
+        for module in model.modules()
+        for name in getattr(module, "_no_split_modules", None) or ()
+    }
+    modules = [model]
+    parents = {model: model}
+    facts = []
+    for module in modules:  # it grows
+        children = [child for child in module.children() if child not in parents]
+        parents.update(dict.fromkeys(children, module))
+        own = [
+            parameter for parameter in module.parameters(recurse=False) if parameter not in ignored
+        ]
+        facts.append(
+            _C.ModuleFacts(
+                type=type(module).__qualname__,
+                own_bytes=sum(parameter.numel() * parameter.element_size() for parameter in own),
+                has_forward=type(module).forward is not nn.Module.forward,
+                is_container=isinstance(module, nn.Sequential | nn.ModuleList | nn.ModuleDict),
+                is_named_as_block=type(module).__name__ in named_blocks,
+                is_read_by_others=isinstance(
+                    module, nn.Embedding | nn.utils.parametrize.ParametrizationList
+                )
+                or isinstance(parents[module], nn.MultiheadAttention),
+                is_unit=state_of(module) is not None,
+                children=list(range(len(modules), len(modules) + len(children))),
+            )
+        )
+        modules.extend(children)
+    return modules, facts
+
+
+def describe(model: nn.Module) -> str:
+    """A table of a sharded model's units, and of what each rank holds."""
+    state = state_of(model)
+    if state is None:
+        raise ValueError(
+            f"[shardine.describe] this {type(model).__name__} is not sharded. Call shard() or fully_shard() first."
+        )
+    state.bind()
+    return state.core.describe()

@@ -1,0 +1,234 @@
+"""Connects the modules of one unit to the engine."""
+
+import copy
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, cast
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
+
+from shardine import _C
+from shardine._groups import group_of
+from shardine._outputs import replace_tensors, tensors_in
+from shardine._parameters import ShardedParameter, is_sharded_on
+
+
+class Slot(NamedTuple):
+    """Where a module keeps a parameter or a buffer."""
+
+    name: str
+    module: nn.Module
+    key: str
+    tensor: Tensor
+
+
+def state_of(module: nn.Module) -> "UnitState | None":
+    return module.__dict__.get("_shardine")
+
+
+def _joined(path: str, name: str) -> str:
+    return f"{path}.{name}" if path else name
+
+
+class UnitState:
+    """A unit, as its modules hold it. It refers to them weakly, so that a model is freed at once."""
+
+    def __init__(self, modules: list[nn.Module], mesh: DeviceMesh, ignored: set[Tensor]) -> None:
+        self._modules = [weakref.ref(module) for module in modules]
+        self.mesh = mesh
+        self.ignored = ignored
+        #: Of each module, below the outermost unit; empty for that one.
+        self.paths = [""] * len(modules)
+        self.group = group_of(mesh.get_group())
+        self.core = _C.Unit(self.group)
+        self.parameters: list[ShardedParameter] = []
+        self.children: list[UnitState] = []
+        #: After meta-device initialization, rank 0's buffers are sent at the first forward.
+        self.awaits_buffers = False
+        self.running = 0
+        self._options: dict[str, Any] = {"syncs_gradient": True, "gradient_divisor": None}
+        self._reshard_after_forward: bool | None = None
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "UnitState":
+        # The copied modules are not filled in yet, so the copy finds its parameters at first use.
+        clone = memo[id(self)] = UnitState.__new__(UnitState)
+        UnitState.__init__(
+            clone, copy.deepcopy(self.modules, memo), self.mesh, copy.deepcopy(self.ignored, memo)
+        )
+        clone.paths = list(self.paths)
+        clone.awaits_buffers = self.awaits_buffers
+        clone._options = dict(self._options)
+        clone.set_reshard_after_forward(self._reshard_after_forward)
+        clone.core.bind(self.name, [], [])
+        return clone
+
+    @property
+    def modules(self) -> list[nn.Module]:
+        return [module for reference in self._modules if (module := reference()) is not None]
+
+    @property
+    def name(self) -> str:
+        return ", ".join(
+            path or type(module).__qualname__.rpartition(".")[2]
+            for path, module in zip(self.paths, self.modules, strict=False)
+        )
+
+    def set_reshard_after_forward(self, value: bool | None) -> None:
+        self._reshard_after_forward = value
+        self.core.set_reshard_after_forward(value)
+
+    def set_gradient_options(self, **options: Any) -> None:
+        self._options.update(options)
+        for parameter in self.parameters:
+            for name, value in self._options.items():
+                setattr(parameter.core, name, value)
+
+    def walk(self) -> Iterator[tuple[str, nn.Module, "UnitState"]]:
+        """The unit's modules and submodules, and the units right below it, each with its state."""
+        seen = set()
+        waiting = list(zip(self.paths, self.modules, strict=False))[::-1]
+        while waiting:
+            path, module = waiting.pop()
+            if id(module) in seen:
+                continue
+            seen.add(id(module))
+            state = state_of(module) or self
+            yield path, module, state
+            if state is self:
+                waiting.extend(
+                    reversed(
+                        [(_joined(path, name), child) for name, child in module.named_children()]
+                    )
+                )
+
+    def slots(self, kind: str) -> list[Slot]:
+        """The unit's own `_parameters` or `_buffers`, without those that it ignores."""
+        return [
+            Slot(_joined(path, key), module, key, tensor)
+            for path, module, state in self.walk()
+            if state is self
+            for key, tensor in getattr(module, kind).items()
+            if tensor is not None and tensor not in self.ignored
+        ]
+
+    def bind(self) -> None:
+        """Tells the engine which parameters and units the modules hold now."""
+        parameters: dict[ShardedParameter, None] = {}
+        name = self.name
+        for slot in self.slots("_parameters"):
+            parameter = ShardedParameter.find(slot.tensor) or self._adopt(slot)
+            if parameter not in parameters:
+                parameter.rename(slot.name, name)
+            parameters[parameter] = None
+            parameter.core.add_slot(
+                slot.module._parameters, slot.key, slot.module._forward_pre_hooks
+            )
+        children: dict[UnitState, None] = {}
+        for path, module, state in self.walk():
+            if state is not self:
+                state.paths[state.modules.index(module)] = path
+                if state.mesh == self.mesh:
+                    children[state] = None
+        self.parameters, self.children = list(parameters), list(children)
+        for child in self.children:
+            child.bind()
+        self.set_gradient_options()
+        self.core.bind(
+            name, [parameter.core for parameter in parameters], [child.core for child in children]
+        )
+
+    def _adopt(self, slot: Slot) -> ShardedParameter:
+        if not is_sharded_on(slot.tensor, self.mesh):
+            raise RuntimeError(
+                f"[shardine.forward] the parameter '{slot.name}' of unit '{self.name}' was added or "
+                "replaced after sharding, so its gradient would not be averaged. Change the model "
+                "before fully_shard(), call fully_shard() on the new submodule, or copy values into "
+                "the sharded parameter."
+            )
+        return ShardedParameter(cast("DTensor", slot.tensor))
+
+    def share_buffers(self) -> None:
+        """Collective: every rank takes rank 0's."""
+        slots = [slot for slot in self.slots("_buffers") if not isinstance(slot.tensor, DTensor)]
+        for slot, tensor in zip(
+            slots,
+            self.group.broadcast_buffers([(slot.name, slot.tensor) for slot in slots]),
+            strict=True,
+        ):
+            slot.module._buffers[slot.key] = tensor
+
+    def refresh(self) -> None:
+        """The engine calls this before the first forward, and when it finds the modules changed."""
+        with torch.inference_mode(False):
+            self.bind()
+            self._settle()
+
+    def _settle(self) -> None:
+        # Whatever is still on the meta device is about to be refused, and will be filled in later.
+        if self.awaits_buffers and not any(
+            parameter.handle.is_meta for parameter in self.parameters
+        ):
+            self.share_buffers()
+            self.awaits_buffers = False
+        for child in self.children:
+            child._settle()
+        if not self.awaits_buffers:
+            self.core.remember(self.modules)
+
+    @torch.compiler.disable
+    def _enter(self) -> _C.Call:
+        call = self.core.enter(self)
+        self.running += 1
+        return call
+
+    @torch.compiler.disable
+    def _leave(self, call: _C.Call, output: Any) -> Any:
+        if isinstance(output, Tensor):
+            self.running -= 1
+            return self.core.leave(call, [output])[0]
+        try:
+            before = tensors_in(output)
+        except BaseException as error:
+            self._fail(call, error)
+            raise
+        self.running -= 1
+        after = self.core.leave(call, before)
+        copies = {id(old): new for old, new in zip(before, after, strict=True) if old is not new}
+        return replace_tensors(output, copies) if copies else output
+
+    @torch.compiler.disable
+    def _fail(self, call: _C.Call, error: BaseException) -> None:
+        self.running -= 1
+        self.core.leave_by_error(
+            call, f"{type(error).__name__}: {error}".encode(errors="replace").decode()
+        )
+        self.explain(error, "forward")
+
+    def run(
+        self, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        """Calls `forward` as a forward of this unit."""
+        call = self._enter()
+        try:
+            output = forward(*args, **kwargs)
+        except BaseException as error:
+            self._fail(call, error)
+            raise
+        return self._leave(call, output)
+
+    def explain(self, error: BaseException, method: str) -> None:
+        """Raises a better error if this one comes of computing with a shard."""
+        if "mixed torch.Tensor and DTensor" not in str(error):
+            return
+        remedy = (
+            "It reads a weight of a unit below it without calling that unit. Call that unit's unshard() "
+            "first, or do not make that module a unit."
+            if method == "forward"
+            else f"Call register_fsdp_forward_method(module, '{method}'), or put the call between unshard() and reshard()."
+        )
+        raise RuntimeError(
+            f"[shardine.forward] {method}() of unit '{self.name}' computed with a sharded weight. {remedy}"
+        ) from error

@@ -1,0 +1,171 @@
+"""What all optimizers share: torch's bookkeeping around the C++ step."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any, ClassVar, Literal, overload
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT, _global_optimizer_pre_hooks
+
+from shardine import _C
+
+Groups = list[dict[str, Any]]
+
+# How a step runs is the program's choice, and not part of a checkpoint.
+_EXECUTION = ("foreach", "fused", "capturable", "differentiable")
+
+
+def parameters_of(groups: Groups) -> list[Tensor]:
+    return [parameter for group in groups for parameter in group["params"]]
+
+
+def parameter_names(groups: Groups) -> list[str]:
+    """For errors: by name if the optimizer was given names, else by position."""
+    names = [
+        name for group in groups for name in group.get("param_names", [None] * len(group["params"]))
+    ]
+    return [
+        f"parameter {index}" if name is None else f"parameter '{name}'"
+        for index, name in enumerate(names)
+    ]
+
+
+def _check_adams_tensors(group: dict[str, Any]) -> None:
+    """torch's Adam refuses these, so a state dict with them could not be taken there."""
+    first, second = (isinstance(beta, Tensor) for beta in group["betas"])
+    if first != second:
+        raise ValueError("[shardine.optim] betas must be either both floats or both Tensors.")
+    for name, is_tensor in (("lr", isinstance(group["lr"], Tensor)), ("betas[0]", first)):
+        if is_tensor and group["foreach"]:
+            raise ValueError(
+                f"[shardine.optim] {name} as a Tensor is not supported for capturable=False and foreach=True. Leave foreach out."
+            )
+
+
+class Optimizer(torch.optim.Optimizer):
+    """The base of Shardine's optimizers, which add two options to torch's, for each group:
+
+    `max_grad_norm` scales the gradients, in the step only, as `clip_grad_norm_` over all of the
+    optimizer's parameters would. `master_weights` keeps fp32 weights and state for bf16 and fp16
+    parameters.
+    """
+
+    _rule: ClassVar[_C.Rule]
+    _unscaling = _C.Unscaling()
+
+    #: The norm of all gradients before clipping, if the latest step clipped.
+    grad_norm: float | None = None
+
+    def __init__(self, params: ParamsT, arguments: dict[str, Any]) -> None:
+        """`arguments` are the locals of a subclass's constructor."""
+        defaults = {
+            name: value
+            for name, value in arguments.items()
+            if name not in {"self", "params", "__class__"}
+        }
+        self._check(defaults)
+        super().__init__(params, defaults)
+
+    def _check(self, group: dict[str, Any]) -> None:
+        self._rule.check(group)
+        if group.get("fused") and group["differentiable"]:
+            raise RuntimeError("[shardine.optim] `fused` does not support `differentiable`.")
+        if group.get("fused") and group["foreach"]:
+            raise RuntimeError("[shardine.optim] `fused` and `foreach` cannot be `True` together.")
+        if "amsgrad" in group:
+            _check_adams_tensors(group)
+        if group.get("capturable"):
+            raise ValueError(
+                "[shardine.optim] capturable=True is not supported: step counts stay on the host. "
+                "Step outside the CUDA graph, or use torch.optim."
+            )
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        if isinstance(param_group, dict):
+            self._check({**self.defaults, **param_group})
+        super().add_param_group(param_group)
+
+    @property
+    def implementation(self) -> Literal["fused", "foreach", "loop"]:
+        """The slowest path that any parameter takes."""
+        return self._rule.implementation(self.param_groups)
+
+    @overload
+    def step(self, closure: None = None) -> None: ...
+
+    @overload
+    def step(self, closure: Callable[[], float]) -> float: ...
+
+    @torch._disable_dynamo
+    def step(self, closure: Callable[[], float] | None = None) -> float | None:
+        """Updates every parameter that has a gradient, and leaves the gradients as they are."""
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        self.grad_norm = self._rule.step(self.param_groups, self.state, self._unscaling)
+        return loss
+
+    def _can_unscale(self) -> bool:
+        """Whether nothing but our own step will read the gradients."""
+        is_ours = inspect.unwrap(type(self).step) is inspect.unwrap(Optimizer.step)
+        hooks = [*self._optimizer_step_pre_hooks.values(), *_global_optimizer_pre_hooks.values()]
+        return is_ours and all(hasattr(hook, "reads_no_gradient_values") for hook in hooks)
+
+    def move_state_to_host(self) -> None:
+        """Frees device memory, for teardown. The next step brings the state back."""
+        for state in self.state.values():
+            for key, value in state.items():
+                if isinstance(value, Tensor):
+                    state[key] = value.cpu()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Copies the state to where each parameter is. If it does not fit, raises and changes nothing."""
+        fitted: dict[Tensor, dict[str, Any]] = {}
+
+        # torch would cast the state to the parameters' dtype, so it is taken out of its hands.
+        def take_state(_: object, saved: dict[str, Any]) -> dict[str, Any]:
+            groups = self._fitted_groups(saved["param_groups"])
+            rest = dict(saved["state"])
+            members = [(key, group) for group in groups for key in group["params"]]
+            for (key, group), parameter, name in zip(
+                members,
+                parameters_of(self.param_groups),
+                parameter_names(self.param_groups),
+                strict=True,
+            ):
+                if key in rest:
+                    fitted[parameter] = self._rule.fitted(
+                        group, name, parameter, dict(rest.pop(key))
+                    )
+            return {"state": rest, "param_groups": groups}
+
+        def put_state(_: object) -> None:
+            for parameter in parameters_of(self.param_groups):
+                _C.forget_master(parameter)
+            self.state.update(fitted)
+
+        with (
+            self.register_load_state_dict_pre_hook(take_state),
+            self.register_load_state_dict_post_hook(put_state, prepend=True),
+        ):
+            super().load_state_dict(state_dict)
+
+    def _fitted_groups(self, saved_groups: Groups) -> Groups:
+        sizes, saved_sizes = (
+            [len(group["params"]) for group in groups]
+            for groups in (self.param_groups, saved_groups)
+        )
+        if sizes != saved_sizes:
+            raise ValueError(
+                f"[shardine.optim] the saved parameter groups have sizes {saved_sizes}, which do not "
+                f"match this optimizer's {sizes}. Nothing was loaded."
+            )
+        groups = []
+        for present, saved in zip(self.param_groups, saved_groups, strict=True):
+            ours = {key: present[key] for key in ("max_grad_norm", "master_weights")}
+            execution = {key: present[key] for key in _EXECUTION if key in present}
+            groups.append({**self._rule.flags(), **ours, **saved, **execution})
+            self._rule.check(groups[-1])
+        return groups
