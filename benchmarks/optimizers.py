@@ -1,0 +1,142 @@
+"""Each optimizer beside the fastest mode that torch has for it, on 2 threads."""
+
+import argparse
+import inspect
+from statistics import geometric_mean, median
+
+import torch
+from torch import Tensor
+
+import shardine
+from turns import ratio, take_turns
+
+NAMES = [
+    "SGD",
+    "Adam",
+    "AdamW",
+    "Adagrad",
+    "NAdam",
+    "RAdam",
+    "Adamax",
+    "Adadelta",
+    "RMSprop",
+    "Rprop",
+    "ASGD",
+]
+GPT2_BLOCK = [
+    (768,),
+    (768,),
+    (768, 2304),
+    (2304,),
+    (768, 768),
+    (768,),
+    (768,),
+    (768,),
+    (768, 3072),
+    (3072,),
+    (3072, 768),
+    (768,),
+]
+SHAPES = {
+    "large": [(50257, 768), (1024, 768), *GPT2_BLOCK * 12, (768,), (768,)],
+    "small": [(1024,)] * 1000,
+}
+
+
+def new_parameters(workload: str) -> list[Tensor]:
+    parameters = [torch.nn.Parameter(torch.randn(shape)) for shape in SHAPES[workload]]
+    for parameter in parameters:
+        parameter.grad = torch.randn_like(parameter) / 100
+    return parameters
+
+
+def compare(name: str, workload: str, parameters: list[Tensor]) -> float:
+    options = {"lr": 1e-4, **({"momentum": 0.9} if name == "SGD" else {})}
+    modes = {"loop": {"foreach": False}, "foreach": {"foreach": True}}
+    if "fused" in inspect.signature(getattr(torch.optim, name)).parameters:
+        modes["fused"] = {"fused": True}
+    repeats = 1 if workload == "large" else 5
+
+    def torchs(mode: str) -> torch.optim.Optimizer:
+        return getattr(torch.optim, name)(parameters, **options, **modes[mode])
+
+    best = min(modes, key=lambda mode: min(take_turns({mode: torchs(mode).step}, 2, repeats)[mode]))
+    optimizer = getattr(shardine.optim, name)(parameters, **options)
+    # The probe reads two arrays and writes one, in place, as a step does.
+    probe = torch.zeros(2, 2**26 if workload == "large" else 1).unbind()
+    times = take_turns(
+        {
+            "torch": torchs(best).step,
+            "ours": optimizer.step,
+            "probe": lambda: probe[0].add_(probe[1]),
+        },
+        21 if best == "fused" or workload == "small" else 7,
+        repeats,
+    )
+    speedup = ratio(times["torch"], times["ours"])
+    line = f"  {name:9}{best:9}{median(times['torch']):9.2f}{median(times['ours']):10.2f}{speedup:8.2f}x"
+    if workload == "large":
+        # A step reads the gradient, and reads and writes the parameter and each state tensor.
+        passes = 3 + 2 * sum(state.dim() > 0 for state in optimizer.state[parameters[0]].values())
+        moved = passes * sum(parameter.nbytes for parameter in parameters)
+        share = ratio(times["probe"], times["ours"]) * moved / (3 * probe[0].nbytes)
+        line += f"{moved / median(times['ours']) / 1e6:8.1f}{share:10.0%}"
+    print(line, flush=True)
+    return speedup
+
+
+def compare_scaled_steps(parameters: list[Tensor]) -> None:
+    """torch unscales and clips in place, so each turn starts from fresh gradients, untimed."""
+    optimizers = {
+        "torch": torch.optim.AdamW(parameters, lr=1e-4, fused=True),
+        "ours": shardine.optim.AdamW(parameters, lr=1e-4, max_grad_norm=1.0),
+    }
+    scalers = {"torch": torch.amp.GradScaler("cpu"), "ours": shardine.GradScaler("cpu")}
+    scalers["torch"].scale(torch.ones(()))
+    scaled = [parameter.grad * 65536 for parameter in parameters]
+    gradients = [parameter.grad for parameter in parameters]
+
+    def step(name: str) -> None:
+        if name == "torch":
+            scalers[name].unscale_(optimizers[name])
+            torch.nn.utils.clip_grad_norm_(parameters, 1.0, foreach=True)
+        scalers[name].step(optimizers[name])
+        scalers[name].update()
+
+    contenders = {}
+    for name in optimizers:
+        contenders[f"refill for {name}"] = lambda: torch._foreach_copy_(gradients, scaled)
+        contenders[name] = lambda name=name: step(name)
+    times = take_turns(contenders, 21)
+    print(
+        f"  unscale, check, clip and AdamW: torch {median(times['torch']):.1f} ms, "
+        f"Shardine {median(times['ours']):.1f} ms, {ratio(times['torch'], times['ours']):.2f}x"
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--workloads", nargs="+", choices=SHAPES, default=list(SHAPES))
+    parser.add_argument("--optimizers", nargs="+", choices=NAMES, default=NAMES)
+    flags = parser.parse_args()
+    torch.set_num_threads(2)
+    torch.manual_seed(0)
+    print(f"torch {torch.__version__}, {shardine._C.instruction_set()}")
+    for workload in flags.workloads:
+        parameters = new_parameters(workload)
+        print(
+            f"{workload:11}torch's   torch ms  Shardine speed-up"
+            + ("    GB/s  of probe" if workload == "large" else "")
+        )
+        speedups = {name: compare(name, workload, parameters) for name in flags.optimizers}
+        averaged = [name for name in speedups if workload == "small" or name not in NAMES[:4]]
+        if averaged:
+            print(
+                f"  geometric mean of {len(averaged)}: {geometric_mean(speedups[name] for name in averaged):.2f}x"
+            )
+        if workload == "large":
+            compare_scaled_steps(parameters)
+
+
+if __name__ == "__main__":
+    main()

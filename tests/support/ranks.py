@@ -1,0 +1,99 @@
+"""Runs a test's body on several ranks, each a fresh process."""
+
+import functools
+import importlib
+import inspect
+import multiprocessing
+import os
+import tempfile
+import traceback
+from datetime import timedelta
+from multiprocessing.connection import wait
+
+import pytest
+import torch
+import torch.distributed as dist
+
+TRANSPORTS = {"shared": "1", "gloo": "0"}
+
+# Forking a server that has done the imports starts a rank in milliseconds.
+_context = multiprocessing.get_context("forkserver")
+_context.set_forkserver_preload(["preload"])
+
+
+def _rank_main(target, rank, size, transport, folder, report):
+    try:
+        os.environ["SHARDINE_SHARED_MEMORY"] = TRANSPORTS[transport]
+        os.chdir(folder)
+        torch.set_num_threads(1)
+        store = dist.FileStore(f"{folder}/store", size)
+        dist.init_process_group(
+            "gloo", store=store, rank=rank, world_size=size, timeout=timedelta(seconds=120)
+        )
+        module, name, arguments = target
+        getattr(importlib.import_module(module), name).body(**arguments)
+        report.send(None)
+    except BaseException:
+        report.send(f"rank {rank}: {traceback.format_exc()}")
+
+
+def run_ranks(target, size, transport):
+    with tempfile.TemporaryDirectory() as folder:
+        pipes = [_context.Pipe(duplex=False) for _ in range(size)]
+        processes = [
+            _context.Process(
+                target=_rank_main, args=(target, rank, size, transport, folder, pipes[rank][1])
+            )
+            for rank in range(size)
+        ]
+        for process, (_, writer) in zip(processes, pipes, strict=True):
+            process.start()
+            writer.close()
+        try:
+            failures = _collect([reader for reader, _ in pipes])
+            for process in processes:
+                process.join(0 if failures else 30)
+            failures = failures or [
+                f"a rank ended with {p.exitcode}" for p in processes if p.exitcode != 0
+            ]
+        finally:
+            for process in processes:
+                process.kill()
+                process.join()
+    if failures:
+        pytest.fail("\n".join(failures), pytrace=False)
+
+
+def _collect(readers):
+    failures = []
+    while readers and (ready := wait(readers, timeout=2 if failures else 600)):
+        for reader in ready:
+            readers.remove(reader)
+            try:
+                failures += filter(None, [reader.recv()])
+            except EOFError:
+                failures.append("a rank died")
+    return failures or (["a rank hangs"] if readers else [])
+
+
+def on_ranks(*sizes, transports=tuple(TRANSPORTS)):
+    """Makes a test that runs the function on groups of these sizes, over each transport."""
+
+    def decorate(body):
+        @functools.wraps(body)
+        def test(size, transport, **arguments):
+            run_ranks((body.__module__, body.__name__, arguments), size, transport)
+
+        names = ["size", "transport", *inspect.signature(body).parameters]
+        test.__signature__ = inspect.Signature(
+            [inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD) for name in names]
+        )
+        test.body = body
+        cases = [
+            (size, transport)
+            for size in sizes
+            for transport in transports[: 1 if size == 1 else None]
+        ]
+        return pytest.mark.parametrize(("size", "transport"), cases)(test)
+
+    return decorate
