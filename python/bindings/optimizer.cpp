@@ -217,7 +217,7 @@ class Rule {
 
   void keep(detail::Entry& entry, py::handle parameter, const py::dict& state) const {
     const at::Tensor& outer = tensor_of(parameter);
-    if (entry.grad->defined() && !outer.is_same(*entry.param) && !outer.is_inference()) {
+    if (!outer.is_same(*entry.param) && entry.grad->defined() && !outer.is_inference()) {
       outer.unsafeGetTensorImpl()->bump_version();
     }
     if (!entry.has_new_tensors) {

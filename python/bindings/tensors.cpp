@@ -15,7 +15,7 @@ const at::Tensor& tensor_of(py::handle object) {
 
 py::object local_object(py::handle tensor) {
   static PyObject* const name = interned("_local_tensor");
-  return tensor_of(tensor).key_set().has(c10::DispatchKey::Python)
+  return !THPVariable_CheckExact(tensor.ptr()) && tensor_of(tensor).key_set().has(c10::DispatchKey::Python)
              ? py::getattr(tensor, name, py::handle())
              : py::object();
 }
@@ -46,11 +46,11 @@ const at::Tensor& Lender::local_gradient(py::handle parameter) {
   const at::Tensor& tensor = tensor_of(lent().emplace_back(parameter).inc_ref());
   // Unlike grad(), this does not warn for a tensor that is no leaf.
   const at::Tensor& gradient = tensor.mutable_grad();
-  if (!gradient.defined() || !gradient.key_set().has(c10::DispatchKey::Python)) {
+  if (!gradient.defined() || !local_object(parameter)) {
     return gradient;
   }
   py::object wrapper = py::cast(gradient);
-  if (local_object(wrapper) && local_object(parameter)) {
+  if (local_object(wrapper)) {
     const py::object own = wrapper.attr(spec);
     const py::object expected = parameter.attr(spec);
     if (!own.is(expected) && !own.attr(placements).equal(expected.attr(placements))) {

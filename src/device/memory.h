@@ -17,6 +17,14 @@ struct PlainTensorScope {
   c10::impl::ExcludeDispatchKeyGuard no_python{c10::python_ks};
 };
 
+/// Asks for the cache lines of an object. It may be null.
+template <typename T>
+void prefetch_object(const T* object) {
+  for (size_t offset = 0; object != nullptr && offset < sizeof(T); offset += 64) {
+    __builtin_prefetch(reinterpret_cast<const char*>(object) + offset);
+  }
+}
+
 /// `bytes` of uninitialized host memory.
 at::Tensor host_bytes(size_t bytes);
 

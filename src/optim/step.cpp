@@ -1,6 +1,7 @@
 #include "optim/step.h"
 
 #include "comm/text.h"
+#include "device/memory.h"
 #include "optim/aten/executor.h"
 #include "optim/cpu/fused.h"
 #include "optim/state.h"
@@ -20,6 +21,24 @@ namespace {
 
 using optim::rules::Progress;
 using optim::rules::Sparse;
+
+/// With many small tensors, most of a step is spent waiting for their descriptions, which the pass
+/// over their values has pushed out of the cache. So they are asked for a few entries early.
+void prefetch_ahead(std::span<const Entry> entries, size_t index) {
+  const auto for_each_tensor = [&](size_t ahead, const auto& action) {
+    if (index + ahead < entries.size()) {
+      const Entry& entry = entries[index + ahead];
+      for (const Borrowed* tensor : {&entry.param, &entry.grad, &entry.step}) {
+        action((*tensor)->unsafeGetTensorImpl());
+      }
+      for (const Borrowed& tensor : entry.state) {
+        action(tensor->unsafeGetTensorImpl());
+      }
+    }
+  };
+  for_each_tensor(4, [](const c10::TensorImpl* tensor) { prefetch_object(tensor); });
+  for_each_tensor(2, [](const c10::TensorImpl* tensor) { prefetch_object(tensor->unsafe_storage().unsafeGetStorageImpl()); });
+}
 
 void check_entry(const Step& step, const Plan& plan, size_t index) {
   const Entry& entry = step.entries[index];
@@ -130,7 +149,9 @@ void normalize_gradient(const Plan& plan, Entry& entry) {
 
 void run_one(const RuleRow& rule, const Update& update, Implementation implementation) {
   if (implementation == Implementation::kFused) {
-    run_fused(rule, {&update, 1});
+    FusedTable table;
+    table.add(update);
+    table.run(rule);
   } else {
     run_alone(rule, update);
   }
@@ -214,25 +235,27 @@ std::optional<double> run_step(const Step& step) {
   const std::optional<double> norm = norm_for_clipping(step, plans);
 
   // The tables are kept between steps, so that a step allocates nothing.
-  thread_local std::vector<std::pair<Entry*, bool>> active;
-  thread_local std::vector<Update> fused;
+  thread_local std::vector<std::pair<size_t, bool>> active;
+  thread_local FusedTable fused;
   active.clear();
   fused.clear();
+  // New state is the entry's alone until the front end keeps it, so an error here changes nothing.
   for (size_t index = 0; index < step.entries.size(); ++index) {
+    prefetch_ahead(step.entries, index);
     if (Entry& entry = step.entries[index]; entry.grad->defined()) {
-      check_entry(step, plans[entry.group], index);
-      active.emplace_back(&entry, false);
+      const Plan& plan = plans[entry.group];
+      check_entry(step, plan, index);
+      const c10::AutoGradMode grad_mode(plan.differentiable);
+      active.emplace_back(index, complete_state(step.rule, plan, entry));
+      normalize_gradient(plan, entry);
     }
-  }
-  for (auto& [entry, has_new_state] : active) {
-    const c10::AutoGradMode grad_mode(plans[entry->group].differentiable);
-    has_new_state = complete_state(step.rule, plans[entry->group], *entry);
-    normalize_gradient(plans[entry->group], *entry);
   }
 
   Preparer preparer(step.rule);
   std::vector<Update> batched;
-  for (const auto& [entry, has_new_state] : active) {
+  for (const auto& [index, has_new_state] : active) {
+    prefetch_ahead(step.entries, index);
+    const Entry* entry = &step.entries[index];
     const Plan& plan = plans[entry->group];
     Update update = preparer.advance(*entry, step.groups[entry->group], has_new_state);
     update.unscale = step.unscaling.factor;
@@ -242,12 +265,13 @@ std::optional<double> run_step(const Step& step) {
     if (entry->grad->is_sparse() || implementation == Implementation::kLoop) {
       const c10::AutoGradMode grad_mode(plan.differentiable);
       (entry->grad->is_sparse() ? run_on_touched_rows : run_one)(step.rule, update, implementation);
+    } else if (implementation == Implementation::kFused && has_kernel(*entry->grad)) {
+      fused.add(update);
     } else {
-      (implementation == Implementation::kFused && has_kernel(*entry->grad) ? fused : batched)
-          .push_back(update);
+      batched.push_back(update);
     }
   }
-  run_fused(step.rule, fused);
+  fused.run(step.rule);
   run_foreach(step.rule, batched);
   return norm;
 }

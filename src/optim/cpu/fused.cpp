@@ -2,25 +2,13 @@
 
 #include "optim/cpu/chunks.h"
 #include "optim/cpu/kernels.h"
-#include "optim/cpu/operand.h"
-
-#include <torch/csrc/autograd/variable.h>
 
 #include <numeric>
 
 namespace shardine::detail {
 namespace {
 
-/// One parameter's row in the table of a step.
-struct FusedRow {
-  const Update* update;
-  Operand param;
-  Operand grad;
-  Operand master;
-  std::array<Operand, kMostState> state;
-
-  [[nodiscard]] int64_t size() const { return param.size(); }
-};
+using FusedRow = FusedTable::Row;
 
 FusedRow row_of(const Update& update) {
   const Entry& entry = *update.entry;
@@ -32,7 +20,7 @@ FusedRow row_of(const Update& update) {
                                lies_alike(entry.grad) && lies_alike(entry.master) &&
                                std::ranges::all_of(entry.state, lies_alike);
   const auto order = in_memory_order ? Operand::Order::kMemory : Operand::Order::kIndex;
-  FusedRow row{.update = &update,
+  FusedRow row{.update = update,
                .param = Operand::to_write(param, order),
                .grad = Operand::to_read(*entry.grad, order),
                .master = Operand::to_write(*entry.master, order),
@@ -70,8 +58,8 @@ void run_chunk(void (*kernel)(const void*, const Run<T>&), const FusedRow& row, 
                .grad = row.grad.load(at, count, blocks[kMostState + 1]),
                .state = {},
                .size = count,
-               .unscale = row.update->unscale,
-               .clip = row.update->clip};
+               .unscale = row.update.unscale,
+               .clip = row.update.clip};
     for (size_t i = 0; i < kMostState; ++i) {
       run.state[i] = row.state[i].load(at, count, blocks[i]);
     }
@@ -81,7 +69,7 @@ void run_chunk(void (*kernel)(const void*, const Run<T>&), const FusedRow& row, 
         follow_outside_writes(row.param, std::exchange(run.param, master), master, count);
       }
     }
-    kernel(row.update->coefficients.data(), run);
+    kernel(row.update.coefficients.data(), run);
     row.master.store(at, count, run.param);
     row.param.store(at, count, run.param);
     for (size_t i = 0; i < kMostState; ++i) {
@@ -90,28 +78,16 @@ void run_chunk(void (*kernel)(const void*, const Run<T>&), const FusedRow& row, 
   }
 }
 
-/// Whether two parameters may share memory. Their updates must then run one after the other.
-bool may_overlap(std::span<const Update> updates) {
-  thread_local std::vector<std::pair<const char*, const char*>> spans;
-  spans.clear();
-  for (const Update& update : updates) {
-    const at::Tensor& param = *update.entry->param;
-    int64_t extent = param.numel();
-    for (int64_t dim = 0; dim < param.dim() && !param.is_contiguous(); ++dim) {
-      extent = (dim == 0 ? 1 : extent) + ((param.size(dim) - 1) * param.stride(dim));
+std::pair<const char*, const char*> span_of(const at::Tensor& tensor) {
+  int64_t extent = tensor.numel();
+  if (!tensor.is_contiguous()) {
+    extent = 1;
+    for (int64_t dim = 0; dim < tensor.dim(); ++dim) {
+      extent += (tensor.size(dim) - 1) * tensor.stride(dim);
     }
-    const auto* data = static_cast<const char*>(param.const_data_ptr());
-    spans.emplace_back(data, data + (extent * param.element_size()));
   }
-  std::ranges::sort(spans);
-  return std::ranges::adjacent_find(
-             spans, [](const auto& a, const auto& b) { return a.second > b.first; }) != spans.end();
-}
-
-void note_write(const at::Tensor& tensor) {
-  if (tensor.defined() && !tensor.is_inference()) {
-    tensor.unsafeGetTensorImpl()->bump_version();
-  }
+  const auto* data = static_cast<const char*>(tensor.const_data_ptr());
+  return {data, data + (extent * tensor.element_size())};
 }
 
 template <typename T>
@@ -136,26 +112,37 @@ bool has_kernel(const at::Tensor& tensor) {
          !tensor.is_conj() && !tensor.is_neg();
 }
 
-void run_fused(const RuleRow& rule, std::span<const Update> updates) {
-  thread_local std::vector<FusedRow> table;
-  table.clear();
-  for (const Update& update : updates) {
-    table.push_back(row_of(update));
+void FusedTable::clear() {
+  rows_.clear();
+  spans_.clear();
+}
+
+void FusedTable::add(const Update& update) {
+  const at::Tensor& param = *update.entry->param;
+  rows_.push_back(row_of(update));
+  spans_.push_back(span_of(param));
+  if (!param.is_inference()) {
+    param.unsafeGetTensorImpl()->bump_version();
   }
-  const std::span<const FusedRow> rows(table);
+}
+
+bool FusedTable::may_overlap() {
+  std::ranges::sort(spans_);
+  return std::ranges::adjacent_find(spans_, [](const auto& a, const auto& b) { return a.second > b.first; }) != spans_.end();
+}
+
+void FusedTable::run(const RuleRow& rule) {
+  const std::span<const Row> rows(rows_);
   const RuleKernels& kernels = best_kernels().rules[rule.index];
   const int threads = threads_for(total_size(rows));
-  for_each_chunk(rows, threads > 1 && may_overlap(updates) ? 1 : threads,
-                 [&](int /*thread*/, const FusedRow& row, int64_t begin, int64_t size) {
+  for_each_chunk(rows, threads > 1 && may_overlap() ? 1 : threads,
+                 [&](int /*thread*/, const Row& row, int64_t begin, int64_t size) {
                    if (row.param.dtype() == at::kDouble) {
                      run_chunk(kernels.on_doubles, row, begin, size);
                    } else {
                      run_chunk(kernels.on_floats, row, begin, size);
                    }
                  });
-  for (const Update& update : updates) {
-    note_write(*update.entry->param);
-  }
 }
 
 double fused_sum_of_squares(std::span<const at::Tensor* const> tensors) {

@@ -1,17 +1,44 @@
 #pragma once
 
+#include "optim/cpu/operand.h"
 #include "optim/rule_table.h"
 #include "optim/update.h"
 
 #include <span>
+#include <utility>
+#include <vector>
 
 namespace shardine::detail {
 
 /// Whether the one-pass kernels can read this tensor's memory.
 bool has_kernel(const at::Tensor& tensor);
 
-/// Runs the updates in one pass over memory.
-void run_fused(const RuleRow& rule, std::span<const Update> updates);
+/// The updates of a step, which then run in one pass over memory. It borrows their tensors, and
+/// keeps its own memory from step to step.
+class FusedTable {
+ public:
+  /// One parameter.
+  struct Row {
+    Update update;
+    Operand param;
+    Operand grad;
+    Operand master;
+    std::array<Operand, kMostState> state;
+
+    [[nodiscard]] int64_t size() const { return param.size(); }
+  };
+
+  void clear();
+  void add(const Update& update);
+  void run(const RuleRow& rule);
+
+ private:
+  /// Whether two parameters may share memory. Their updates must then run one after the other.
+  bool may_overlap();
+
+  std::vector<Row> rows_;
+  std::vector<std::pair<const char*, const char*>> spans_;
+};
 
 /// The sum of the squares of all elements, in double.
 double fused_sum_of_squares(std::span<const at::Tensor* const> tensors);

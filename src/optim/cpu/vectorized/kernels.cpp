@@ -37,6 +37,13 @@ struct Lanes {
   Vector values;
 };
 
+/// The CPU's own prefetcher stops at the end of each page.
+void prefetch_ahead(const void* address) {
+  constexpr uintptr_t kDistance = 1024;
+  // NOLINTNEXTLINE(performance-no-int-to-ptr): it may point past the tensor
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(address) + kDistance));
+}
+
 /// Calls `body(offset, count)` for each vector. The tail goes through the same arithmetic, so an
 /// element's result does not depend on where its shard begins.
 template <int64_t kWidth>
@@ -66,6 +73,9 @@ template <typename Rule, typename T>
     }
   };
   for_each_vector<Vector::size()>(run.size, [&](int64_t at, auto count) {
+    prefetch_ahead(run.param + at);
+    prefetch_ahead(run.grad + at);
+    for_each_state([&](size_t i) { prefetch_ahead(run.state[i] + at); });
     V param(Vector::loadu(run.param + at, count));
     rules::State<V> state;
     for_each_state([&](size_t i) { state[i] = V(Vector::loadu(run.state[i] + at, count)); });
@@ -110,6 +120,7 @@ template <typename T>
   std::array<std::array<double, kWidth>, kStreams> sums{};
   for (int64_t at = 0; at < length; at += kWidth) {
     for (int64_t stream = 0; stream < kStreams; ++stream) {
+      prefetch_ahead(values + (stream * length) + at);
       for (int64_t lane = 0; lane < kWidth; ++lane) {
         const double value = values[(stream * length) + at + lane];
         sums[stream][lane] += value * value;
