@@ -12,7 +12,7 @@ CONFIGURE = $(BIN)/cmake -S . -B build -G Ninja --log-level=WARNING -DCMAKE_EXPO
 .PHONY: build demo test check format bench clean
 
 build:
-	@scripts/setup build
+	@NEEDS_HEADERS=1 scripts/setup build
 	@echo "== Building the library, the examples and the Python extension"
 	@$(CONFIGURE) -DSHARDINE_PYTHON=ON
 	@$(BIN)/cmake --build build -j $(JOBS)

@@ -36,7 +36,7 @@ class ShardedModel {
   /// next backward with it on reduces the sum. Accumulation needs no call of this.
   void set_requires_gradient_sync(bool on) const;
 
-  /// Collective: makes the module's own weights readable, until `reshard` or the next forward.
+  /// Collective: makes the module's own weights readable, until `reshard`, a forward or a backward.
   /// Values written to them, as by `torch::load`, are kept if all ranks write the same.
   void unshard() const;
   void reshard() const;

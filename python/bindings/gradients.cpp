@@ -56,6 +56,8 @@ void bind_gradients(py::module_& module) {
           },
           [=](LossScale& self, const State& state) { self.set_state(from_tuple(state)); })
       .def_property_readonly("is_between_iterations", &LossScale::is_between_iterations)
+      .def("has_overflow", [](const LossScale& self,
+                              py::handle optimizer) { return self.has_overflow(optimizer.ptr()); })
       .def("scale", &LossScale::scale)
       .def("unscale",
            [](LossScale& self, py::handle optimizer, const py::list& parameters) {

@@ -56,6 +56,8 @@ void bind_group(py::module_& module) {
             return detail::broadcast_buffers(group, named(tensors));
           },
           WithoutGil());
+  module.def("check_distinct_memory",
+             [](const NamedTensors& tensors) { detail::check_distinct_memory(named(tensors)); });
   module.def("check_shardable", &detail::check_shardable);
 
   py::class_<detail::ModuleFacts>(module, "ModuleFacts")

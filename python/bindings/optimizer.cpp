@@ -41,6 +41,8 @@ class Rule {
 
   void check(const py::dict& group) const { row_.check(settings_of(group).values); }
 
+  void check_saved(const py::dict& group) const { row_.check_saved(settings_of(group).values); }
+
   [[nodiscard]] std::string_view implementation(const py::list& groups) const {
     auto slowest = detail::Implementation::kFused;
     Lender lender;
@@ -257,6 +259,7 @@ void bind_optimizer(py::module_& module) {
       .def(py::init<const std::string&>())
       .def("flags", &Rule::flags)
       .def("check", &Rule::check)
+      .def("check_saved", &Rule::check_saved)
       .def("implementation", &Rule::implementation)
       .def("step", &Rule::step)
       .def("fitted", &Rule::fitted);

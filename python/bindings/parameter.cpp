@@ -66,8 +66,8 @@ class ModuleBinding final : public detail::Binding {
   void show_whole() override {
     const py::gil_scoped_acquire gil;
     for (const Slot& slot : slots_) {
-      if (slot.swap(handle_, whole_) && slot.hooks.contains(guard_)) {
-        PyObject_DelItem(slot.hooks.ptr(), guard_.ptr());
+      if (slot.swap(handle_, whole_)) {
+        slot.set_guard(guard_, /*is_set=*/false);
       }
     }
   }
@@ -76,27 +76,36 @@ class ModuleBinding final : public detail::Binding {
     const py::gil_scoped_acquire gil;
     for (const Slot& slot : slots_) {
       if (slot.swap(whole_, handle_)) {
-        PyObject_SetItem(slot.hooks.ptr(), guard_.ptr(), guard_.ptr());
+        slot.set_guard(guard_, /*is_set=*/true);
       }
     }
   }
 
   /// A place where a module keeps this parameter, and that module's forward pre-hooks.
-  void add_slot(py::dict parameters, py::object key, py::dict hooks) {
+  void add_slot(py::dict parameters, py::object key, const py::dict& hooks) {
     std::erase_if(slots_, [&](const Slot& slot) {
       return slot.parameters.is(parameters) && slot.key.equal(key);
     });
-    if (find_in(parameters, key).is(handle_)) {
-      PyObject_SetItem(hooks.ptr(), guard_.ptr(), guard_.ptr());
+    const Slot& slot = slots_.emplace_back(
+        Slot{std::move(parameters), std::move(key), py::weakref(py::handle(hooks))});
+    if (find_in(slot.parameters, slot.key).is(handle_)) {
+      slot.set_guard(guard_, /*is_set=*/true);
     }
-    slots_.push_back({std::move(parameters), std::move(key), std::move(hooks)});
   }
 
  private:
   struct Slot {
     py::dict parameters;
     py::object key;
-    py::dict hooks;
+    py::weakref hooks;  ///< the user's may refer to the model, in a cycle that Python could not see
+
+    void set_guard(py::handle guard, bool is_set) const {
+      const py::object dict = hooks();
+      if (!dict.is_none() && static_cast<bool>(find_in(dict, guard)) != is_set) {
+        is_set ? PyObject_SetItem(dict.ptr(), guard.ptr(), guard.ptr())
+               : PyObject_DelItem(dict.ptr(), guard.ptr());
+      }
+    }
 
     /// A slot that the user has given another parameter is left alone.
     [[nodiscard]] bool swap(py::handle from, py::handle to) const {
@@ -142,9 +151,9 @@ void bind_parameter(py::module_& module) {
       }))
       .def("rename", &Parameter::rename)
       .def("add_slot",
-           [](const Parameter& self, py::dict parameters, py::object key, py::dict hooks) {
+           [](const Parameter& self, py::dict parameters, py::object key, const py::dict& hooks) {
              dynamic_cast<ModuleBinding&>(self.binding())
-                 .add_slot(std::move(parameters), std::move(key), std::move(hooks));
+                 .add_slot(std::move(parameters), std::move(key), hooks);
            })
       .def_readwrite("syncs_gradient", &Parameter::syncs_gradient)
       .def_readwrite("gradient_divisor", &Parameter::gradient_divisor);

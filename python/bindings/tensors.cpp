@@ -15,39 +15,50 @@ const at::Tensor& tensor_of(py::handle object) {
 
 py::object local_object(py::handle tensor) {
   static PyObject* const name = interned("_local_tensor");
-  return !THPVariable_CheckExact(tensor.ptr()) && tensor_of(tensor).key_set().has(c10::DispatchKey::Python)
+  return !THPVariable_CheckExact(tensor.ptr()) &&
+                 tensor_of(tensor).key_set().has(c10::DispatchKey::Python)
              ? py::getattr(tensor, name, py::handle())
              : py::object();
 }
 
 py::object dtensor_helpers() { return py::module_::import("shardine._dtensor"); }
 
-std::vector<py::handle>& Lender::lent() {
-  thread_local std::vector<py::handle> handles;
-  return handles;
+Lender::Shelf& Lender::shelf_of_thread() {
+  thread_local Shelf shelf;
+  return shelf;
 }
 
 Lender::~Lender() {
-  for (std::vector<py::handle>& handles = lent(); handles.size() > first_;) {
-    const py::handle last = handles.back();
-    handles.pop_back();
+  while (shelf_.gradient_count > first_gradient_) {
+    shelf_.gradients[--shelf_.gradient_count].reset();
+  }
+  while (shelf_.objects.size() > first_object_) {
+    const py::handle last = shelf_.objects.back();
+    shelf_.objects.pop_back();
     last.dec_ref();
   }
 }
 
+const at::Tensor& Lender::keep(const at::Tensor& gradient) {
+  if (shelf_.gradient_count == shelf_.gradients.size()) {
+    shelf_.gradients.emplace_back();
+  }
+  return shelf_.gradients[shelf_.gradient_count++] = gradient;
+}
+
 const at::Tensor& Lender::local(py::handle tensor) {
   const py::object rows = local_object(tensor);
-  return tensor_of(lent().emplace_back(rows ? py::handle(rows) : tensor).inc_ref());
+  return tensor_of(shelf_.objects.emplace_back(rows ? py::handle(rows) : tensor).inc_ref());
 }
 
 const at::Tensor& Lender::local_gradient(py::handle parameter) {
   static PyObject* const spec = interned("_spec");
   static PyObject* const placements = interned("placements");
-  const at::Tensor& tensor = tensor_of(lent().emplace_back(parameter).inc_ref());
+  const at::Tensor& tensor = tensor_of(shelf_.objects.emplace_back(parameter).inc_ref());
   // Unlike grad(), this does not warn for a tensor that is no leaf.
   const at::Tensor& gradient = tensor.mutable_grad();
   if (!gradient.defined() || !local_object(parameter)) {
-    return gradient;
+    return keep(gradient);
   }
   py::object wrapper = py::cast(gradient);
   if (local_object(wrapper)) {

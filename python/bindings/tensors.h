@@ -5,6 +5,7 @@
 #include "bindings.h"
 #include "optim/gradients.h"
 
+#include <deque>
 #include <vector>
 
 namespace shardine::python {
@@ -34,11 +35,20 @@ class Lender {
   void add_gradient(detail::Gradients& gradients, py::handle parameter);
 
  private:
-  /// Shared by all lenders, each of which owns the entries from `first_` on, so that a step
+  /// Shared by all lenders, each of which owns the entries from its `first` on, so that a step
   /// allocates nothing.
-  static std::vector<py::handle>& lent();
+  struct Shelf {
+    std::vector<py::handle> objects;
+    /// Another thread may drop a gradient at any time. A deque keeps references valid.
+    std::deque<at::Tensor> gradients;
+    size_t gradient_count = 0;
+  };
+  static Shelf& shelf_of_thread();
+  const at::Tensor& keep(const at::Tensor& gradient);
 
-  size_t first_ = lent().size();
+  Shelf& shelf_ = shelf_of_thread();
+  size_t first_object_ = shelf_.objects.size();
+  size_t first_gradient_ = shelf_.gradient_count;
   py::object last_mesh_;
   py::object last_placements_;
   std::vector<Group> last_groups_;

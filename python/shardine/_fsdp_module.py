@@ -238,8 +238,13 @@ def _explaining(method: Callable[..., Any]) -> Callable[..., Any]:
         try:
             return method(self, *args, **kwargs)
         except RuntimeError as error:
-            self._shardine.explain(error, method.__name__)
-            raise
+            if "mixed torch.Tensor and DTensor" not in str(error):
+                raise
+            raise RuntimeError(
+                f"[shardine.forward] {method.__name__}() of unit '{self._shardine.name}' computed with a "
+                f"sharded weight. Call register_fsdp_forward_method(module, '{method.__name__}'), or "
+                "put the call between unshard() and reshard()."
+            ) from error
 
     return explaining
 

@@ -87,6 +87,7 @@ def fully_shard(
     for _, each, _ in state.walk():
         # By the first, Hugging Face's generate knows to keep ranks in step; torch.compile wants both.
         each.__dict__.update(_is_fsdp_managed_module=True, _fsdp_use_orig_params=True)
+    state.mark_ignored()
     state.bind()
     watch_optimizers()
     return module
@@ -189,6 +190,7 @@ def _checked_slots(state: UnitState, shard_placement_fn: _PlacementFn | None) ->
         placement = shard_placement_fn(tensor) if shard_placement_fn else None  # type: ignore[arg-type]
         if placement not in (None, Shard(0)):
             raise _unsupported(f"the placement {placement} for '{name}'")
+    _C.check_distinct_memory([(slot.name, slot.tensor) for slot in slots])
     return slots
 
 

@@ -11,6 +11,8 @@ from shardine.optim._base import Optimizer, parameters_of
 
 _KEYS = ("scale", "growth_factor", "backoff_factor", "growth_interval", "_growth_tracker")
 
+_VALID = (1.0, 2.0, 0.5, 2000, 0)
+
 
 class GradScaler(torch.amp.GradScaler):
     """`torch.amp.GradScaler`, for any device and for shards, where all ranks agree on an overflow.
@@ -29,7 +31,8 @@ class GradScaler(torch.amp.GradScaler):
         enabled: bool = True,
     ) -> None:
         self._enabled = enabled
-        self._core = _C.LossScale((init_scale, growth_factor, backoff_factor, growth_interval, 0))
+        settings = (init_scale, growth_factor, backoff_factor, growth_interval, 0)
+        self._core = _C.LossScale(settings if enabled else _VALID)
 
     def scale(self, outputs: Any) -> Any:
         """Multiplies a tensor, or each of a nest of them, by the scale."""
@@ -60,6 +63,8 @@ class GradScaler(torch.amp.GradScaler):
             optimizer, parameters_of(optimizer.param_groups), folding is not None
         )
         if unscaling is None:
+            if isinstance(optimizer, Optimizer):
+                optimizer.grad_norm = None
             return None
         if folding is None:
             return optimizer.step(*args, **kwargs)
@@ -95,6 +100,17 @@ class GradScaler(torch.amp.GradScaler):
     def set_growth_interval(self, new_interval: int) -> None:
         self._set({**self._values(), "growth_interval": new_interval})
 
+    # Training libraries read these of torch's scaler.
+    @property
+    def _scale(self) -> Tensor:  # type: ignore[override]
+        return torch.tensor(self.get_scale())
+
+    def _get_scale_async(self) -> Tensor:
+        return self._scale
+
+    def _found_inf_per_device(self, optimizer: torch.optim.Optimizer) -> dict[Any, Any]:
+        return {torch.device("cpu"): torch.tensor(float(self._core.has_overflow(optimizer)))}
+
     def _get_growth_tracker(self) -> int:
         return self._core.state[4]
 
@@ -119,7 +135,8 @@ class GradScaler(torch.amp.GradScaler):
         return {**self.__dict__, "_core": self._core.state}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state, _core=_C.LossScale(state["_core"]))
+        self.__dict__.update(state, _core=_C.LossScale(_VALID))
+        self._core.state = state["_core"]
 
     def _values(self) -> dict[str, Any]:
         return dict(zip(_KEYS, self._core.state, strict=True))

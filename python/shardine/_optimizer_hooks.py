@@ -26,9 +26,6 @@ def _refuse_replaced_parameters(optimizer: torch.optim.Optimizer, *_: object) ->
             )
 
 
-_refuse_replaced_parameters.reads_no_gradient_values = True  # type: ignore[attr-defined]
-
-
 def _note_writes(optimizer: torch.optim.Optimizer, *_: object) -> None:
     """torch's foreach operations bump no version of a DTensor, so a stale graph would not raise."""
     if not isinstance(optimizer, Optimizer):
@@ -42,5 +39,7 @@ def _note_writes(optimizer: torch.optim.Optimizer, *_: object) -> None:
 
 @functools.cache
 def watch_optimizers() -> None:
+    for hook in (_refuse_replaced_parameters, _note_writes):
+        vars(hook)["reads_no_gradient_values"] = True  # so the scaler need not unscale for them
     register_optimizer_step_pre_hook(_refuse_replaced_parameters)
     register_optimizer_step_post_hook(_note_writes)

@@ -1,7 +1,7 @@
 """Finds the tensors in whatever a forward returns."""
 
 import copy
-import dataclasses
+import copyreg
 import types
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -25,10 +25,9 @@ _LEAVES = (
 
 def _attributes(value: object) -> dict[str, Any]:
     found = dict(getattr(value, "__dict__", ()))
-    if dataclasses.is_dataclass(value):  # it may have slots
-        found.update(
-            (field.name, getattr(value, field.name, None)) for field in dataclasses.fields(value)
-        )
+    for name in copyreg._slotnames(type(value)):  # type: ignore[attr-defined]
+        if hasattr(value, name):
+            found[name] = getattr(value, name)
     return found
 
 

@@ -1,5 +1,6 @@
 """Turns a module's parameters into DTensors, and ties each DTensor to the engine."""
 
+import functools
 import weakref
 from typing import Any, cast
 
@@ -15,14 +16,24 @@ from shardine._groups import group_of
 
 def refuse_call(module: nn.Module, _: object) -> None:
     """A forward pre-hook of every module that shows shards."""
-    for parameter in module._parameters.values():
-        if (known := ShardedParameter.find(parameter)) is not None and parameter is known.handle:
+    for key, parameter in module._parameters.items():
+        if isinstance(parameter, DTensor):
+            known = ShardedParameter.find(parameter)
+            place = f"the forward of unit '{known.unit}'" if known else "any unit"
             raise RuntimeError(
                 f"[shardine.forward] a {type(module).__name__} was called while its weight "
-                f"'{known.name}' is sharded: the call is outside the forward of unit '{known.unit}'. "
-                "Make the method that calls it a forward with register_fsdp_forward_method(), call "
+                f"'{known.name if known else key}' is sharded: the call is outside {place}. Make the "
+                "method that calls it a forward with register_fsdp_forward_method(), call "
                 "fully_shard() on it, or put the call between unshard() and reshard()."
             )
+
+
+def _refuse_gradient(sharded: "ShardedParameter", _: Tensor) -> None:
+    raise RuntimeError(
+        f"[shardine.backward] the loss depends on the tensor that was '{sharded.name}' of unit "
+        f"'{sharded.unit}' before sharding, and that is no longer trained. Read the weight from its "
+        "module instead of keeping a reference, and shard every module that shares it."
+    )
 
 
 class ShardedParameter:
@@ -88,6 +99,8 @@ def shard_parameter(name: str, original: Tensor, mesh: DeviceMesh) -> ShardedPar
         sharded.whole.register_hook(hook)
     for hook in (original._post_accumulate_grad_hooks or {}).values():
         sharded.handle.register_post_accumulate_grad_hook(hook)
+    if original.requires_grad:
+        original.register_hook(functools.partial(_refuse_gradient, sharded))
     return sharded
 
 

@@ -15,6 +15,8 @@ from shardine._groups import group_of
 from shardine._outputs import replace_tensors, tensors_in
 from shardine._parameters import ShardedParameter, is_sharded_on
 
+_IGNORED = "_shardine_ignored"
+
 
 class Slot(NamedTuple):
     """Where a module keeps a parameter or a buffer."""
@@ -55,9 +57,7 @@ class UnitState:
     def __deepcopy__(self, memo: dict[int, Any]) -> "UnitState":
         # The copied modules are not filled in yet, so the copy finds its parameters at first use.
         clone = memo[id(self)] = UnitState.__new__(UnitState)
-        UnitState.__init__(
-            clone, copy.deepcopy(self.modules, memo), self.mesh, copy.deepcopy(self.ignored, memo)
-        )
+        UnitState.__init__(clone, copy.deepcopy(self.modules, memo), self.mesh, set())
         clone.paths = list(self.paths)
         clone.awaits_buffers = self.awaits_buffers
         clone._options = dict(self._options)
@@ -111,8 +111,18 @@ class UnitState:
             for path, module, state in self.walk()
             if state is self
             for key, tensor in getattr(module, kind).items()
-            if tensor is not None and tensor not in self.ignored
+            if tensor is not None
+            and tensor not in self.ignored
+            and key not in module.__dict__.get(_IGNORED, ())
         ]
+
+    def mark_ignored(self) -> None:
+        """From now on a parameter is ignored by its place, since `to_empty` replaces the tensor."""
+        for _, module, state in self.walk():
+            keys = {key for key, tensor in module._parameters.items() if tensor in self.ignored}
+            if state is self and keys:
+                module.__dict__[_IGNORED] = keys
+        self.ignored = set()
 
     def bind(self) -> None:
         """Tells the engine which parameters and units the modules hold now."""
@@ -205,7 +215,6 @@ class UnitState:
         self.core.leave_by_error(
             call, f"{type(error).__name__}: {error}".encode(errors="replace").decode()
         )
-        self.explain(error, "forward")
 
     def run(
         self, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -218,17 +227,3 @@ class UnitState:
             self._fail(call, error)
             raise
         return self._leave(call, output)
-
-    def explain(self, error: BaseException, method: str) -> None:
-        """Raises a better error if this one comes of computing with a shard."""
-        if "mixed torch.Tensor and DTensor" not in str(error):
-            return
-        remedy = (
-            "It reads a weight of a unit below it without calling that unit. Call that unit's unshard() "
-            "first, or do not make that module a unit."
-            if method == "forward"
-            else f"Call register_fsdp_forward_method(module, '{method}'), or put the call between unshard() and reshard()."
-        )
-        raise RuntimeError(
-            f"[shardine.forward] {method}() of unit '{self.name}' computed with a sharded weight. {remedy}"
-        ) from error

@@ -10,11 +10,13 @@
 namespace shardine::detail {
 
 /// Makes Shardine's own tensor work invisible to the modes that the program is in: no graph, no
-/// inference tensors, no Python dispatch mode.
+/// inference tensors, no Python dispatch mode, no torch.func transform.
 struct PlainTensorScope {
   c10::InferenceMode no_inference{false};
   c10::NoGradGuard no_grad;
-  c10::impl::ExcludeDispatchKeyGuard no_python{c10::python_ks};
+  c10::impl::ExcludeDispatchKeyGuard no_modes{
+      c10::python_ks | c10::DispatchKeySet({c10::DispatchKey::FuncTorchDynamicLayerFrontMode,
+                                            c10::DispatchKey::FuncTorchDynamicLayerBackMode})};
 };
 
 /// Asks for the cache lines of an object. It may be null.

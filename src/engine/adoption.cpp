@@ -2,6 +2,7 @@
 
 #include "comm/collectives.h"
 #include "engine/distribute.h"
+#include "engine/edits.h"
 
 #include <torch/csrc/autograd/variable.h>
 
@@ -71,6 +72,42 @@ uint64_t digest_of_model(const Parameters& parameters) {
                 "the same kind, or only some replaced a weight. Do the same on every rank."));
 }
 
+/// Which parameters must be placed anew, because of what any rank has.
+std::vector<bool> meet_and_compare(Communicator& communicator, const Site& site,
+                                   const Parameters& parameters) {
+  std::vector<uint64_t> moved;
+  std::string replicas;
+  for (size_t index = 0; index < parameters.size(); ++index) {
+    Parameter& parameter = *parameters[index];
+    if (has_moved(parameter, communicator.rank()) || parameter.id == 0) {
+      moved.push_back(index);
+    } else if (parameter.cut().shape().empty()) {
+      replicas += std::to_string(digest_of(parameter.rows()));
+    }
+    parameter.follow_handle();
+  }
+  const std::string model = std::to_string(digest_of_model(parameters));
+
+  std::vector<std::vector<std::string>> reports;
+  for (const std::string& body :
+       communicator.meet(site, join_parts({model, pack(moved), replicas}))) {
+    if (reports.emplace_back(split_parts(body))[0] != model) {
+      explain_difference(communicator, site, parameters);
+    }
+  }
+  std::vector<bool> is_moved(parameters.size());
+  for (const auto& report : reports) {
+    for (const uint64_t index : unpack<uint64_t>(report[1])) {
+      is_moved[index] = true;
+    }
+    // Ranks that initialize a scalar at random draw different values.
+    for (size_t index = 0; report[2] != replicas && index < parameters.size(); ++index) {
+      is_moved[index] = is_moved[index] || parameters[index]->cut().shape().empty();
+    }
+  }
+  return is_moved;
+}
+
 void place_anew(Communicator& communicator, Exchange& exchange, const Site& site,
                 const Parameters& moved) {
   // A shard with few rows cannot show its memory format; rank 0's has the most.
@@ -97,31 +134,7 @@ void place_anew(Communicator& communicator, Exchange& exchange, const Site& site
 
 Parameters meet_and_adopt(Communicator& communicator, Exchange& exchange, const Site& site,
                           const Parameters& parameters) {
-  std::vector<uint64_t> report{0};  // the digest, then the indices of what has moved
-  for (size_t index = 0; index < parameters.size(); ++index) {
-    Parameter& parameter = *parameters[index];
-    if (has_moved(parameter, communicator.rank()) || parameter.id == 0) {
-      report.push_back(index);
-    }
-    if (parameter.whole().scalar_type() == parameter.binding().handle().scalar_type()) {
-      parameter.follow_handle();
-    }
-  }
-  report[0] = digest_of_model(parameters);
-
-  std::vector<bool> is_moved(parameters.size());
-  const std::vector<std::string> reports = communicator.meet(site, pack(report));
-  for (const std::string& bytes : reports) {
-    if (unpack<uint64_t>(bytes)[0] != report[0]) {
-      explain_difference(communicator, site, parameters);
-    }
-  }
-  for (const std::string& bytes : reports) {
-    for (const uint64_t index :
-         unpack<uint64_t>(std::string_view(bytes).substr(sizeof(uint64_t)))) {
-      is_moved[index] = true;
-    }
-  }
+  const std::vector<bool> is_moved = meet_and_compare(communicator, site, parameters);
   Parameters moved;
   for (size_t index = 0; index < parameters.size(); ++index) {
     if (is_moved[index]) {

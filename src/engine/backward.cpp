@@ -9,10 +9,10 @@
 namespace shardine::detail {
 
 void Engine::begin_backward() {
-  begin_pass(Pass::kBackward, {"backward", "a backward"});
   if (pins_ == Pins::kNeeded && !c10::GradMode::is_enabled()) {
     pins_ = Pins::kUsed;
   }
+  open_backward();
   const auto self = shared_from_this();
   at_end_of_backward([self] { self->end_backward(); },
                      [self, pass = passes_] {
@@ -20,13 +20,16 @@ void Engine::begin_backward() {
                          self->abort_pass("autograd raised an error there.");
                        }
                      });
+}
+
+void Engine::open_backward() {
+  begin_pass(Pass::kBackward, {"backward", "a backward"});
   or_abort([&] {
     const Parameters parameters = registry_.living();
     for (const auto& parameter : parameters) {
       parameter->binding().expect_gradients();
-      if (parameter->whole().scalar_type() == parameter->binding().handle().scalar_type()) {
-        parameter->follow_handle();
-      }
+      parameter->follow_handle();
+      cut_stale_link(parameter->whole(), parameter->binding().handle());
     }
     agree_on_order(parameters);
     // Held throughout, these also serve tensors that left their forward as no output.
@@ -89,12 +92,7 @@ void Engine::reach(const std::shared_ptr<Call>& call) {
     at_end_of_backward([self = shared_from_this(), call] { self->release(*call); }, nullptr);
   }
   if (c10::GradMode::is_enabled()) {
-    // With create_graph this backward builds nodes that read the wholes and have no hook before
-    // them. The wholes stay until a forward follows a plain backward.
-    pins_ = Pins::kNeeded;
-    for (const auto& parameter : call->parameters) {
-      parameter->pin();
-    }
+    pin(*call);  // create_graph
   }
 }
 
@@ -138,6 +136,18 @@ void Engine::reduce_latecomers() {
   exchange_->close(site_, {});
 }
 
+// A step is about to follow, after which their wholes would be stale.
+void Engine::reshard_trained_units() {
+  Units trained;
+  for (const auto& entry : unsharded_) {
+    if (auto unit = entry.lock();
+        unit && std::ranges::any_of(unit->parameters, &Parameter::has_reduced_gradient)) {
+      trained.push_back(std::move(unit));
+    }
+  }
+  reshard(trained);
+}
+
 void Engine::end_backward() {
   if (pass_ != Pass::kBackward) {
     return;
@@ -157,6 +167,7 @@ void Engine::end_backward() {
       }
     }
   });
+  reshard_trained_units();
   for (const auto& parameter : parameters) {
     parameter->deliver_gradient();
   }

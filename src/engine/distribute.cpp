@@ -9,6 +9,7 @@
 #include <ATen/ops/empty_strided.h>
 
 #include <algorithm>
+#include <map>
 
 namespace shardine::detail {
 
@@ -52,6 +53,23 @@ void check_shardable(const std::string& name, const at::Tensor& tensor) {
   if (tensor.requires_grad() && !can_sum(tensor.scalar_type())) {
     refuse("has dtype ", tensor.scalar_type(),
            ", whose gradients cannot be summed. Cast or freeze it.");
+  }
+}
+
+void check_distinct_memory(const std::vector<NamedTensor>& parameters) {
+  std::map<const void*, const NamedTensor*> by_address;
+  for (const NamedTensor& named : parameters) {
+    if (named.tensor.is_meta() || named.tensor.numel() == 0) {
+      continue;
+    }
+    const NamedTensor& first =
+        *by_address.emplace(named.tensor.const_data_ptr(), &named).first->second;
+    if (!first.tensor.is_same(named.tensor) &&
+        (first.tensor.requires_grad() || named.tensor.requires_grad())) {
+      throw std::invalid_argument(error_text(
+          "shard", "'", first.name, "' and '", named.name, "' are two parameters in one ",
+          "memory. To tie them, use the same parameter in both places; else clone one."));
+    }
   }
 }
 

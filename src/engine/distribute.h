@@ -32,6 +32,9 @@ std::vector<at::Tensor> scatter_rows(const Group& group, const std::vector<Named
 std::vector<at::Tensor> broadcast_buffers(const Group& group,
                                           const std::vector<NamedTensor>& buffers);
 
+/// Throws if distinct parameters lie in the same memory, a tie that sharding would undo.
+void check_distinct_memory(const std::vector<NamedTensor>& parameters);
+
 /// Throws unless the engine can train this parameter.
 void check_shardable(const std::string& name, const at::Tensor& tensor);
 

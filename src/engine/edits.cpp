@@ -29,22 +29,29 @@ uint64_t digest_of(const at::Tensor& bytes) {
   return hash_of(rest, hash_of(view(sums), hash_of(view(sums_of_sums))));
 }
 
+void refuse_different_edits(Communicator& communicator, const Site& site,
+                            const std::vector<std::string>& lines) {
+  if (const Difference difference = first_difference(lines); difference.rank != 0) {
+    const std::string& line = difference.first.empty() ? difference.theirs : difference.first;
+    communicator.refuse(
+        error_text(site.operation, "the weight ", line.substr(line.find(' ') + 1),
+                   " was edited in ", site.topic, ", and rank 0 and rank ", difference.rank,
+                   " left different values in it. Make the same edit on every ",
+                   "rank, edit the shard between steps, or leave this weight unsharded."));
+  }
+}
+
+std::string edit_line(const Parameter& parameter) {
+  return c10::str(digest_of(parameter.memory), " ", parameter.title(), "\n");
+}
+
 void settle_edits(Communicator& communicator, const Site& site, Parameters edited) {
   std::ranges::sort(edited, {}, &Parameter::id);
   std::string lines;
   for (const auto& parameter : edited) {
-    lines += c10::str(digest_of(parameter->memory), " ", parameter->title(), "\n");
+    lines += edit_line(*parameter);
   }
-  if (const Difference difference = first_difference(communicator.meet(site, lines));
-      difference.rank != 0) {
-    const std::string& line = difference.first.empty() ? difference.theirs : difference.first;
-    communicator.refuse(error_text(site.operation, "the weight ", line.substr(line.find(' ') + 1),
-                                   " was edited in ", site.topic, ", and rank 0 and rank ",
-                                   difference.rank,
-                                   " left different values in it. The edit is undone. ",
-                                   "Make the same edit on every rank, edit the shard between "
-                                   "steps, or leave this weight unsharded."));
-  }
+  refuse_different_edits(communicator, site, communicator.meet(site, lines));
   const PlainTensorScope plain;
   for (const auto& parameter : edited) {
     const Range own = parameter->bytes(communicator.rank());

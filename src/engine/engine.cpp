@@ -58,7 +58,10 @@ void Engine::abort_pass(std::string_view cause) noexcept {
   to_reduce_.clear();
   if (pass_ == Pass::kBackward) {
     for (const auto& parameter : registry_.living()) {
-      parameter->discard_gradient();
+      parameter->forget_reduced_gradient();
+      if (parameter->syncs_gradient) {
+        parameter->discard_gradient();
+      }
     }
   }
   end_pass();
@@ -68,6 +71,11 @@ void Engine::end_pass() {
   for (const auto& call : std::exchange(reached_, {})) {
     release(*call);
   }
+  for (const auto& parameter : std::exchange(shown_, {})) {
+    parameter->follow_handle();
+    parameter->hide();
+  }
+  links_.clear();
   if (pass_ == Pass::kBackward) {
     kept_.clear();
     for (const auto& parameter : registry_.living()) {
@@ -89,6 +97,8 @@ void Engine::open(const std::shared_ptr<Unit>& root, Refresh refresh) {
     after_gradient_of(parameter->whole(), [weak = weak_from_this()] {
       if (const auto self = weak.lock(); self && self->pass_ == Pass::kNone) {
         self->begin_backward();
+      } else if (self && self->pass_ == Pass::kForward) {
+        self->has_inner_backward_ = true;
       }
     });
   }
@@ -96,6 +106,13 @@ void Engine::open(const std::shared_ptr<Unit>& root, Refresh refresh) {
     if (!parameter->is_held() && !parameter->is_edited) {
       parameter->arrival.reset();  // its shards may have been written since
       parameter->is_kept = false;
+    }
+  }
+  for (const auto& parameter : pass_ == Pass::kForward ? parameters : Parameters()) {
+    shown_.emplace_back(parameter)->show();
+    if (c10::GradMode::is_enabled() && parameter->whole().requires_grad()) {
+      links_.push_back(
+          link_to_handle(parameter->whole(), parameter->binding().handle(), parameter->title()));
     }
   }
   for (const auto& unit : tree) {
@@ -148,16 +165,11 @@ void Engine::collect_edits(const Parameters& parameters) {
 }
 
 void Engine::unshard(const std::shared_ptr<Unit>& root, const Units& units, Refresh refresh) {
-  Units wanted = units;
-  std::erase_if(wanted, [](const auto& unit) { return unit->unsharded.has_value(); });
-  if (wanted.empty()) {
-    return;
-  }
   const auto fetch = [&] {
     if (root->opened_in != passes_ && (pass_ != Pass::kBackward || root->opened_in == 0)) {
       open(root, refresh);
     }
-    Parameters parameters = parameters_of(wanted);
+    Parameters parameters = parameters_of(units);
     exchange_->fetch(site_, parameters, {});
     exchange_->watch(parameters);
     return parameters;
@@ -170,12 +182,16 @@ void Engine::unshard(const std::shared_ptr<Unit>& root, const Units& units, Refr
     }
     return;
   }
+  reshard(units);  // their shards may have been written since
   begin_pass(Pass::kUnshard, {"unshard", "the unshard of unit '" + root->name + "'"});
   or_abort([&] {
     fetch();
     close({});
   });
-  for (const auto& unit : wanted) {
+  std::erase_if(unsharded_,
+                [](const auto& unit) { return unit.expired() || !unit.lock()->unsharded; });
+  for (const auto& unit : units) {
+    unsharded_.push_back(unit);
     unit->unsharded = unit->parameters;
     for (const auto& parameter : unit->parameters) {
       parameter->hold();

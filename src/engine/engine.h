@@ -44,7 +44,8 @@ class Engine : public std::enable_shared_from_this<Engine> {
   void leave(const std::shared_ptr<Call>& call, std::span<at::Tensor> outputs);
   void leave_by_error(const std::shared_ptr<Call>& call, std::string_view cause) noexcept;
 
-  /// Holds the wholes of these units of `root`'s tree, until `reshard` or their next forward.
+  /// Holds the wholes of these units of `root`'s tree, until `reshard`, their next forward, or
+  /// a backward that gives them gradients.
   /// Inside a forward, they stay until that forward ends.
   void unshard(const std::shared_ptr<Unit>& root, const Units& units, Refresh refresh);
   void reshard(const Units& units);
@@ -73,16 +74,21 @@ class Engine : public std::enable_shared_from_this<Engine> {
   void begin_forward(const std::shared_ptr<Unit>& unit);
   void note_entry(Call& call);
   void follow_outputs(const std::shared_ptr<Call>& call, std::span<at::Tensor> outputs);
+  void pin(const Call& call);
   void pop(Call& call);
   void end_forward();
+  /// Returns whether any rank has run a backward inside this forward.
+  bool close_forward();
 
   // backward.cpp
   void begin_backward();
+  void open_backward();
   void agree_on_order(const Parameters& parameters);
   void reach(const std::shared_ptr<Call>& call);
   void offer_first_used_after(uint64_t time);
   void reduce_latecomers();
   void end_backward();
+  void reshard_trained_units();
 
   Group group_;
   Communicator& communicator_;
@@ -97,12 +103,18 @@ class Engine : public std::enable_shared_from_this<Engine> {
 
   std::vector<std::shared_ptr<Call>> stack_;
   std::string trace_;  ///< the units that this forward has entered, a line each
+  /// All that this forward opened. Were a unit that is not running to show shards, a parent could
+  /// write them while other ranks read.
+  Parameters shown_;
+  std::vector<std::shared_ptr<void>> links_;  ///< see `link_to_handle`
+  bool has_inner_backward_ = false;
   std::string failed_place_;
   std::weak_ptr<Unit> last_entered_;
   std::weak_ptr<Unit> last_left_;
 
   std::vector<std::shared_ptr<Call>> reached_;  ///< held for a backward
   std::vector<std::weak_ptr<Unit>> kept_;       ///< not resharded after their forward
+  std::vector<std::weak_ptr<Unit>> unsharded_;
   std::deque<std::shared_ptr<Parameter>> to_reduce_;
   Pins pins_ = Pins::kNone;
 };

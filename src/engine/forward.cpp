@@ -1,3 +1,4 @@
+#include "engine/edits.h"
 #include "engine/engine.h"
 #include "engine/graph.h"
 
@@ -40,6 +41,7 @@ void Engine::begin_forward(const std::shared_ptr<Unit>& unit) {
   }
   begin_pass(Pass::kForward, {"forward", "the forward of unit '" + unit->name + "'"});
   trace_.clear();
+  has_inner_backward_ = false;
   last_entered_.reset();
   last_left_.reset();
 }
@@ -73,7 +75,7 @@ void Engine::leave(const std::shared_ptr<Call>& call, std::span<at::Tensor> outp
   }
   pop(*call);
   if (pass_ == Pass::kForward && stack_.empty()) {
-    or_abort([&] { end_forward(); });
+    end_forward();
   }
 }
 
@@ -110,6 +112,9 @@ void Engine::follow_outputs(const std::shared_ptr<Call>& call, std::span<at::Ten
         })) {
       output = output.clone();
     }
+    if (c10::GradMode::is_enabled() && has_hidden_graph(output)) {
+      pin(*call);
+    }
     has_backward = before_backward_of(output, call->first_node, reached) || has_backward;
   }
   if (call->is_recomputation || !c10::GradMode::is_enabled()) {
@@ -127,24 +132,36 @@ void Engine::follow_outputs(const std::shared_ptr<Call>& call, std::span<at::Ten
   if (has_backward) {
     call->next_in_backward = std::exchange(last_left_, call->unit);
   }
-  if (has_backward && is_outermost) {
-    std::vector<at::Tensor> handles;
-    for (const auto& parameter : parameters_of(tree_of(call->unit))) {
-      handles.push_back(parameter->binding().handle());
-    }
-    refuse_selective_backward(
-        outputs, call->first_node, handles,
-        error_text(
-            "backward",
-            "autograd.grad and backward(inputs=...) cannot select the sharded weights of unit '",
-            call->unit->name,
-            "'. Call backward() without them and read their .grad; freeze those that ",
-            "should get none."));
+}
+
+// For graphs whose nodes read the wholes and have no hook before them. The wholes stay until a
+// forward follows a plain backward.
+void Engine::pin(const Call& call) {
+  pins_ = Pins::kNeeded;
+  for (const auto& parameter : call.parameters) {
+    parameter->pin();
   }
 }
 
-void Engine::end_forward() {
-  if (const Difference difference = first_difference(close(trace_)); difference.rank != 0) {
+bool Engine::close_forward() {
+  std::string scalars;
+  for (const auto& parameter : shown_) {
+    parameter->absorb_assignment();
+    if (parameter->cut().shape().empty()) {
+      scalars += edit_line(*parameter);
+    }
+  }
+  std::vector<std::string> traces;
+  std::vector<std::string> replicas;
+  bool has_gradients = false;
+  for (const std::string& body :
+       close(join_parts({trace_, scalars, has_inner_backward_ ? "1" : ""}))) {
+    const std::vector<std::string> parts = split_parts(body);
+    traces.push_back(parts[0]);
+    replicas.push_back(parts[1]);
+    has_gradients = has_gradients || !parts[2].empty();
+  }
+  if (const Difference difference = first_difference(traces); difference.rank != 0) {
     const auto entered = [](const std::string& name) {
       return name.empty() ? "entered no further unit" : "entered unit '" + name + "'";
     };
@@ -154,7 +171,18 @@ void Engine::end_forward() {
                                     ". Every rank must run the same units in the same ",
                                     "order; put a branch that differs by rank inside one unit."));
   }
+  refuse_different_edits(communicator_, site_, replicas);
+  return has_gradients;
+}
+
+void Engine::end_forward() {
+  bool has_gradients = false;
+  or_abort([&] { has_gradients = close_forward(); });
   end_pass();
+  if (has_gradients) {
+    open_backward();
+    end_backward();
+  }
 }
 
 }  // namespace shardine::detail

@@ -1,10 +1,13 @@
 #include "engine/graph.h"
 
+#include "comm/text.h"
+
 #include <shardine/error.h>
 
 #include <ATen/SequenceNumber.h>
 #include <torch/csrc/autograd/engine.h>
 #include <torch/csrc/autograd/function.h>
+#include <torch/csrc/autograd/functions/accumulate_grad.h>
 #include <torch/csrc/autograd/graph_task.h>
 
 namespace shardine::detail {
@@ -68,40 +71,28 @@ class Outcome {
   std::function<void()> failed_;
 };
 
-/// Leads to the leaves and gives them nothing. A selective backward runs it only if it wants one.
-class Tripwire final : public autograd::Node {
+/// The accumulator of a whole, with an edge to that of its handle.
+class AccumulateWhole final : public autograd::AccumulateGrad {
  public:
-  Tripwire(autograd::edge_list leaves, std::string text)
-      : Node(std::move(leaves)), text_(std::move(text)) {
-    add_input_metadata(undefined_input());
+  AccumulateWhole(const at::Tensor& whole, std::string title)
+      : AccumulateGrad(whole), title_(std::move(title)) {
+    next_edges().emplace_back();
   }
-  [[nodiscard]] std::string name() const override { return "ShardedParameters"; }
 
- protected:
-  variable_list apply(variable_list&& /*gradients*/) override {  // NOLINT(*-not-moved)
-    if (!autograd::get_current_graph_task_exec_info()->empty()) {
-      throw Error(text_);
+  variable_list apply(variable_list&& gradients) override {
+    const auto& wanted = *autograd::get_current_graph_task_exec_info();
+    if (const auto handle = wanted.find(next_edge(0).function.get());
+        handle != wanted.end() && handle->second.captures_) {
+      throw Error(
+          error_text("backward", "autograd.grad cannot return the gradient of the sharded weight ",
+                     title_, ". Call backward(), with inputs= if you like, and read its .grad."));
     }
-    return variable_list(num_outputs());
+    AccumulateGrad::apply(std::move(gradients));
+    return variable_list(1);
   }
 
  private:
-  std::string text_;
-};
-
-/// Passes a gradient on, and has a second edge to the tripwire.
-class Fork final : public autograd::Node {
- public:
-  Fork(const at::Tensor& output, const NodePointer& tripwire)
-      : Node(autograd::edge_list{autograd::impl::gradient_edge(output), {tripwire, 0}}) {
-    add_input_metadata(output);
-  }
-  [[nodiscard]] std::string name() const override { return "ShardedOutput"; }
-
- protected:
-  variable_list apply(variable_list&& gradients) override {  // NOLINT(*-not-moved)
-    return {std::move(gradients[0]), at::Tensor()};
-  }
+  std::string title_;
 };
 
 bool is_made_since(const at::TensorBase& tensor, uint64_t first_node) {
@@ -143,21 +134,35 @@ void at_end_of_backward(std::function<void()> done, std::function<void()> failed
       });
 }
 
-void refuse_selective_backward(std::span<const at::Tensor> outputs, uint64_t first_node,
-                               const std::vector<at::Tensor>& leaves, std::string text) {
-  autograd::edge_list edges;
-  for (const at::Tensor& leaf : leaves) {
-    // A hook would be called with the missing gradient.
-    if (leaf.requires_grad() && autograd::impl::hooks(leaf).empty() &&
-        !autograd::impl::post_acc_grad_hooks(leaf)) {
-      edges.push_back(autograd::impl::gradient_edge(leaf));
-    }
+bool has_hidden_graph(const at::Tensor& output) {
+  return c10::impl::tls_is_dispatch_key_included(
+             c10::DispatchKey::FuncTorchDynamicLayerFrontMode) ||
+         output._fw_grad(/*level=*/0).defined();
+}
+
+std::shared_ptr<void> link_to_handle(const at::Tensor& whole, const at::Tensor& handle,
+                                     const std::string& title) {
+  NodePointer accumulator = autograd::impl::try_get_grad_accumulator(whole);
+  if (!accumulator) {
+    accumulator = make_node<AccumulateWhole>(whole, title);
+    autograd::impl::set_grad_accumulator(
+        whole, decltype(autograd::AutogradMeta::grad_accumulator_)(accumulator));
   }
-  const NodePointer tripwire = make_node<Tripwire>(std::move(edges), std::move(text));
-  for (const at::Tensor& output : outputs) {
-    if (is_made_since(output, first_node) && !output.retains_grad()) {
-      autograd::impl::set_gradient_edge(output, {make_node<Fork>(output, tripwire), 0});
-    }
+  if (accumulator->num_outputs() == 1) {
+    // Hooks on the handle would be called for the gradient that does not come.
+    const bool has_hooks =
+        !autograd::impl::hooks(handle).empty() || autograd::impl::post_acc_grad_hooks(handle);
+    accumulator->next_edges()[0] =
+        has_hooks ? autograd::Edge() : autograd::impl::gradient_edge(handle);
+  }
+  return std::make_shared<NodePointer>(std::move(accumulator));
+}
+
+void cut_stale_link(const at::Tensor& whole, const at::Tensor& handle) {
+  const NodePointer accumulator = autograd::impl::try_get_grad_accumulator(whole);
+  if (accumulator && accumulator->num_outputs() == 1 &&
+      accumulator->next_edge(0).function != autograd::impl::try_get_grad_accumulator(handle)) {
+    accumulator->next_edges()[0] = autograd::Edge();
   }
 }
 

@@ -6,9 +6,8 @@
 
 #include <cstdint>
 #include <functional>
-#include <span>
+#include <memory>
 #include <string>
-#include <vector>
 
 namespace shardine::detail {
 
@@ -29,9 +28,17 @@ void after_gradient_of(const at::Tensor& leaf, std::function<void()> arrived);
 /// Calls `done` when the running backward ends, or `failed` if it, or `done`, throws.
 void at_end_of_backward(std::function<void()> done, std::function<void()> failed);
 
-/// Makes a backward from `outputs` throw `text` if it asks for the gradients of `leaves` by name.
-/// The leaves are not in the graph, so such a backward would else do nothing and say nothing.
-void refuse_selective_backward(std::span<const at::Tensor> outputs, uint64_t first_node,
-                               const std::vector<at::Tensor>& leaves, std::string text);
+/// Whether a transform such as vmap or forward-mode AD is wrapping or extending this output, so
+/// that it has a graph that its `grad_fn` does not show.
+bool has_hidden_graph(const at::Tensor& output);
+
+/// Gives the graphs of `whole` an edge to `handle`, along which no gradient travels, for as long as
+/// the result or a graph lives. So `backward(inputs=handle)` reaches the whole, where it would else
+/// do nothing and say nothing; `autograd.grad` cannot work, and throws with the `title`.
+std::shared_ptr<void> link_to_handle(const at::Tensor& whole, const at::Tensor& handle,
+                                     const std::string& title);
+
+/// Cuts that edge if the handle's contents were swapped since, as `Module.to` does.
+void cut_stale_link(const at::Tensor& whole, const at::Tensor& handle);
 
 }  // namespace shardine::detail

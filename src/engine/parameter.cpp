@@ -74,8 +74,7 @@ void Parameter::set_layout(at::MemoryFormat format) {
   if (storage_) {
     lock();  // for graphs of the old layout
   }
-  storage_ =
-      c10::Storage(c10::Storage::use_byte_size_t(), whole_bytes(), at::DataPtr(nullptr, at::kCPU));
+  storage_ = storage_on(at::DataPtr(nullptr, at::kCPU), whole_bytes());
   restore_whole();
   lock();
   memory.reset();
@@ -116,7 +115,10 @@ void Parameter::place(at::DataPtr target) {
 
 void Parameter::follow_handle() {
   const at::Tensor& handle = binding_->handle();
-  // C++ users may freeze either of the two.
+  if (handle.scalar_type() != dtype_) {
+    return;  // it is yet to be placed
+  }
+  // A forward freezes the whole, and C++ users may freeze either of the two.
   const at::Tensor& changed = handle.requires_grad() != requires_grad_ ? handle : whole_;
   requires_grad_ = changed.requires_grad();
   whole_.set_requires_grad(requires_grad_);
@@ -126,20 +128,30 @@ void Parameter::follow_handle() {
   }
 }
 
-void Parameter::hold() {
-  if (holds_++ == 0) {
-    unlock();
+void Parameter::show() {
+  if (shows_++ == 0) {
     binding_->show_whole();
   }
 }
 
-void Parameter::drop() {
-  if (--holds_ == 0) {
-    if (!is_pinned_) {
-      lock();
-    }
+void Parameter::hide() {
+  if (--shows_ == 0) {
     binding_->show_shard();
   }
+}
+
+void Parameter::hold() {
+  if (holds_++ == 0) {
+    unlock();
+  }
+  show();
+}
+
+void Parameter::drop() {
+  if (--holds_ == 0 && !is_pinned_) {
+    lock();
+  }
+  hide();
 }
 
 void Parameter::unpin() {
@@ -149,16 +161,31 @@ void Parameter::unpin() {
 }
 
 void Parameter::unlock() {
+  take_memory_back();
   c10::StorageImpl& storage = *storage_.unsafeGetStorageImpl();
   storage.clear_data_ptr_access_error_msg_();
-  storage.set_data_ptr_noswap(
-      borrowed_memory(memory.mutable_data_ptr(), std::make_shared<at::Tensor>(memory)));
+  lent_ = memory;
+  storage.set_data_ptr_noswap(borrowed_memory(lent_.mutable_data_ptr(), exported_));
 }
 
 void Parameter::lock() {
+  take_memory_back();
   c10::StorageImpl& storage = *storage_.unsafeGetStorageImpl();
-  storage.set_data_ptr_noswap(at::DataPtr(nullptr, at::kCPU));
+  storage.set_data_ptr_noswap(exported_ ? borrowed_memory(nullptr, exported_)
+                                        : at::DataPtr(nullptr, at::kCPU));
   storage.release_data_and_set_meta_custom_data_ptr_error_msg_(locked_text_);
+}
+
+// `numpy()` keeps the storage and a raw pointer, and makes the storage unresizable to protect it.
+void Parameter::take_memory_back() {
+  const at::Tensor lent = std::exchange(lent_, {});
+  if (storage_.use_count() <= 2) {  // this and the whole
+    exported_.reset();
+  } else if (!storage_.resizable() && lent.defined()) {
+    exported_ = exported_ ? exported_ : std::make_shared<std::vector<at::Tensor>>();
+    exported_->push_back(lent);
+  }
+  storage_.unsafeGetStorageImpl()->set_resizable(true);
 }
 
 bool Parameter::shares_storage_with(const at::Tensor& tensor) const {
@@ -171,7 +198,7 @@ void Parameter::absorb_assignment() {
     return;
   }
   const PlainTensorScope plain;
-  const at::Tensor assigned = whole_.clone();
+  const at::Tensor assigned = whole_.variable_data();
   restore_whole();
   if (!fits) {
     throw Error(error_text(
@@ -180,7 +207,7 @@ void Parameter::absorb_assignment() {
         describe(cut_.shape(), dtype_),
         ". Change shapes and dtypes before sharding, or cast the model outside forward."));
   }
-  whole_.variable_data().copy_(assigned);
+  whole_.variable_data().copy_(assigned.clone());
 }
 
 Reduction Parameter::reduction(int ranks) {

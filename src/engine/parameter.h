@@ -62,6 +62,9 @@ class Parameter : public std::enable_shared_from_this<Parameter> {
 
   // The whole. `memory` must be there before the first hold.
 
+  /// Between these the module shows the whole, which stays locked unless it is also held.
+  void show();
+  void hide();
   void hold();
   void drop();
   [[nodiscard]] bool is_held() const { return holds_ > 0; }
@@ -76,6 +79,7 @@ class Parameter : public std::enable_shared_from_this<Parameter> {
   // The gradient.
 
   [[nodiscard]] bool has_gradient() const { return whole_.grad().defined(); }
+  [[nodiscard]] bool has_reduced_gradient() const { return incoming_.defined(); }
   /// Takes the whole's gradient, if there is one.
   Reduction reduction(int ranks);
   /// Hands the reduced gradient to the handle, and runs the user's hooks.
@@ -106,6 +110,7 @@ class Parameter : public std::enable_shared_from_this<Parameter> {
  private:
   void unlock();
   void lock();
+  void take_memory_back();
   void restore_whole();
   Reduction::Target gradient_target();
   [[nodiscard]] bool has_layout(const at::Tensor& tensor) const;
@@ -122,8 +127,12 @@ class Parameter : public std::enable_shared_from_this<Parameter> {
   at::Tensor rows_;
   const void* placed_at_ = nullptr;
   bool requires_grad_;
+  int shows_ = 0;
   int holds_ = 0;
   bool is_pinned_ = false;
+  at::Tensor lent_;  ///< the memory behind the whole while it is unlocked
+  /// Earlier memory that a NumPy array may still point into.
+  std::shared_ptr<std::vector<at::Tensor>> exported_;
   at::Tensor incoming_;  ///< the gradient that this backward sums into
 };
 

@@ -80,6 +80,7 @@ struct ShardedModel::State {
       : group(std::move(world)), buffers(std::move(named_buffers)) {
     group.communicator().prepare(detail::sharding_site(), [&] {
       std::ranges::for_each(named, detail::check_new_to_sharding);
+      detail::check_distinct_memory(named);
     });
     std::vector<detail::NamedTensor> all = named;
     all.insert(all.end(), buffers.begin(), buffers.end());

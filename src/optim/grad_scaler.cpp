@@ -33,6 +33,8 @@ bool GradScaler::step(optim::Optimizer& optimizer) {
              : detail::Unscaling();
   if (unscaling) {
     optimizer.step(*unscaling);
+  } else {
+    optimizer.skip_step();
   }
   return unscaling.has_value();
 }

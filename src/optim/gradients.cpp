@@ -11,6 +11,7 @@
 #include <algorithm>
 #include <cmath>
 #include <numeric>
+#include <unordered_set>
 
 namespace shardine {
 namespace detail {
@@ -50,8 +51,16 @@ struct Norm {
   }
 };
 
+/// Autograd can leave zeros that have no memory.
+bool is_writable(const at::Tensor& gradient) {
+  return gradient.defined() && !gradient._is_zerotensor();
+}
+
 double norm_by_aten(const at::Tensor& gradient, double type) {
   const c10::NoGradGuard no_grad;
+  if (gradient._is_zerotensor()) {
+    return 0;
+  }
   const at::Tensor values = gradient.is_sparse() ? gradient.coalesce().values() : gradient;
   return at::linalg_vector_norm(values, type, std::nullopt, false,
                                 values.is_complex() ? at::kComplexDouble : at::kDouble)
@@ -61,8 +70,12 @@ double norm_by_aten(const at::Tensor& gradient, double type) {
 }  // namespace
 
 Gradients::Gradients(const std::vector<Shard>& shards) {
+  // LibTorch lists a tied parameter under each of its names.
+  std::unordered_set<const c10::TensorImpl*> seen;
   for (const Shard& shard : shards) {
-    add(shard);
+    if (seen.insert(shard.local().unsafeGetTensorImpl()).second) {
+      add(shard);
+    }
   }
 }
 
@@ -167,7 +180,7 @@ double Gradients::norm(double type) const {
 void Gradients::scale(double factor) const {
   const c10::NoGradGuard no_grad;
   for (const Item& item : items_) {
-    if (item.gradient->defined() && factor != 1) {
+    if (is_writable(*item.gradient) && factor != 1) {
       item.gradient->mul_(factor);
     }
   }
@@ -186,7 +199,7 @@ void Gradients::clamp(double limit) const {
   }
   const c10::NoGradGuard no_grad;
   for (const Item& item : items_) {
-    if (item.gradient->defined()) {
+    if (is_writable(*item.gradient)) {
       item.gradient->clamp_(-limit, limit);
     }
   }

@@ -15,24 +15,45 @@ namespace {
 /// The scale is a float32 in torch.
 double as_float(double value) { return static_cast<float>(value); }
 
+/// Below the smallest normal float its inverse would overflow, and no step would ever run again.
+double usable(double scale) {
+  return std::max<double>(as_float(scale), std::numeric_limits<float>::min());
+}
+
+void require_of_scaler(bool holds, const char* rule, double value) {
+  if (!holds) {
+    throw std::invalid_argument(error_text("scaler", rule, ", got ", value, "."));
+  }
+}
+
 }  // namespace
 
+LossScale::LossScale(const GradScaler::StateDict& state) {
+  require_of_scaler(state.scale > 0, "The scale must be positive", state.scale);
+  require_of_scaler(state.growth_factor > 1, "The growth factor must be > 1.0",
+                    state.growth_factor);
+  require_of_scaler(state.backoff_factor < 1, "The backoff factor must be < 1.0",
+                    state.backoff_factor);
+  set_state(state);
+}
+
+// Laxer than the constructor, as in torch: a factor of 1 freezes the scale.
 void LossScale::set_state(const GradScaler::StateDict& state) {
-  const auto require = [](bool holds, const char* rule, auto value) {
-    if (!holds) {
-      throw std::invalid_argument(error_text("scaler", rule, ", got ", value, "."));
-    }
-  };
-  require(as_float(state.scale) > 0 && std::isfinite(as_float(state.scale)),
-          "The scale must be a positive float32", state.scale);
-  require(state.growth_factor > 1, "The growth factor must be > 1.0", state.growth_factor);
-  require(state.backoff_factor > 0 && state.backoff_factor < 1,
-          "The backoff factor must be < 1.0 and positive", state.backoff_factor);
-  require(state.growth_interval > 0, "The growth interval must be positive", state.growth_interval);
-  require(state.growth_tracker >= 0, "The growth tracker must not be negative",
-          state.growth_tracker);
+  require_of_scaler(state.scale >= 0 && std::isfinite(as_float(state.scale)),
+                    "The scale must be a positive float32", state.scale);
+  require_of_scaler(state.growth_factor > 0, "The growth factor must be positive",
+                    state.growth_factor);
+  require_of_scaler(state.backoff_factor > 0, "The backoff factor must be positive",
+                    state.backoff_factor);
+  require_of_scaler(state.growth_interval > 0, "The growth interval must be positive",
+                    static_cast<double>(state.growth_interval));
   state_ = state;
-  state_.scale = as_float(state.scale);
+  state_.scale = usable(state.scale);
+}
+
+bool LossScale::has_overflow(const void* optimizer) const {
+  const auto found = records_.find(optimizer);
+  return found != records_.end() && found->second.has_overflow;
 }
 
 at::Tensor LossScale::scale(const at::Tensor& loss) const {
@@ -87,9 +108,7 @@ void LossScale::update(std::optional<double> new_scale) {
         "scaler", "No inf checks were recorded prior to update. Call step() or unscale_() first."));
   } else if (std::ranges::any_of(records_,
                                  [](const auto& record) { return record.second.has_overflow; })) {
-    // Below the smallest normal float its inverse would overflow, and no step would ever run again.
-    state_.scale = std::max<double>(as_float(state_.scale * state_.backoff_factor),
-                                    std::numeric_limits<float>::min());
+    state_.scale = usable(state_.scale * state_.backoff_factor);
     state_.growth_tracker = 0;
   } else if (++state_.growth_tracker >= state_.growth_interval) {
     const double grown = as_float(state_.scale * state_.growth_factor);

@@ -13,7 +13,7 @@ namespace shardine::detail {
 /// The state and rules of a `GradScaler`, for both languages. Optimizers are known by address.
 class LossScale {
  public:
-  explicit LossScale(const GradScaler::StateDict& state) { set_state(state); }
+  explicit LossScale(const GradScaler::StateDict& state);
 
   [[nodiscard]] const GradScaler::StateDict& state() const { return state_; }
   /// Throws for a bad value and changes nothing.
@@ -28,6 +28,7 @@ class LossScale {
                                         bool is_folded);
   /// Ends an iteration, and moves the scale or sets it.
   void update(std::optional<double> new_scale);
+  [[nodiscard]] bool has_overflow(const void* optimizer) const;
   /// Whether nothing has happened since `update`.
   [[nodiscard]] bool is_between_iterations() const { return records_.empty(); }
 

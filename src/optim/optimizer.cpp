@@ -35,11 +35,13 @@ struct Optimizer::Impl {
             error_text("optim", rule.traits.name, ": a saved group has no fitting '", name,
                        "'. Nothing was loaded. Load the state of the same kind of optimizer."));
       }
-      if (name != "foreach" && name != "differentiable") {
+      const bool switches_off = (name == "max_grad_norm" && std::isnan(found->second[0])) ||
+                                (name == "master_weights" && found->second[0] == 0);
+      if (name != "foreach" && name != "differentiable" && !switches_off) {
         std::ranges::copy(found->second, values.begin() + static_cast<ptrdiff_t>(field.offset));
       }
     }
-    rule.check(values);
+    rule.check_saved(values);
     return values;
   }
 
@@ -149,6 +151,8 @@ const detail::Gradients& Optimizer::gradients() {
   }
   return impl_->gradients;
 }
+
+void Optimizer::skip_step() { impl_->grad_norm.reset(); }
 
 void Optimizer::zero_grad() {
   for (const Impl::Member& member : impl_->members) {

@@ -6,6 +6,7 @@
 #include <shardine/detail/options.h>
 #include <shardine/optim/rules.h>
 
+#include <algorithm>
 #include <charconv>
 #include <new>
 #include <stdexcept>
@@ -121,6 +122,13 @@ void RuleRow::check(Options options) const {
     }
   }
   check_together(options);
+}
+
+void RuleRow::check_saved(Options options) const {
+  std::vector<double> values(options.begin(), options.end());
+  double& lr = values[std::ranges::find(fields, std::string_view("lr"), &Field::name)->offset];
+  lr = std::abs(lr);
+  check(values);
 }
 
 std::span<const RuleRow> rule_table() {

@@ -50,6 +50,8 @@ struct RuleRow {
 
   /// Throws `std::invalid_argument` for a bad hyperparameter, in the words that torch uses.
   void check(Options options) const;
+  /// The same for saved options, whose learning rate a schedule may have taken below zero.
+  void check_saved(Options options) const;
 };
 
 std::span<const RuleRow> rule_table();

@@ -1,6 +1,8 @@
 #include "optim/state.h"
 
 #include "comm/text.h"
+#include "device/memory.h"
+#include "optim/cpu/fused.h"
 
 #include <ATen/ops/full_like.h>
 #include <ATen/ops/scalar_tensor.h>
@@ -25,6 +27,7 @@ at::ScalarType state_dtype(const Plan& plan, const at::Tensor& param) {
 
 /// float32 as in torch, unless the program computes in float64 by default.
 at::Tensor host_scalar(double value) {
+  const PlainTensorScope plain;
   return at::scalar_tensor(
       value, c10::get_default_dtype_as_scalartype() == at::kDouble ? at::kDouble : at::kFloat);
 }
@@ -130,7 +133,7 @@ bool complete_state(const RuleRow& rule, const Plan& plan, Entry& entry) {
     }
   };
   const auto keep_on_host = [&](Borrowed& place, double initial) {
-    if (!place->defined() || !place->is_cpu() ||
+    if (!place->defined() || !has_kernel(*place) ||
         (place->scalar_type() != at::kFloat && place->scalar_type() != at::kDouble)) {
       replace(place,
               [&] { return host_scalar(place->defined() ? place->item<double>() : initial); });
@@ -187,6 +190,7 @@ NamedState fitted_state(const RuleRow& rule, const Plan& plan, const std::string
   const bool has_stepped = std::ranges::any_of(keys, [&](const StateKey& key) {
     return key.kind != StateKey::Kind::kMaster && saved.contains(key.name);
   });
+  const c10::InferenceMode no_inference(false);
   NamedState fitted;
   for (const StateKey& key : keys) {
     const auto found = saved.find(key.name);

@@ -37,7 +37,9 @@ void prefetch_ahead(std::span<const Entry> entries, size_t index) {
     }
   };
   for_each_tensor(4, [](const c10::TensorImpl* tensor) { prefetch_object(tensor); });
-  for_each_tensor(2, [](const c10::TensorImpl* tensor) { prefetch_object(tensor->unsafe_storage().unsafeGetStorageImpl()); });
+  for_each_tensor(2, [](const c10::TensorImpl* tensor) {
+    prefetch_object(tensor->unsafe_storage().unsafeGetStorageImpl());
+  });
 }
 
 void check_entry(const Step& step, const Plan& plan, size_t index) {
@@ -47,7 +49,11 @@ void check_entry(const Step& step, const Plan& plan, size_t index) {
   const auto refuse = [&](const auto&... why) {
     throw Error(error_text("optim", step.rule.traits.name, ": ", step.name_of(index), " ", why...));
   };
-  check_optimizable(param, [&] { return step.name_of(index); });
+  if (param.layout() != at::kStrided || !is_optimizable(param.scalar_type()) || param.is_conj()) {
+    refuse("is a ", param.is_conj() ? "conjugate " : "", param.layout(), " tensor of ",
+           param.scalar_type(),
+           ". Optimizers update plain dense tensors of fp32, fp64, bf16, fp16 or a complex dtype.");
+  }
   if (grad.sizes() != param.sizes() || grad.device() != param.device() ||
       grad.is_complex() != param.is_complex()) {
     refuse("has shape ", param.sizes(), " on ", param.device(), ", but its gradient has ",
@@ -138,10 +144,15 @@ void normalize_gradient(const Plan& plan, Entry& entry) {
   const at::ScalarType dtype = entry.param->scalar_type();
   // Parameters may have gradients of another dtype. The kernels read any that is as wide as they
   // compute.
-  const bool is_readable = (c10::toRealValueType(grad.scalar_type()) == at::kDouble) ==
-                           (c10::toRealValueType(dtype) == at::kDouble);
-  if ((grad.layout() != at::kStrided && !stays_sparse) || grad.is_conj() || grad.is_neg() ||
-      !is_readable) {
+  const auto is_double = [](at::ScalarType type) {
+    return c10::toRealValueType(type) == at::kDouble;
+  };
+  const bool is_readable =
+      is_optimizable(grad.scalar_type()) && is_double(grad.scalar_type()) == is_double(dtype);
+  if (grad._is_zerotensor()) {
+    entry.grad = Borrowed::owned(entry.param->new_zeros(grad.sizes()));
+  } else if ((grad.layout() != at::kStrided && !stays_sparse) || grad.is_conj() || grad.is_neg() ||
+             !is_readable) {
     const at::Tensor dense = grad.to_dense().resolve_conj().resolve_neg();
     entry.grad = Borrowed::owned(is_readable ? at::Tensor(dense) : dense.to(dtype));
   }
@@ -200,16 +211,6 @@ std::optional<double> norm_for_clipping(const Step& step, std::span<const Plan> 
 }
 
 }  // namespace
-
-void check_optimizable(const at::Tensor& param, c10::function_ref<std::string()> name) {
-  const at::ScalarType dtype = c10::toRealValueType(param.scalar_type());
-  if (param.layout() != at::kStrided || (dtype != at::kFloat && dtype != at::kDouble &&
-                                         dtype != at::kBFloat16 && dtype != at::kHalf)) {
-    throw Error(error_text(
-        "optim", name(), " is a ", param.layout(), " tensor of ", param.scalar_type(),
-        ". Optimizers update dense tensors of fp32, fp64, bf16, fp16 or a complex dtype."));
-  }
-}
 
 Implementation implementation_for(const Plan& plan, const at::Tensor& param) {
   if (plan.differentiable || plan.foreach == false) {

@@ -37,7 +37,4 @@ std::optional<double> run_step(const Step& step);
 Implementation implementation_for(const Plan& plan, const at::Tensor& param);
 std::string_view name_of(Implementation implementation);
 
-/// Throws unless an optimizer can update this tensor.
-void check_optimizable(const at::Tensor& param, c10::function_ref<std::string()> name);
-
 }  // namespace shardine::detail

@@ -20,6 +20,11 @@ using Borrowed = c10::MaybeOwned<at::Tensor>;
 
 enum class Implementation : uint8_t { kFused, kForeach, kLoop };
 
+inline bool is_optimizable(at::ScalarType dtype) {
+  const at::ScalarType real = c10::toRealValueType(dtype);
+  return real == at::kFloat || real == at::kDouble || real == at::kBFloat16 || real == at::kHalf;
+}
+
 /// The options of one parameter group.
 struct Settings {
   /// As `flatten_options` lists them.
@@ -50,7 +55,7 @@ struct Update {
   double unscale = 1;
   double clip = 1;  ///< negative to maximize
   /// A `Rule<double>`.
-  alignas(double) std::array<std::byte, 112> coefficients{};
+  alignas(double) std::array<std::byte, 128> coefficients{};
 };
 
 }  // namespace shardine::detail

@@ -201,11 +201,22 @@ TEST(Adoption, HonoursTheModulesZeroGradAndFreezing) {
   expect_same_weights(sharded_trainee(model), reference_trainee(net));
 }
 
-TEST(Adoption, RefusesABackwardThatSelectsShards) {
+TEST(Adoption, ClipsATiedGradientOnce) {
+  const Tensor tied = at::zeros({1});
+  tied.mutable_grad() = at::full({1}, 4.0);
+  EXPECT_EQ(shardine::clip_grad_norm_({tied, tied}, 2), 4);
+  EXPECT_NEAR(tied.grad().item<double>(), 2, 1e-5);
+}
+
+TEST(Adoption, LetsABackwardSelectShards) {
+  expect_reference(mlp, [](const Trainee& trainee) {
+    const std::vector<Tensor> inputs{trainee.parameters[0].local()};
+    trainee.loss(0).backward({}, std::nullopt, false, inputs);
+  });
   const Trainee trainee = sharded_trainee(sharded(mlp));
-  const std::vector<Tensor> inputs{trainee.parameters[0].local()};
-  EXPECT_TRUE(throws_with([&] { trainee.loss(0).backward({}, std::nullopt, false, inputs); },
-                          {"cannot select", "unit 'Net'"}));
+  EXPECT_TRUE(throws_with(
+      [&] { torch::autograd::grad({trainee.loss(0)}, {trainee.parameters[0].local()}); },
+      {"cannot return the gradient", "'first.weight'"}));
 }
 
 }  // namespace

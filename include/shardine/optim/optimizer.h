@@ -80,7 +80,7 @@ class Optimizer {
   /// The tensors are the optimizer's own, not copies.
   [[nodiscard]] StateDict state_dict() const;
   /// Copies the state to where each parameter is. If it does not fit, throws and changes nothing.
-  /// `foreach` and `differentiable` stay as they are.
+  /// `foreach` and `differentiable` stay as they are, and clipping and master weights stay on.
   void load_state_dict(const StateDict& dict);
   /// Frees device memory, for teardown. The next step brings the state back.
   void move_state_to_host();
@@ -96,6 +96,7 @@ class Optimizer {
  private:
   friend class shardine::GradScaler;
   void step(const detail::Unscaling& unscaling);
+  void skip_step();
   const detail::Gradients& gradients();
 
   struct Impl;

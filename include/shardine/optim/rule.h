@@ -118,11 +118,13 @@ class Decay {
 template <typename S>
 class Average {
  public:
-  explicit Average(const S& beta) : beta_(beta), rest_(1 - beta) {}
+  explicit Average(const S& beta) : beta_(beta), rest_(1 - beta), is_slow_(value_of(beta) > 0.5) {}
 
   template <typename V>
   void add(V& average, const V& value) const {
-    average = average + (rest_ * (value - average));
+    // From the nearer end, as torch's lerp does, so that the smaller term is not rounded away.
+    average =
+        is_slow_ ? average + (rest_ * (value - average)) : value - (beta_ * (value - average));
   }
   template <typename V>
   void add_square(V& average, const V& value) const {
@@ -132,6 +134,7 @@ class Average {
  private:
   S beta_;
   S rest_;
+  bool is_slow_;
 };
 
 }  // namespace shardine::optim::rules

@@ -1,12 +1,11 @@
 """What all optimizers share: torch's bookkeeping around the C++ step."""
 
-import inspect
 from collections.abc import Callable
 from typing import Any, ClassVar, Literal, overload
 
 import torch
 from torch import Tensor
-from torch.optim.optimizer import ParamsT, _global_optimizer_pre_hooks
+from torch.optim.optimizer import ParamsT, _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from shardine import _C
 
@@ -14,6 +13,8 @@ Groups = list[dict[str, Any]]
 
 # How a step runs is the program's choice, and not part of a checkpoint.
 _EXECUTION = ("foreach", "fused", "capturable", "differentiable")
+# Numbers that the oldest state dicts lack.
+_ADDED_LATER = ("momentum", "initial_accumulator_value", "eps")
 
 
 def parameters_of(groups: Groups) -> list[Tensor]:
@@ -29,6 +30,15 @@ def parameter_names(groups: Groups) -> list[str]:
         f"parameter {index}" if name is None else f"parameter '{name}'"
         for index, name in enumerate(names)
     ]
+
+
+def _is_our_step(step: Any) -> bool:
+    """torch's own wrappers, for profiling and for schedulers, read no gradients. Others may."""
+    while step is not Optimizer.step:
+        if not getattr(step, "__globals__", {}).get("__name__", "").startswith("torch.optim."):
+            return False
+        step = getattr(step, "__wrapped__", None)
+    return True
 
 
 def _check_adams_tensors(group: dict[str, Any]) -> None:
@@ -85,6 +95,11 @@ class Optimizer(torch.optim.Optimizer):
         if isinstance(param_group, dict):
             self._check({**self.defaults, **param_group})
         super().add_param_group(param_group)
+        if len(set(param_group["params"])) != len(param_group["params"]):
+            self.param_groups.pop()
+            raise ValueError(
+                "[shardine.optim] a parameter group lists a parameter twice. List each once."
+            )
 
     @property
     def implementation(self) -> Literal["fused", "foreach", "loop"]:
@@ -109,9 +124,16 @@ class Optimizer(torch.optim.Optimizer):
 
     def _can_unscale(self) -> bool:
         """Whether nothing but our own step will read the gradients."""
-        is_ours = inspect.unwrap(type(self).step) is inspect.unwrap(Optimizer.step)
-        hooks = [*self._optimizer_step_pre_hooks.values(), *_global_optimizer_pre_hooks.values()]
-        return is_ours and all(hasattr(hook, "reads_no_gradient_values") for hook in hooks)
+        hooks = (
+            self._optimizer_step_pre_hooks,
+            self._optimizer_step_post_hooks,
+            _global_optimizer_pre_hooks,
+            _global_optimizer_post_hooks,
+        )
+        is_unhooked = all(
+            hasattr(hook, "reads_no_gradient_values") for kind in hooks for hook in kind.values()
+        )
+        return is_unhooked and _is_our_step(vars(self).get("step", type(self).step))
 
     def move_state_to_host(self) -> None:
         """Frees device memory, for teardown. The next step brings the state back."""
@@ -164,8 +186,11 @@ class Optimizer(torch.optim.Optimizer):
             )
         groups = []
         for present, saved in zip(self.param_groups, saved_groups, strict=True):
-            ours = {key: present[key] for key in ("max_grad_norm", "master_weights")}
-            execution = {key: present[key] for key in _EXECUTION if key in present}
-            groups.append({**self._rule.flags(), **ours, **saved, **execution})
-            self._rule.check(groups[-1])
+            later = {key: present[key] for key in _ADDED_LATER if key in present}
+            kept = {key: present[key] for key in _EXECUTION if key in present}
+            kept |= {
+                key: saved.get(key) or present[key] for key in ("max_grad_norm", "master_weights")
+            }
+            groups.append({**self._rule.flags(), **later, **saved, **kept})
+            self._rule.check_saved(groups[-1])
         return groups

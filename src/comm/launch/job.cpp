@@ -79,6 +79,12 @@ std::optional<Job> job_from_environment() {
                             on_one_host ? "127.0.0.1" : "",
                             value("PMIX_NAMESPACE") + value("OMPI_MCA_ess_base_jobid"));
   }
+  if (environment("PMI_RANK") && environment("MPI_LOCALNRANKS")) {  // MPICH and Intel MPI
+    const bool on_one_host = value("MPI_LOCALNRANKS") == value("PMI_SIZE");
+    // They do not name the job, but on one host its ranks have one parent.
+    return served_by_rank_0(job_of("PMI_RANK", "PMI_SIZE"), on_one_host ? "127.0.0.1" : "",
+                            on_one_host ? std::to_string(::getppid()) : "");
+  }
   // A batch script has SLURM_PROCID but no step, and an interactive shell is a step of one task.
   // Neither has started the ranks.
   if (environment("SLURM_STEP_NUM_TASKS").value_or("1") != "1") {

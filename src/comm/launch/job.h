@@ -16,8 +16,8 @@ struct Job {
   bool serves_store = false;
 };
 
-/// Reads the variables of Shardine's own watcher, torchrun, Open MPI or SLURM: of the first that
-/// is there, and of that one alone. The order matters, since each may run inside the next.
+/// Reads the variables of Shardine's own watcher, torchrun, Open MPI, MPICH or SLURM: of the first
+/// that is there, and of that one alone. The order matters, since each may run inside the next.
 std::optional<Job> job_from_environment();
 
 /// The first host of a SLURM node list: "gpu01" for "gpu[01-04,07],login".

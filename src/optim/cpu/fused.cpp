@@ -106,10 +106,13 @@ double squares_of_chunk(double (*kernel)(const T*, int64_t), const Operand& oper
 }  // namespace
 
 bool has_kernel(const at::Tensor& tensor) {
-  // A Python subclass may have no memory of its own.
+  // These may have no memory of their own, or hold other values than lie in it.
+  using Key = c10::DispatchKey;
+  constexpr c10::DispatchKeySet kIndirect({Key::Python, Key::ZeroTensor, Key::Functionalize,
+                                           Key::FuncTorchGradWrapper, Key::FuncTorchBatched,
+                                           Key::Conjugate, Key::Negative});
   return tensor.is_cpu() && tensor.layout() == at::kStrided &&
-         !tensor.key_set().has(c10::DispatchKey::Python) && tensor.has_storage() &&
-         !tensor.is_conj() && !tensor.is_neg();
+         !tensor.key_set().has_any(kIndirect) && is_optimizable(tensor.scalar_type());
 }
 
 void FusedTable::clear() {
@@ -128,7 +131,9 @@ void FusedTable::add(const Update& update) {
 
 bool FusedTable::may_overlap() {
   std::ranges::sort(spans_);
-  return std::ranges::adjacent_find(spans_, [](const auto& a, const auto& b) { return a.second > b.first; }) != spans_.end();
+  return std::ranges::adjacent_find(spans_, [](const auto& a, const auto& b) {
+           return a.second > b.first;
+         }) != spans_.end();
 }
 
 void FusedTable::run(const RuleRow& rule) {

@@ -1,6 +1,7 @@
 """What runs in a step, and how it scales."""
 
 import sys
+import threading
 from pathlib import Path
 
 import pytest
@@ -109,6 +110,38 @@ def test_reads_expanded_conjugate_and_wider_gradients():
     ours("SGD", actual, lr=0.5).step()
     theirs("SGD", expected, lr=0.5).step()
     assert_close(actual, expected)
+
+
+def test_reads_a_gradient_that_has_no_memory_or_an_odd_dtype():
+    zeros, narrow = new_parameters(shapes=[(3000,), (3000,)])
+    zeros.sgn().sum().backward()
+    narrow.grad_dtype = None
+    narrow.grad = torch.ones(3000).to(torch.float8_e5m2)
+    expected = [zeros.detach().clone(), narrow.detach() - 0.5]
+    assert shardine.clip_grad_norm_(zeros, 1) == 0
+    ours("SGD", [zeros, narrow], lr=0.5).step()
+    assert_close([zeros, narrow], expected)
+
+
+def test_steps_fake_tensors():
+    with torch._subclasses.FakeTensorMode():
+        weight = torch.ones(3, requires_grad=True)
+        weight.grad = torch.ones(3)
+        optimizer = shardine.optim.Adam([weight])
+        optimizer.step()
+    assert optimizer.state[weight]["exp_avg"].shape == (3,)
+
+
+def test_another_thread_may_drop_the_gradients_during_a_step():
+    weight = torch.zeros(10_000_000, requires_grad=True)
+    optimizer = shardine.optim.SGD([weight], lr=1)
+    for _ in range(10):
+        weight.grad = torch.ones_like(weight)
+        dropper = threading.Timer(0.001, optimizer.zero_grad)
+        dropper.start()
+        optimizer.step()
+        dropper.join()
+    assert weight.min() == weight.max()
 
 
 def test_a_step_makes_an_older_graph_stale():

@@ -1,6 +1,7 @@
 """The loss scaler and clipping, against torch's."""
 
 import copy
+import functools
 import math
 
 import pytest
@@ -65,17 +66,28 @@ def test_either_scaler_drives_either_optimizer_as_torch_does(scaler_class, make,
     )
 
 
-def test_the_step_unscales_by_itself_unless_a_hook_may_read_the_gradients():
+def wrap_step(optimizer):
+    optimizer.step = functools.wraps(optimizer.step)(lambda step=optimizer.step: step())
+
+
+@pytest.mark.parametrize(
+    ("prepare", "gradient"),
+    [
+        (lambda _: None, 8),
+        (lambda optimizer: torch.optim.lr_scheduler.StepLR(optimizer, 9), 8),
+        (lambda optimizer: optimizer.register_step_pre_hook(lambda *_: None), 1),
+        (lambda optimizer: optimizer.register_step_post_hook(lambda *_: None), 1),
+        (wrap_step, 1),
+    ],
+)
+def test_the_step_unscales_by_itself_unless_other_code_may_read_the_gradients(prepare, gradient):
     weight = torch.zeros(3, requires_grad=True)
     optimizer = shardine.optim.SGD([weight], lr=1)
+    prepare(optimizer)
     scaler = shardine.GradScaler("cpu", init_scale=8)
-    for steps, gradient in ((1, 8), (2, 1)):
-        optimizer.zero_grad()
-        scaler.scale(weight.sum()).backward()
-        scaler.step(optimizer)
-        scaler.update()
-        assert (weight[0], weight.grad[0]) == (-steps, gradient)
-        optimizer.register_step_pre_hook(lambda *_: None)
+    scaler.scale(weight.sum()).backward()
+    scaler.step(optimizer)
+    assert (weight[0], weight.grad[0]) == (-1, gradient)
 
 
 def test_float16_gradients_are_unscaled_in_the_step_but_not_in_place():

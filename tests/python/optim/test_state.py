@@ -71,7 +71,7 @@ def test_loads_an_old_state_dict(name):
 def test_loading_keeps_how_the_step_runs_and_what_it_does_not_know():
     original = take_steps(theirs("Adam", new_parameters(), foreach=False), [0])
     original.state[weights(original)[0]]["note"] = "mine"
-    original.param_groups[0].update(capturable=True, name="decayed")
+    original.param_groups[0].update(capturable=True, name="decayed", max_grad_norm=None, lr=-1e-9)
     resumed = ours("Adam", new_parameters(), max_grad_norm=2.0)
     resumed.load_state_dict(original.state_dict())
     assert resumed.implementation == "fused"

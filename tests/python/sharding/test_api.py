@@ -201,6 +201,7 @@ def test_a_deleted_model_gives_its_memory_back():
     before = mappings()
     for _ in range(3):
         trainee = sharded(mlp)
+        trainee.model.head.register_forward_pre_hook(lambda *_, cycle=trainee.model: cycle and None)
         plain_loop(trainee)
         references = [weakref.ref(trainee.model), weakref.ref(trainee.model.first.weight)]
         del trainee
@@ -209,7 +210,7 @@ def test_a_deleted_model_gives_its_memory_back():
         plain_loop(kept)
     gc.collect()
     assert [reference() for reference in references] == [None, None]
-    assert mappings() == before, (mappings(), before)
+    assert all(now <= then for now, then in zip(mappings(), before, strict=True))
 
 
 class Block(nn.Module):

@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.autograd import forward_ad
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
@@ -323,18 +324,118 @@ def test_a_penalty_on_the_shards_adds_to_the_gradient():
 
 
 @on_ranks(2)
-def test_a_backward_that_selects_weights_is_refused_rather_than_ignored():
-    trainee = sharded(mlp)
-    parameters = list(trainee.model.first.parameters())
-    for call in (
-        lambda loss: loss.backward(inputs=parameters),
-        lambda loss: torch.autograd.grad(loss, parameters, allow_unused=True),
-    ):
-        with pytest.raises(RuntimeError, match="cannot select the sharded weights of unit 'Net'"):
-            call(trainee.loss(0))
-    x = batch(0, 0).requires_grad_()
-    assert torch.autograd.grad(trainee.model(x).sum(), x)[0].shape == x.shape
-    assert all(parameter.grad is None for parameter in parameters)
+def test_a_backward_may_select_weights_but_autograd_grad_is_refused():
+    def loop(trainee):
+        parameters = list(trainee.model.first.parameters())
+        if trainee.is_sharded:
+            with pytest.raises(RuntimeError, match="autograd.grad cannot .* of unit 'first'"):
+                torch.autograd.grad(trainee.loss(0), parameters, allow_unused=True)
+        trainee.loss(0).backward(inputs=parameters)
+        x = batch(0, 0).requires_grad_()
+        return torch.autograd.grad(trainee.model(x).sum(), x)
+
+    assert_reference(mlp, loop)
+
+
+@on_ranks(2)
+def test_an_output_that_the_model_also_uses_keeps_its_place_in_the_graph():
+    def body(net, x, _):
+        hidden = net.first(x)
+        return net.head(hidden), hidden
+
+    def loop(trainee):
+        output, hidden = trainee.model(batch(0, 0))
+        hidden.retain_grad()
+        hidden.register_hook(torch.neg)
+        output.square().sum().backward()
+        return hidden.grad
+
+    assert_reference(lambda: Net(body, first=unit(nn.Linear(5, 7)), head=nn.Linear(7, 2)), loop)
+
+
+@on_ranks(2)
+def test_a_forward_may_run_its_own_backward():
+    def body(net, x, _):
+        for part in net.mlp(x).split(2):
+            (part.square().sum() * net.share).backward(retain_graph=True)
+        return x
+
+    def loop(trainee):
+        trainee.model.share = 1 / len(trainee.ranks)
+        optimizer = trainee.sgd()
+        for step in range(2):
+            optimizer.zero_grad()
+            trainee.loss(step)
+            optimizer.step()
+
+    assert_reference(lambda: Net(body, mlp=mlp()), loop)
+
+
+@on_ranks(2)
+def test_a_loop_may_unshard_instead_of_calling_the_root():
+    def loop(trainee):
+        model, optimizer = trainee.model, trainee.sgd()
+        for step in range(3):
+            if trainee.is_sharded:
+                model.unshard()
+            optimizer.zero_grad()
+            trainee.mean(
+                lambda rank, step=step: model.head(model.first(batch(step, rank))).sum()
+            ).backward()
+            optimizer.step()
+
+    assert_reference(mlp, loop)
+
+
+@pytest.mark.parametrize("transform", ["vmap", "jvp", "jacrev", "dual"])
+@on_ranks(2)
+def test_trains_through_a_function_transform(transform):
+    def dual(model, x):
+        with forward_ad.dual_level():
+            return forward_ad.unpack_dual(model(forward_ad.make_dual(x, x))).tangent
+
+    apply = {
+        "vmap": lambda model, x: torch.vmap(model)(x),
+        "jvp": lambda model, x: torch.func.jvp(model, (x,), (x,))[1],
+        "jacrev": lambda model, x: torch.func.jacrev(model)(x),
+        "dual": dual,
+    }[transform]
+
+    def loop(trainee):
+        optimizer = trainee.sgd()
+        for step in range(2):
+            optimizer.zero_grad()
+            trainee.mean(
+                lambda rank, step=step: apply(trainee.model, batch(step, rank)).square().sum()
+            ).backward()
+            optimizer.step()
+
+    assert_reference(mlp, loop)
+
+
+@on_ranks(2)
+def test_a_cast_that_changes_nothing_may_come_between_forward_and_backward():
+    def loop(trainee):
+        loss = trainee.loss(0)
+        trainee.model.to("cpu")
+        loss.backward()
+
+    assert_reference(mlp, loop)
+
+
+@on_ranks(2)
+def test_a_failed_backward_of_one_model_leaves_what_another_has_accumulated():
+    def loop(trainee):
+        trainee.set_sync(False)
+        trainee.loss(0).backward()
+        loss = sharded(mlp).loss(0)
+        loss.backward()
+        with pytest.raises(RuntimeError, match="a second time"):
+            loss.backward()
+        trainee.set_sync(True)
+        trainee.loss(1).backward()
+
+    assert_reference(mlp, loop)
 
 
 @pytest.mark.parametrize("package", ["torch", "shardine"])

@@ -329,9 +329,79 @@ def test_reading_the_weight_of_a_unit_below_names_the_remedy_and_works_with_it()
             body, embed=unit(nn.Embedding(7, 5)), middle=unit(nn.Linear(5, 5)), unshards=unshards
         )
 
-    with pytest.raises(RuntimeError, match="unit 'Net'.*unshard"):
+    with pytest.raises(RuntimeError, match="'embed.weight' of unit 'embed'.*unshard"):
         sharded(lambda: build(unshards=False)).loss(0)
     assert_reference(build)
+
+
+@on_ranks(2)
+def test_a_momentum_update_in_forward_is_refused_until_its_units_are_unsharded():
+    def body(net, x, rank):
+        if net.unshards and isinstance(net, shardine.FSDPModule):
+            net.query.unshard()
+            net.key.unshard()
+        if rank == 0 or isinstance(net, shardine.FSDPModule):
+            net.key.weight.data.lerp_(net.query.weight.data, 0.5)
+        return net.query(x) * net.key(x).detach()
+
+    def build(unshards=True):
+        return Net(body, query=unit(nn.Linear(5, 7)), key=unit(nn.Linear(5, 7)), unshards=unshards)
+
+    with pytest.raises(RuntimeError, match="was read while it is sharded.*unshard"):
+        sharded(lambda: build(unshards=False)).loss(0)
+    assert_reference(build)
+
+
+@on_ranks(2)
+def test_a_forward_may_freeze_a_unit_for_one_call():
+    def body(net, x, _):
+        net.critic.requires_grad_(False)
+        y = net.critic(net.actor(x))
+        net.critic.requires_grad_(True)
+        return y
+
+    assert_reference(lambda: Net(body, actor=unit(nn.Linear(5, 7)), critic=unit(nn.Linear(7, 2))))
+
+
+@on_ranks(2)
+def test_ties_that_sharding_would_undo_are_refused():
+    model = mlp()
+    model.second.bias.data = model.first.bias.data
+    with pytest.raises(
+        ValueError, match="'first.bias' and 'second.bias' are two parameters in one"
+    ):
+        shardine.shard(model)
+
+    layer = nn.Linear(5, 5)
+    model = Net(lambda net, x, _: net.layer(x) @ net.kept[0], layer=layer, kept=[layer.weight])
+    with pytest.raises(RuntimeError, match="the tensor that was 'layer.weight'"):
+        Trainee(shard_marked(model)).loss(0).backward()
+
+
+@on_ranks(2)
+def test_replicas_of_a_scalar_never_drift_apart():
+    def body(net, x, rank):
+        net.gain.data += rank * net.drifts
+        return x * net.gain
+
+    model = shard_marked(Net(body, gain=nn.Parameter(torch.ones(())), drifts=0))
+    model(batch(0, 0))
+    nn.init.constant_(model.gain, 5 + dist.get_rank())
+    assert model(torch.ones(())) == 5
+    model.drifts = 1
+    with pytest.raises(RuntimeError, match="'gain' of unit 'Net' was edited"):
+        model(batch(0, 0), dist.get_rank())
+
+
+@on_ranks(2)
+def test_an_array_of_a_whole_weight_outlives_the_unshard():
+    model = shardine.fully_shard(nn.Linear(3000, 3000))
+    model.unshard()
+    array, expected = model.weight.detach().numpy(), model.weight.detach().clone()
+    model.reshard()
+    model(torch.ones(3000))
+    del model
+    assert (array == expected.numpy()).all()
 
 
 @on_ranks(2, 3)
@@ -515,3 +585,8 @@ def test_ignored_parameters_are_neither_sharded_nor_averaged():
     alone(batch(0, dist.get_rank())).square().mean().backward()
     assert model.first.bias is ignored
     assert_close(ignored.grad, alone.first.bias.grad)
+
+    with torch.device("meta"):
+        model = mlp()
+    initialize(shard_marked(model, ignored_params={model.first.bias}))
+    assert model(batch(0, 0)).isfinite().all()

@@ -41,7 +41,8 @@ struct Lanes {
 void prefetch_ahead(const void* address) {
   constexpr uintptr_t kDistance = 1024;
   // NOLINTNEXTLINE(performance-no-int-to-ptr): it may point past the tensor
-  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(address) + kDistance));
+  __builtin_prefetch(
+      reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(address) + kDistance));
 }
 
 /// Calls `body(offset, count)` for each vector. The tail goes through the same arithmetic, so an
