@@ -74,7 +74,8 @@ def compare(name: str, workload: str, parameters: list[Tensor]) -> float:
         repeats,
     )
     speedup = ratio(times["torch"], times["ours"])
-    line = f"  {name:9}{best:9}{median(times['torch']):9.2f}{median(times['ours']):10.2f}{speedup:8.2f}x"
+    line = f"  {name:9}{best:9}{median(times['torch']):9.2f}{median(times['ours']):10.2f}"
+    line += f"{speedup:8.2f}x"
     if workload == "large":
         # A step reads the gradient, and reads and writes the parameter and each state tensor.
         passes = 3 + 2 * sum(state.dim() > 0 for state in optimizer.state[parameters[0]].values())
@@ -131,9 +132,8 @@ def main() -> None:
         speedups = {name: compare(name, workload, parameters) for name in flags.optimizers}
         averaged = [name for name in speedups if workload == "small" or name not in NAMES[:4]]
         if averaged:
-            print(
-                f"  geometric mean of {len(averaged)}: {geometric_mean(speedups[name] for name in averaged):.2f}x"
-            )
+            mean = geometric_mean(speedups[name] for name in averaged)
+            print(f"  geometric mean of {len(averaged)}: {mean:.2f}x")
         if workload == "large":
             compare_scaled_steps(parameters)
 

@@ -32,6 +32,8 @@ def main() -> int:
             folder,
             f"--config-file={ROOT}/.clang-tidy",
             f"--header-filter={own}",
+            # libstdc++ 12 calls its own deprecated function in stable_sort.
+            "--extra-arg=-Wno-deprecated-declarations",
         ]
         results = list(
             pool.map(

@@ -87,7 +87,7 @@ struct ImplOf<Module> {
 
 /// A module as users pass it: a holder, a `shared_ptr`, or an object to move from.
 template <typename Module>
-auto pointer_to(Module module) {
+auto pointer_to(Module module) {  // NOLINT(*-value-param): only a holder is not moved from
   if constexpr (requires { module.ptr(); }) {
     return module.ptr();
   } else if constexpr (requires { module.use_count(); }) {

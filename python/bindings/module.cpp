@@ -4,9 +4,9 @@
 
 PYBIND11_MODULE(_C, module) {        // NOLINT
   using namespace shardine::python;  // NOLINT(*-using-namespace)
-  py::register_local_exception_translator([](std::exception_ptr error) {  // NOLINT(*-value-param)
+  py::register_local_exception_translator([](std::exception_ptr error) {
     try {
-      std::rethrow_exception(error);
+      std::rethrow_exception(std::move(error));
     } catch (const std::invalid_argument& invalid) {
       py::set_error(PyExc_ValueError, invalid.what());
     } catch (const shardine::Error& failure) {

@@ -5,6 +5,7 @@
 #include "optim/cpu/kernels.h"
 #include "optim/state.h"
 #include "optim/step.h"
+#include "settings.h"
 #include "tensors.h"
 
 #include <ATen/ops/scalar_tensor.h>
@@ -31,8 +32,7 @@ class Rule {
     for (const Field& field : row_.fields) {
       if (field.kind == Field::Kind::kFlag) {
         flags[field.name] = row_.defaults[field.offset] != 0;
-      } else if (field.kind == Field::Kind::kOptionalFlag ||
-                 field.kind == Field::Kind::kOptionalNumber) {
+      } else if (field.is_optional()) {
         flags[field.name] = py::none();
       }
     }
@@ -145,57 +145,7 @@ class Rule {
 
  private:
   [[nodiscard]] detail::Settings settings_of(py::handle group) const {
-    detail::Settings settings;
-    const bool is_differentiable = py::bool_(group.attr("get")("differentiable"));
-    for (const Field& field : row_.fields) {
-      const auto refuse = [&](const char* prefix, const char* why) {
-        throw std::invalid_argument(
-            detail::error_text("optim", row_.traits.name, ": ", prefix, field.name, why));
-      };
-      const auto add = [&](const py::object& value, const char* place) {
-        if (!THPVariable_Check(value.ptr())) {
-          settings.values.push_back(py::float_(value.attr("__float__")()));
-          return;
-        }
-        const at::Tensor& tensor = tensor_of(value);
-        if (tensor.numel() != 1) {
-          refuse("Tensor ", c10::str(place, " must be 1-element.").c_str());
-        }
-        settings.values.push_back(tensor.item<double>());
-        if (is_differentiable && tensor.requires_grad()) {
-          settings.tensors.resize(settings.values.size());
-          settings.tensors.back() = tensor;
-        }
-      };
-      if (!group.contains(field.name)) {
-        refuse("a parameter group lacks '", "'. It belongs to another kind of optimizer.");
-      }
-      const py::object value = group[field.name];
-      const bool is_optional =
-          field.kind == Field::Kind::kOptionalFlag || field.kind == Field::Kind::kOptionalNumber;
-      if (is_optional && value.is_none()) {
-        settings.values.push_back(NAN);
-      } else if (field.kind == Field::Kind::kFlag || field.kind == Field::Kind::kOptionalFlag) {
-        settings.values.push_back(py::bool_(value) ? 1 : 0);
-      } else if (field.kind == Field::Kind::kPair) {
-        if (!py::hasattr(value, "__len__") || py::len(value) != 2 ||
-            py::isinstance<py::str>(value)) {
-          refuse("", " must be a pair of numbers.");
-        }
-        add(value[py::int_(0)], "[0]");
-        add(value[py::int_(1)], "[1]");
-      } else if (py::hasattr(value, "__float__")) {
-        add(value, "");
-        if (is_optional && std::isnan(settings.values.back())) {
-          refuse("", " must be a number or None, got nan.");
-        }
-      } else {
-        throw py::type_error(detail::error_text("optim", row_.traits.name, ": ", field.name,
-                                                " must be a number, got ",
-                                                std::string(py::repr(value)), "."));
-      }
-    }
-    return settings;
+    return read_settings(row_, group);
   }
 
   void fill(detail::Entry& entry, py::handle parameter, const py::dict& state,

@@ -66,7 +66,7 @@ class ModuleBinding final : public detail::Binding {
   void show_whole() override {
     const py::gil_scoped_acquire gil;
     for (const Slot& slot : slots_) {
-      if (slot.swap(handle_, whole_)) {
+      if (slot.replace(handle_, whole_)) {
         slot.set_guard(guard_, /*is_set=*/false);
       }
     }
@@ -75,7 +75,7 @@ class ModuleBinding final : public detail::Binding {
   void show_shard() override {
     const py::gil_scoped_acquire gil;
     for (const Slot& slot : slots_) {
-      if (slot.swap(whole_, handle_)) {
+      if (slot.replace(whole_, handle_)) {
         slot.set_guard(guard_, /*is_set=*/true);
       }
     }
@@ -108,7 +108,7 @@ class ModuleBinding final : public detail::Binding {
     }
 
     /// A slot that the user has given another parameter is left alone.
-    [[nodiscard]] bool swap(py::handle from, py::handle to) const {
+    [[nodiscard]] bool replace(py::handle from, py::handle to) const {
       return find_in(parameters, key).is(from) &&
              PyObject_SetItem(parameters.ptr(), key.ptr(), to.ptr()) == 0;
     }

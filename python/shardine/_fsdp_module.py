@@ -62,7 +62,7 @@ class FSDPModule(torch_fsdp.FSDPModule):
             state.set_gradient_options(syncs_gradient=bool(requires_gradient_sync))
 
     def set_reshard_after_forward(self, reshard_after_forward: bool, recurse: bool = True) -> None:
-        """Whether gathered weights are freed after the forward, and gathered again for the backward."""
+        """Whether gathered weights are freed between the forward and the backward."""
         if not isinstance(reshard_after_forward, bool):
             raise ValueError(
                 f"reshard_after_forward should be a bool, got {type(reshard_after_forward)}"
@@ -135,12 +135,14 @@ class FSDPModule(torch_fsdp.FSDPModule):
 
     def __reduce_ex__(self, protocol: object) -> NoReturn:
         raise TypeError(
-            "[shardine.shard] a sharded module cannot be pickled. Save its state_dict(), or use copy.deepcopy()."
+            "[shardine.shard] a sharded module cannot be pickled. Save its state_dict(), or use "
+            "copy.deepcopy()."
         )
 
     def _get_fsdp_state(self) -> NoReturn:
         raise NotImplementedError(
-            "[shardine.shard] this needs the inner state of torch's FSDP2, which a Shardine module does not have."
+            "[shardine.shard] this needs the inner state of torch's FSDP2, which a Shardine "
+            "module does not have."
         )
 
 
@@ -173,7 +175,8 @@ def _stand_in(method: Callable[..., Any]) -> Callable[..., None]:
         signature.bind(*args, **kwargs)
         if method.__name__ not in _HINTS:
             raise NotImplementedError(
-                f"[shardine.shard] FSDPModule.{method.__name__}() is not supported. Remove the call, or use torch's fully_shard."
+                f"[shardine.shard] FSDPModule.{method.__name__}() is not supported. Remove the "
+                "call, or use torch's fully_shard."
             )
 
     stand_in.__doc__ = "A hint with no effect." if method.__name__ in _HINTS else "Not supported."
@@ -225,7 +228,8 @@ def _entering(forward: Callable[..., Any]) -> Callable[..., Any]:
         return self._shardine.run(forward, (self, *args), kwargs)
 
     # torch.compile keeps its graphs by code object, and allows each only a few.
-    entering.__code__ = entering.__code__.replace()
+    function = cast("types.FunctionType", entering)
+    function.__code__ = function.__code__.replace()
     return entering
 
 
@@ -241,9 +245,9 @@ def _explaining(method: Callable[..., Any]) -> Callable[..., Any]:
             if "mixed torch.Tensor and DTensor" not in str(error):
                 raise
             raise RuntimeError(
-                f"[shardine.forward] {method.__name__}() of unit '{self._shardine.name}' computed with a "
-                f"sharded weight. Call register_fsdp_forward_method(module, '{method.__name__}'), or "
-                "put the call between unshard() and reshard()."
+                f"[shardine.forward] {method.__name__}() of unit '{self._shardine.name}' computed "
+                "with a sharded weight. Call register_fsdp_forward_method(module, "
+                f"'{method.__name__}'), or put the call between unshard() and reshard()."
             ) from error
 
     return explaining

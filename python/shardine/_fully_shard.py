@@ -83,9 +83,9 @@ def fully_shard(
         setattr(slot.module, slot.key, state.parameters[-1].handle)
     for each in modules:
         each.__dict__["_shardine"] = state
-        each.__class__ = sharded_class(type(each))
+        each.__class__ = sharded_class(type(each))  # type: ignore[arg-type]
     for _, each, _ in state.walk():
-        # By the first, Hugging Face's generate knows to keep ranks in step; torch.compile wants both.
+        # The first makes Hugging Face's generate keep ranks in step. torch.compile wants both.
         each.__dict__.update(_is_fsdp_managed_module=True, _fsdp_use_orig_params=True)
     state.mark_ignored()
     state.bind()
@@ -117,7 +117,8 @@ def check_options(
         raise _unsupported(f"a {mesh.ndim}-D mesh on '{mesh.device_type}'")
     if not isinstance(reshard_after_forward, int | None):
         raise ValueError(
-            f"[shardine.shard] reshard_after_forward must be a bool or None, got {reshard_after_forward!r}."
+            "[shardine.shard] reshard_after_forward must be a bool or None, got "
+            f"{reshard_after_forward!r}."
         )
     if not isinstance(reshard_after_forward, bool | None):
         raise _unsupported("a number for reshard_after_forward")
@@ -145,11 +146,13 @@ def outermost(module: nn.Module | list[nn.Module]) -> list[nn.Module]:
             and type(each).forward is nn.Module.forward
         ):
             raise ValueError(
-                f"[shardine.shard] fully_shard does not support containers that do not implement forward. Shard the members of this {type(each).__name__}."
+                "[shardine.shard] fully_shard does not support containers that do not implement "
+                f"forward. Shard the members of this {type(each).__name__}."
             )
         if isinstance(each, TorchFSDPModule):
             raise ValueError(
-                f"[shardine.shard] this {type(each).__name__} is sharded already. Shard a module once."
+                f"[shardine.shard] this {type(each).__name__} is sharded already. Shard a module "
+                "once."
             )
     inner = {below for each in modules for below in each.modules() if below is not each}
     return [each for each in modules if each not in inner]
@@ -174,11 +177,13 @@ def _checked_slots(state: UnitState, shard_placement_fn: _PlacementFn | None) ->
             and next(module.parameters(), None) is not None
         ):
             raise ValueError(
-                f"[shardine.shard] '{path or state.name}' is a ScriptModule, whose weights Python cannot swap. Shard the module that it was made from."
+                f"[shardine.shard] '{path or state.name}' is a ScriptModule, whose weights Python "
+                "cannot swap. Shard the module that it was made from."
             )
         if isinstance(module, TorchFSDPModule) and state_of(module) is None:
             raise ValueError(
-                f"[shardine.shard] '{path}' was sharded by torch's fully_shard. Use one of the two for the whole model."
+                f"[shardine.shard] '{path}' was sharded by torch's fully_shard. Use one of the "
+                "two for the whole model."
             )
     slots = [
         slot
@@ -197,7 +202,8 @@ def _checked_slots(state: UnitState, shard_placement_fn: _PlacementFn | None) ->
 def _check_parameter(name: str, tensor: Tensor) -> None:
     if nn.parameter.is_lazy(tensor):
         raise ValueError(
-            f"[shardine.shard] '{name}' is not initialized yet. Run a forward before sharding a lazy module."
+            f"[shardine.shard] '{name}' is not initialized yet. Run a forward before sharding a "
+            "lazy module."
         )
     if isinstance(tensor, DTensor):
         raise _unsupported(f"'{name}' being a DTensor of another mesh or placement")

@@ -41,7 +41,7 @@ class GradScaler(torch.amp.GradScaler):
         if isinstance(outputs, Tensor):
             return self._core.scale(outputs)
         if not isinstance(outputs, Iterable) or isinstance(outputs, str):
-            raise ValueError("outputs must be a Tensor or an iterable of Tensors")  # noqa: TRY004
+            raise ValueError("outputs must be a Tensor or an iterable of Tensors")
         scaled = map(self.scale, outputs)
         return type(outputs)(scaled) if isinstance(outputs, list | tuple) else scaled
 
@@ -130,7 +130,8 @@ class GradScaler(torch.amp.GradScaler):
     def __getstate__(self) -> dict[str, Any]:
         if not self._core.is_between_iterations:
             raise RuntimeError(
-                "[shardine.scaler] a GradScaler can be copied only between iterations. Call update() first."
+                "[shardine.scaler] a GradScaler can be copied only between iterations. Call "
+                "update() first."
             )
         return {**self.__dict__, "_core": self._core.state}
 

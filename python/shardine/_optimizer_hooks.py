@@ -20,9 +20,10 @@ def _refuse_replaced_parameters(optimizer: torch.optim.Optimizer, *_: object) ->
         sharded = ShardedParameter.find(parameter) or successor_of(parameter)
         if sharded is not None and sharded.handle.grad is not None:
             raise RuntimeError(
-                f"[shardine.optim] this {type(optimizer).__name__} would never update '{sharded.name}' of unit "
-                f"'{sharded.unit}': it was made before sharding, or between unshard() and reshard(). Make it "
-                "from the parameters of the sharded model."
+                f"[shardine.optim] this {type(optimizer).__name__} would never update "
+                f"'{sharded.name}' of unit '{sharded.unit}': it was made before sharding, or "
+                "between unshard() and reshard(). Make it from the parameters of the sharded "
+                "model."
             )
 
 

@@ -57,7 +57,7 @@ def tensors_in(output: object) -> list[Tensor]:
 
 
 def replace_tensors(output: Any, replacements: dict[int, Any]) -> Any:
-    """The output with some tensors replaced, by id. What holds one is copied, the rest is shared."""
+    """The output with some tensors replaced, by id. Only what holds one is copied."""
     if id(output) in replacements:
         return replacements[id(output)]
     if not any(id(tensor) in replacements for tensor in tensors_in(output)):

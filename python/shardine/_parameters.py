@@ -2,7 +2,7 @@
 
 import functools
 import weakref
-from typing import Any, cast
+from typing import Any, ClassVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -22,8 +22,8 @@ def refuse_call(module: nn.Module, _: object) -> None:
             place = f"the forward of unit '{known.unit}'" if known else "any unit"
             raise RuntimeError(
                 f"[shardine.forward] a {type(module).__name__} was called while its weight "
-                f"'{known.name if known else key}' is sharded: the call is outside {place}. Make the "
-                "method that calls it a forward with register_fsdp_forward_method(), call "
+                f"'{known.name if known else key}' is sharded: the call is outside {place}. Make "
+                "the method that calls it a forward with register_fsdp_forward_method(), call "
                 "fully_shard() on it, or put the call between unshard() and reshard()."
             )
 
@@ -31,8 +31,8 @@ def refuse_call(module: nn.Module, _: object) -> None:
 def _refuse_gradient(sharded: "ShardedParameter", _: Tensor) -> None:
     raise RuntimeError(
         f"[shardine.backward] the loss depends on the tensor that was '{sharded.name}' of unit "
-        f"'{sharded.unit}' before sharding, and that is no longer trained. Read the weight from its "
-        "module instead of keeping a reference, and shard every module that shares it."
+        f"'{sharded.unit}' before sharding, and that is no longer trained. Read the weight from "
+        "its module instead of keeping a reference, and shard every module that shares it."
     )
 
 
@@ -40,7 +40,9 @@ class ShardedParameter:
     """One parameter: the DTensor that the module shows, its whole, and the engine's record."""
 
     # By the id of either tensor. A weak reference to a DTensor would stop `Module.to`.
-    _by_id: "weakref.WeakValueDictionary[int, ShardedParameter]" = weakref.WeakValueDictionary()
+    _by_id: ClassVar["weakref.WeakValueDictionary[int, ShardedParameter]"] = (
+        weakref.WeakValueDictionary()
+    )
 
     def __init__(self, handle: DTensor) -> None:
         self.handle = handle

@@ -41,9 +41,9 @@ def shard(
     _fully_shard.check_model(UnitState(_fully_shard.outermost(model), mesh, set(ignored)))
 
     modules, facts = _survey(model, ignored)
-    for unit in [*(modules[index] for index in _C.choose_units(facts)), model]:
+    for index in [*_C.choose_units(facts), 0]:
         _fully_shard.fully_shard(
-            unit,
+            modules[index],
             mesh=mesh,
             reshard_after_forward=reshard_after_forward,
             mp_policy=mp_policy,
@@ -95,7 +95,8 @@ def describe(model: nn.Module) -> str:
     state = state_of(model)
     if state is None:
         raise ValueError(
-            f"[shardine.describe] this {type(model).__name__} is not sharded. Call shard() or fully_shard() first."
+            f"[shardine.describe] this {type(model).__name__} is not sharded. Call shard() or "
+            "fully_shard() first."
         )
     state.bind()
     return state.core.describe()

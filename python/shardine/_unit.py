@@ -36,7 +36,7 @@ def _joined(path: str, name: str) -> str:
 
 
 class UnitState:
-    """A unit, as its modules hold it. It refers to them weakly, so that a model is freed at once."""
+    """A unit, as its modules hold it. It refers to them weakly, so that it makes no cycle."""
 
     def __init__(self, modules: list[nn.Module], mesh: DeviceMesh, ignored: set[Tensor]) -> None:
         self._modules = [weakref.ref(module) for module in modules]
@@ -153,10 +153,10 @@ class UnitState:
     def _adopt(self, slot: Slot) -> ShardedParameter:
         if not is_sharded_on(slot.tensor, self.mesh):
             raise RuntimeError(
-                f"[shardine.forward] the parameter '{slot.name}' of unit '{self.name}' was added or "
-                "replaced after sharding, so its gradient would not be averaged. Change the model "
-                "before fully_shard(), call fully_shard() on the new submodule, or copy values into "
-                "the sharded parameter."
+                f"[shardine.forward] the parameter '{slot.name}' of unit '{self.name}' was added "
+                "or replaced after sharding, so its gradient would not be averaged. Change the "
+                "model before fully_shard(), call fully_shard() on the new submodule, or copy "
+                "values into the sharded parameter."
             )
         return ShardedParameter(cast("DTensor", slot.tensor))
 

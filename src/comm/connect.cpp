@@ -44,8 +44,7 @@ class Lobby {
   }
 
   /// Every rank's `value`, by rank.
-  std::vector<std::string> share(const std::string& key,
-                                 const std::string& value) const {  // NOLINT(*-nodiscard)
+  std::vector<std::string> share(const std::string& key, const std::string& value) const {
     store_.set(c10::str(key, "/", membership_.rank), value);
     std::vector<std::string> values;
     values.reserve(membership_.size);

@@ -84,7 +84,7 @@ void Engine::end_pass() {
   }
   pass_ = Pass::kNone;
   communicator_.transport().set_whereabouts("");
-  exchange_->reset();
+  exchange_->end_pass();
 }
 
 void Engine::open(const std::shared_ptr<Unit>& root, Refresh refresh) {

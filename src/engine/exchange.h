@@ -38,8 +38,8 @@ class Exchange {
   virtual void inspect(const Parameters& /*parameters*/) {}
   /// The wholes that this rank has edited.
   virtual Parameters edited() = 0;
-  /// Ends a pass: wholes follow their shards again, and those that nothing needs are freed.
-  virtual void reset() = 0;
+  /// Wholes follow their shards again, and those that nothing needs are freed.
+  virtual void end_pass() = 0;
 };
 
 /// Ranks on one host: one copy of each weight, in shared memory.

@@ -115,7 +115,7 @@ class GatheredExchange final : public Exchange {
     return edited;
   }
 
-  void reset() override {
+  void end_pass() override {
     for (const auto& parameter : edited()) {
       parameter->is_edited = false;
       parameter->arrival.reset();

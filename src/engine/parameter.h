@@ -51,8 +51,8 @@ class Parameter : public std::enable_shared_from_this<Parameter> {
   [[nodiscard]] bool is_placed(const at::Tensor& shard) const;
   /// Takes the dtype of the shard and this memory format.
   void set_layout(at::MemoryFormat format);
-  /// Moves the rows into `memory`. Without one they stay where they are, if they are dense there.
-  void place(at::DataPtr memory = {});
+  /// Moves the rows into `target`. Without one they stay where they are, if they are dense there.
+  void place(at::DataPtr target = {});
   /// The bytes of this rank's rows.
   [[nodiscard]] const at::Tensor& rows() const { return rows_; }
   [[nodiscard]] size_t whole_bytes() const { return cut_.numel() * c10::elementSize(dtype_); }

@@ -126,7 +126,7 @@ class SharedExchange final : public Exchange {
     return edited;
   }
 
-  void reset() override {
+  void end_pass() override {
     for (const auto& arena : std::exchange(used_, {})) {
       for (const Range& range : arena->is_scanned ? arena->written : arena->wholes->written()) {
         arena->wholes->discard(range);

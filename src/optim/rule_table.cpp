@@ -114,9 +114,7 @@ void RuleRow::check(Options options) const {
   for (const Field& field : fields) {
     for (size_t place = 0; place < field.width(); ++place) {
       const double value = options[field.offset + place];
-      const bool is_optional =
-          field.kind == Field::Kind::kOptionalNumber || field.kind == Field::Kind::kOptionalFlag;
-      if (std::isfinite(field.bound.low) && !(is_optional && std::isnan(value))) {
+      if (std::isfinite(field.bound.low) && !(field.is_optional() && std::isnan(value))) {
         check_bound(*this, field, place, value);
       }
     }

@@ -20,6 +20,9 @@ struct Field {
   optim::rules::Bound bound;
   size_t offset;  ///< in the flat options
 
+  [[nodiscard]] bool is_optional() const {
+    return kind == Kind::kOptionalNumber || kind == Kind::kOptionalFlag;
+  }
   [[nodiscard]] size_t width() const { return kind == Kind::kPair ? 2 : 1; }
 };
 

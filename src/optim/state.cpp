@@ -87,6 +87,70 @@ bool is_state_of_any_rule(const std::string& name) {
   });
 }
 
+/// State that a step under inference_mode makes must still be writable after it.
+void renew(Entry& entry, Borrowed& place, const auto& make) {
+  const c10::InferenceMode no_inference(false);
+  place = Borrowed::owned(make());
+  entry.has_new_tensors = true;
+}
+
+void follow_parameter(Entry& entry, Borrowed& place, at::ScalarType dtype) {
+  const at::Device device = entry.param->device();
+  if (place->defined() &&
+      (place->device() != device || place->scalar_type() != dtype || place->is_sparse())) {
+    renew(entry, place, [&] { return place->to_dense().to(device, dtype); });
+  }
+}
+
+void keep_on_host(Entry& entry, Borrowed& place, double initial) {
+  if (!place->defined() || !has_kernel(*place) ||
+      (place->scalar_type() != at::kFloat && place->scalar_type() != at::kDouble)) {
+    renew(entry, place,
+          [&] { return host_scalar(place->defined() ? place->item<double>() : initial); });
+  }
+}
+
+// These say what is wrong with saved state, or nothing.
+
+std::string misfit_of_keys(const std::vector<StateKey>& keys, const Plan& plan,
+                           const NamedState& saved) {
+  bool has_stepped = false;
+  for (const auto& item : saved) {
+    const auto key = std::ranges::find(keys, item.first, &StateKey::name);
+    if (key == keys.end() && is_state_of_any_rule(item.first)) {
+      return c10::str("has '", item.first, "', which this optimizer does not keep");
+    }
+    has_stepped = has_stepped || (key != keys.end() && key->kind != StateKey::Kind::kMaster);
+  }
+  for (const StateKey& key : keys) {
+    const bool is_needed =
+        !key.is_shaped() || (key.kind == StateKey::Kind::kTensor && plan.initial.state[key.index]);
+    if (has_stepped && is_needed && !saved.contains(key.name)) {
+      return c10::str("lacks '", key.name, "'");
+    }
+  }
+  return {};
+}
+
+std::string misfit_of_tensor(const StateKey& key, const at::Tensor& tensor,
+                             const at::Tensor& param) {
+  if (!tensor.defined()) {
+    return c10::str("has an undefined '", key.name, "'");
+  }
+  if (key.is_shaped() ? tensor.sizes() != param.sizes() : tensor.numel() != 1) {
+    return c10::str("has '", key.name, "' of shape ", tensor.sizes(), ", expected ",
+                    key.is_shaped() ? param.sizes() : at::IntArrayRef());
+  }
+  if (tensor.is_complex() != (key.is_shaped() && param.is_complex())) {
+    return c10::str("has '", key.name, "' of dtype ", tensor.scalar_type(), ", for a parameter of ",
+                    param.scalar_type());
+  }
+  if (key.kind == StateKey::Kind::kStep && !(tensor.item<double>() >= 0)) {
+    return c10::str("has ", tensor.item<double>(), " for '", key.name, "'");
+  }
+  return {};
+}
+
 }  // namespace
 
 Borrowed& StateKey::in(Entry& entry) const {
@@ -120,26 +184,6 @@ std::vector<StateKey> state_keys(const RuleRow& rule) {
 bool complete_state(const RuleRow& rule, const Plan& plan, Entry& entry) {
   const at::Tensor& param = *entry.param;
   const at::ScalarType dtype = state_dtype(plan, param);
-  // State that a step under inference_mode makes must still be writable after it.
-  const auto replace = [&](Borrowed& place, const auto& make) {
-    const c10::InferenceMode no_inference(false);
-    place = Borrowed::owned(make());
-    entry.has_new_tensors = true;
-  };
-  const auto follow = [&](Borrowed& place) {
-    if (place->defined() && (place->device() != param.device() || place->scalar_type() != dtype ||
-                             place->is_sparse())) {
-      replace(place, [&] { return place->to_dense().to(param.device(), dtype); });
-    }
-  };
-  const auto keep_on_host = [&](Borrowed& place, double initial) {
-    if (!place->defined() || !has_kernel(*place) ||
-        (place->scalar_type() != at::kFloat && place->scalar_type() != at::kDouble)) {
-      replace(place,
-              [&] { return host_scalar(place->defined() ? place->item<double>() : initial); });
-    }
-  };
-
   bool is_new = false;
   for (size_t i = 0; i < kMostState; ++i) {
     const std::optional<double>& fill = plan.initial.state[i];
@@ -148,74 +192,52 @@ bool complete_state(const RuleRow& rule, const Plan& plan, Entry& entry) {
     } else if (!entry.state[i]->defined()) {
       const at::Scalar value =
           param.is_complex() ? at::Scalar(c10::complex<double>(*fill, *fill)) : at::Scalar(*fill);
-      replace(entry.state[i], [&] { return at::full_like(param, value, dtype); });
+      renew(entry, entry.state[i], [&] { return at::full_like(param, value, dtype); });
       is_new = true;
     }
-    follow(entry.state[i]);
+    follow_parameter(entry, entry.state[i], dtype);
   }
   if (needs_master(plan, param)) {
-    follow(entry.master);
+    follow_parameter(entry, entry.master, dtype);
     if (at::Tensor master = Masters::instance().share(param, *entry.master);
         !master.is_same(*entry.master)) {
-      replace(entry.master, [&] { return std::move(master); });
+      renew(entry, entry.master, [&] { return std::move(master); });
     }
   } else {
     entry.master = Borrowed();
   }
   if (rule.traits.counts_steps) {
-    keep_on_host(entry.step, 0);
+    keep_on_host(entry, entry.step, 0);
   }
   for (size_t i = 0; i < kMostScalars && rule.traits.scalars[i] != nullptr; ++i) {
-    keep_on_host(entry.scalars[i], plan.initial.scalars[i]);
+    keep_on_host(entry, entry.scalars[i], plan.initial.scalars[i]);
   }
   return is_new;
 }
 
 NamedState fitted_state(const RuleRow& rule, const Plan& plan, const std::string& name,
                         const at::Tensor& param, const NamedState& saved) {
-  const auto refuse = [&](const auto&... why) {
-    throw std::invalid_argument(
-        error_text("optim", rule.traits.name, ": the saved state of ", name, " ", why...,
-                   ". Nothing was loaded. Load the state of the same kind of optimizer, over ",
-                   "the same parameters in the same order."));
+  const auto refuse_if = [&](const std::string& why) {
+    if (!why.empty()) {
+      throw std::invalid_argument(
+          error_text("optim", rule.traits.name, ": the saved state of ", name, " ", why,
+                     ". Nothing was loaded. Load the state of the same kind of optimizer, over ",
+                     "the same parameters in the same order."));
+    }
   };
   const std::vector<StateKey> keys = state_keys(rule);
-  for (const auto& item : saved) {
-    const bool is_own =
-        std::ranges::any_of(keys, [&](const StateKey& key) { return item.first == key.name; });
-    if (!is_own && is_state_of_any_rule(item.first)) {
-      refuse("has '", item.first, "', which this optimizer does not keep");
-    }
-  }
-  const bool has_stepped = std::ranges::any_of(keys, [&](const StateKey& key) {
-    return key.kind != StateKey::Kind::kMaster && saved.contains(key.name);
-  });
+  refuse_if(misfit_of_keys(keys, plan, saved));
   const c10::InferenceMode no_inference(false);
   NamedState fitted;
   for (const StateKey& key : keys) {
     const auto found = saved.find(key.name);
-    if (found == saved.end() || !found->second.defined()) {
-      if (has_stepped && (!key.is_shaped() ||
-                          (key.kind == StateKey::Kind::kTensor && plan.initial.state[key.index]))) {
-        refuse("lacks '", key.name, "'");
-      }
+    if (found == saved.end()) {
       continue;
     }
     const at::Tensor& tensor = found->second;
-    if (key.is_shaped() ? tensor.sizes() != param.sizes() : tensor.numel() != 1) {
-      refuse("has '", key.name, "' of shape ", tensor.sizes(), ", expected ",
-             key.is_shaped() ? param.sizes() : at::IntArrayRef());
-    }
-    if (tensor.is_complex() != (key.is_shaped() && param.is_complex())) {
-      refuse("has '", key.name, "' of dtype ", tensor.scalar_type(), ", for a parameter of ",
-             param.scalar_type());
-    }
+    refuse_if(misfit_of_tensor(key, tensor, param));
     if (!key.is_shaped()) {
-      const auto value = tensor.item<double>();
-      if (!(value >= 0)) {
-        refuse("has ", value, " for '", key.name, "'");
-      }
-      fitted[key.name] = host_scalar(value);
+      fitted[key.name] = host_scalar(tensor.item<double>());
     } else if (key.kind == StateKey::Kind::kTensor || needs_master(plan, param)) {
       fitted[key.name] =
           at::full_like(param, 0, state_dtype(plan, param)).copy_(tensor.detach().to_dense());

@@ -126,7 +126,8 @@ TEST(Adoption, TrainsFromALoaderWithAStockOptimizer) {
     }
   };
   const auto net = unsharded(mlp);
-  train([&](const Tensor& x) { return net->forward(x, 0); }, net->parameters(), data, 4 * ranks);
+  train([&](const Tensor& x) { return net->forward(x, 0); }, net->parameters(), data,
+        size_t{4} * ranks);
   const auto model = sharded(mlp);
   train([&](const Tensor& x) { return model(x, 0); }, shardine::local_tensors(model.parameters()),
         data.slice(0, world().rank(), std::nullopt, ranks), 4);

@@ -22,6 +22,7 @@ TEST(Models, KeepTheirParameterNames) {
 TEST(Models, GetTheBitsOfScalingAndThenSummingAsATree) {
   const auto net = unsharded(mlp);
   std::vector<std::vector<Tensor>> terms;
+  terms.reserve(4);
   for (int rank = 0; rank < 4; ++rank) {
     terms.push_back(torch::autograd::grad({net->forward(batch_of(0, rank), rank).square().mean()},
                                           net->parameters()));

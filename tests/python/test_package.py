@@ -17,8 +17,8 @@ def test_another_torch_version_gets_a_sentence_on_how_to_rebuild():
     built_for = ".".join(torch.__version__.split(".")[:2])
     assert status == 1
     assert (
-        f"ImportError: Shardine was built for torch {built_for}, but torch 2.99.0 is installed; rebuild"
-        in err
+        f"ImportError: Shardine was built for torch {built_for}, but torch 2.99.0 is installed; "
+        "rebuild" in err
     )
 
 

@@ -27,7 +27,7 @@ struct Net : nn::Module {
     return module;
   }
   template <typename Module>
-  auto add_unit(const std::string& name, Module module) {
+  auto add_unit(const std::string& name, const Module& module) {
     return add(name, shardine::unit(module));
   }
   /// Adds a unit whose members and forward `build` sets up.

@@ -81,7 +81,7 @@ void find_tensors(T& value, std::vector<at::Tensor*>& found) {
     for (auto& element : value) {
       find_tensors(element, found);
     }
-  } else if constexpr (requires { std::tuple_size<T>::value; }) {
+  } else if constexpr (requires { sizeof(std::tuple_size<T>); }) {
     std::apply([&](auto&... elements) { (find_tensors(elements, found), ...); }, value);
   } else {
     static_assert(

@@ -30,7 +30,7 @@ _Number = float | Tensor
 
 
 class SGD(Optimizer):
-    """Stochastic gradient descent, with optional momentum. See `torch.optim.SGD`, and `Optimizer`."""
+    """Stochastic gradient descent. See `torch.optim.SGD`, and `Optimizer`."""
 
     _rule = _C.Rule("SGD")
 

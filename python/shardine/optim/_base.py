@@ -49,7 +49,8 @@ def _check_adams_tensors(group: dict[str, Any]) -> None:
     for name, is_tensor in (("lr", isinstance(group["lr"], Tensor)), ("betas[0]", first)):
         if is_tensor and group["foreach"]:
             raise ValueError(
-                f"[shardine.optim] {name} as a Tensor is not supported for capturable=False and foreach=True. Leave foreach out."
+                f"[shardine.optim] {name} as a Tensor is not supported for capturable=False and "
+                "foreach=True. Leave foreach out."
             )
 
 
@@ -143,7 +144,7 @@ class Optimizer(torch.optim.Optimizer):
                     state[key] = value.cpu()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Copies the state to where each parameter is. If it does not fit, raises and changes nothing."""
+        """Copies the state to where each parameter is, or raises and changes nothing."""
         fitted: dict[Tensor, dict[str, Any]] = {}
 
         # torch would cast the state to the parameters' dtype, so it is taken out of its hands.
@@ -181,8 +182,8 @@ class Optimizer(torch.optim.Optimizer):
         )
         if sizes != saved_sizes:
             raise ValueError(
-                f"[shardine.optim] the saved parameter groups have sizes {saved_sizes}, which do not "
-                f"match this optimizer's {sizes}. Nothing was loaded."
+                f"[shardine.optim] the saved parameter groups have sizes {saved_sizes}, which do "
+                f"not match this optimizer's {sizes}. Nothing was loaded."
             )
         groups = []
         for present, saved in zip(self.param_groups, saved_groups, strict=True):

@@ -4,17 +4,25 @@
 
 namespace shardine::detail {
 
-const Kernels& best_kernels() {
+namespace {
+
+const Kernels& choose_kernels() {
 #ifdef __x86_64__
-  static const std::string capability = at::get_cpu_capability();
-  static const Kernels& best = capability == "AVX512" ? kernels_AVX512()
-                               : capability == "AVX2"
-                                   ? kernels_AVX2()  // NOLINT(*-nested-conditional-operator)
-                                   : kernels_DEFAULT();
-  return best;
+  const std::string capability = at::get_cpu_capability();
+  if (capability == "AVX512") {
+    return kernels_AVX512();
+  }
+  return capability == "AVX2" ? kernels_AVX2() : kernels_DEFAULT();
 #else
   return kernels_DEFAULT();
 #endif
+}
+
+}  // namespace
+
+const Kernels& best_kernels() {
+  static const Kernels& best = choose_kernels();
+  return best;
 }
 
 }  // namespace shardine::detail

@@ -40,9 +40,8 @@ struct Lanes {
 /// The CPU's own prefetcher stops at the end of each page.
 void prefetch_ahead(const void* address) {
   constexpr uintptr_t kDistance = 1024;
-  // NOLINTNEXTLINE(performance-no-int-to-ptr): it may point past the tensor
-  __builtin_prefetch(
-      reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(address) + kDistance));
+  const uintptr_t ahead = reinterpret_cast<uintptr_t>(address) + kDistance;  // maybe past the end
+  __builtin_prefetch(reinterpret_cast<const void*>(ahead));                  // NOLINT(*-int-to-ptr)
 }
 
 /// Calls `body(offset, count)` for each vector. The tail goes through the same arithmetic, so an

@@ -1,0 +1,81 @@
+#include "settings.h"
+
+#include "comm/text.h"
+#include "tensors.h"
+
+#include <cmath>
+
+namespace shardine::python {
+namespace {
+
+class SettingsReader {
+ public:
+  SettingsReader(const detail::RuleRow& rule, py::handle group)
+      : rule_(rule),
+        group_(group),
+        is_differentiable_(py::bool_(group.attr("get")("differentiable"))) {}
+
+  void read(const detail::Field& field) {
+    using Kind = detail::Field::Kind;
+    if (!group_.contains(field.name)) {
+      throw std::invalid_argument(text("a parameter group lacks '", field.name,
+                                       "'. It belongs to another kind of optimizer."));
+    }
+    const py::object value = group_[field.name];
+    if (field.is_optional() && value.is_none()) {
+      settings.values.push_back(NAN);
+    } else if (field.kind == Kind::kFlag || field.kind == Kind::kOptionalFlag) {
+      settings.values.push_back(py::bool_(value) ? 1 : 0);
+    } else if (field.kind != Kind::kPair) {
+      read_number(field, value, "");
+    } else if (py::hasattr(value, "__len__") && py::len(value) == 2) {
+      read_number(field, value[py::int_(0)], "[0]");
+      read_number(field, value[py::int_(1)], "[1]");
+    } else {
+      throw std::invalid_argument(text(field.name, " must be a pair of numbers."));
+    }
+  }
+
+  detail::Settings settings;
+
+ private:
+  void read_number(const detail::Field& field, const py::object& value, const char* place) {
+    const at::Tensor tensor = THPVariable_Check(value.ptr()) ? tensor_of(value) : at::Tensor();
+    if (tensor.defined() && tensor.numel() != 1) {
+      throw std::invalid_argument(text("Tensor ", field.name, place, " must be 1-element."));
+    }
+    if (!py::hasattr(value, "__float__")) {
+      throw py::type_error(
+          text(field.name, place, " must be a number, got ", std::string(py::repr(value)), "."));
+    }
+    settings.values.push_back(tensor.defined() ? tensor.item<double>()
+                                               : static_cast<double>(py::float_(value)));
+    if (field.is_optional() && std::isnan(settings.values.back())) {
+      throw std::invalid_argument(text(field.name, " must be a number or None, got nan."));
+    }
+    if (is_differentiable_ && tensor.defined() && tensor.requires_grad()) {
+      settings.tensors.resize(settings.values.size());
+      settings.tensors.back() = tensor;
+    }
+  }
+
+  std::string text(const auto&... parts) const {
+    return detail::error_text("optim", rule_.traits.name, ": ", parts...);
+  }
+
+  const detail::RuleRow& rule_;
+  py::handle group_;
+  bool is_differentiable_;
+};
+
+}  // namespace
+
+detail::Settings read_settings(const detail::RuleRow& rule, py::handle group) {
+  SettingsReader reader(rule, group);
+  for (const detail::Field& field : rule.fields) {
+    reader.read(field);
+  }
+  return std::move(reader.settings);
+}
+
+}  // namespace shardine::python
