@@ -60,6 +60,10 @@ if(ShardineTorch_FOUND AND NOT TARGET shardine::torch)
                               "${ShardineTorch_PREFIX}/include/torch/csrc/api/include")
   target_link_libraries(shardine::torch INTERFACE "${ShardineTorch_PREFIX}/lib/libtorch_cpu.so"
                                                   "${ShardineTorch_PREFIX}/lib/libc10.so")
+  # conda's torch needs conda's C++ runtime, which may be newer than the compiler's.
+  if(EXISTS "${ShardineTorch_PREFIX}/conda-meta" AND EXISTS "${ShardineTorch_PREFIX}/lib/libstdc++.so.6")
+    target_link_libraries(shardine::torch INTERFACE "${ShardineTorch_PREFIX}/lib/libstdc++.so.6")
+  endif()
   target_link_options(shardine::torch INTERFACE "LINKER:-rpath-link,${ShardineTorch_PREFIX}/lib")
   target_compile_definitions(shardine::torch INTERFACE USE_DISTRIBUTED USE_C10D_GLOO)
   target_compile_features(shardine::torch INTERFACE cxx_std_20)
