@@ -62,13 +62,13 @@ def compare(name: str, workload: str, parameters: list[Tensor]) -> float:
 
     best = min(modes, key=lambda mode: min(take_turns({mode: torchs(mode).step}, 2, repeats)[mode]))
     optimizer = getattr(shardine.optim, name)(parameters, **options)
-    # The probe reads two arrays and writes one, in place, as a step does.
-    probe = torch.zeros(2, 2**26 if workload == "large" else 1).unbind()
+    # The memory's bandwidth: one array is read and written in place, as most of a step's are.
+    probe = torch.ones(2**27 if workload == "large" else 1)
     times = take_turns(
         {
             "torch": torchs(best).step,
             "ours": optimizer.step,
-            "probe": lambda: probe[0].add_(probe[1]),
+            "probe": lambda: probe.mul_(1.0),
         },
         21 if best == "fused" or workload == "small" else 7,
         repeats,
@@ -80,7 +80,7 @@ def compare(name: str, workload: str, parameters: list[Tensor]) -> float:
         # A step reads the gradient, and reads and writes the parameter and each state tensor.
         passes = 3 + 2 * sum(state.dim() > 0 for state in optimizer.state[parameters[0]].values())
         moved = passes * sum(parameter.nbytes for parameter in parameters)
-        share = ratio(times["probe"], times["ours"]) * moved / (3 * probe[0].nbytes)
+        share = ratio(times["probe"], times["ours"]) * moved / (2 * probe.nbytes)
         line += f"{moved / median(times['ours']) / 1e6:8.1f}{share:10.0%}"
     print(line, flush=True)
     return speedup

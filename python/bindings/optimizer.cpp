@@ -17,6 +17,28 @@ namespace {
 using detail::Borrowed;
 using detail::Field;
 
+/// Finds each parameter's state. A tensor's hash is a Python call, and the dictionary is usually in
+/// the order of the parameters, so the next item is tried first.
+class StateFinder {
+ public:
+  explicit StateFinder(py::handle state) : state_(state) {}
+
+  py::handle find(py::handle parameter) {
+    PyObject* key = nullptr;
+    PyObject* value = nullptr;
+    if (Py_ssize_t next = position_;
+        PyDict_Next(state_.ptr(), &next, &key, &value) != 0 && key == parameter.ptr()) {
+      position_ = next;
+      return value;
+    }
+    return find_in(state_, parameter);
+  }
+
+ private:
+  py::handle state_;
+  Py_ssize_t position_ = 0;
+};
+
 class Rule {
  public:
   explicit Rule(const std::string& name)
@@ -69,13 +91,14 @@ class Rule {
     });
 
     std::vector<detail::Settings> settings;
+    StateFinder states(state);
     bool clips = false;
     for (const py::handle group : groups) {
       const detail::Plan plan = row_.plan(settings.emplace_back(settings_of(group)).values);
       clips = clips || plan.max_grad_norm.has_value();
       for (const py::handle parameter : group["params"]) {
         parameters.push_back(parameter);
-        fill(entries.emplace_back(), parameter, state, lender);
+        fill(entries.emplace_back(), parameter, states, lender);
         entries.back().group = settings.size() - 1;
         if (plan.differentiable && local_object(parameter)) {
           throw std::invalid_argument(
@@ -148,11 +171,10 @@ class Rule {
     return read_settings(row_, group);
   }
 
-  void fill(detail::Entry& entry, py::handle parameter, const py::dict& state,
-            Lender& lender) const {
+  void fill(detail::Entry& entry, py::handle parameter, StateFinder& states, Lender& lender) const {
     entry.param = Borrowed::borrowed(lender.local(parameter));
     entry.grad = Borrowed::borrowed(lender.local_gradient(parameter));
-    const py::handle own = entry.grad->defined() ? find_in(state, parameter) : py::handle();
+    const py::handle own = entry.grad->defined() ? states.find(parameter) : py::handle();
     for (size_t key = 0; own && key < keys_.size(); ++key) {
       const py::handle value = find_in(own, key_names_[key]);
       if (!value || value.is_none()) {
@@ -169,8 +191,8 @@ class Rule {
 
   void keep(detail::Entry& entry, py::handle parameter, const py::dict& state) const {
     const at::Tensor& outer = tensor_of(parameter);
-    if (!outer.is_same(*entry.param) && entry.grad->defined() && !outer.is_inference()) {
-      outer.unsafeGetTensorImpl()->bump_version();
+    if (!outer.is_same(*entry.param) && entry.grad->defined()) {
+      detail::note_write(outer);
     }
     if (!entry.has_new_tensors) {
       return;

@@ -1,5 +1,6 @@
 #include <shardine/sharded.h>
 
+#include "device/memory.h"
 #include "engine/describe.h"
 #include "engine/distribute.h"
 #include "engine/engine.h"
@@ -65,7 +66,7 @@ void check_new_to_sharding(const NamedTensor& parameter) {
     throw std::invalid_argument(
         error_text("shard", "'", name, "' is the result of an operation. Register a leaf tensor."));
   }
-  if (tensor.storage().unsafeGetStorageImpl()->throw_on_immutable_data_ptr()) {
+  if (is_locked(tensor)) {
     throw std::invalid_argument(
         error_text("shard", "'", name, "' is sharded already. Shard a module once."));
   }

@@ -1,6 +1,7 @@
 #include <shardine/optim/optimizer.h>
 
 #include "comm/text.h"
+#include "device/memory.h"
 #include "optim/state.h"
 #include "optim/step.h"
 
@@ -82,8 +83,7 @@ void Optimizer::add_parameters(const Parameters& parameters, std::span<const dou
       throw std::invalid_argument(
           error_text("optim", name, " is not a leaf, so it gets no gradient."));
     }
-    if (local.has_storage() &&
-        local.storage().unsafeGetStorageImpl()->throw_on_immutable_data_ptr()) {
+    if (detail::is_locked(local)) {
       throw std::invalid_argument(
           error_text("optim", name, " is a weight of a sharded module. Give the optimizer ",
                      "the sharded model's parameters(), not the module's."));

@@ -94,17 +94,23 @@ void renew(Entry& entry, Borrowed& place, const auto& make) {
   entry.has_new_tensors = true;
 }
 
+bool lies_with(const at::Tensor& state, const at::Tensor& param, at::ScalarType dtype) {
+  return state.device() == param.device() && state.scalar_type() == dtype && !state.is_sparse();
+}
+
+bool is_host_scalar(const at::Tensor& scalar) {
+  return scalar.defined() && has_kernel(scalar) &&
+         (scalar.scalar_type() == at::kFloat || scalar.scalar_type() == at::kDouble);
+}
+
 void follow_parameter(Entry& entry, Borrowed& place, at::ScalarType dtype) {
-  const at::Device device = entry.param->device();
-  if (place->defined() &&
-      (place->device() != device || place->scalar_type() != dtype || place->is_sparse())) {
-    renew(entry, place, [&] { return place->to_dense().to(device, dtype); });
+  if (place->defined() && !lies_with(*place, *entry.param, dtype)) {
+    renew(entry, place, [&] { return place->to_dense().to(entry.param->device(), dtype); });
   }
 }
 
 void keep_on_host(Entry& entry, Borrowed& place, double initial) {
-  if (!place->defined() || !has_kernel(*place) ||
-      (place->scalar_type() != at::kFloat && place->scalar_type() != at::kDouble)) {
+  if (!is_host_scalar(*place)) {
     renew(entry, place,
           [&] { return host_scalar(place->defined() ? place->item<double>() : initial); });
   }
@@ -213,6 +219,21 @@ bool complete_state(const RuleRow& rule, const Plan& plan, Entry& entry) {
     keep_on_host(entry, entry.scalars[i], plan.initial.scalars[i]);
   }
   return is_new;
+}
+
+bool is_state_complete(const RuleRow& rule, const Plan& plan, const Entry& entry) {
+  const at::Tensor& param = *entry.param;
+  bool is_complete = !needs_master(plan, param) && !entry.master->defined() &&
+                     (!rule.traits.counts_steps || is_host_scalar(*entry.step));
+  for (size_t i = 0; i < kMostState; ++i) {
+    const at::Tensor& state = *entry.state[i];
+    is_complete = is_complete && state.defined() == plan.initial.state[i].has_value() &&
+                  (!state.defined() || lies_with(state, param, param.scalar_type()));
+  }
+  for (size_t i = 0; i < kMostScalars && rule.traits.scalars[i] != nullptr; ++i) {
+    is_complete = is_complete && is_host_scalar(*entry.scalars[i]);
+  }
+  return is_complete;
 }
 
 NamedState fitted_state(const RuleRow& rule, const Plan& plan, const std::string& name,

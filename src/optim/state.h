@@ -29,6 +29,9 @@ std::vector<StateKey> state_keys(const RuleRow& rule);
 /// What the plan does not use is left out of the entry. Returns whether a state tensor is new.
 bool complete_state(const RuleRow& rule, const Plan& plan, Entry& entry);
 
+/// Whether `complete_state` would have nothing to do. It only reads.
+bool is_state_complete(const RuleRow& rule, const Plan& plan, const Entry& entry);
+
 using NamedState = std::map<std::string, at::Tensor>;
 
 /// A copy of saved state, where a step of `param` needs it. Throws if it does not fit; `name` is

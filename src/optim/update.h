@@ -20,6 +20,13 @@ using Borrowed = c10::MaybeOwned<at::Tensor>;
 
 enum class Implementation : uint8_t { kFused, kForeach, kLoop };
 
+/// Makes graphs that saved this tensor stale.
+inline void note_write(const at::Tensor& tensor) {
+  if (!tensor.is_inference()) {
+    tensor.unsafeGetTensorImpl()->bump_version();
+  }
+}
+
 inline bool is_optimizable(at::ScalarType dtype) {
   const at::ScalarType real = c10::toRealValueType(dtype);
   return real == at::kFloat || real == at::kDouble || real == at::kBFloat16 || real == at::kHalf;

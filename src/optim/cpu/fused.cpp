@@ -10,8 +10,7 @@ namespace {
 
 using FusedRow = FusedTable::Row;
 
-FusedRow row_of(const Update& update) {
-  const Entry& entry = *update.entry;
+void point_at(FusedRow& row, const Entry& entry) {
   const at::Tensor& param = *entry.param;
   const auto lies_alike = [&](const Borrowed& tensor) {
     return !tensor->defined() || tensor->strides() == param.strides();
@@ -20,15 +19,12 @@ FusedRow row_of(const Update& update) {
                                lies_alike(entry.grad) && lies_alike(entry.master) &&
                                std::ranges::all_of(entry.state, lies_alike);
   const auto order = in_memory_order ? Operand::Order::kMemory : Operand::Order::kIndex;
-  FusedRow row{.update = update,
-               .param = Operand::to_write(param, order),
-               .grad = Operand::to_read(*entry.grad, order),
-               .master = Operand::to_write(*entry.master, order),
-               .state = {}};
+  row.param = Operand::to_write(param, order);
+  row.grad = Operand::to_read(*entry.grad, order);
+  row.master = Operand::to_write(*entry.master, order);
   for (size_t i = 0; i < kMostState; ++i) {
     row.state[i] = Operand::to_write(*entry.state[i], order);
   }
-  return row;
 }
 
 /// Where a weight is no longer what its master rounds to, somebody else has written it.
@@ -115,18 +111,17 @@ bool has_kernel(const at::Tensor& tensor) {
          !tensor.key_set().has_any(kIndirect) && is_optimizable(tensor.scalar_type());
 }
 
-void FusedTable::clear() {
-  rows_.clear();
-  spans_.clear();
+void FusedTable::reset(size_t rows) {
+  rows_.resize(rows);
+  for (Row& row : rows_) {
+    row.param = {};
+  }
+  spans_.assign(rows, {});
 }
 
-void FusedTable::add(const Update& update) {
-  const at::Tensor& param = *update.entry->param;
-  rows_.push_back(row_of(update));
-  spans_.push_back(span_of(param));
-  if (!param.is_inference()) {
-    param.unsafeGetTensorImpl()->bump_version();
-  }
+void FusedTable::fill(size_t row, const Entry& entry) {
+  point_at(rows_[row], entry);
+  spans_[row] = span_of(*entry.param);
 }
 
 bool FusedTable::may_overlap() {
@@ -142,6 +137,9 @@ void FusedTable::run(const RuleRow& rule) {
   const int threads = threads_for(total_size(rows));
   for_each_chunk(rows, threads > 1 && may_overlap() ? 1 : threads,
                  [&](int /*thread*/, const Row& row, int64_t begin, int64_t size) {
+                   if (begin == 0) {
+                     note_write(*row.update.entry->param);
+                   }
                    if (row.param.dtype() == at::kDouble) {
                      run_chunk(kernels.on_doubles, row, begin, size);
                    } else {

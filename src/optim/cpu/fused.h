@@ -28,8 +28,12 @@ class FusedTable {
     [[nodiscard]] int64_t size() const { return param.size(); }
   };
 
-  void clear();
-  void add(const Update& update);
+  /// Makes that many rows, all unused.
+  void reset(size_t rows);
+  /// Points a row at an entry's tensors. Threads may do so for different rows at once.
+  void fill(size_t row, const Entry& entry);
+  /// Gives a filled row its coefficients.
+  void set_update(size_t row, const Update& update) { rows_[row].update = update; }
   void run(const RuleRow& rule);
 
  private:
