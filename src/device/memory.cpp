@@ -2,7 +2,6 @@
 
 #include <ATen/EmptyTensor.h>
 
-#include <tuple>
 #include <utility>
 
 namespace shardine::detail {
@@ -32,17 +31,6 @@ bool can_reuse_like(const at::Tensor& tensor, const at::Tensor& model) {
          !tensor.requires_grad() && tensor.dtype() == model.dtype() &&
          tensor.device() == model.device() && tensor.sizes() == model.sizes() &&
          tensor.strides() == model.strides();
-}
-
-bool is_locked(const at::Tensor& tensor) {
-  try {
-    if (tensor.has_storage()) {
-      std::ignore = tensor.storage().data();
-    }
-    return false;
-  } catch (const c10::Error&) {
-    return true;
-  }
 }
 
 at::DataPtr borrowed_memory(void* data, std::shared_ptr<const void> owner) {

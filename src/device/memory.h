@@ -36,9 +36,6 @@ at::Tensor bytes_of(const at::Tensor& dense);
 /// Whether no other tensor sees this one's memory, and it is laid out as `model`.
 bool can_reuse_like(const at::Tensor& tensor, const at::Tensor& model);
 
-/// Whether reading this tensor throws, as it does for the weights of a sharded module.
-bool is_locked(const at::Tensor& tensor);
-
 /// A pointer into host memory that `owner` keeps alive.
 at::DataPtr borrowed_memory(void* data, std::shared_ptr<const void> owner);
 

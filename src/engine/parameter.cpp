@@ -2,6 +2,7 @@
 
 #include "comm/collectives.h"
 #include "device/memory.h"
+#include "device/storage_lock.h"
 
 #include <ATen/ops/empty_strided.h>
 #include <c10/util/strides.h>
@@ -162,18 +163,16 @@ void Parameter::unpin() {
 
 void Parameter::unlock() {
   take_memory_back();
-  c10::StorageImpl& storage = *storage_.unsafeGetStorageImpl();
-  storage.clear_data_ptr_access_error_msg_();
+  unlock_storage(storage_);
   lent_ = memory;
-  storage.set_data_ptr_noswap(borrowed_memory(lent_.mutable_data_ptr(), exported_));
+  storage_.set_data_ptr_noswap(borrowed_memory(lent_.mutable_data_ptr(), exported_));
 }
 
 void Parameter::lock() {
   take_memory_back();
-  c10::StorageImpl& storage = *storage_.unsafeGetStorageImpl();
-  storage.set_data_ptr_noswap(exported_ ? borrowed_memory(nullptr, exported_)
-                                        : at::DataPtr(nullptr, at::kCPU));
-  storage.release_data_and_set_meta_custom_data_ptr_error_msg_(locked_text_);
+  storage_.set_data_ptr_noswap(exported_ ? borrowed_memory(nullptr, exported_)
+                                         : at::DataPtr(nullptr, at::kCPU));
+  lock_storage(storage_, locked_text_);
 }
 
 // `numpy()` keeps the storage and a raw pointer, and makes the storage unresizable to protect it.

@@ -1,6 +1,6 @@
 #include <shardine/sharded.h>
 
-#include "device/memory.h"
+#include "device/storage_lock.h"
 #include "engine/describe.h"
 #include "engine/distribute.h"
 #include "engine/engine.h"

@@ -2,6 +2,7 @@
 
 #include "comm/text.h"
 #include "device/memory.h"
+#include "device/storage_lock.h"
 
 #include <ATen/ops/empty_strided.h>
 
@@ -32,10 +33,10 @@ void TensorBinding::rest() {
   if (!trap_.defined() || trap_.dtype() != whole_.dtype()) {
     const c10::Storage storage = storage_on(at::DataPtr(nullptr, at::kCPU), whole_.nbytes());
     trap_ = tensor_on(storage, whole_.sizes(), whole_.strides(), whole_.scalar_type());
-    storage.unsafeGetStorageImpl()->release_data_and_set_meta_custom_data_ptr_error_msg_(
-        error_text("gather", "the gradient of '", name_,
-                   "' was read from the module, but it is sharded. Give optimizers and ",
-                   "clipping the sharded model's parameters(), not the module's."));
+    lock_storage(storage,
+                 error_text("gather", "the gradient of '", name_,
+                            "' was read from the module, but it is sharded. Give optimizers and ",
+                            "clipping the sharded model's parameters(), not the module's."));
   }
   whole_.mutable_grad() = trap_;
   is_trap_set_ = true;

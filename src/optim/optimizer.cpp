@@ -1,7 +1,7 @@
 #include <shardine/optim/optimizer.h>
 
 #include "comm/text.h"
-#include "device/memory.h"
+#include "device/storage_lock.h"
 #include "optim/state.h"
 #include "optim/step.h"
 
