@@ -135,9 +135,16 @@ def test_steps_fake_tensors():
 def test_another_thread_may_drop_the_gradients_during_a_step():
     weight = torch.zeros(10_000_000, requires_grad=True)
     optimizer = shardine.optim.SGD([weight], lr=1)
+
+    def drop():
+        # torch lets go of the GIL as it frees a tensor. That must not happen inside the assignment,
+        # or any reader of .grad finds one that is half gone.
+        held, weight.grad = weight.grad, None
+        del held
+
     for _ in range(10):
         weight.grad = torch.ones_like(weight)
-        dropper = threading.Timer(0.001, optimizer.zero_grad)
+        dropper = threading.Timer(0.001, drop)
         dropper.start()
         optimizer.step()
         dropper.join()
