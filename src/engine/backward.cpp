@@ -32,9 +32,11 @@ void Engine::open_backward() {
       cut_stale_link(parameter->whole(), parameter->binding().handle());
     }
     agree_on_order(parameters);
-    // Held throughout, these also serve tensors that left their forward as no output.
+    // Held throughout, these also serve tensors that left their forward as no output. None is
+    // gathered for that: it may be of a model that another rank has freed by now.
     for (const auto& kept : kept_) {
-      if (const auto unit = kept.lock()) {
+      if (const auto unit = kept.lock();
+          unit && std::ranges::all_of(unit->parameters, &Parameter::is_kept)) {
         hold(*reached_.emplace_back(std::make_shared<Call>(unit)), {});
       }
     }

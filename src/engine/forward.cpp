@@ -18,7 +18,9 @@ std::shared_ptr<Call> Engine::enter(const std::shared_ptr<Unit>& unit, Refresh r
     }
     call = std::make_shared<Call>(unit);
     note_entry(*call);
-    hold(*call, call->is_recomputation ? std::weak_ptr<Unit>() : unit->next_in_forward);
+    // A unit that this forward has not opened may be stale, or freed on another rank.
+    const auto next = unit->next_in_forward.lock();
+    hold(*call, next && next->opened_in == passes_ ? next : nullptr);
     exchange_->watch(call->parameters);
     stack_.push_back(call);
   };

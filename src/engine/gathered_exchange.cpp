@@ -118,6 +118,7 @@ class GatheredExchange final : public Exchange {
   void end_pass() override {
     for (const auto& parameter : edited()) {
       parameter->is_edited = false;
+      parameter->is_kept = false;
       parameter->arrival.reset();
     }
     free_all_but({});

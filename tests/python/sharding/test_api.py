@@ -204,6 +204,9 @@ def test_a_deleted_model_gives_its_memory_back():
         trainee.model.head.register_forward_pre_hook(lambda *_, cycle=trainee.model: cycle and None)
         plain_loop(trainee)
         references = [weakref.ref(trainee.model), weakref.ref(trainee.model.first.weight)]
+        trainee.loss(0)
+        with torch.no_grad():
+            trainee.loss(0)
         del trainee
         if dist.get_rank() == 0:
             gc.collect()
