@@ -7,7 +7,7 @@ namespace shardine::detail {
 namespace {
 
 // A smaller unit costs more in messages than it saves in memory.
-constexpr int64_t kSmallestUnit = int64_t{1} << 20U;
+constexpr int64_t kSmallestUnit = 1 << 20;
 constexpr int64_t kUnitsToAimFor = 16;
 
 class UnitChooser {

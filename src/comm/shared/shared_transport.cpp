@@ -12,8 +12,8 @@ using namespace std::chrono_literals;
 
 // A rank's staging area holds the gradients of a typical unit, so that it rarely waits for a peer
 // that is a little behind, and still fits a last-level cache.
-constexpr int64_t kStagingPerRank = int64_t{16} << 20U;
-constexpr int64_t kMessagesPerRank = int64_t{1} << 20U;
+constexpr int64_t kStagingPerRank = 16 << 20;
+constexpr int64_t kMessagesPerRank = 1 << 20;
 // Waking from a futex costs about as much as a typical wait; yielding keeps the spin harmless
 // when there are more ranks than cores.
 constexpr auto kSpin = 1ms;

@@ -8,7 +8,7 @@ namespace shardine::detail {
 namespace {
 
 // Rows are published in pieces, so that an owner that waits can sum while the rest is copied.
-constexpr int64_t kPiece = int64_t{512} << 10U;
+constexpr int64_t kPiece = 512 << 10;
 
 }  // namespace
 

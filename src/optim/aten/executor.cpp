@@ -11,7 +11,7 @@ namespace shardine::detail {
 namespace {
 
 // Each operation makes a list of temporaries, so a batch is bounded.
-constexpr int64_t kBatchElements = int64_t{1} << 25U;
+constexpr int64_t kBatchElements = 1 << 25;
 
 at::Tensor as_real(const at::Tensor& tensor) {
   return tensor.is_complex() ? at::view_as_real(tensor) : tensor;
