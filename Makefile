@@ -1,6 +1,8 @@
 # The interpreter that makes .venv, and how many files compile at once.
 PYTHON ?= python3
 JOBS ?= $(shell nproc)
+# Whether to build the CUDA plugin: ON, OFF, or AUTO where nvcc and torch allow.
+CUDA ?= AUTO
 # For the demo: make demo TEXT=book.txt ARGS="--steps 200"
 TEXT ?= build/python-docs.txt
 export TEXT PYTHON CXX
@@ -14,7 +16,7 @@ CONFIGURE = $(BIN)/cmake -S . -B build -G Ninja --log-level=WARNING -DCMAKE_EXPO
 build:
 	@NEEDS_HEADERS=1 scripts/setup build
 	@echo "== Building the library, the examples and the Python extension"
-	@$(CONFIGURE) -DSHARDINE_PYTHON=ON
+	@$(CONFIGURE) -DSHARDINE_PYTHON=ON -DSHARDINE_CUDA=$(CUDA)
 	@$(BIN)/cmake --build build -j $(JOBS)
 	@$(BIN)/cmake --install build --prefix python/shardine > /dev/null
 

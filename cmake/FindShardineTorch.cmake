@@ -1,4 +1,5 @@
-# Finds LibTorch, from pip, conda or the zip, and defines shardine::torch.
+# Finds LibTorch, from pip, conda or the zip, and defines shardine::torch, and for a CUDA build
+# shardine::torch_cuda.
 #
 # torch's own TorchConfig.cmake demands a CUDA toolkit whenever torch is a CUDA build, as PyPI's
 # is. This looks, in order, in SHARDINE_TORCH_ROOT, in CMAKE_PREFIX_PATH, beside an installed
@@ -67,4 +68,13 @@ if(ShardineTorch_FOUND AND NOT TARGET shardine::torch)
   target_link_options(shardine::torch INTERFACE "LINKER:-rpath-link,${ShardineTorch_PREFIX}/lib")
   target_compile_definitions(shardine::torch INTERFACE USE_DISTRIBUTED USE_C10D_GLOO)
   target_compile_features(shardine::torch INTERFACE cxx_std_20)
+
+  # A program calls nothing in this library, which registers itself when it is loaded.
+  if(EXISTS "${ShardineTorch_PREFIX}/lib/libtorch_cuda.so")
+    add_library(shardine::torch_cuda INTERFACE IMPORTED GLOBAL)
+    target_link_libraries(
+      shardine::torch_cuda INTERFACE shardine::torch -Wl,--push-state,--no-as-needed
+                                     "${ShardineTorch_PREFIX}/lib/libtorch_cuda.so" -Wl,--pop-state
+                                     "${ShardineTorch_PREFIX}/lib/libc10_cuda.so")
+  endif()
 endif()

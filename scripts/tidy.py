@@ -14,7 +14,10 @@ ROOT = Path(__file__).resolve().parent.parent
 def main() -> int:
     entries = json.loads((ROOT / "build/compile_commands.json").read_text())
     # The kernels are one source, compiled for several instruction sets.
-    entries = {entry["file"]: entry for entry in entries if "/_deps/" not in entry["file"]}
+    # nvcc's file only launches optim/grid/grid.h, which is checked where the tests include it.
+    entries = {
+        entry["file"]: entry for entry in entries if not re.search(r"/_deps/|\.cu$", entry["file"])
+    }
     for entry in entries.values():
         entry["command"] = re.sub(
             r" -(Wno-maybe-uninitialized|fno-semantic-interposition)", "", entry["command"]

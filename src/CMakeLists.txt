@@ -2,7 +2,7 @@ add_library(shardine SHARED)
 add_library(shardine::shardine ALIAS shardine)
 target_include_directories(shardine PUBLIC "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>"
                                            "$<INSTALL_INTERFACE:include>")
-target_link_libraries(shardine PUBLIC shardine::torch)
+target_link_libraries(shardine PUBLIC shardine::torch PRIVATE ${CMAKE_DL_LIBS})
 
 # The private headers, for the library and for the bindings, tests and benchmarks that reach in.
 add_library(shardine_internals INTERFACE)
@@ -24,7 +24,7 @@ endfunction()
 shardine_part(device device)
 shardine_part(comm comm comm/shared comm/gloo comm/launch)
 shardine_part(engine engine)
-shardine_part(optim optim optim/aten optim/cpu)
+shardine_part(optim optim optim/aten optim/cpu optim/grid)
 
 foreach(header algorithm.h common/error.h context.h rendezvous/store.h transport/device.h)
   file(CONFIGURE OUTPUT "stand_ins/gloo/${header}"

@@ -25,7 +25,7 @@ class Group {
 
   [[nodiscard]] int rank() const;
   [[nodiscard]] int size() const;
-  /// "solo", "shared memory" or "gloo".
+  /// "solo", "shared memory", "gloo" or "shared memory and gloo".
   [[nodiscard]] std::string_view transport() const;
 
   /// How long this rank waits for another before it throws.

@@ -19,7 +19,7 @@ class Shard {
   /// A plain tensor is a shard of a group of one.
   Shard(const at::Tensor& tensor);  // NOLINT(*-explicit-constructor)
   /// `local` must have exactly this rank's rows of a tensor of `shape`.
-  Shard(at::Tensor local, at::IntArrayRef shape, Group group);
+  Shard(at::Tensor local, at::IntArrayRef shape, Group group, int replicas = 1);
 
   /// This rank's rows. It may be written at any time outside forward and backward.
   [[nodiscard]] const at::Tensor& local() const { return local_; }
@@ -27,6 +27,8 @@ class Shard {
   [[nodiscard]] at::IntArrayRef shape() const { return shape_; }
   [[nodiscard]] int64_t first_row() const;
   [[nodiscard]] const Group& group() const { return group_; }
+  /// How many copies of the whole the group holds, each cut over a run of neighbouring ranks.
+  [[nodiscard]] int replicas() const { return replicas_; }
 
   /// Collective: a copy of the whole.
   [[nodiscard]] at::Tensor whole() const;
@@ -37,6 +39,7 @@ class Shard {
   at::Tensor local_;
   std::vector<int64_t> shape_;
   Group group_;
+  int replicas_;
 };
 
 /// The local tensors, for a stock `torch::optim` optimizer. That is right for every optimizer that

@@ -2,6 +2,7 @@
 
 #include <shardine/detail/call.h>
 #include <shardine/group.h>
+#include <shardine/policies.h>
 #include <shardine/shard.h>
 #include <shardine/unit.h>
 
@@ -16,12 +17,6 @@ struct Module;
 
 namespace shardine {
 
-struct ShardOptions {
-  /// Whether a unit's gathered weights are freed after its forward and gathered again for its
-  /// backward. False trades memory for traffic. The root's always stay.
-  bool reshard_after_forward = true;
-};
-
 /// What a sharded model offers, whatever its module's type. Copies share the model.
 class ShardedModel {
  public:
@@ -33,7 +28,8 @@ class ShardedModel {
   [[nodiscard]] std::string describe() const;
 
   /// While this is off, backward adds to whole gradients on each rank and nothing travels. The
-  /// next backward with it on reduces the sum. Accumulation needs no call of this.
+  /// next backward with it on reduces the sum. Accumulation needs no call of this, and
+  /// under `kZero2` it has no effect.
   void set_requires_gradient_sync(bool on) const;
 
   /// Collective: makes the module's own weights readable, until `reshard`, a forward or a backward.
@@ -43,6 +39,9 @@ class ShardedModel {
 
   /// Casts the floating-point shards and buffers.
   void to(at::ScalarType dtype) const;
+  /// Moves the shards, their gradients and the buffers, and the model computes there from now on.
+  /// An offloaded model stays where it is, and only frees what it holds on its device.
+  void to(at::Device device) const;
 
  protected:
   ShardedModel(torch::nn::Module& module, const Group& group, const ShardOptions& options);
@@ -54,7 +53,7 @@ class ShardedModel {
   std::shared_ptr<State> state_;
 };
 
-/// A fully sharded module. Call it as a function; every rank must make the same calls.
+/// A sharded module. Call it as a function; every rank must make the same calls.
 template <typename Module>
 class Sharded : public ShardedModel {
  public:
@@ -64,8 +63,10 @@ class Sharded : public ShardedModel {
   /// The module's forward.
   template <typename... Arguments>
   auto operator()(Arguments&&... arguments) const {
-    return call(
-        [&](Module& module) { return module.forward(std::forward<Arguments>(arguments)...); });
+    return detail::call_unit(
+        root(),
+        [&](auto&&... cast) { return module_->forward(std::forward<decltype(cast)>(cast)...); },
+        std::forward<Arguments>(arguments)...);
   }
 
   /// Runs `method(module)` as a forward, for code that reads weights outside `forward`.
@@ -85,7 +86,8 @@ class Sharded : public ShardedModel {
 /// Collective: shards a module, in place, across `group`. It may be a module holder, a `shared_ptr`
 /// or a TorchScript module. All ranks start from rank 0's weights and buffers.
 ///
-/// Submodules that `unit` wrapped are units, and the root takes the other parameters.
+/// Submodules that `unit` wrapped are units, and the root takes the other parameters. If any
+/// rank passes a bad option, or ranks pass different ones, all throw and nothing has changed.
 template <typename Module>
 [[nodiscard]] Sharded<detail::Pointee<Module>> shard(Module module, const Group& group,
                                                      const ShardOptions& options = {}) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <shardine/autocast.h>
 #include <shardine/error.h>
 #include <shardine/group.h>
 #include <shardine/launch.h>
@@ -7,6 +8,7 @@
 #include <shardine/optim/grad_scaler.h>
 #include <shardine/optim/optimizer.h>
 #include <shardine/optim/schedule.h>
+#include <shardine/policies.h>
 #include <shardine/shard.h>
 #include <shardine/sharded.h>
 #include <shardine/unit.h>

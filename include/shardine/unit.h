@@ -1,6 +1,7 @@
 #pragma once
 
 #include <shardine/detail/call.h>
+#include <shardine/policies.h>
 
 #include <torch/nn/module.h>
 
@@ -23,6 +24,7 @@ class UnitModule : public torch::nn::Module {
   void to(torch::Device device, bool non_blocking = false) override;
   void pretty_print(std::ostream& stream) const override;
 
+  std::optional<MixedPrecisionPolicy> mp_policy;
   /// Set once the model is sharded.
   std::shared_ptr<Unit> unit;
 
@@ -68,7 +70,10 @@ class UnitImpl<Impl, Result (*)(Arguments...)> : public UnitModule {
 
   template <typename... Any>
   auto call(Any&&... arguments) {
-    return call_unit(unit, [&] { return wrapped->forward(std::forward<Any>(arguments)...); });
+    return call_unit(
+        unit,
+        [&](auto&&... cast) { return wrapped->forward(std::forward<decltype(cast)>(cast)...); },
+        std::forward<Any>(arguments)...);
   }
 
   std::shared_ptr<Impl> wrapped;
@@ -127,10 +132,14 @@ using Unit = detail::UnitHolder<typename detail::ImplOf<Module>::Type>;
 /// is sharded, nor does anything else.
 ///
 /// Its forward may return tensors in any nest of structs, tuples, optionals and containers.
+/// `mp_policy` takes the place of the model's.
 template <typename Module>
-Unit<detail::Pointee<Module>> unit(Module module) {
-  return std::make_shared<detail::UnitImpl<detail::Pointee<Module>>>(
+Unit<detail::Pointee<Module>> unit(Module module,
+                                   const std::optional<MixedPrecisionPolicy>& mp_policy = {}) {
+  auto marked = std::make_shared<detail::UnitImpl<detail::Pointee<Module>>>(
       detail::pointer_to(std::move(module)));
+  marked->mp_policy = mp_policy;
+  return marked;
 }
 
 }  // namespace shardine

@@ -1,7 +1,6 @@
 #include "optim/loss_scale.h"
 #include "tensors.h"
 
-#include <ATen/ops/scalar_tensor.h>
 #include <c10/util/ScopeExit.h>
 
 namespace shardine::python {
@@ -25,18 +24,18 @@ auto with_gradients(const py::list& parameters, const auto& action) {
 void bind_gradients(py::module_& module) {
   using detail::Gradients;
   using detail::LossScale;
-  module.def("clip_grad_norm", [](const py::list& parameters, double max_norm, double type,
-                                  bool error_if_nonfinite) {
-    return with_gradients(parameters, [&](const Gradients& gradients) {
-      return at::scalar_tensor(detail::clip_to_norm(gradients, max_norm, type, error_if_nonfinite),
-                               gradients.norm_dtype());
-    });
-  });
+  module.def("clip_grad_norm",
+             [](const py::list& parameters, double max_norm, double type, bool error_if_nonfinite) {
+               return with_gradients(parameters, [&](const Gradients& gradients) {
+                 return detail::clip_to_norm(gradients, max_norm, type, error_if_nonfinite)
+                     .to(gradients.norm_dtype());
+               });
+             });
   module.def("clip_grad_value", [](const py::list& parameters, double limit) {
     Gradients gradients;  // no groups: nothing is exchanged
     Lender lender;
     for (const py::handle parameter : parameters) {
-      gradients.add(lender.local_gradient(parameter), tensor_of(parameter).scalar_type(), {});
+      gradients.add(lender.local_gradient(parameter), tensor_of(parameter), nullptr, true);
     }
     gradients.clamp(limit);
   });

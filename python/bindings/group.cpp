@@ -6,6 +6,7 @@
 #include "comm/communicator.h"
 
 #include <pybind11/chrono.h>
+#include <torch/csrc/distributed/c10d/Backend.hpp>
 #include <torch/csrc/distributed/c10d/Store.hpp>
 
 namespace shardine::python {
@@ -40,16 +41,18 @@ void bind_group(py::module_& module) {
            })
       .def(
           "check_same_model",
-          [](const Group& group, const NamedTensors& tensors) {
-            return detail::check_same_model(group, named(tensors));
+          [](const Group& group, const std::string& options, const NamedTensors& tensors) {
+            return detail::check_same_model(group, options, named(tensors));
           },
           WithoutGil())
-      .def(
-          "scatter_rows",
-          [](const Group& group, const NamedTensors& tensors) {
-            return detail::scatter_rows(group, named(tensors));
-          },
-          WithoutGil())
+      .def("scatter_rows", &detail::scatter_rows, WithoutGil())
+      .def("lend_backend",
+           [](const Group& group, at::Device device,
+              const c10::intrusive_ptr<c10d::Backend>& backend) {
+             if (backend->supportsCoalescing()) {
+               group.communicator().lend_link(device.type(), detail::make_backend_link(backend));
+             }
+           })
       .def(
           "broadcast_buffers",
           [](const Group& group, const NamedTensors& tensors) {

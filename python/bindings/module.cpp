@@ -16,6 +16,7 @@ PYBIND11_MODULE(_C, module) {        // NOLINT
                                             text.data(), std::ssize(text), "replace")));
     }
   });
+  bind_policy(module);
   bind_group(module);
   bind_optimizer(module);
   bind_gradients(module);

@@ -77,8 +77,8 @@ class Rule {
     return detail::name_of(slowest);
   }
 
-  std::optional<double> step(const py::list& groups, const py::dict& state,
-                             const detail::Unscaling& unscaling) const {
+  at::Tensor step(const py::list& groups, const py::dict& state,
+                  const detail::Unscaling& unscaling) const {
     // Kept between steps for their memory.
     thread_local std::vector<detail::Entry> entries;
     thread_local std::vector<py::handle> parameters;
@@ -110,7 +110,7 @@ class Rule {
       lender.add_gradient(gradients, parameters[index]);
     }
 
-    std::optional<double> norm;
+    at::Tensor norm;
     {
       const py::gil_scoped_release no_gil;
       norm =

@@ -3,8 +3,6 @@
 #include "device/memory.h"
 #include "tensors.h"
 
-#include <ATen/ops/empty_strided.h>
-
 namespace shardine::python {
 namespace {
 
@@ -48,9 +46,14 @@ class ModuleBinding final : public detail::Binding {
     if (!last_gradient_ || !is_free(last_gradient_, shard)) {
       const c10::InferenceMode no_inference(false);
       last_gradient_ = dtensor_helpers().attr("wrap_like")(
-          at::empty_strided(shard.sizes(), shard.strides(), shard.options()), handle_);
+          detail::new_like(shard, shard.scalar_type()), handle_);
     }
     return tensor_of(last_gradient_);
+  }
+
+  void forget_last_gradient() override {
+    const py::gil_scoped_acquire gil;
+    last_gradient_ = py::object();
   }
 
   // It gives the wrapper the other's empty storage, and leaves the local tensor as it was.
@@ -144,9 +147,9 @@ class ModuleBinding final : public detail::Binding {
 void bind_parameter(py::module_& module) {
   using detail::Parameter;
   py::class_<Parameter, std::shared_ptr<Parameter>>(module, "Parameter")
-      .def(py::init([](const Group& group, const py::object& handle, const py::object& whole,
-                       const py::object& guard) {
-        return std::make_shared<Parameter>("", tensor_of(handle).sizes(), group, tensor_of(whole),
+      .def(py::init([](const detail::Policy& policy, const py::object& handle,
+                       const py::object& whole, const py::object& guard) {
+        return std::make_shared<Parameter>("", tensor_of(handle).sizes(), policy, tensor_of(whole),
                                            std::make_unique<ModuleBinding>(handle, whole, guard));
       }))
       .def("rename", &Parameter::rename)

@@ -72,19 +72,19 @@ const at::Tensor& Lender::local_gradient(py::handle parameter) {
 }
 
 void Lender::add_gradient(detail::Gradients& gradients, py::handle parameter) {
-  std::span<const Group> cut_over;
-  if (local_object(parameter)) {
+  const bool is_spread = static_cast<bool>(local_object(parameter));
+  if (is_spread) {
     const py::object spec = parameter.attr("_spec");
     py::object mesh = spec.attr("mesh");
     py::object placements = spec.attr("placements");
     if (!mesh.is(last_mesh_) || !placements.equal(last_placements_)) {
-      last_groups_ = dtensor_helpers().attr("groups_cutting")(parameter).cast<std::vector<Group>>();
+      last_spread_ = dtensor_helpers().attr("spread_of")(parameter).cast<std::pair<Group, bool>>();
       last_mesh_ = std::move(mesh);
       last_placements_ = std::move(placements);
     }
-    cut_over = last_groups_;
   }
-  gradients.add(local_gradient(parameter), tensor_of(parameter).scalar_type(), cut_over);
+  gradients.add(local_gradient(parameter), tensor_of(parameter),
+                is_spread ? &last_spread_.first : nullptr, !is_spread || last_spread_.second);
 }
 
 }  // namespace shardine::python

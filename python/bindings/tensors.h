@@ -31,7 +31,7 @@ class Lender {
   const at::Tensor& local(py::handle tensor);
   /// The local rows of its gradient, or an undefined tensor.
   const at::Tensor& local_gradient(py::handle parameter);
-  /// Adds a parameter's gradient, with the groups that it is cut over.
+  /// Adds a parameter's gradient, with the group that holds it.
   void add_gradient(detail::Gradients& gradients, py::handle parameter);
 
  private:
@@ -51,7 +51,7 @@ class Lender {
   size_t first_gradient_ = shelf_.gradient_count;
   py::object last_mesh_;
   py::object last_placements_;
-  std::vector<Group> last_groups_;
+  std::pair<Group, bool> last_spread_;
 };
 
 }  // namespace shardine::python

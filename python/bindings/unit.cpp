@@ -63,7 +63,17 @@ struct PythonUnit {
 void bind_unit(py::module_& module) {
   using detail::Call;
   using detail::Engine;
-  const py::class_<Call, std::shared_ptr<Call>> call_class(module, "Call");
+  py::class_<Call, std::shared_ptr<Call>>(module, "Call")
+      .def_property_readonly(
+          "device_for_inputs", [](const Call& self) -> std::optional<at::Device> {
+            for (const auto& unit :
+                 self.is_outermost ? detail::tree_of(self.unit) : detail::Units()) {
+              if (!unit->parameters.empty()) {
+                return unit->parameters[0]->device();
+              }
+            }
+            return std::nullopt;
+          });
   py::class_<PythonUnit>(module, "Unit")
       .def(py::init([](const Group& group) {
         return PythonUnit{.unit = std::make_shared<detail::Unit>(
@@ -85,9 +95,9 @@ void bind_unit(py::module_& module) {
              self.fingerprint = Fingerprint(modules);
              self.is_bound = true;
            })
-      .def("set_reshard_after_forward",
-           [](const PythonUnit& self, std::optional<bool> value) {
-             self.unit->reshard_after_forward = value;
+      .def("set_policy",
+           [](const PythonUnit& self, const detail::Policy& policy) {
+             self.unit->shards_after_forward = policy.shards_after_forward;
            })
       .def(
           "enter",
@@ -120,6 +130,7 @@ void bind_unit(py::module_& module) {
           WithoutGil())
       .def("discard_unreduced",
            [](const PythonUnit& self) { Engine::discard_unreduced(detail::tree_of(self.unit)); })
+      .def("free_memory", [](const PythonUnit& self) { Engine::free_memory({self.unit}); })
       .def("describe", [](const PythonUnit& self) { return detail::describe_units(self.unit); });
 }
 

@@ -20,8 +20,8 @@ def clip_grad_norm_(
 ) -> Tensor:
     """Scales the gradients so that their joint norm is at most `max_norm`.
 
-    Returns the norm that they had, as a plain tensor on the host. Collective on shards. `foreach`
-    is a hint with no effect.
+    Returns the norm that they had, as a plain tensor where they lie. Collective on shards.
+    `foreach` is a hint with no effect.
     """
     return _C.clip_grad_norm(
         _listed(parameters), float(max_norm), float(norm_type), bool(error_if_nonfinite)

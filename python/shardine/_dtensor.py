@@ -5,21 +5,19 @@ from typing import cast
 import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Placement, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor import DTensor, Placement, distribute_tensor
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 
 from shardine import _C
 from shardine._groups import group_of
 
 
-def placements_for(tensor: Tensor) -> tuple[Placement]:
-    return (Shard(0),) if tensor.dim() > 0 else (Replicate(),)
-
-
-def wrap(rows: Tensor, shape: torch.Size, mesh: DeviceMesh) -> DTensor:
+def wrap(
+    rows: Tensor, shape: torch.Size, mesh: DeviceMesh, placements: tuple[Placement, ...]
+) -> DTensor:
     """This rank's rows as a DTensor. Dim 0 is outermost, so the whole has the same strides."""
     return _from_spec(
-        rows, DTensorSpec(mesh, placements_for(rows), TensorMeta(shape, rows.stride(), rows.dtype))
+        rows, DTensorSpec(mesh, placements, TensorMeta(shape, rows.stride(), rows.dtype))
     )
 
 
@@ -56,11 +54,8 @@ def align_gradient(parameter: DTensor) -> DTensor:
     return gradient
 
 
-def groups_cutting(tensor: DTensor) -> list[_C.Group]:
-    """The groups whose ranks each hold another part of this tensor."""
+def spread_of(tensor: DTensor) -> tuple[_C.Group, bool]:
+    """The ranks that hold this tensor, and whether this is the first of those with the same part."""
     mesh = tensor.device_mesh
-    return [
-        group_of(mesh.get_group(dim))
-        for dim, placement in enumerate(tensor.placements)
-        if not placement.is_replicate() and mesh.size(dim) > 1
-    ]
+    places = zip(tensor.placements, mesh.get_coordinate() or (), strict=True)
+    return group_of(mesh), not any(index for placement, index in places if placement.is_replicate())

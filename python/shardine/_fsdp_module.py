@@ -1,6 +1,7 @@
 """The class that a module gains from `fully_shard`."""
 
 import copy
+import dataclasses
 import functools
 import inspect
 import math
@@ -57,7 +58,10 @@ class FSDPModule(torch_fsdp.FSDPModule):
     def set_requires_gradient_sync(
         self, requires_gradient_sync: bool, *, recurse: bool = True
     ) -> None:
-        """While off, backward adds to whole gradients on each rank and nothing travels."""
+        """While off, backward adds to whole gradients on each rank and nothing travels.
+
+        Under the strategy "zero2" it has no effect.
+        """
         for state in self._states(recurse):
             state.set_gradient_options(syncs_gradient=bool(requires_gradient_sync))
 
@@ -67,8 +71,12 @@ class FSDPModule(torch_fsdp.FSDPModule):
             raise ValueError(
                 f"reshard_after_forward should be a bool, got {type(reshard_after_forward)}"
             )
-        for state in self._states(recurse):
-            state.set_reshard_after_forward(reshard_after_forward)
+        changed = {
+            state: dataclasses.replace(state.options, reshard_after_forward=reshard_after_forward)
+            for state in self._states(recurse)
+        }
+        for state, options in changed.items():
+            state.set_options(options)
 
     def set_gradient_divide_factor(self, factor: float) -> None:
         """Divides the sum of this unit's gradients by `factor`, and not by the number of ranks."""
@@ -111,7 +119,9 @@ class FSDPModule(torch_fsdp.FSDPModule):
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
         self.reshard()
-        return self._as_plain_module()._apply(*args, **kwargs)
+        result = self._as_plain_module()._apply(*args, **kwargs)
+        self._shardine.core.free_memory()
+        return result
 
     def _save_to_state_dict(self, *args: Any, **kwargs: Any) -> None:
         self.reshard()

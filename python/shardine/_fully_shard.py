@@ -6,19 +6,18 @@ from typing import Any, overload
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy
 from torch.distributed.fsdp import FSDPModule as TorchFSDPModule
+from torch.distributed.fsdp import MixedPrecisionPolicy, OffloadPolicy
 from torch.distributed.tensor import DTensor, Shard
 
 from shardine import _C
 from shardine._fsdp_module import FSDPModule, sharded_class
-from shardine._groups import default_mesh
+from shardine._groups import failing_together, group_of
 from shardine._optimizer_hooks import watch_optimizers
-from shardine._parameters import ShardedParameter, is_sharded_on, shard_parameter
+from shardine._options import NO_MIXED_PRECISION, NO_OFFLOAD, Options, checked_mesh, unsupported
+from shardine._parameters import ShardedParameter, is_sharded_with, shard_parameter, successor_of
 from shardine._unit import Slot, UnitState, state_of
 
-_NO_MIXED_PRECISION = MixedPrecisionPolicy()
-_NO_OFFLOAD = OffloadPolicy()
 _PlacementFn = Callable[[nn.Parameter], Any]
 
 
@@ -56,8 +55,8 @@ def fully_shard(
     mesh: DeviceMesh | None = None,
     reshard_after_forward: bool | int | None = None,
     shard_placement_fn: _PlacementFn | None = None,
-    mp_policy: MixedPrecisionPolicy = _NO_MIXED_PRECISION,
-    offload_policy: OffloadPolicy = _NO_OFFLOAD,
+    mp_policy: MixedPrecisionPolicy = NO_MIXED_PRECISION,
+    offload_policy: OffloadPolicy = NO_OFFLOAD,
     ignored_params: Iterable[nn.Parameter] | None = None,
     dp_mesh_dims: None = None,
 ) -> Any:
@@ -65,21 +64,29 @@ def fully_shard(
 
     The unit takes the parameters that no unit below it has, so call it from the bottom up. They
     become DTensors with rank 0's values. `ignored_params` are neither sharded nor averaged.
+    A 2-D mesh is (replicas, shards).
     """
-    check_options(mesh, reshard_after_forward, mp_policy, offload_policy, dp_mesh_dims)
-    modules = outermost(module)
-    state = UnitState(modules, default_mesh() if mesh is None else mesh, set(ignored_params or ()))
+    mesh = checked_mesh(mesh, module)
+    with failing_together(group_of(mesh)):
+        if dp_mesh_dims is not None:
+            raise unsupported("dp_mesh_dims")
+        options = Options(mesh, "full", reshard_after_forward, mp_policy, offload_policy)
+        state = UnitState(outermost(module), options, set(ignored_params or ()))
+    make_unit(state, shard_placement_fn)
+    return module
+
+
+def make_unit(state: UnitState, shard_placement_fn: _PlacementFn | None = None) -> None:
+    """Collective: shards the parameters of a new unit, and gives its modules their new class."""
+    modules = state.modules
     if len(modules) > 1:
         state.paths = [f"{type(each).__name__}[{index}]" for index, each in enumerate(modules)]
     slots = check_model(state, shard_placement_fn)
 
-    state.set_reshard_after_forward(
-        None if reshard_after_forward is None else bool(reshard_after_forward)
-    )
     state.share_buffers()
     while slots:  # each is dropped as it is replaced, so that no more than one weight exists twice
         slot = slots.pop(0)
-        state.parameters.append(shard_parameter(slot.name, slot.tensor, state.mesh))
+        state.parameters.append(shard_parameter(slot.tensor, state.options))
         setattr(slot.module, slot.key, state.parameters[-1].handle)
     for each in modules:
         each.__dict__["_shardine"] = state
@@ -90,48 +97,6 @@ def fully_shard(
     state.mark_ignored()
     state.bind()
     watch_optimizers()
-    return module
-
-
-def _unsupported(what: str) -> NotImplementedError:
-    return NotImplementedError(
-        f"[shardine.shard] {what} is not supported yet. Leave it out, or use torch's fully_shard."
-    )
-
-
-def check_options(
-    mesh: DeviceMesh | None,
-    reshard_after_forward: object,
-    mp_policy: MixedPrecisionPolicy,
-    offload_policy: OffloadPolicy,
-    dp_mesh_dims: object = None,
-) -> None:
-    for value, kind in (
-        (mesh, DeviceMesh),
-        (mp_policy, MixedPrecisionPolicy),
-        (offload_policy, OffloadPolicy),
-    ):
-        if not isinstance(value, kind) and not (value is None and kind is DeviceMesh):
-            raise TypeError(f"[shardine.shard] expected a {kind.__name__}, got {value!r}.")
-    if mesh is not None and (mesh.ndim != 1 or mesh.device_type != "cpu"):
-        raise _unsupported(f"a {mesh.ndim}-D mesh on '{mesh.device_type}'")
-    if not isinstance(reshard_after_forward, int | None):
-        raise ValueError(
-            "[shardine.shard] reshard_after_forward must be a bool or None, got "
-            f"{reshard_after_forward!r}."
-        )
-    if not isinstance(reshard_after_forward, bool | None):
-        raise _unsupported("a number for reshard_after_forward")
-    if any(
-        value is not None
-        for name, value in vars(mp_policy).items()
-        if name != "cast_forward_inputs"
-    ):
-        raise _unsupported("a MixedPrecisionPolicy that sets a dtype (torch.autocast works)")
-    if isinstance(offload_policy, CPUOffloadPolicy):
-        raise _unsupported("CPUOffloadPolicy")
-    if dp_mesh_dims is not None:
-        raise _unsupported("dp_mesh_dims")
 
 
 def outermost(module: nn.Module | list[nn.Module]) -> list[nn.Module]:
@@ -160,13 +125,15 @@ def outermost(module: nn.Module | list[nn.Module]) -> list[nn.Module]:
 
 def check_model(state: UnitState, shard_placement_fn: _PlacementFn | None = None) -> list[Slot]:
     """Collective: the parameters to shard. If any rank cannot shard them, all raise."""
-    try:
+    with failing_together(state.group):
         slots = _checked_slots(state, shard_placement_fn)
-    except Exception as error:
-        state.group.fail_sharding(str(error))
-        raise
+        policies = [
+            state.options.policy,
+            *(state.options.policy_for(slot.tensor) for slot in slots),
+        ]
     tensors = [(slot.name, slot.tensor) for slot in slots + state.slots("_buffers")]
-    state.awaits_buffers = state.group.check_same_model(tensors)
+    options = "".join(policy.text() for policy in policies if policy is not policies[0])
+    state.awaits_buffers = state.group.check_same_model(policies[0].text() + options, tensors)
     return slots
 
 
@@ -185,16 +152,22 @@ def _checked_slots(state: UnitState, shard_placement_fn: _PlacementFn | None) ->
                 f"[shardine.shard] '{path}' was sharded by torch's fully_shard. Use one of the "
                 "two for the whole model."
             )
+    options = state.options
+    for name, _, _, tensor in state.slots("_parameters"):
+        tied = ShardedParameter.find(tensor) or successor_of(tensor)
+        if tied and tied.handle.device_mesh == options.mesh:
+            _C.check_tie(name, tied.policy, options.policy_for(tensor))
     slots = [
         slot
         for slot in state.slots("_parameters")
-        if not ShardedParameter.find(slot.tensor) and not is_sharded_on(slot.tensor, state.mesh)
+        if not ShardedParameter.find(slot.tensor) and not is_sharded_with(slot.tensor, options)
     ]
     for name, _, _, tensor in slots:
         _check_parameter(name, tensor)
+        _C.check_device(name, tensor, options.policy)
         placement = shard_placement_fn(tensor) if shard_placement_fn else None  # type: ignore[arg-type]
         if placement not in (None, Shard(0)):
-            raise _unsupported(f"the placement {placement} for '{name}'")
+            raise unsupported(f"the placement {placement} for '{name}'")
     _C.check_distinct_memory([(slot.name, slot.tensor) for slot in slots])
     return slots
 
@@ -206,7 +179,7 @@ def _check_parameter(name: str, tensor: Tensor) -> None:
             "lazy module."
         )
     if isinstance(tensor, DTensor):
-        raise _unsupported(f"'{name}' being a DTensor of another mesh or placement")
+        raise unsupported(f"'{name}' being a DTensor of another mesh or placement")
     if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
-        raise _unsupported(f"the tensor subclass {type(tensor).__name__} of '{name}'")
+        raise unsupported(f"the tensor subclass {type(tensor).__name__} of '{name}'")
     _C.check_shardable(name, tensor)

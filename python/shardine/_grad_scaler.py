@@ -64,7 +64,7 @@ class GradScaler(torch.amp.GradScaler):
         )
         if unscaling is None:
             if isinstance(optimizer, Optimizer):
-                optimizer.grad_norm = None
+                optimizer._grad_norm = None
             return None
         if folding is None:
             return optimizer.step(*args, **kwargs)

@@ -1,45 +1,93 @@
-"""Shardine's own connection for each of the program's process groups."""
+"""Shardine's own connection for each of the program's meshes."""
 
+import contextlib
 import os
 import weakref
+from collections.abc import Iterator
 from datetime import timedelta
 
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
+from torch.utils.weak import WeakIdKeyDictionary
 
 from shardine import _C
 
-_groups: weakref.WeakKeyDictionary[dist.ProcessGroup, _C.Group] = weakref.WeakKeyDictionary()
+_Ranks = tuple[int, ...]
+
+# They end with the default process group.
+_groups: weakref.WeakKeyDictionary[dist.ProcessGroup, dict[_Ranks, _C.Group]] = (
+    weakref.WeakKeyDictionary()
+)
+_ranks_by_mesh = WeakIdKeyDictionary()
 
 
-def group_of(process_group: dist.ProcessGroup) -> _C.Group:
-    """Collective the first time. It needs only the process group's store."""
-    if process_group not in _groups:
-        _groups[process_group] = _C.Group(
-            process_group.get_group_store(),
-            process_group.rank(),
-            process_group.size(),
-            _timeout_of(process_group),
-        )
-    return _groups[process_group]
+def group_of(mesh: DeviceMesh) -> _C.Group:
+    """All ranks of a mesh, row by row. Collective the first time."""
+    if mesh not in _ranks_by_mesh:
+        _ranks_by_mesh[mesh] = tuple(mesh.mesh.flatten().tolist())
+    ranks = _ranks_by_mesh[mesh]
+    known = _groups.get(_default_group(), {}).get(ranks)
+    return known or _connect(ranks, mesh.get_group() if mesh.ndim == 1 else _default_group())
 
 
-def _timeout_of(process_group: dist.ProcessGroup) -> timedelta:
-    for device in process_group._device_types:
-        options = getattr(process_group._get_backend(device), "options", None)
-        if isinstance(timeout := getattr(options, "_timeout", None), timedelta):
-            return timeout
-    return dist.default_pg_timeout
-
-
-def default_mesh() -> DeviceMesh:
+def world() -> _C.Group:
     """All ranks. As FSDP2 does, it starts the default process group if the program has not."""
     if not dist.is_initialized():
         if "RANK" in os.environ:
             dist.init_process_group("gloo")
         else:
             dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    ranks = tuple(range(dist.get_world_size()))
+    return _groups.get(_default_group(), {}).get(ranks) or _connect(ranks, _default_group())
+
+
+def world_mesh(device_type: str) -> DeviceMesh:
     # The mesh makes a tensor of ranks, which must be real under `with torch.device("meta")`.
     with torch.device("cpu"):
-        return DeviceMesh.from_group(dist.distributed_c10d._get_default_group(), "cpu")
+        return DeviceMesh.from_group(_default_group(), device_type)
+
+
+def accelerator_backends(process_group: dist.ProcessGroup) -> dict[torch.device, object]:
+    """Those that were made for an accelerator. Gloo only claims some."""
+    backends = {
+        device: process_group._get_backend(device) for device in process_group._device_types
+    }
+    return {
+        device: backend
+        for device, backend in backends.items()
+        if device.type != "cpu" and backend.name() != "gloo"
+    }
+
+
+@contextlib.contextmanager
+def failing_together(group: _C.Group) -> Iterator[None]:
+    """For checks before a meeting of `fully_shard`: if they raise, so do the other ranks."""
+    try:
+        yield
+    except Exception as error:
+        group.fail_sharding(str(error))
+        raise
+
+
+def _default_group() -> dist.ProcessGroup:
+    return dist.distributed_c10d._get_default_group()
+
+
+def _connect(ranks: _Ranks, process_group: dist.ProcessGroup) -> _C.Group:
+    store = dist.PrefixStore(f"shardine/ranks {hash(ranks)}", _default_group().get_group_store())
+    group = _C.Group(store, ranks.index(dist.get_rank()), len(ranks), _timeout_of(process_group))
+    if ranks == tuple(dist.get_process_group_ranks(process_group)):
+        for device, backend in accelerator_backends(process_group).items():
+            group.lend_backend(device, backend)
+    _groups.setdefault(_default_group(), {})[ranks] = group
+    return group
+
+
+def _timeout_of(process_group: dist.ProcessGroup) -> timedelta:
+    for device in process_group._device_types:
+        with contextlib.suppress(RuntimeError):  # a backend need not have options
+            options = getattr(process_group._get_backend(device), "options", None)
+            if isinstance(timeout := getattr(options, "_timeout", None), timedelta):
+                return timeout
+    return dist.default_pg_timeout

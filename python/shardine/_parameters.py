@@ -6,12 +6,11 @@ from typing import Any, ClassVar, cast
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from shardine import _C, _dtensor
-from shardine._groups import group_of
+from shardine._options import Options
 
 
 def refuse_call(module: nn.Module, _: object) -> None:
@@ -44,15 +43,14 @@ class ShardedParameter:
         weakref.WeakValueDictionary()
     )
 
-    def __init__(self, handle: DTensor) -> None:
+    def __init__(self, handle: DTensor, policy: _C.Policy) -> None:
         self.handle = handle
+        self.policy = policy
         self.whole = nn.Parameter(
             torch.empty(0, dtype=handle.dtype, device="cpu"), handle.requires_grad
         )
         self.whole.__dict__.update(_users_attributes(handle))
-        self.core = _C.Parameter(
-            group_of(handle.device_mesh.get_group()), handle, self.whole, refuse_call
-        )
+        self.core = _C.Parameter(policy, handle, self.whole, refuse_call)
         self.name = self.unit = ""
         self._by_id[id(handle)] = self._by_id[id(self.whole)] = self
 
@@ -87,15 +85,15 @@ def successor_of(original: Tensor) -> ShardedParameter | None:
     return cast("ShardedParameter | None", _successors.get(original))
 
 
-def shard_parameter(name: str, original: Tensor, mesh: DeviceMesh) -> ShardedParameter:
+def shard_parameter(original: Tensor, options: Options) -> ShardedParameter:
     """Collective, unless the parameter is tied to one that is sharded already."""
     sharded = successor_of(original)
-    if sharded is not None and sharded.handle.device_mesh == mesh:
+    if sharded is not None and sharded.handle.device_mesh == options.mesh:
         return sharded
-    (rows,) = group_of(mesh.get_group()).scatter_rows([(name, original)])
-    sharded = _successors[original] = ShardedParameter(
-        _as_parameter(_dtensor.wrap(rows, original.shape, mesh), original)
-    )
+    policy = options.policy_for(original)
+    rows = options.group.scatter_rows(policy, original)
+    handle = _dtensor.wrap(rows, original.shape, options.mesh, options.placements_for(rows))
+    sharded = _successors[original] = ShardedParameter(_as_parameter(handle, original), policy)
     # These were written for a whole gradient, and see this rank's, as under DDP.
     for hook in (original._backward_hooks or {}).values():
         sharded.whole.register_hook(hook)
@@ -106,9 +104,9 @@ def shard_parameter(name: str, original: Tensor, mesh: DeviceMesh) -> ShardedPar
     return sharded
 
 
-def is_sharded_on(tensor: Tensor, mesh: DeviceMesh) -> bool:
+def is_sharded_with(tensor: Tensor, options: Options) -> bool:
     return (
         isinstance(tensor, DTensor)
-        and tensor.device_mesh == mesh
-        and tensor.placements == _dtensor.placements_for(tensor)
+        and tensor.device_mesh == options.mesh
+        and tensor.placements == options.placements_for(tensor)
     )

@@ -8,7 +8,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, OffloadPolicy
 
 from shardine import _C, _fully_shard
-from shardine._groups import default_mesh
+from shardine._groups import failing_together, group_of
+from shardine._options import NO_MIXED_PRECISION, NO_OFFLOAD, Options, checked_mesh
 from shardine._unit import UnitState, state_of
 
 _Module = TypeVar("_Module", bound=nn.Module)
@@ -20,36 +21,30 @@ def shard(
     *,
     mesh: DeviceMesh | None = None,
     reshard_after_forward: bool | int | None = None,
-    mp_policy: MixedPrecisionPolicy = _fully_shard._NO_MIXED_PRECISION,
-    offload_policy: OffloadPolicy = _fully_shard._NO_OFFLOAD,
+    mp_policy: MixedPrecisionPolicy = NO_MIXED_PRECISION,
+    offload_policy: OffloadPolicy = NO_OFFLOAD,
     ignored_params: Iterable[nn.Parameter] | None = None,
 ) -> _Module:
-    """Collective: calls `fully_shard` on the model's blocks and then on the model, and returns it.
+    """Collective: makes a unit of each of the model's blocks and of the model, and returns it.
+
+    `strategy` says what is kept as shards: nothing ("ddp"), the optimizer's state ("zero1"), the
+    gradients too ("zero2"), or also the weights ("full"). The other options are `fully_shard`'s.
 
     Blocks are the classes in Hugging Face's `_no_split_modules`, and repeated modules. A model with
     neither is cut by size. Units that it has already stay. `describe` shows the result.
     """
-    if strategy != "full":
-        raise ValueError(
-            f"[shardine.shard] unknown strategy {strategy!r}. The only one so far is 'full'."
-        )
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"[shardine.shard] expected a module, got {model!r:.100}.")
-    _fully_shard.check_options(mesh, reshard_after_forward, mp_policy, offload_policy)
-    mesh = default_mesh() if mesh is None else mesh
-    ignored = set(ignored_params or ())
-    _fully_shard.check_model(UnitState(_fully_shard.outermost(model), mesh, set(ignored)))
+    mesh = checked_mesh(mesh, model)
+    with failing_together(group_of(mesh)):
+        if not isinstance(model, nn.Module):
+            raise TypeError(f"[shardine.shard] expected a module, got {model!r:.100}.")
+        options = Options(mesh, strategy, reshard_after_forward, mp_policy, offload_policy)
+        ignored = set(ignored_params or ())
+        everything = UnitState(_fully_shard.outermost(model), options, set(ignored))
+    _fully_shard.check_model(everything)
 
     modules, facts = _survey(model, ignored)
     for index in [*_C.choose_units(facts), 0]:
-        _fully_shard.fully_shard(
-            modules[index],
-            mesh=mesh,
-            reshard_after_forward=reshard_after_forward,
-            mp_policy=mp_policy,
-            offload_policy=offload_policy,
-            ignored_params=ignored,
-        )
+        _fully_shard.make_unit(UnitState([modules[index]], options, set(ignored)))
     return model
 
 

@@ -7,13 +7,12 @@ from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from shardine import _C
-from shardine._groups import group_of
-from shardine._outputs import replace_tensors, tensors_in
-from shardine._parameters import ShardedParameter, is_sharded_on
+from shardine._nests import converted, replace_tensors, tensors_in
+from shardine._options import Options
+from shardine._parameters import ShardedParameter, is_sharded_with
 
 _IGNORED = "_shardine_ignored"
 
@@ -38,30 +37,28 @@ def _joined(path: str, name: str) -> str:
 class UnitState:
     """A unit, as its modules hold it. It refers to them weakly, so that it makes no cycle."""
 
-    def __init__(self, modules: list[nn.Module], mesh: DeviceMesh, ignored: set[Tensor]) -> None:
+    def __init__(self, modules: list[nn.Module], options: Options, ignored: set[Tensor]) -> None:
         self._modules = [weakref.ref(module) for module in modules]
-        self.mesh = mesh
         self.ignored = ignored
         #: Of each module, below the outermost unit; empty for that one.
         self.paths = [""] * len(modules)
-        self.group = group_of(mesh.get_group())
+        self.group = options.group
         self.core = _C.Unit(self.group)
+        self.set_options(options)
         self.parameters: list[ShardedParameter] = []
         self.children: list[UnitState] = []
         #: After meta-device initialization, rank 0's buffers are sent at the first forward.
         self.awaits_buffers = False
         self.running = 0
-        self._options: dict[str, Any] = {"syncs_gradient": True, "gradient_divisor": None}
-        self._reshard_after_forward: bool | None = None
+        self._gradient_options: dict[str, Any] = {"syncs_gradient": True, "gradient_divisor": None}
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "UnitState":
         # The copied modules are not filled in yet, so the copy finds its parameters at first use.
         clone = memo[id(self)] = UnitState.__new__(UnitState)
-        UnitState.__init__(clone, copy.deepcopy(self.modules, memo), self.mesh, set())
+        UnitState.__init__(clone, copy.deepcopy(self.modules, memo), self.options, set())
         clone.paths = list(self.paths)
         clone.awaits_buffers = self.awaits_buffers
-        clone._options = dict(self._options)
-        clone.set_reshard_after_forward(self._reshard_after_forward)
+        clone._gradient_options = dict(self._gradient_options)
         clone.core.bind(self.name, [], [])
         return clone
 
@@ -76,14 +73,18 @@ class UnitState:
             for path, module in zip(self.paths, self.modules, strict=False)
         )
 
-    def set_reshard_after_forward(self, value: bool | None) -> None:
-        self._reshard_after_forward = value
-        self.core.set_reshard_after_forward(value)
+    def set_options(self, options: Options) -> None:
+        self.options = options
+        self.core.set_policy(options.policy)
+        precision = options.mp_policy
+        self._input_dtype = precision.param_dtype if precision.cast_forward_inputs else None
+        self._converts_inputs = bool(self._input_dtype) or options.mesh.device_type != "cpu"
+        self._output_dtype = precision.output_dtype
 
     def set_gradient_options(self, **options: Any) -> None:
-        self._options.update(options)
+        self._gradient_options.update(options)
         for parameter in self.parameters:
-            for name, value in self._options.items():
+            for name, value in self._gradient_options.items():
                 setattr(parameter.core, name, value)
 
     def walk(self) -> Iterator[tuple[str, nn.Module, "UnitState"]]:
@@ -140,7 +141,7 @@ class UnitState:
         for path, module, state in self.walk():
             if state is not self:
                 state.paths[state.modules.index(module)] = path
-                if state.mesh == self.mesh:
+                if state.group is self.group:
                     children[state] = None
         self.parameters, self.children = list(parameters), list(children)
         for child in self.children:
@@ -151,23 +152,26 @@ class UnitState:
         )
 
     def _adopt(self, slot: Slot) -> ShardedParameter:
-        if not is_sharded_on(slot.tensor, self.mesh):
+        if not is_sharded_with(slot.tensor, self.options):
             raise RuntimeError(
                 f"[shardine.forward] the parameter '{slot.name}' of unit '{self.name}' was added "
                 "or replaced after sharding, so its gradient would not be averaged. Change the "
                 "model before fully_shard(), call fully_shard() on the new submodule, or copy "
                 "values into the sharded parameter."
             )
-        return ShardedParameter(cast("DTensor", slot.tensor))
+        return ShardedParameter(cast("DTensor", slot.tensor), self.options.policy_for(slot.tensor))
 
     def share_buffers(self) -> None:
-        """Collective: every rank takes rank 0's."""
+        """Collective: every rank takes rank 0's, on the device that the unit computes on."""
+        device = self.options.policy.device
         slots = [slot for slot in self.slots("_buffers") if not isinstance(slot.tensor, DTensor)]
         for slot, tensor in zip(
             slots,
             self.group.broadcast_buffers([(slot.name, slot.tensor) for slot in slots]),
             strict=True,
         ):
+            if tensor.is_cpu and device.type != "cpu":
+                tensor.data = tensor.to(device)
             slot.module._buffers[slot.key] = tensor
 
     def refresh(self) -> None:
@@ -216,13 +220,21 @@ class UnitState:
             call, f"{type(error).__name__}: {error}".encode(errors="replace").decode()
         )
 
+    @torch.compiler.disable
+    def _converted(self, nest: Any, dtype: torch.dtype | None, call: _C.Call | None = None) -> Any:
+        return converted(nest, dtype, call.device_for_inputs if call else None)
+
     def run(
         self, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
         """Calls `forward` as a forward of this unit."""
         call = self._enter()
         try:
+            if self._converts_inputs:
+                args, kwargs = self._converted((args, kwargs), self._input_dtype, call)
             output = forward(*args, **kwargs)
+            if self._output_dtype:
+                output = self._converted(output, self._output_dtype)
         except BaseException as error:
             self._fail(call, error)
             raise

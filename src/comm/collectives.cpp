@@ -6,9 +6,45 @@
 
 namespace shardine::detail {
 
-at::Tensor bytes_of_rows(const at::Tensor& whole, const Cut& cut, int rank) {
-  const Range range = cut.bytes(rank, whole.element_size());
-  return bytes_of(whole).narrow(0, range.begin, range.size);
+at::Tensor part_of(const at::Tensor& bytes, Range range) {
+  return tensor_on(bytes.storage(), {range.size}, {1}, at::kByte,
+                   bytes.storage_offset() + range.begin);
+}
+
+void plan_gather(const Communicator& communicator, const Cut& cut, const at::Tensor& whole,
+                 Transfer& transfer) {
+  const auto rows_of = [&](int owner) {
+    return part_of(bytes_of(whole), cut.bytes(owner, whole.element_size()));
+  };
+  const int rank = communicator.rank();
+  for (int peer = cut.first_beside(rank); peer < cut.first_beside(rank) + cut.shards(); ++peer) {
+    if (peer != rank) {
+      transfer.sends.push_back({peer, rows_of(rank)});
+      transfer.receives.push_back({peer, rows_of(peer)});
+    }
+  }
+}
+
+at::Tensor gather_small(Communicator& communicator, const Site& site, const at::Tensor& own) {
+  const PlainTensorScope plain;
+  std::vector<int64_t> shape{communicator.size()};
+  shape.insert(shape.end(), own.sizes().begin(), own.sizes().end());
+  at::Tensor all = at::empty(shape, own.options());
+  if (own.is_cpu()) {
+    auto* next = static_cast<char*>(all.mutable_data_ptr());
+    for (const std::string& body :
+         communicator.meet(site, {static_cast<const char*>(own.const_data_ptr()), own.nbytes()})) {
+      next += body.copy(next, own.nbytes());
+    }
+    return all;
+  }
+  communicator.meet(site);
+  communicator.connect_device(site, own.device());
+  communicator.post(site, [&](Transfer& transfer) {
+    all[communicator.rank()].copy_(own);
+    plan_gather(communicator, Cut(shape, communicator.size()), all, transfer);
+  });
+  return all;
 }
 
 void broadcast_in_place(Communicator& communicator, const Site& site, at::TensorList tensors,

@@ -1,20 +1,35 @@
 #pragma once
 
-// Blocking exchanges of dense host tensors. Each must follow a meeting that agreed on the shapes.
+// Exchanges of dense tensors. The host waits for those in its memory, the current stream for
+// others.
 
 #include "comm/communicator.h"
 #include "comm/cut.h"
+
+#include <shardine/shard.h>
 
 #include <ATen/core/Tensor.h>
 
 namespace shardine::detail {
 
-/// The bytes of `rank`'s rows in a dense tensor whose outermost dimension is dim 0.
-at::Tensor bytes_of_rows(const at::Tensor& whole, const Cut& cut, int rank);
+inline Cut cut_of(const Shard& shard) {
+  return {shard.shape(), shard.group().size() / shard.replicas()};
+}
 
-/// Overwrites each tensor with that of rank `from`.
+/// Some of a 1-D tensor of bytes.
+at::Tensor part_of(const at::Tensor& bytes, Range range);
+
+/// Overwrites each tensor with that of rank `from`. A meeting must have agreed on the shapes.
 void broadcast_in_place(Communicator& communicator, const Site& site, at::TensorList tensors,
                         int from);
+
+/// A meeting: every rank's contiguous tensor, stacked. The site's topic must fix their shape, dtype
+/// and type of device.
+at::Tensor gather_small(Communicator& communicator, const Site& site, const at::Tensor& own);
+
+/// Plans that each rank which holds a replica with this one gets the others' rows of `whole`.
+void plan_gather(const Communicator& communicator, const Cut& cut, const at::Tensor& whole,
+                 Transfer& transfer);
 
 /// A tensor's shape and dtype, for ranks to compare: "float[5, 7]".
 std::string describe(at::IntArrayRef shape, at::ScalarType dtype);

@@ -33,11 +33,12 @@ at::Tensor make_header(const Site& site, std::string_view body, bool failed) {
 
 }  // namespace
 
-Communicator::Communicator(int rank, int size, std::unique_ptr<Transport> transport,
+Communicator::Communicator(int rank, std::vector<int> hosts, std::unique_ptr<Transport> transport,
                            std::shared_ptr<Neighbours> neighbours,
                            std::chrono::milliseconds timeout)
     : rank_(rank),
-      size_(size),
+      size_(static_cast<int>(hosts.size())),
+      hosts_(std::move(hosts)),
       neighbours_(std::move(neighbours)),
       transport_(std::move(transport)) {
   set_timeout(timeout);
@@ -46,6 +47,7 @@ Communicator::Communicator(int rank, int size, std::unique_ptr<Transport> transp
 Communicator::~Communicator() {
   if (size_ > 1 && ::getpid() != process_) {
     // A forked child has none of the transport's threads, and must not shut the parent's sockets.
+    std::ignore = link_.release();
     std::ignore = transport_.release();
     std::ignore = std::make_unique<decltype(neighbours_)>(std::move(neighbours_)).release();
   }
@@ -58,6 +60,51 @@ void Communicator::set_timeout(std::chrono::milliseconds timeout) {
   }
   // Long enough to mean "never", and short enough to add to a clock.
   timeout_ = std::min<std::chrono::milliseconds>(timeout, std::chrono::years(10));
+}
+
+bool Communicator::shares_memory_among(int ranks) const {
+  for (int rank = 0; rank < size_; ++rank) {
+    if (hosts_[rank] != hosts_[rank - (rank % ranks)]) {
+      return false;
+    }
+  }
+  return true;
+}
+
+void Communicator::lend_link(c10::DeviceType type, std::unique_ptr<DeviceLink> link) {
+  lent_links_[type] = std::move(link);
+}
+
+void Communicator::connect_device(const Site& site, at::Device device) {
+  if (size_ == 1 || device.is_cpu() || device == linked_device_) {
+    return;
+  }
+  LinkFactory factory;
+  std::string way = "through the host";
+  prepare(site, [&] {
+    if (link_) {
+      throw Error(error_text(site.operation, "rank ", rank_, " has used ", linked_device_,
+                             " and now ", device,
+                             " in one group. Give each rank one accelerator."));
+    }
+    if (environment("SHARDINE_THROUGH_HOST").value_or("0") == "0") {
+      factory = link_factory(device.type());
+      way = factory ? "with Shardine's plugin"
+                    : (lent_links_.contains(device.type()) ? "with the program's backend" : way);
+    }
+  });
+  if (const Difference difference = first_difference(meet(site, way)); difference.rank != 0) {
+    refuse(error_text(site.operation, "rank 0 would send tensors ", difference.first, ", and rank ",
+                      difference.rank, " ", difference.theirs,
+                      ". Use the same build, and the same SHARDINE_THROUGH_HOST, on all."));
+  }
+  if (factory) {
+    link_ = factory(*this, site, device);
+  } else {
+    link_ =
+        way.ends_with("host") ? make_host_link(*transport_) : std::move(lent_links_[device.type()]);
+  }
+  linked_device_ = device;
 }
 
 std::vector<at::Tensor> Communicator::post_header(const Site& site, const at::Tensor& header) {
@@ -157,13 +204,23 @@ void Communicator::prepare(const Site& site, c10::function_ref<void()> work) {
 }
 
 Transport::Ticket Communicator::post(const Site& site, c10::function_ref<void(Transfer&)> plan) {
-  await(site, [&](Clock::time_point /*deadline*/) {
+  await(site, [&](Clock::time_point deadline) {
     Transfer transfer;
     plan(transfer);
-    const auto is_empty = [](const Message& message) { return message.bytes.numel() == 0; };
-    std::erase_if(transfer.sends, is_empty);
-    std::erase_if(transfer.receives, is_empty);
+    Transfer on_device;
+    for (const auto messages : {&Transfer::sends, &Transfer::receives}) {
+      std::erase_if(transfer.*messages, [&](const Message& message) {
+        const bool is_empty = message.bytes.numel() == 0;
+        if (!is_empty && !message.bytes.is_cpu()) {
+          (on_device.*messages).push_back(message);
+        }
+        return is_empty || !message.bytes.is_cpu();
+      });
+    }
     last_ticket_ = transport_->post(std::move(transfer));
+    if (!on_device.sends.empty() || !on_device.receives.empty()) {
+      link_->post(on_device, deadline);
+    }
   });
   return last_ticket_;
 }
@@ -183,6 +240,9 @@ void Communicator::await(const Site& site, c10::function_ref<void(Clock::time_po
   }
   try {
     const PlainTensorScope plain;
+    if (link_) {
+      link_->check();
+    }
     wait(Clock::now() + timeout_);
   } catch (const Unreachable& problem) {
     give_up(site, problem);
@@ -217,6 +277,9 @@ void Communicator::break_off(const std::string& cause) {
   broken_ = cause;
   neighbours_->give_up(cause);
   transport_->close();
+  if (link_) {
+    link_->close();
+  }
 }
 
 }  // namespace shardine::detail

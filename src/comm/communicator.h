@@ -9,11 +9,13 @@
 // others throw when they get there. All ranks have then spent the same meeting, so the group stays
 // usable. Only a death or a missed deadline breaks it for good.
 
+#include "comm/device_link.h"
 #include "comm/neighbours.h"
 #include "comm/transport.h"
 
 #include <c10/util/FunctionRef.h>
 
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -33,7 +35,8 @@ struct Site {
 /// The state behind a `Group`.
 class Communicator {
  public:
-  Communicator(int rank, int size, std::unique_ptr<Transport> transport,
+  /// `hosts` has, for each rank, the first rank that it may share memory with.
+  Communicator(int rank, std::vector<int> hosts, std::unique_ptr<Transport> transport,
                std::shared_ptr<Neighbours> neighbours, std::chrono::milliseconds timeout);
   Communicator(const Communicator&) = delete;
   Communicator& operator=(const Communicator&) = delete;
@@ -43,6 +46,8 @@ class Communicator {
   [[nodiscard]] int size() const { return size_; }
   [[nodiscard]] Transport& transport() const { return *transport_; }
   [[nodiscard]] const Neighbours& neighbours() const { return *neighbours_; }
+  /// Whether each run of that many ranks may share memory.
+  [[nodiscard]] bool shares_memory_among(int ranks) const;
   [[nodiscard]] std::chrono::milliseconds timeout() const { return timeout_; }
   void set_timeout(std::chrono::milliseconds timeout);
   /// How many meetings this rank has spent. Right after a meeting it is the same on all ranks.
@@ -59,8 +64,16 @@ class Communicator {
   /// Runs local work that the next meeting depends on. If it throws, the other ranks hear of it.
   void prepare(const Site& site, c10::function_ref<void()> work);
 
+  /// Collective, unless it has been done: lets messages lie on this accelerator.
+  void connect_device(const Site& site, at::Device device);
+  /// A link to use for that type of device if no plugin has one.
+  void lend_link(c10::DeviceType type, std::unique_ptr<DeviceLink> link);
+  /// Null until `connect_device`.
+  [[nodiscard]] const DeviceLink* link() const { return link_.get(); }
+
   /// Starts the transfer that a meeting agreed on. `plan` fills it in; the other ranks count on
-  /// it, so if `plan` throws the group is broken.
+  /// it, so if `plan` throws the group is broken. Messages on an accelerator are queued on the
+  /// current stream, and the ticket does not cover them.
   Transport::Ticket post(const Site& site, c10::function_ref<void(Transfer&)> plan);
   void wait(const Site& site, Transport::Ticket ticket);
   /// Runs a wait on the transport, and breaks the group if it cannot end.
@@ -74,8 +87,12 @@ class Communicator {
 
   int rank_;
   int size_;
+  std::vector<int> hosts_;
   std::shared_ptr<Neighbours> neighbours_;
   std::unique_ptr<Transport> transport_;
+  std::unique_ptr<DeviceLink> link_;
+  at::Device linked_device_ = at::kCPU;
+  std::map<c10::DeviceType, std::unique_ptr<DeviceLink>> lent_links_;
   std::chrono::milliseconds timeout_{};
   pid_t process_ = ::getpid();
   uint64_t meetings_ = 0;

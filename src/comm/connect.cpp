@@ -3,11 +3,13 @@
 #include "comm/communicator.h"
 #include "comm/gloo/gloo_backend.h"
 #include "comm/gloo/gloo_transport.h"
+#include "comm/mixed_transport.h"
 #include "comm/shared/shared_transport.h"
 
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 
 #include <algorithm>
+#include <numeric>
 #include <random>
 #include <thread>
 
@@ -75,6 +77,39 @@ bool agree_on_sharing(const Lobby& lobby) {
   return settings[0] == "1";
 }
 
+/// For each rank, the first on its host. Unless all of a host see each other, each is on its own.
+std::vector<int> agree_on_hosts(const Lobby& lobby, const std::vector<int>& near) {
+  const std::vector<std::string> views = lobby.share("neighbours", pack(near));
+  std::vector<int> hosts;
+  for (const std::string& view : views) {
+    const std::vector<int> ranks = unpack<int>(view);
+    const bool is_mutual =
+        std::ranges::all_of(ranks, [&](int rank) { return views[rank] == view; });
+    hosts.push_back(is_mutual ? ranks[0] : static_cast<int>(hosts.size()));
+  }
+  return hosts;
+}
+
+/// Collective: shared memory among `members`, or null if this rank is the only one.
+std::unique_ptr<Transport> connect_near(const Lobby& lobby, int rank,
+                                        const std::vector<int>& members,
+                                        const std::shared_ptr<Neighbours>& neighbours) {
+  const auto size = static_cast<int>(members.size());
+  const auto place = static_cast<int>(std::ranges::find(members, rank) - members.begin());
+  Descriptor memory;
+  for (int other = 1; place == 0 && other < size; ++other) {
+    if (!memory) {
+      memory = make_memory_file(SharedTransport::memory_size(size));
+    }
+    neighbours->send(memory, members[other]);
+  }
+  lobby.share("memory sent", "yes");
+  if (place != 0) {
+    memory = neighbours->receive(members[0]);
+  }
+  return memory ? std::make_unique<SharedTransport>(memory, place, size, neighbours) : nullptr;
+}
+
 }  // namespace
 
 std::chrono::milliseconds timeout_from_environment(std::chrono::milliseconds fallback) {
@@ -125,8 +160,8 @@ Group connect(const c10::intrusive_ptr<c10d::Store>& store, const Membership& me
   const Lobby lobby(*store, membership);
   const bool may_share = agree_on_sharing(lobby);
   if (size == 1) {
-    return Group(
-        std::make_shared<Communicator>(0, 1, std::make_unique<SoloTransport>(), nullptr, timeout));
+    return Group(std::make_shared<Communicator>(
+        0, std::vector{0}, std::make_unique<SoloTransport>(), nullptr, timeout));
   }
 
   if (rank == 0) {
@@ -137,29 +172,29 @@ Group connect(const c10::intrusive_ptr<c10d::Store>& store, const Membership& me
   neighbours->connect();
   lobby.share("connected", "yes");
   neighbours->accept();
-  const auto sees_all = lobby.share("sees all", neighbours->count() == size - 1 ? "yes" : "no");
-  const bool on_one_host = std::ranges::count(sees_all, "yes") == size;
+  const std::vector<int> near = neighbours->ranks();
+  std::vector<int> hosts = agree_on_hosts(lobby, near);
+  const bool on_one_host = std::ranges::count(hosts, 0) == size;
+  if (!may_share) {
+    std::iota(hosts.begin(), hosts.end(), 0);
+  }
 
-  std::unique_ptr<Transport> transport;
-  if (may_share && on_one_host) {
-    Descriptor memory;
-    if (rank == 0) {
-      memory = make_memory_file(SharedTransport::memory_size(size));
-      neighbours->send_to_all(memory);
-    }
-    lobby.share("memory sent", "yes");
-    if (rank != 0) {
-      memory = neighbours->receive(0);
-    }
-    transport = std::make_unique<SharedTransport>(memory, rank, size, neighbours);
-  } else {
-    transport = std::make_unique<GlooTransport>(
+  std::unique_ptr<Transport> transport = connect_near(
+      lobby, rank, std::ranges::count(hosts, hosts[rank]) > 1 ? near : std::vector{rank},
+      neighbours);
+  if (!may_share || !on_one_host) {
+    auto far = std::make_unique<GlooTransport>(
         make_gloo_backend(
             store, {.rank = rank, .size = size, .timeout = timeout, .on_one_host = on_one_host}),
         neighbours);
+    if (transport) {
+      transport = std::make_unique<MixedTransport>(std::move(transport), near, std::move(far));
+    } else {
+      transport = std::move(far);
+    }
   }
-  Group group(
-      std::make_shared<Communicator>(rank, size, std::move(transport), neighbours, timeout));
+  Group group(std::make_shared<Communicator>(rank, std::move(hosts), std::move(transport),
+                                             neighbours, timeout));
   group.barrier();  // the store's host may leave after this
   return group;
 }

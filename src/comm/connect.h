@@ -27,7 +27,7 @@ c10::intrusive_ptr<c10d::Store> fresh_store(const c10::intrusive_ptr<c10d::Store
                                             const Membership& membership);
 
 /// Collective: a group on a connection of its own. `store` must be fresh, and is not used again.
-/// Ranks share memory if all are on one host, unless `SHARDINE_SHARED_MEMORY=0`.
+/// Ranks on one host share memory, unless `SHARDINE_SHARED_MEMORY=0`.
 Group connect(const c10::intrusive_ptr<c10d::Store>& store, const Membership& membership);
 
 }  // namespace shardine::detail

@@ -14,25 +14,29 @@ struct Range {
   int64_t size = 0;
 };
 
-/// Which rows of a tensor each rank owns.
+/// Which rows of a tensor each rank owns. Each run of `shards` ranks holds one replica of it.
 class Cut {
  public:
-  Cut(c10::IntArrayRef shape, int ranks)
+  Cut(c10::IntArrayRef shape, int shards)
       : shape_(shape.vec()),
-        ranks_(ranks),
+        shards_(shape.empty() ? 1 : shards),
         row_size_(shape.empty() ? 1 : c10::multiply_integers(shape.slice(1))) {}
 
   [[nodiscard]] c10::IntArrayRef shape() const { return shape_; }
   [[nodiscard]] int64_t numel() const { return shape_.empty() ? 1 : shape_[0] * row_size_; }
-  /// Whether each rank holds all of it: a scalar, or any tensor in a group of one.
-  [[nodiscard]] bool is_replicated() const { return shape_.empty() || ranks_ == 1; }
+  /// 1 for a scalar, which is not cut.
+  [[nodiscard]] int shards() const { return shards_; }
+  /// Whether each rank holds all of it.
+  [[nodiscard]] bool is_replicated() const { return shards_ == 1; }
+  /// The first of the ranks that hold a replica together with `rank`.
+  [[nodiscard]] int first_beside(int rank) const { return rank - (rank % shards_); }
 
   [[nodiscard]] Range rows(int rank) const {
     if (shape_.empty()) {
       return {.begin = 0, .size = 1};
     }
-    const int64_t each = (shape_[0] + ranks_ - 1) / ranks_;
-    const int64_t begin = std::min(each * rank, shape_[0]);
+    const int64_t each = (shape_[0] + shards_ - 1) / shards_;
+    const int64_t begin = std::min(each * (rank % shards_), shape_[0]);
     return {.begin = begin, .size = std::min(each, shape_[0] - begin)};
   }
 
@@ -53,7 +57,7 @@ class Cut {
 
  private:
   std::vector<int64_t> shape_;
-  int ranks_;
+  int shards_;
   int64_t row_size_;
 };
 

@@ -5,13 +5,16 @@
 #include "comm/sum.h"
 #include "device/memory.h"
 
+#include <algorithm>
+
 namespace shardine {
 namespace {
 
 std::shared_ptr<detail::Communicator> solo() {
   // One per thread, so that threads that each train a model of their own share nothing.
   thread_local const auto communicator = std::make_shared<detail::Communicator>(
-      0, 1, std::make_unique<detail::SoloTransport>(), nullptr, std::chrono::minutes(10));
+      0, std::vector{0}, std::make_unique<detail::SoloTransport>(), nullptr,
+      std::chrono::minutes(10));
   return communicator;
 }
 
@@ -47,19 +50,10 @@ at::Tensor Group::sum(const at::Tensor& tensor) const {
     }
     own = host_copy(tensor);
   });
-  const std::vector<std::string> bodies =
-      communicator_->meet(site, {static_cast<const char*>(own.const_data_ptr()), own.nbytes()});
-  std::vector<const std::byte*> terms;
-  terms.reserve(bodies.size());
-  for (const std::string& body : bodies) {
-    terms.push_back(reinterpret_cast<const std::byte*>(body.data()));
-  }
-  sum_in_tree({.target = static_cast<std::byte*>(own.mutable_data_ptr()),
-               .terms = terms,
-               .bytes = static_cast<int64_t>(own.nbytes()),
-               .dtype = own.scalar_type(),
-               .scale = 1,
-               .accumulate = false});
+  const at::Tensor terms = gather_small(*communicator_, site, own);
+  std::vector<at::Tensor> bytes = terms.unbind(0);
+  std::ranges::transform(bytes, bytes.begin(), bytes_of);
+  sum_in_tree(bytes, own.scalar_type(), 1, {.rows = own});
   return own.to(tensor.device());
 }
 

@@ -5,6 +5,7 @@
 #include <sys/syscall.h>
 #include <sys/un.h>
 
+#include <algorithm>
 #include <array>
 #include <cstddef>
 
@@ -93,6 +94,15 @@ void Neighbours::add(int rank, Descriptor socket) {
   }
 }
 
+std::vector<int> Neighbours::ranks() const {
+  std::vector<int> ranks{rank_};
+  for (const auto& [rank, peer] : peers_) {
+    ranks.push_back(rank);
+  }
+  std::ranges::sort(ranks);
+  return ranks;
+}
+
 bool Neighbours::is_gone(int rank) const {
   const auto found = peers_.find(rank);
   if (found == peers_.end()) {
@@ -124,7 +134,7 @@ std::optional<std::string> Neighbours::cause() const {
   return std::nullopt;
 }
 
-void Neighbours::send_to_all(const Descriptor& file) const {
+void Neighbours::send(const Descriptor& file, int rank) const {
   FilePacket packet;
   cmsghdr* control = CMSG_FIRSTHDR(&packet.header);
   control->cmsg_level = SOL_SOCKET;
@@ -132,11 +142,9 @@ void Neighbours::send_to_all(const Descriptor& file) const {
   control->cmsg_len = CMSG_LEN(sizeof(int));
   const int fd = file.get();
   std::memcpy(CMSG_DATA(control), &fd, sizeof(fd));
-  for (const auto& [rank, peer] : peers_) {
-    // A rank that is gone is reported, by name, at the next meeting.
-    if (::sendmsg(peer.socket.get(), &packet.header, kQuietly) < 0 && !is_gone(rank)) {
-      checked(-1, "pass shared memory to a rank");
-    }
+  // A rank that is gone is reported, by name, at the next meeting.
+  if (::sendmsg(peers_.at(rank).socket.get(), &packet.header, kQuietly) < 0 && !is_gone(rank)) {
+    checked(-1, "pass shared memory to a rank");
   }
 }
 

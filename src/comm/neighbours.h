@@ -5,6 +5,7 @@
 #include <map>
 #include <optional>
 #include <string>
+#include <vector>
 
 namespace shardine::detail {
 
@@ -25,7 +26,8 @@ class Neighbours {
   void connect();
   /// Call once every rank has connected.
   void accept();
-  [[nodiscard]] int count() const { return static_cast<int>(peers_.size()); }
+  /// This rank and its neighbours, in order.
+  [[nodiscard]] std::vector<int> ranks() const;
 
   /// Whether a rank is a neighbour and has ended, left the group or given up on it.
   [[nodiscard]] bool is_gone(int rank) const;
@@ -34,7 +36,7 @@ class Neighbours {
   /// Why some neighbour gave up, if one did.
   [[nodiscard]] std::optional<std::string> cause() const;
 
-  void send_to_all(const Descriptor& file) const;
+  void send(const Descriptor& file, int rank) const;
   /// A file that `rank` has already sent.
   [[nodiscard]] Descriptor receive(int rank) const;
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "comm/cut.h"
+#include "comm/sum.h"
 
 #include <ATen/core/Tensor.h>
 
@@ -12,17 +13,16 @@ namespace shardine::detail {
 /// One gradient's way to its owners: each rank ends with the scaled sum of its own rows. All ranks
 /// offer the same reductions in the same order.
 struct Reduction {
-  struct Target {
-    at::Tensor rows;
-    bool accumulate = false;
-  };
+  using Target = SumTarget;
 
   Cut cut;
   at::ScalarType dtype;
+  at::Device device;
   double scale;
   /// This rank's whole gradient, dense with dim 0 outermost; undefined if it has none.
   at::Tensor gradient;
-  /// Where the sum goes. Called once, and only if some rank has a gradient.
+  /// Where the sum goes, on that device or on the host. Called once, and only if some rank has a
+  /// gradient.
   std::function<Target()> target;
 
   [[nodiscard]] Range bytes(int rank) const { return cut.bytes(rank, c10::elementSize(dtype)); }

@@ -9,10 +9,14 @@ namespace shardine {
 
 Shard::Shard(const at::Tensor& tensor) : Shard(tensor, tensor.sizes(), Group()) {}
 
-Shard::Shard(at::Tensor local, at::IntArrayRef shape, Group group)
-    : local_(std::move(local)), shape_(shape.vec()), group_(std::move(group)) {
-  const std::vector<int64_t> expected =
-      detail::Cut(shape_, group_.size()).local_shape(group_.rank());
+Shard::Shard(at::Tensor local, at::IntArrayRef shape, Group group, int replicas)
+    : local_(std::move(local)), shape_(shape.vec()), group_(std::move(group)), replicas_(replicas) {
+  if (replicas < 1 || group_.size() % replicas != 0) {
+    throw std::invalid_argument(detail::error_text(
+        "shard", replicas, " replicas do not divide a group of ", group_.size(), "."));
+  }
+  replicas_ = shape_.empty() ? group_.size() : replicas;
+  const std::vector<int64_t> expected = detail::cut_of(*this).local_shape(group_.rank());
   if (!local_.defined()) {
     throw std::invalid_argument(detail::error_text("shard", "the tensor is undefined."));
   }
@@ -23,14 +27,12 @@ Shard::Shard(at::Tensor local, at::IntArrayRef shape, Group group)
   }
 }
 
-int64_t Shard::first_row() const {
-  return detail::Cut(shape_, group_.size()).rows(group_.rank()).begin;
-}
+int64_t Shard::first_row() const { return detail::cut_of(*this).rows(group_.rank()).begin; }
 
 at::Tensor Shard::whole() const {
   using namespace detail;  // NOLINT(*-using-namespace)
   const PlainTensorScope plain;
-  const Cut cut(shape_, group_.size());
+  const Cut cut = cut_of(*this);
   if (cut.is_replicated()) {
     return local_.clone();
   }
@@ -44,12 +46,7 @@ at::Tensor Shard::whole() const {
   });
   communicator.meet(site);
   communicator.wait(site, communicator.post(site, [&](Transfer& transfer) {
-    for (int peer = 0; peer < group_.size(); ++peer) {
-      if (peer != rank) {
-        transfer.sends.push_back({peer, bytes_of_rows(whole, cut, rank)});
-        transfer.receives.push_back({peer, bytes_of_rows(whole, cut, peer)});
-      }
-    }
+    plan_gather(communicator, cut, whole, transfer);
   }));
   return whole.to(local_.device());
 }
@@ -59,7 +56,7 @@ Shard Shard::grad() const {
     throw Error(detail::error_text(
         "shard", "this shard has no gradient. Test local().grad().defined() first."));
   }
-  return {local_.grad(), shape_, group_};
+  return {local_.grad(), shape_, group_, replicas_};
 }
 
 std::vector<at::Tensor> local_tensors(const std::vector<Shard>& shards) {

@@ -1,5 +1,6 @@
 #include "comm/sum.h"
 
+#include "device/memory.h"
 #include "device/threads.h"
 
 #include <ATen/OpMathType.h>
@@ -14,6 +15,19 @@ namespace {
 // Partial sums of one block stay in the L1 cache.
 constexpr int64_t kSumBlock = 1024;
 
+/// Calls `action` with a value of the dtype's real type. Returns false if sums do not know it.
+bool with_real_type(c10::ScalarType dtype, const auto& action) {
+  const auto is = [&]<typename T>(T type) {
+    const bool matches = c10::toRealValueType(dtype) == c10::CppTypeToScalarType<T>::value;
+    if (matches) {
+      action(type);
+    }
+    return matches;
+  };
+  return is(float{}) || is(double{}) || is(c10::BFloat16{}) || is(c10::Half{}) || is(int32_t{}) ||
+         is(int64_t{});
+}
+
 template <typename T>
 class TreeSum {
  public:
@@ -25,9 +39,10 @@ class TreeSum {
     run_on_threads(threads, [&](int thread) {
       const int64_t end = size * (thread + 1) / threads;
       for (int64_t at = size * thread / threads; at < end; at += kSumBlock) {
-        T* target = reinterpret_cast<T*>(sum_.target) + at;
         const int64_t count = std::min(kSumBlock, end - at);
-        if (sum_.accumulate) {
+        if (sum_.target_dtype != sum_.dtype) {
+          convert_block(at, count);
+        } else if (T* target = reinterpret_cast<T*>(sum_.target) + at; sum_.accumulate) {
           add_subtree(target, sum_.terms, at, count);
         } else {
           write_subtree(target, sum_.terms, at, count);
@@ -66,43 +81,79 @@ class TreeSum {
     std::transform(target, target + count, part.data(), target, [](T a, T b) { return T(a + b); });
   }
 
+  void convert_block(int64_t at, int64_t count) const {
+    std::array<T, kSumBlock> part;  // NOLINT(*-member-init)
+    write_subtree(part.data(), sum_.terms, at, count);
+    with_real_type(sum_.target_dtype, [&]<typename U>(U /*type*/) {
+      U* target = reinterpret_cast<U*>(sum_.target) + at;
+      const auto converted = [](T value) { return static_cast<U>(static_cast<Wide>(value)); };
+      if (sum_.accumulate) {
+        std::transform(target, target + count, part.data(), target,
+                       [&](U a, T b) { return U(a + converted(b)); });
+      } else {
+        std::transform(part.data(), part.data() + count, target, converted);
+      }
+    });
+  }
+
   const Sum& sum_;
   Wide scale_;
 };
 
-using SumKernel = void (*)(const Sum&);
-
-template <typename T>
-void sum_as(const Sum& sum) {
-  TreeSum<T>(sum).run();
-}
-
-SumKernel sum_kernel(c10::ScalarType dtype) {
-  switch (c10::toRealValueType(dtype)) {
-    case c10::kFloat:
-      return sum_as<float>;
-    case c10::kDouble:
-      return sum_as<double>;
-    case c10::kBFloat16:
-      return sum_as<c10::BFloat16>;
-    case c10::kHalf:
-      return sum_as<c10::Half>;
-    case c10::kInt:
-      return sum_as<int32_t>;
-    case c10::kLong:
-      return sum_as<int64_t>;
-    default:
-      return nullptr;
+// Level by level, which is the same tree.
+void sum_by_aten(at::TensorList terms, c10::ScalarType dtype, double scale,
+                 const SumTarget& target) {
+  std::vector<at::Tensor> sums;
+  for (const at::Tensor& term : terms) {
+    sums.push_back(term.defined() ? elements_of(term, dtype) : term);
+    if (term.defined() && scale != 1) {
+      sums.back() = sums.back().mul(scale);
+    }
+  }
+  for (size_t step = 1; step < sums.size(); step *= 2) {
+    for (size_t i = 0; i + step < sums.size(); i += 2 * step) {
+      if (at::Tensor right = std::exchange(sums[i + step], {}); right.defined()) {
+        sums[i] = sums[i].defined() ? sums[i].add(right) : std::move(right);
+      }
+    }
+  }
+  const at::Tensor rows = elements_of(target.rows, target.rows.scalar_type());
+  if (!target.accumulate) {
+    sums[0].defined() ? rows.copy_(sums[0]) : rows.zero_();
+  } else if (sums[0].defined()) {
+    rows.add_(sums[0].to(rows.scalar_type()));
   }
 }
 
 }  // namespace
 
-bool can_sum(c10::ScalarType dtype) { return sum_kernel(dtype) != nullptr; }
+bool can_sum(c10::ScalarType dtype) {
+  return with_real_type(dtype, [](auto /*type*/) {});
+}
 
 void sum_in_tree(const Sum& sum) {
-  TORCH_INTERNAL_ASSERT(can_sum(sum.dtype));
-  sum_kernel(sum.dtype)(sum);
+  TORCH_INTERNAL_ASSERT(can_sum(sum.dtype) && can_sum(sum.target_dtype));
+  with_real_type(sum.dtype, [&]<typename T>(T /*type*/) { TreeSum<T>(sum).run(); });
+}
+
+void sum_in_tree(at::TensorList terms, c10::ScalarType dtype, double scale,
+                 const SumTarget& target) {
+  if (!target.rows.is_cpu()) {
+    sum_by_aten(terms, dtype, scale, target);
+    return;
+  }
+  std::vector<const std::byte*> addresses;
+  for (const at::Tensor& term : terms) {
+    addresses.push_back(term.defined() ? static_cast<const std::byte*>(term.const_data_ptr())
+                                       : nullptr);
+  }
+  sum_in_tree({.target = static_cast<std::byte*>(target.rows.mutable_data_ptr()),
+               .terms = addresses,
+               .bytes = target.rows.numel() * static_cast<int64_t>(c10::elementSize(dtype)),
+               .dtype = dtype,
+               .target_dtype = target.rows.scalar_type(),
+               .scale = scale,
+               .accumulate = target.accumulate});
 }
 
 }  // namespace shardine::detail

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <c10/core/ScalarType.h>
+#include <ATen/core/Tensor.h>
 
 #include <cstddef>
 #include <cstdint>
@@ -12,8 +12,9 @@ namespace shardine::detail {
 struct Sum {
   std::byte* target;
   std::span<const std::byte* const> terms;  ///< by rank; null stands for zeros
-  int64_t bytes;
+  int64_t bytes;                            ///< of each term
   c10::ScalarType dtype;
+  c10::ScalarType target_dtype;  ///< the sum is rounded to `dtype` first
   double scale;
   bool accumulate;  ///< add to what `target` holds
 };
@@ -25,5 +26,14 @@ bool can_sum(c10::ScalarType dtype);
 /// two below their number. Each operation rounds to the dtype, as DDP's do, so the bits depend
 /// neither on the transport nor on how the memory is cut into pieces.
 void sum_in_tree(const Sum& sum);
+
+struct SumTarget {
+  at::Tensor rows;  ///< dense
+  bool accumulate = false;
+};
+
+/// The same bits on any device, for terms that are tensors of bytes or undefined.
+void sum_in_tree(at::TensorList terms, c10::ScalarType dtype, double scale,
+                 const SumTarget& target);
 
 }  // namespace shardine::detail

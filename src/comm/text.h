@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <cstring>
 #include <exception>
+#include <stdexcept>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -15,6 +16,13 @@ namespace shardine::detail {
 template <typename... Parts>
 std::string error_text(std::string_view where, const Parts&... parts) {
   return c10::str("[shardine.", where, "] ", parts...);
+}
+
+/// Throws `std::invalid_argument` unless a number keeps a rule.
+inline void require(std::string_view where, bool holds, const char* rule, double value) {
+  if (!holds) {
+    throw std::invalid_argument(error_text(where, rule, ", got ", value, "."));
+  }
 }
 
 /// An exception's text without the C++ stack trace that torch appends.

@@ -1,6 +1,9 @@
 #include "device/memory.h"
 
+#include <ATen/Context.h>
 #include <ATen/EmptyTensor.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/empty_like.h>
 
 #include <utility>
 
@@ -9,9 +12,9 @@ namespace shardine::detail {
 at::Tensor tensor_on(c10::Storage storage, at::IntArrayRef shape, at::IntArrayRef strides,
                      at::ScalarType dtype, int64_t offset) {
   const c10::InferenceMode no_inference(false);
-  at::Tensor tensor = at::detail::make_tensor<c10::TensorImpl>(
-      std::move(storage), c10::DispatchKeySet(c10::DispatchKey::CPU),
-      c10::scalarTypeToTypeMeta(dtype));
+  const c10::DispatchKeySet keys(c10::computeDispatchKey(dtype, at::kStrided, storage.device()));
+  at::Tensor tensor = at::detail::make_tensor<c10::TensorImpl>(std::move(storage), keys,
+                                                               c10::scalarTypeToTypeMeta(dtype));
   tensor.unsafeGetTensorImpl()->set_sizes_and_strides(shape, strides, offset);
   return tensor;
 }
@@ -21,9 +24,29 @@ at::Tensor host_bytes(size_t bytes) {
   return at::detail::empty_cpu({static_cast<int64_t>(bytes)}, at::kByte);
 }
 
-at::Tensor bytes_of(const at::Tensor& dense) {
-  return tensor_on(dense.storage(), {static_cast<int64_t>(dense.nbytes())}, {1}, at::kByte,
-                   dense.storage_offset() * dense.element_size());
+at::Tensor new_bytes(size_t bytes, at::Device device) {
+  if (device.is_cpu()) {
+    return host_bytes(bytes);
+  }
+  const PlainTensorScope plain;
+  return at::empty({static_cast<int64_t>(bytes)}, at::device(device).dtype(at::kByte));
+}
+
+at::Tensor elements_of(const at::Tensor& dense, at::ScalarType dtype) {
+  const auto width = static_cast<int64_t>(c10::elementSize(dtype));
+  return tensor_on(dense.storage(), {static_cast<int64_t>(dense.nbytes()) / width}, {1}, dtype,
+                   dense.storage_offset() * dense.element_size() / width);
+}
+
+at::Tensor new_like(const at::Tensor& model, at::ScalarType dtype) {
+  const bool is_pinned = model.is_cpu() &&
+                         !model.key_set().has_any(c10::python_ks | c10::functorch_transforms_ks) &&
+                         model.has_storage() && model.is_pinned();
+  return at::empty_like(model, is_pinned ? at::dtype(dtype).pinned_memory(true) : at::dtype(dtype));
+}
+
+at::DataPtr pinned_memory(size_t bytes, at::Device device) {
+  return at::globalContext().getPinnedMemoryAllocator(device.type())->allocate(bytes);
 }
 
 bool can_reuse_like(const at::Tensor& tensor, const at::Tensor& model) {
@@ -33,16 +56,17 @@ bool can_reuse_like(const at::Tensor& tensor, const at::Tensor& model) {
          tensor.strides() == model.strides();
 }
 
-at::DataPtr borrowed_memory(void* data, std::shared_ptr<const void> owner) {
+at::DataPtr borrowed_memory(void* data, std::shared_ptr<const void> owner, at::Device device) {
   using Owner = std::shared_ptr<const void>;
   const auto release = [](void* context) {
     const std::unique_ptr<Owner> gone(static_cast<Owner*>(context));
   };
-  return {data, std::make_unique<Owner>(std::move(owner)).release(), release, at::kCPU};
+  return {data, std::make_unique<Owner>(std::move(owner)).release(), release, device};
 }
 
 c10::Storage storage_on(at::DataPtr data, size_t bytes) {
-  return {c10::Storage::use_byte_size_t(), bytes, std::move(data), c10::GetAllocator(at::kCPU),
+  c10::Allocator* allocator = c10::GetAllocator(data.device().type());
+  return {c10::Storage::use_byte_size_t(), bytes, std::move(data), allocator,
           /*resizable=*/false};
 }
 

@@ -30,19 +30,30 @@ void prefetch_object(const T* object) {
 /// `bytes` of uninitialized host memory.
 at::Tensor host_bytes(size_t bytes);
 
-/// The memory of a dense tensor, as a 1-D tensor of bytes that keeps it alive.
-at::Tensor bytes_of(const at::Tensor& dense);
+/// The same on any device. On an accelerator it belongs to the current stream.
+at::Tensor new_bytes(size_t bytes, at::Device device);
+
+/// The memory of a dense tensor, as a 1-D tensor of that dtype that keeps it alive.
+at::Tensor elements_of(const at::Tensor& dense, at::ScalarType dtype);
+inline at::Tensor bytes_of(const at::Tensor& dense) { return elements_of(dense, at::kByte); }
+
+/// An uninitialized tensor with the layout and device of `model`, and pinned if that is.
+at::Tensor new_like(const at::Tensor& model, at::ScalarType dtype);
+
+/// Host memory that `device` can copy from and to without the host's help.
+at::DataPtr pinned_memory(size_t bytes, at::Device device);
 
 /// Whether no other tensor sees this one's memory, and it is laid out as `model`.
 bool can_reuse_like(const at::Tensor& tensor, const at::Tensor& model);
 
-/// A pointer into host memory that `owner` keeps alive.
-at::DataPtr borrowed_memory(void* data, std::shared_ptr<const void> owner);
+/// A pointer into memory that `owner` keeps alive.
+at::DataPtr borrowed_memory(void* data, std::shared_ptr<const void> owner,
+                            at::Device device = at::kCPU);
 
 /// A storage of just these bytes, so that saving or copying it takes no neighbours along.
 c10::Storage storage_on(at::DataPtr data, size_t bytes);
 
-/// A host tensor on `storage`, made without reading it.
+/// A tensor on `storage`, made without reading it.
 at::Tensor tensor_on(c10::Storage storage, at::IntArrayRef shape, at::IntArrayRef strides,
                      at::ScalarType dtype, int64_t offset = 0);
 

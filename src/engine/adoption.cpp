@@ -32,6 +32,11 @@ bool has_moved(const Parameter& parameter, int rank) {
     return false;
   }
   check_shardable(parameter.name(), shard);
+  if (parameter.policy().offload && !shard.is_cpu()) {
+    throw Error(error_text("forward", "the weight ", parameter.title(),
+                           " is offloaded, but its shard ", "was moved to ", shard.device(),
+                           ". Keep an offloaded model on the CPU."));
+  }
   if (const auto expected = parameter.cut().local_shape(rank);
       shard.sizes() != at::IntArrayRef(expected)) {
     throw Error(error_text("forward", "rank ", rank, "'s shard of ", parameter.title(),
@@ -46,7 +51,8 @@ uint64_t digest_of_model(const Parameters& parameters) {
   for (const auto& parameter : parameters) {
     const at::Tensor& handle = parameter->binding().handle();
     facts.insert(facts.end(), {parameter->id, static_cast<uint64_t>(handle.scalar_type()),
-                               static_cast<uint64_t>(handle.requires_grad())});
+                               static_cast<uint64_t>(handle.requires_grad()),
+                               static_cast<uint64_t>(handle.device().type())});
     facts.insert(facts.end(), parameter->cut().shape().begin(), parameter->cut().shape().end());
   }
   return hash_of(pack(facts));
@@ -58,14 +64,15 @@ uint64_t digest_of_model(const Parameters& parameters) {
   for (const auto& parameter : parameters) {
     const at::Tensor& handle = parameter->binding().handle();
     lines += c10::str(parameter->title(), " as ", handle.requires_grad() ? "trainable " : "frozen ",
-                      describe(parameter->cut().shape(), handle.scalar_type()), "\n");
+                      describe(parameter->cut().shape(), handle.scalar_type()), " on ",
+                      handle.device().type(), "\n");
   }
   const Difference difference = first_difference(communicator.meet(site, lines));
   communicator.refuse(
       difference.rank != 0
           ? error_text(site.operation, "ranks disagree in ", site.topic, ": rank 0 has ",
                        difference.first, "; rank ", difference.rank, " has ", difference.theirs,
-                       ". Freeze, cast and replace weights alike on every rank.")
+                       ". Freeze, cast, move and replace weights alike on every rank.")
           : error_text(
                 site.operation, "ranks disagree in ", site.topic,
                 ": they called different models of ",
@@ -81,8 +88,11 @@ std::vector<bool> meet_and_compare(Communicator& communicator, const Site& site,
     Parameter& parameter = *parameters[index];
     if (has_moved(parameter, communicator.rank()) || parameter.id == 0) {
       moved.push_back(index);
-    } else if (parameter.cut().shape().empty()) {
-      replicas += std::to_string(digest_of(parameter.rows()));
+    } else {
+      Exchange::publish(parameter);
+      if (parameter.cut().shape().empty() && parameter.rows().is_cpu()) {
+        replicas += std::to_string(checksum_of(parameter.rows()).item<int64_t>());
+      }
     }
     parameter.follow_handle();
   }
@@ -108,6 +118,22 @@ std::vector<bool> meet_and_compare(Communicator& communicator, const Site& site,
   return is_moved;
 }
 
+void copy_first_replica(Communicator& communicator, const Site& site,
+                        const Parameters& parameters) {
+  communicator.wait(site, communicator.post(site, [&](Transfer& transfer) {
+    const int rank = communicator.rank();
+    for (const auto& parameter : parameters) {
+      const int shards = parameter->cut().shards();
+      if (rank >= shards) {
+        transfer.receives.push_back({rank % shards, parameter->rows()});
+      }
+      for (int peer = rank + shards; rank < shards && peer < communicator.size(); peer += shards) {
+        transfer.sends.push_back({peer, parameter->rows()});
+      }
+    }
+  }));
+}
+
 void place_anew(Communicator& communicator, Exchange& exchange, const Site& site,
                 const Parameters& moved) {
   // A shard with few rows cannot show its memory format; rank 0's has the most.
@@ -121,13 +147,12 @@ void place_anew(Communicator& communicator, Exchange& exchange, const Site& site
   }
   exchange.place(site, moved);
   communicator.meet(site);
-  std::vector<at::Tensor> replicas;
+  // Ranks that initialized their shards at random drew different values.
+  copy_first_replica(communicator, site, moved);
   for (const auto& parameter : moved) {
-    if (parameter->cut().is_replicated()) {
-      replicas.push_back(parameter->rows());
-    }
+    Exchange::publish(*parameter);
   }
-  broadcast_in_place(communicator, site, replicas, 0);
+  communicator.meet(site);
 }
 
 }  // namespace
@@ -136,10 +161,17 @@ Parameters meet_and_adopt(Communicator& communicator, Exchange& exchange, const 
                           const Parameters& parameters) {
   const std::vector<bool> is_moved = meet_and_compare(communicator, site, parameters);
   Parameters moved;
+  Parameters unchecked;  // scalars that the host could compare only by waiting for their device
   for (size_t index = 0; index < parameters.size(); ++index) {
+    const auto& parameter = parameters[index];
     if (is_moved[index]) {
-      moved.push_back(parameters[index]);
+      moved.push_back(parameter);
+    } else if (parameter->cut().shape().empty() && !parameter->rows().is_cpu()) {
+      unchecked.push_back(parameter);
     }
+  }
+  if (!unchecked.empty()) {
+    copy_first_replica(communicator, site, unchecked);
   }
   if (moved.empty()) {
     return {};

@@ -16,6 +16,7 @@ void Engine::begin_backward() {
   const auto self = shared_from_this();
   at_end_of_backward([self] { self->end_backward(); },
                      [self, pass = passes_] {
+                       const std::scoped_lock lock(self->mutex_);
                        if (self->passes_ == pass) {
                          self->abort_pass("autograd raised an error there.");
                        }
@@ -25,13 +26,13 @@ void Engine::begin_backward() {
 void Engine::open_backward() {
   begin_pass(Pass::kBackward, {"backward", "a backward"});
   or_abort([&] {
-    const Parameters parameters = registry_.living();
-    for (const auto& parameter : parameters) {
+    living_ = registry_.living();
+    for (const auto& parameter : living_) {
       parameter->binding().expect_gradients();
       parameter->follow_handle();
       cut_stale_link(parameter->whole(), parameter->binding().handle());
     }
-    agree_on_order(parameters);
+    agree_on_order();
     // Held throughout, these also serve tensors that left their forward as no output. None is
     // gathered for that: it may be of a model that another rank has freed by now.
     for (const auto& kept : kept_) {
@@ -43,10 +44,10 @@ void Engine::open_backward() {
   });
 }
 
-void Engine::agree_on_order(const Parameters& parameters) {
-  Parameters order(parameters.rbegin(), parameters.rend());
+void Engine::agree_on_order() {
+  Parameters order(living_.rbegin(), living_.rend());
   std::erase_if(order, [](const auto& parameter) {
-    return !parameter->syncs_gradient || !parameter->whole().requires_grad();
+    return !parameter->syncs() || !parameter->whole().requires_grad();
   });
   std::ranges::stable_sort(order, std::greater(), &Parameter::first_use);
   std::vector<uint64_t> ids;
@@ -55,7 +56,7 @@ void Engine::agree_on_order(const Parameters& parameters) {
     ids.push_back(parameter->id);
   }
   // The lists differ when a garbage collector has freed an old model on some ranks only.
-  const std::vector<std::string> lists = exchange_->open_backward(site_, pack(ids));
+  const std::vector<std::string> lists = exchange_.open_backward(site_, pack(ids), living_);
   ids = unpack<uint64_t>(lists[0]);
   for (const std::string& list : lists) {
     if (list != lists[0]) {
@@ -70,6 +71,7 @@ void Engine::agree_on_order(const Parameters& parameters) {
 }
 
 void Engine::reach(const std::shared_ptr<Call>& call) {
+  const std::scoped_lock lock(mutex_);
   if (pass_ == Pass::kNone) {
     begin_backward();
   }
@@ -82,13 +84,19 @@ void Engine::reach(const std::shared_ptr<Call>& call) {
     }
     return !earlier->is_held;
   });
-  move_to(*call->unit);
   if (pass_ == Pass::kBackward) {
     offer_first_used_after(call->unit->last_end);
   }
-  hold(*call, call->next_in_backward);
+  // Calls that return the same tensor are reached from the inside out.
+  std::shared_ptr<Call> innermost = call;
+  for (const auto& other : reached_) {
+    innermost = other->begin > innermost->begin ? other : innermost;
+  }
+  hold(*call, innermost->next_in_backward);
   reached_.push_back(call);
-  move_to(*std::ranges::max(reached_, {}, &Call::begin)->unit);  // the innermost
+  if (innermost != call) {
+    move_to(*innermost->unit);
+  }
   if (call->is_recomputation) {
     // A reentrant checkpoint runs a backward of its own, whose calls are later than all others.
     at_end_of_backward([self = shared_from_this(), call] { self->release(*call); }, nullptr);
@@ -100,16 +108,17 @@ void Engine::reach(const std::shared_ptr<Call>& call) {
 
 void Engine::offer_first_used_after(uint64_t time) {
   for (; !to_reduce_.empty() && to_reduce_.front()->first_use >= time; to_reduce_.pop_front()) {
-    exchange_->offer(to_reduce_.front()->reduction(group_.size()));
+    exchange_.offer(to_reduce_.front()->reduction(group_.size()));
   }
 }
 
 void Engine::reduce_latecomers() {
   std::vector<uint64_t> late;
   std::vector<uint64_t> unsynced;
-  for (const auto& parameter : registry_.living()) {
-    if (!parameter->syncs_gradient) {
+  for (const auto& parameter : living_) {
+    if (!parameter->syncs()) {
       unsynced.push_back(parameter->id);
+      parameter->set_gradient_aside();
     } else if (parameter->has_gradient()) {
       late.push_back(parameter->id);
     }
@@ -133,9 +142,9 @@ void Engine::reduce_latecomers() {
     }
   }
   for (const uint64_t id : all_late) {
-    exchange_->offer(registry_.at(id)->reduction(group_.size()));
+    exchange_.offer(registry_.at(id)->reduction(group_.size()));
   }
-  exchange_->close(site_, {});
+  exchange_.close(site_, {});
 }
 
 // A step is about to follow, after which their wholes would be stale.
@@ -158,9 +167,9 @@ void Engine::end_backward() {
     offer_first_used_after(0);
     reduce_latecomers();
   });
+  const Parameters parameters = living_;
   end_pass();
   // The pass is over, so a hook may step an optimizer.
-  const Parameters parameters = registry_.living();
   const auto finish = c10::make_scope_exit([&] {
     for (const auto& parameter : parameters) {
       parameter->forget_reduced_gradient();  // if a hook has thrown

@@ -21,6 +21,9 @@ class Binding {
   /// hold it: users keep gradients across `zero_grad`.
   [[nodiscard]] virtual at::Tensor new_gradient() = 0;
 
+  /// Frees what `new_gradient` keeps to use again.
+  virtual void forget_last_gradient() = 0;
+
   /// Whether `handle.data = ...` has been tried since the last call, and cannot have worked.
   virtual bool has_lost_an_assignment() { return false; }
 

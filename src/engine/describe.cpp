@@ -39,6 +39,32 @@ Totals totals_of(const Parameters& parameters, int rank) {
   return totals;
 }
 
+/// A line for each way in which weights are treated.
+std::string settings_of(const Parameters& parameters, const Group& group) {
+  std::string lines;
+  for (const auto& parameter : parameters) {
+    const Policy& policy = parameter->policy();
+    std::string line = c10::str("strategy ", name_of(policy.strategy));
+    if (policy.shards > 1 && policy.shards < group.size()) {
+      line += c10::str(", in ", group.size() / policy.shards, " replicas of ", policy.shards,
+                       " shards");
+    }
+    line += c10::str(", on ", parameter->device());
+    if (const DeviceLink* link = group.communicator().link();
+        link != nullptr && !parameter->device().is_cpu()) {
+      line += " through " + link->name();
+    }
+    if (policy.precision.param_dtype) {
+      line += c10::str(", computing in ", *policy.precision.param_dtype);
+    }
+    line += parameter->is_offloaded() ? ", offloaded\n" : "\n";
+    if (lines.find(line) == std::string::npos) {
+      lines += line;
+    }
+  }
+  return lines;
+}
+
 }  // namespace
 
 std::string describe_units(const std::shared_ptr<Unit>& root) {
@@ -55,7 +81,8 @@ std::string describe_units(const std::shared_ptr<Unit>& root) {
         << std::setw(11) << bytes << '\n';
   };
   out << root->name << " on " << group.size() << (group.size() == 1 ? " rank (" : " ranks (")
-      << group.transport() << ")\n";
+      << group.transport() << ")\n"
+      << settings_of(parameters, group);
   row("unit", "parameters", "whole");
   for (const auto& unit : units) {
     const Totals totals = totals_of(unit->parameters, 0);

@@ -43,16 +43,28 @@ void check_shardable(const std::string& name, const at::Tensor& tensor) {
   const auto refuse = [&](const auto&... why) {
     throw std::invalid_argument(error_text("shard", "'", name, "' ", why...));
   };
-  if (!tensor.is_cpu() && !tensor.is_meta()) {
-    refuse("is on ", tensor.device(),
-           ", and sharding supports only the CPU so far. Move the model there.");
-  }
   if (tensor.layout() != at::kStrided || tensor.is_nested() || tensor.is_quantized()) {
     refuse("is not a dense tensor. Make it dense, or keep it as a buffer.");
   }
   if (tensor.requires_grad() && !can_sum(tensor.scalar_type())) {
     refuse("has dtype ", tensor.scalar_type(),
            ", whose gradients cannot be summed. Cast or freeze it.");
+  }
+}
+
+void check_device(const std::string& name, const at::Tensor& tensor, const Policy& policy) {
+  if (!tensor.is_cpu() && !tensor.is_meta() && tensor.device() != policy.device) {
+    throw std::invalid_argument(error_text(
+        "shard", "'", name, "' is on ", tensor.device(), ", but the model is to compute on ",
+        policy.device, ". Name its device in the options or the mesh, or move it to the CPU."));
+  }
+}
+
+void check_tie(const std::string& name, const Policy& first, const Policy& second) {
+  if (!first.treats_weights_as(second)) {
+    throw std::invalid_argument(error_text(
+        "shard", "'", name, "' is tied to a weight of a unit with another strategy, mesh, ",
+        "precision or offload. Give both units the same, or make them one unit."));
   }
 }
 
@@ -73,8 +85,15 @@ void check_distinct_memory(const std::vector<NamedTensor>& parameters) {
   }
 }
 
-bool check_same_model(const Group& group, const std::vector<NamedTensor>& tensors) {
+bool check_same_model(const Group& group, const std::string& options,
+                      const std::vector<NamedTensor>& tensors) {
   Communicator& communicator = group.communicator();
+  if (const Difference difference = first_difference(communicator.meet(sharding_site(), options));
+      difference.rank != 0) {
+    communicator.refuse(error_text("shard", "the ranks passed different options: rank 0 has ",
+                                   difference.first, " where rank ", difference.rank, " has ",
+                                   difference.theirs, ". Pass the same on every rank."));
+  }
   std::string lines;
   for (const auto& [name, tensor] : tensors) {
     lines += c10::str("'", name, "' as ", describe(tensor.sizes(), tensor.scalar_type()), "\n");
@@ -94,37 +113,41 @@ bool check_same_model(const Group& group, const std::vector<NamedTensor>& tensor
   return std::ranges::count(communicator.meet(sharding_site(), has_meta ? "meta" : ""), "meta") > 0;
 }
 
-std::vector<at::Tensor> scatter_rows(const Group& group, const std::vector<NamedTensor>& tensors) {
+at::Tensor scatter_rows(const Group& group, const Policy& policy, const at::Tensor& tensor) {
   Communicator& communicator = group.communicator();
-  const std::vector<Source> sources = sources_of(communicator, tensors);
+  const Source source = sources_of(communicator, {{"", tensor}})[0];
+  const Cut cut(tensor.sizes(), policy.shards);
   const int rank = group.rank();
-  std::vector<at::Tensor> shards;
+  const auto empty_rows = [&](int owner, at::Device device) {
+    return at::empty_strided(cut.local_shape(owner), strides_for(tensor.sizes(), source.format),
+                             tensor.options().device(device));
+  };
+  const auto rows_of = [&](int owner, at::Device device) {
+    const Range rows = cut.rows(owner);
+    return empty_rows(owner, device)
+        .copy_(tensor.dim() == 0 ? tensor : tensor.narrow(0, rows.begin, rows.size));
+  };
+  at::Tensor own;
   communicator.wait(sharding_site(), communicator.post(sharding_site(), [&](Transfer& transfer) {
-    for (size_t i = 0; i < tensors.size(); ++i) {
-      const at::Tensor& tensor = tensors[i].tensor;
-      const Cut cut(tensor.sizes(), group.size());
-      const auto empty_rows = [&](int owner, at::Device device) {
-        return at::empty_strided(cut.local_shape(owner),
-                                 strides_for(tensor.sizes(), sources[i].format),
-                                 tensor.options().device(device));
-      };
-      const auto rows_of = [&](int owner) {
-        const Range rows = cut.rows(owner);
-        return empty_rows(owner, tensor.device())
-            .copy_(tensor.dim() == 0 ? tensor : tensor.narrow(0, rows.begin, rows.size));
-      };
-      if (rank != 0 && sources[i].has_values) {
-        shards.push_back(empty_rows(rank, at::kCPU));
-        transfer.receives.push_back({0, bytes_of(shards.back())});
-        continue;
-      }
-      shards.push_back(rows_of(rank));
-      for (int owner = 1; sources[i].has_values && owner < group.size(); ++owner) {
-        transfer.sends.push_back({owner, bytes_of(rows_of(owner))});
+    if (rank != 0 && source.has_values) {
+      own = empty_rows(rank, at::kCPU);
+      transfer.receives.push_back({0, bytes_of(own)});
+      return;
+    }
+    own = rows_of(rank, tensor.is_meta() ? tensor.device() : policy.home());
+    for (int owner = 0; source.has_values && owner < cut.shards(); ++owner) {
+      const int first = owner == 0 ? cut.shards() : owner;
+      const at::Tensor rows =
+          first < group.size() ? bytes_of(rows_of(owner, at::kCPU)) : at::Tensor();
+      for (int peer = first; peer < group.size(); peer += cut.shards()) {
+        transfer.sends.push_back({peer, rows});
       }
     }
   }));
-  return shards;
+  const PlainTensorScope plain;
+  return own.is_meta() || own.device() == policy.home()
+             ? own
+             : empty_rows(rank, policy.home()).copy_(own);
 }
 
 std::vector<at::Tensor> broadcast_buffers(const Group& group,

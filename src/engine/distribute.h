@@ -1,6 +1,7 @@
 #pragma once
 
 #include "comm/communicator.h"
+#include "engine/policy.h"
 
 #include <shardine/group.h>
 
@@ -19,13 +20,14 @@ struct NamedTensor {
   at::Tensor tensor;
 };
 
-/// Collective: throws on all ranks unless they hold the same names, shapes and dtypes, in tensors
-/// that can be sharded. Returns whether any is on the meta device, on any rank.
-bool check_same_model(const Group& group, const std::vector<NamedTensor>& tensors);
+/// Collective: throws on all ranks unless they pass the same lines of options, and hold the same
+/// names, shapes and dtypes. Returns whether any tensor is on the meta device, on any rank.
+bool check_same_model(const Group& group, const std::string& options,
+                      const std::vector<NamedTensor>& tensors);
 
-/// Collective: this rank's rows of rank 0's tensors, in memory of their own. Where rank 0's is on
-/// the meta device, the rows come from this rank's tensor.
-std::vector<at::Tensor> scatter_rows(const Group& group, const std::vector<NamedTensor>& tensors);
+/// Collective: this rank's rows of rank 0's tensor, in memory of their own at the policy's home.
+/// Where rank 0's is on the meta device, the rows come from this rank's tensor.
+at::Tensor scatter_rows(const Group& group, const Policy& policy, const at::Tensor& tensor);
 
 /// Collective: gives every buffer rank 0's values, in place where it has memory. Returns the
 /// tensors that hold them. Buffers that are sparse, or meta on rank 0, are left alone.
@@ -34,6 +36,13 @@ std::vector<at::Tensor> broadcast_buffers(const Group& group,
 
 /// Throws if distinct parameters lie in the same memory, a tie that sharding would undo.
 void check_distinct_memory(const std::vector<NamedTensor>& parameters);
+
+/// Throws if a parameter lies on an accelerator that the policy does not name.
+void check_device(const std::string& name, const at::Tensor& tensor, const Policy& policy);
+
+/// Throws unless a parameter that was sharded with `first` can also be part of a unit with
+/// `second`.
+void check_tie(const std::string& name, const Policy& first, const Policy& second);
 
 /// Throws unless the engine can train this parameter.
 void check_shardable(const std::string& name, const at::Tensor& tensor);

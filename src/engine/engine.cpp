@@ -1,9 +1,10 @@
 #include "engine/engine.h"
 
-#include "comm/shared/shared_transport.h"
 #include "engine/adoption.h"
 #include "engine/edits.h"
 #include "engine/graph.h"
+
+#include <c10/util/ScopeExit.h>
 
 #include <algorithm>
 #include <mutex>
@@ -13,9 +14,7 @@ namespace shardine::detail {
 Engine::Engine(Group group)
     : group_(std::move(group)),
       communicator_(group_.communicator()),
-      exchange_(dynamic_cast<SharedTransport*>(&communicator_.transport()) != nullptr
-                    ? make_shared_exchange(communicator_)
-                    : make_gathered_exchange(communicator_, registry_)) {}
+      exchange_(communicator_, registry_) {}
 
 std::shared_ptr<Engine> Engine::of(const Group& group) {
   static std::mutex mutex;
@@ -54,14 +53,16 @@ void Engine::abort_pass(std::string_view cause) noexcept {
   if (communicator_.shared_errors() == shared_errors_) {
     communicator_.fail(site_, cause);
   }
-  exchange_->abandon();
   to_reduce_.clear();
-  if (pass_ == Pass::kBackward) {
-    for (const auto& parameter : registry_.living()) {
-      parameter->forget_reduced_gradient();
-      if (parameter->syncs_gradient) {
-        parameter->discard_gradient();
-      }
+  try {
+    exchange_.abandon();
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
+    // The device itself has failed, and says so again at its next use.
+  }
+  for (const auto& parameter : living_) {
+    parameter->forget_reduced_gradient();
+    if (parameter->syncs()) {
+      parameter->discard_gradient();
     }
   }
   end_pass();
@@ -76,40 +77,50 @@ void Engine::end_pass() {
     parameter->hide();
   }
   links_.clear();
-  if (pass_ == Pass::kBackward) {
+  const bool was_backward = std::exchange(pass_, Pass::kNone) == Pass::kBackward;
+  if (was_backward) {
     kept_.clear();
-    for (const auto& parameter : registry_.living()) {
-      parameter->is_kept = false;
-    }
   }
-  pass_ = Pass::kNone;
+  for (const auto& parameter : std::exchange(living_, {})) {
+    parameter->is_kept = false;
+  }
   communicator_.transport().set_whereabouts("");
-  exchange_->end_pass();
+  exchange_.end_pass(was_backward);
+}
+
+// A backward usually opens at an output. This catches one that comes another way.
+void Engine::note_gradient() {
+  const std::scoped_lock lock(mutex_);
+  if (pass_ == Pass::kNone) {
+    begin_backward();
+  } else if (pass_ == Pass::kForward) {
+    has_inner_backward_ = true;
+  }
 }
 
 void Engine::open(const std::shared_ptr<Unit>& root, Refresh refresh) {
   refresh();
   const Units tree = tree_of(root);
   const Parameters parameters = parameters_of(tree);
-  for (const auto& parameter : meet_and_adopt(communicator_, *exchange_, site_, parameters)) {
+  Site site = site_;
+  if (!stack_.empty()) {
+    site.topic += ", where it first calls unit '" + root->name + "'";
+  }
+  for (const auto& parameter : meet_and_adopt(communicator_, exchange_, site, parameters)) {
     registry_.add(parameter);
-    // A backward usually opens at an output. This catches one that comes another way.
+    if (pass_ == Pass::kBackward) {
+      living_.push_back(parameter);
+    }
     after_gradient_of(parameter->whole(), [weak = weak_from_this()] {
-      if (const auto self = weak.lock(); self && self->pass_ == Pass::kNone) {
-        self->begin_backward();
-      } else if (self && self->pass_ == Pass::kForward) {
-        self->has_inner_backward_ = true;
+      if (const auto self = weak.lock()) {
+        self->note_gradient();
       }
     });
   }
-  for (const auto& parameter : parameters) {
-    if (!parameter->is_held() && !parameter->is_edited) {
-      parameter->arrival.reset();  // its shards may have been written since
-      parameter->is_kept = false;
-    }
-  }
+  Exchange::forget_stale(parameters);
   for (const auto& parameter : pass_ == Pass::kForward ? parameters : Parameters()) {
     shown_.emplace_back(parameter)->show();
+    parameter->expect_no_edit();
     if (c10::GradMode::is_enabled() && parameter->whole().requires_grad()) {
       links_.push_back(
           link_to_handle(parameter->whole(), parameter->binding().handle(), parameter->title()));
@@ -122,16 +133,34 @@ void Engine::open(const std::shared_ptr<Unit>& root, Refresh refresh) {
 
 std::vector<std::string> Engine::close(std::string_view body) {
   site_.place = "at its end";
-  const Parameters edited = exchange_->edited();
+  exchange_.check_late_edits(/*may_postpone=*/pass_ == Pass::kForward &&
+                             c10::GradMode::is_enabled());
+  Parameters edited = exchange_.edited();
   std::vector<std::string> bodies =
-      exchange_->close(site_, (edited.empty() ? "-" : "E") + std::string(body));
-  if (std::ranges::any_of(bodies, [](const std::string& text) { return text[0] == 'E'; })) {
-    settle_edits(communicator_, site_, edited);
-  }
+      exchange_.close(site_, join_parts({edited.empty() ? "" : "1", body}));
+  bool has_edits = false;
   for (std::string& text : bodies) {
-    text.erase(0, 1);
+    std::vector<std::string> parts = split_parts(text);
+    has_edits = has_edits || !parts.at(0).empty();
+    text = std::move(parts.at(1));
+  }
+  if (has_edits) {
+    settle_edits(std::move(edited));
   }
   return bodies;
+}
+
+void Engine::settle_edits(Parameters edited) {
+  std::ranges::sort(edited, {}, &Parameter::id);
+  std::string lines;
+  for (const auto& parameter : edited) {
+    lines += edit_line(*parameter);
+  }
+  refuse_different_edits(communicator_, site_, communicator_.meet(site_, lines));
+  for (const auto& parameter : edited) {
+    exchange_.keep_edit(*parameter);
+  }
+  communicator_.meet(site_);  // every owner has written before any rank reads
 }
 
 void Engine::move_to(const Unit& unit) {
@@ -142,7 +171,14 @@ void Engine::move_to(const Unit& unit) {
 void Engine::hold(Call& call, const std::weak_ptr<Unit>& next) {
   move_to(*call.unit);
   const auto upcoming = next.lock();
-  exchange_->fetch(site_, call.parameters, upcoming ? upcoming->parameters : Parameters());
+  exchange_.fetch(site_, call.parameters, upcoming ? upcoming->parameters : Parameters());
+  for (const auto& parameter : call.parameters) {
+    if (!parameter->memory.defined()) {
+      throw Error(error_text(site_.operation, "the weight ", parameter->title(),
+                             " was moved between ",
+                             "forward and backward. Move the model before the forward."));
+    }
+  }
   call.is_held = true;
   for (const auto& parameter : call.parameters) {
     parameter->hold();
@@ -157,11 +193,11 @@ void Engine::release(Call& call) {  // NOLINT(*-to-static)
   }
 }
 
-void Engine::collect_edits(const Parameters& parameters) {
+void Engine::collect_edits(const Parameters& parameters, Watch how) {
   for (const auto& parameter : parameters) {
     parameter->absorb_assignment();
   }
-  exchange_->inspect(parameters);
+  exchange_.inspect(parameters, how);
 }
 
 void Engine::unshard(const std::shared_ptr<Unit>& root, const Units& units, Refresh refresh) {
@@ -170,8 +206,8 @@ void Engine::unshard(const std::shared_ptr<Unit>& root, const Units& units, Refr
       open(root, refresh);
     }
     Parameters parameters = parameters_of(units);
-    exchange_->fetch(site_, parameters, {});
-    exchange_->watch(parameters);
+    exchange_.fetch(site_, parameters, {});
+    exchange_.watch(parameters, Watch::kUser);
     return parameters;
   };
   if (pass_ != Pass::kNone) {
@@ -207,37 +243,44 @@ void Engine::reshard(const Units& units) {
   if (held.empty()) {
     return;
   }
-  const auto drop = [&] {
-    for (const auto& unit : held) {
-      for (const auto& parameter : std::exchange(unit->unsharded, {}).value_or(Parameters())) {
-        parameter->drop();
-        if (pass_ != Pass::kBackward) {
-          parameter->binding().rest();
+  const auto collect = [&] {
+    const auto drop = c10::make_scope_exit([&] {
+      for (const auto& unit : held) {
+        for (const auto& parameter : std::exchange(unit->unsharded, {}).value_or(Parameters())) {
+          parameter->drop();
+          if (pass_ != Pass::kBackward) {
+            parameter->binding().rest();
+          }
         }
       }
+    });
+    for (const auto& unit : held) {
+      collect_edits(unit->unsharded.value_or(Parameters()), Watch::kUser);
     }
   };
-  const bool is_own_pass = pass_ == Pass::kNone;
-  if (is_own_pass) {
-    begin_pass(Pass::kUnshard, {"reshard", "the reshard of unit '" + held.front()->name + "'"});
+  if (pass_ != Pass::kNone) {
+    collect();
+    return;
   }
-  try {
-    for (const auto& unit : held) {
-      collect_edits(unit->unsharded.value_or(Parameters()));
+  begin_pass(Pass::kUnshard, {"reshard", "the reshard of unit '" + held.front()->name + "'"});
+  or_abort([&] {
+    collect();
+    close({});
+  });
+  end_pass();
+}
+
+void Engine::free_memory(const Units& units) {
+  for (const auto& parameter : parameters_of(units)) {
+    if (parameter->is_held() || parameter->device().is_cpu()) {
+      continue;
     }
-    if (is_own_pass) {
-      close({});
+    if (!parameter->is_placed(parameter->shard())) {
+      parameter->unplace();
+    } else if (parameter->is_offloaded() && !parameter->is_pinned()) {
+      Exchange::forget_stale({parameter});
+      parameter->memory.reset();
     }
-  } catch (const std::exception& error) {
-    drop();
-    if (is_own_pass) {
-      abort_pass(summary_of(error));
-    }
-    throw;
-  }
-  drop();
-  if (is_own_pass) {
-    end_pass();
   }
 }
 

@@ -22,6 +22,7 @@
 
 #include <deque>
 #include <memory>
+#include <mutex>
 #include <span>
 #include <string>
 #include <vector>
@@ -51,6 +52,9 @@ class Engine : public std::enable_shared_from_this<Engine> {
   void reshard(const Units& units);
   /// Drops the gradients that these units have not reduced yet.
   static void discard_unreduced(const Units& units);
+  /// After a move: frees what these units still hold on an accelerator that their shards are not
+  /// on.
+  static void free_memory(const Units& units);
 
  private:
   enum class Pass : uint8_t { kNone, kForward, kBackward, kUnshard };
@@ -68,7 +72,12 @@ class Engine : public std::enable_shared_from_this<Engine> {
   void move_to(const Unit& unit);
   void hold(Call& call, const std::weak_ptr<Unit>& next);
   void release(Call& call);
-  void collect_edits(const Parameters& parameters);
+  void collect_edits(const Parameters& parameters, Watch how);
+  /// Collective, once some rank has edited a whole. If all made the same edits, as a clamp or a
+  /// mask does, they go into the shards, and the model ends as it would unsharded. Otherwise all
+  /// throw.
+  void settle_edits(Parameters edited);
+  void note_gradient();
 
   // forward.cpp
   void begin_forward(const std::shared_ptr<Unit>& unit);
@@ -83,7 +92,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
   // backward.cpp
   void begin_backward();
   void open_backward();
-  void agree_on_order(const Parameters& parameters);
+  void agree_on_order();
   void reach(const std::shared_ptr<Call>& call);
   void offer_first_used_after(uint64_t time);
   void reduce_latecomers();
@@ -93,7 +102,9 @@ class Engine : public std::enable_shared_from_this<Engine> {
   Group group_;
   Communicator& communicator_;
   Registry registry_;
-  std::unique_ptr<Exchange> exchange_;
+  Exchange exchange_;
+  /// Autograd runs the nodes of an accelerator on a thread of their own.
+  std::recursive_mutex mutex_;
 
   Pass pass_ = Pass::kNone;
   uint64_t passes_ = 0;
@@ -112,6 +123,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
   std::weak_ptr<Unit> last_entered_;
   std::weak_ptr<Unit> last_left_;
 
+  Parameters living_;                           ///< all that this backward may reach
   std::vector<std::shared_ptr<Call>> reached_;  ///< held for a backward
   std::vector<std::weak_ptr<Unit>> kept_;       ///< not resharded after their forward
   std::vector<std::weak_ptr<Unit>> unsharded_;

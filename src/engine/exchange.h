@@ -1,51 +1,80 @@
 #pragma once
 
-#include "comm/communicator.h"
-#include "engine/parameter.h"
+// Note [Gathering on request]
+// Within a pass, ranks meet whenever one needs something. Each says which wholes it wants and which
+// gradients it has ready, and then all post the same transfers. A rank that is through keeps coming
+// to these meetings until all are. So graphs may differ between ranks, as they do when a loss
+// leaves a unit out on some, and nobody waits for a transfer that another has not posted.
+//
+// CPU ranks on one host want nothing, since they share their weights, and their gradients need no
+// meeting. They meet only at the ends of a pass.
 
-#include <memory>
+#include "comm/message_reducer.h"
+#include "comm/shared/staged_reducer.h"
+#include "engine/gathered_weights.h"
+#include "engine/shared_weights.h"
+
+#include <optional>
 #include <string>
 #include <vector>
 
 namespace shardine::detail {
 
-/// How weights and gradients travel between ranks. The schedule above it is the same for all.
+/// How weights and gradients travel between ranks. The schedule above it is the same for all ways.
 ///
 /// A pass runs from a meeting to `close`. Within it ranks may fetch different things, but must
 /// offer the same reductions in the same order.
 class Exchange {
  public:
-  Exchange() = default;
-  Exchange(const Exchange&) = delete;
-  Exchange& operator=(const Exchange&) = delete;
-  virtual ~Exchange() = default;
+  Exchange(Communicator& communicator, const Registry& registry);
 
   /// Collective: gives these shards the memory that they live in from now on.
-  virtual void place(const Site& site, const Parameters& parameters) = 0;
-  /// The meeting that opens a backward.
-  virtual std::vector<std::string> open_backward(const Site& site, std::string_view body) = 0;
-  virtual void offer(Reduction reduction) = 0;
+  void place(const Site& site, const Parameters& parameters);
+  /// Before a meeting: lets the other ranks see what this shard holds now.
+  static void publish(const Parameter& parameter) { SharedWeights::publish(parameter); }
+  /// Their shards may have been written since they were last fetched.
+  static void forget_stale(const Parameters& parameters);
+
+  /// The meeting that opens a backward, which may reach any of `parameters`.
+  std::vector<std::string> open_backward(const Site& site, std::string_view body,
+                                         const Parameters& parameters);
+  void offer(Reduction reduction);
   /// Returns once the memory of `needed` is there. Meanwhile starts on `next`, moves offered
   /// reductions along, and may free wholes that nothing holds.
-  virtual void fetch(const Site& site, const Parameters& needed, const Parameters& next) = 0;
+  void fetch(const Site& site, const Parameters& needed, const Parameters& next);
+  /// Keeps these held wholes cut over `shards` ranks, for the backward to gather from.
+  void keep_cut(const Parameters& parameters, int shards) {
+    gathered_.keep_cut(parameters, shards);
+  }
   /// The meeting that closes a pass. All offered reductions are summed when it returns.
-  virtual std::vector<std::string> close(const Site& site, std::string_view body) = 0;
-  /// Forgets the reductions of a pass that failed.
-  virtual void abandon() = 0;
+  std::vector<std::string> close(const Site& site, std::string_view body);
+  /// Forgets the transfers of a pass that failed.
+  void abandon();
 
   /// Around code that might edit these held wholes.
-  virtual void watch(const Parameters& /*parameters*/) {}
-  virtual void inspect(const Parameters& /*parameters*/) {}
+  void watch(const Parameters& parameters, Watch how) { gathered_.watch(parameters, how); }
+  void inspect(const Parameters& parameters, Watch how);
+  /// Throws for an edit on an accelerator that was seen too late to keep it. See `LateEdits`.
+  void check_late_edits(bool may_postpone) { gathered_.late_edits().check(may_postpone); }
   /// The wholes that this rank has edited.
-  virtual Parameters edited() = 0;
+  Parameters edited();
+  /// Writes the edit of a whole into its shard.
+  void keep_edit(Parameter& parameter) const;
   /// Wholes follow their shards again, and those that nothing needs are freed.
-  virtual void end_pass() = 0;
-};
+  void end_pass(bool was_backward);
 
-/// Ranks on one host: one copy of each weight, in shared memory.
-std::unique_ptr<Exchange> make_shared_exchange(Communicator& communicator);
-/// Anywhere else: wholes are gathered when they are needed, and freed after use.
-std::unique_ptr<Exchange> make_gathered_exchange(Communicator& communicator,
-                                                 const Registry& registry);
+ private:
+  struct Request;
+  std::vector<Request> serve(const Site& site, Request own);
+  [[nodiscard]] bool can_stage(const Parameter& parameter) const;
+
+  Communicator& communicator_;
+  Streams streams_;
+  SharedWeights shared_;
+  GatheredWeights gathered_;
+  MessageReducer messages_;
+  std::optional<StagedReducer> staged_;  ///< if all ranks share memory
+  bool is_staging_ = false;              ///< in this backward
+};
 
 }  // namespace shardine::detail

@@ -7,6 +7,10 @@
 namespace shardine::detail {
 
 std::shared_ptr<Call> Engine::enter(const std::shared_ptr<Unit>& unit, Refresh refresh) {
+  const std::scoped_lock lock(mutex_);
+  if (pass_ == Pass::kBackward && stack_.empty() && !in_backward()) {
+    abort_pass("autograd raised an error there.");  // its own thread has yet to say so
+  }
   if (pass_ == Pass::kNone && in_backward()) {
     begin_backward();  // a checkpoint recomputes before any output of ours is reached
   }
@@ -17,11 +21,12 @@ std::shared_ptr<Call> Engine::enter(const std::shared_ptr<Unit>& unit, Refresh r
       open(unit, refresh);
     }
     call = std::make_shared<Call>(unit);
+    call->is_outermost = is_outermost;
     note_entry(*call);
     // A unit that this forward has not opened may be stale, or freed on another rank.
     const auto next = unit->next_in_forward.lock();
     hold(*call, next && next->opened_in == passes_ ? next : nullptr);
-    exchange_->watch(call->parameters);
+    exchange_.watch(call->parameters, call->watch());
     stack_.push_back(call);
   };
   if (is_outermost) {
@@ -68,8 +73,9 @@ void Engine::note_entry(Call& call) {
 }
 
 void Engine::leave(const std::shared_ptr<Call>& call, std::span<at::Tensor> outputs) {
+  const std::scoped_lock lock(mutex_);
   try {
-    collect_edits(call->parameters);
+    collect_edits(call->parameters, call->watch());
     follow_outputs(call, outputs);
   } catch (const std::exception& error) {
     leave_by_error(call, summary_of(error));
@@ -82,6 +88,7 @@ void Engine::leave(const std::shared_ptr<Call>& call, std::span<at::Tensor> outp
 }
 
 void Engine::leave_by_error(const std::shared_ptr<Call>& call, std::string_view cause) noexcept {
+  const std::scoped_lock lock(mutex_);
   // Not every error ends the pass: a caller may catch it, as a checkpoint does to stop early.
   if (failed_place_.empty()) {
     failed_place_ = "at unit '" + call->unit->name + "'";
@@ -122,8 +129,10 @@ void Engine::follow_outputs(const std::shared_ptr<Call>& call, std::span<at::Ten
   if (call->is_recomputation || !c10::GradMode::is_enabled()) {
     return;
   }
-  const bool is_outermost = stack_.size() == 1;
-  if (!call->unit->reshard_after_forward.value_or(!is_outermost)) {
+  const std::optional<int> shards = call->unit->shards_after_forward;
+  if (shards > 1) {
+    exchange_.keep_cut(call->parameters, shards.value_or(1));
+  } else if (shards || call->is_outermost) {
     std::erase_if(kept_,
                   [&](const auto& unit) { return unit.expired() || unit.lock() == call->unit; });
     kept_.push_back(call->unit);
@@ -146,18 +155,21 @@ void Engine::pin(const Call& call) {
 }
 
 bool Engine::close_forward() {
-  std::string scalars;
+  std::string aliases;
   for (const auto& parameter : shown_) {
     parameter->absorb_assignment();
-    if (parameter->cut().shape().empty()) {
-      scalars += edit_line(*parameter);
+    // No exchange looks at an alias, whose replicas an edit could part for good.
+    if (parameter->is_alias() && communicator_.size() > 1 &&
+        (parameter->shows_an_edit() ||
+         (parameter->cut().shape().empty() && parameter->device().is_cpu()))) {
+      aliases += edit_line(*parameter);
     }
   }
   std::vector<std::string> traces;
   std::vector<std::string> replicas;
   bool has_gradients = false;
   for (const std::string& body :
-       close(join_parts({trace_, scalars, has_inner_backward_ ? "1" : ""}))) {
+       close(join_parts({trace_, aliases, has_inner_backward_ ? "1" : ""}))) {
     const std::vector<std::string> parts = split_parts(body);
     traces.push_back(parts[0]);
     replicas.push_back(parts[1]);

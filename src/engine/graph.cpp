@@ -10,6 +10,9 @@
 #include <torch/csrc/autograd/functions/accumulate_grad.h>
 #include <torch/csrc/autograd/graph_task.h>
 
+#include <cstddef>
+#include <thread>
+
 namespace shardine::detail {
 namespace {
 
@@ -95,6 +98,16 @@ class AccumulateWhole final : public autograd::AccumulateGrad {
   std::string title_;
 };
 
+/// torch gives out only this one member of it.
+const autograd::GraphTask& running_backward() {
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Winvalid-offsetof"
+  const auto* member = reinterpret_cast<const char*>(autograd::get_current_graph_task_exec_info());
+  return *reinterpret_cast<const autograd::GraphTask*>(member -
+                                                       offsetof(autograd::GraphTask, exec_info_));
+#pragma GCC diagnostic pop
+}
+
 bool is_made_since(const at::TensorBase& tensor, uint64_t first_node) {
   return tensor.grad_fn() && tensor.grad_fn()->sequence_nr() >= first_node;
 }
@@ -128,6 +141,17 @@ void after_gradient_of(const at::Tensor& leaf, std::function<void()> arrived) {
 }
 
 void at_end_of_backward(std::function<void()> done, std::function<void()> failed) {
+  // An accelerator's thread lets go of a failed backward only after its caller has gone on, but it
+  // reports the error before. Any other thread may fail while this one still runs a node.
+  if (failed) {
+    running_backward().future_result_->addCallback(
+        [failed, thread = std::this_thread::get_id()](c10::ivalue::Future& result) {
+          if (result.hasError() && thread == std::this_thread::get_id()) {
+            failed();
+          }
+        },
+        /*uses_future=*/true);
+  }
   autograd::Engine::get_default_engine().queue_callback(
       [outcome = std::make_shared<Outcome>(std::move(done), std::move(failed))] {
         outcome->succeed();

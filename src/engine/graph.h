@@ -25,7 +25,7 @@ bool before_backward_of(const at::Tensor& output, uint64_t first_node,
 /// Calls `arrived` whenever a gradient has been added to this leaf.
 void after_gradient_of(const at::Tensor& leaf, std::function<void()> arrived);
 
-/// Calls `done` when the running backward ends, or `failed` if it, or `done`, throws.
+/// Calls `done` when the running backward ends, or `failed`, perhaps twice, if it or `done` throws.
 void at_end_of_backward(std::function<void()> done, std::function<void()> failed);
 
 /// Whether a transform such as vmap or forward-mode AD is wrapping or extending this output, so

@@ -23,9 +23,10 @@ std::vector<int64_t> strides_for(at::IntArrayRef shape, at::MemoryFormat format)
   return {strides.begin(), strides.end()};
 }
 
-Parameter::Parameter(std::string name, at::IntArrayRef shape, const Group& group, at::Tensor whole,
-                     std::unique_ptr<Binding> binding)
-    : cut_(shape, group.size()),
+Parameter::Parameter(std::string name, at::IntArrayRef shape, const Policy& policy,
+                     at::Tensor whole, std::unique_ptr<Binding> binding)
+    : policy_(policy),
+      cut_(shape, policy.shards),
       whole_(std::move(whole)),
       binding_(std::move(binding)),
       requires_grad_(whole_.requires_grad()) {
@@ -51,9 +52,10 @@ void Parameter::rename(std::string name, const std::string& unit) {
   }
 }
 
-bool Parameter::has_layout(const at::Tensor& tensor) const {
-  if (tensor.layout() != at::kStrided || tensor.scalar_type() != dtype_ || !tensor.is_cpu() ||
-      tensor.is_conj() || tensor.is_neg()) {
+bool Parameter::has_layout(const at::Tensor& tensor, at::ScalarType dtype,
+                           at::Device device) const {
+  if (tensor.layout() != at::kStrided || tensor.scalar_type() != dtype ||
+      tensor.device() != device || tensor.is_conj() || tensor.is_neg()) {
     return false;
   }
   for (int64_t dim = 0; dim < tensor.dim() && tensor.numel() > 0; ++dim) {
@@ -65,21 +67,30 @@ bool Parameter::has_layout(const at::Tensor& tensor) const {
 }
 
 bool Parameter::is_placed(const at::Tensor& shard) const {
-  return rows_.defined() && has_layout(shard) && shard.is_alias_of(rows_) &&
+  return rows_.defined() && lies_as_shard(shard) && shard.is_alias_of(rows_) &&
          shard.const_data_ptr() == placed_at_ && shard.nbytes() == rows_.nbytes();
 }
 
 void Parameter::set_layout(at::MemoryFormat format) {
-  dtype_ = binding_->handle().scalar_type();
+  const at::Tensor local = shard();
+  shard_dtype_ = local.scalar_type();
+  const auto or_own = [&](std::optional<at::ScalarType> dtype) {
+    return local.is_floating_point() ? dtype.value_or(shard_dtype_) : shard_dtype_;
+  };
+  dtype_ = or_own(policy_.precision.param_dtype);
+  reduce_dtype_ = or_own(policy_.precision.reduce_dtype);
+  home_ = local.is_meta() ? policy_.home() : local.device();
+  device_ = policy_.offload ? policy_.device : home_;
   strides_ = strides_for(cut_.shape(), format);
   if (storage_) {
     lock();  // for graphs of the old layout
   }
-  storage_ = storage_on(at::DataPtr(nullptr, at::kCPU), whole_bytes());
+  storage_ = storage_on(at::DataPtr(nullptr, device_), whole_bytes());
   restore_whole();
   lock();
   memory.reset();
-  arrival.reset();
+  shared.reset();
+  gathered.reset();
 }
 
 void Parameter::restore_whole() {
@@ -91,10 +102,10 @@ void Parameter::place(at::DataPtr target) {
   const at::Tensor local = shard();
   const PlainTensorScope plain;
   if (target.get_context() != nullptr) {
-    const bool owns_storage = has_layout(local) && local.storage().resizable() &&
+    const bool owns_storage = lies_as_shard(local) && local.storage().resizable() &&
                               local.storage().nbytes() == local.nbytes();
-    at::Tensor moved =
-        tensor_on(storage_on(std::move(target), local.nbytes()), local.sizes(), strides_, dtype_);
+    at::Tensor moved = tensor_on(storage_on(std::move(target), local.nbytes()), local.sizes(),
+                                 strides_, shard_dtype_);
     moved.copy_(local);
     if (owns_storage) {
       // Aliases that the user has taken, such as a state dict, move along.
@@ -104,19 +115,43 @@ void Parameter::place(at::DataPtr target) {
     } else {
       local.set_data(moved);
     }
-  } else if (!has_layout(local)) {
-    local.set_data(at::empty_strided(local.sizes(), strides_, dtype_).copy_(local));
+  } else if (!lies_as_shard(local)) {
+    local.set_data(at::empty_strided(local.sizes(), strides_, local.options()).copy_(local));
   }
   rows_ = bytes_of(local);
   placed_at_ = local.const_data_ptr();
-  if (cut_.is_replicated()) {
-    memory = rows_;
-  }
+}
+
+void Parameter::unplace() {
+  binding_->expect_gradients();
+  binding_->forget_last_gradient();
+  discard_gradient();
+  unpin();
+  is_kept = false;
+  rows_.reset();
+  set_layout(at::MemoryFormat::Contiguous);
+}
+
+void Parameter::convert_rows(const at::Tensor& bytes) const {
+  const PlainTensorScope plain;
+  const at::Tensor rows = elements_of(rows_, shard_dtype_);
+  // A copy that also casts would cast on the host, in memory that is not pinned.
+  elements_of(bytes, dtype_)
+      .copy_(dtype_ == shard_dtype_ ? rows : rows.to(device_, /*non_blocking=*/true),
+             /*non_blocking=*/true);
+}
+
+void Parameter::keep_edit(int rank) const {
+  const PlainTensorScope plain;
+  const at::Tensor rows = elements_of(rows_, shard_dtype_);
+  const at::Tensor edited = elements_of(part_of(memory, bytes(rank)), dtype_).to(home_);
+  // An element that was left alone keeps the precision of the shard.
+  rows.copy_(dtype_ == shard_dtype_ ? edited : rows.where(rows.to(dtype_).eq(edited), edited));
 }
 
 void Parameter::follow_handle() {
   const at::Tensor& handle = binding_->handle();
-  if (handle.scalar_type() != dtype_) {
+  if (handle.scalar_type() != shard_dtype_) {
     return;  // it is yet to be placed
   }
   // A forward freezes the whole, and C++ users may freeze either of the two.
@@ -165,13 +200,13 @@ void Parameter::unlock() {
   take_memory_back();
   unlock_storage(storage_);
   lent_ = memory;
-  storage_.set_data_ptr_noswap(borrowed_memory(lent_.mutable_data_ptr(), exported_));
+  storage_.set_data_ptr_noswap(borrowed_memory(lent_.mutable_data_ptr(), exported_, device_));
 }
 
 void Parameter::lock() {
   take_memory_back();
-  storage_.set_data_ptr_noswap(exported_ ? borrowed_memory(nullptr, exported_)
-                                         : at::DataPtr(nullptr, at::kCPU));
+  storage_.set_data_ptr_noswap(exported_ ? borrowed_memory(nullptr, exported_, storage_.device())
+                                         : at::DataPtr(nullptr, storage_.device()));
   lock_storage(storage_, locked_text_);
 }
 
@@ -193,7 +228,7 @@ bool Parameter::shares_storage_with(const at::Tensor& tensor) const {
 
 void Parameter::absorb_assignment() {
   const bool fits = whole_.sizes() == cut_.shape() && whole_.scalar_type() == dtype_;
-  if (fits && shares_storage_with(whole_) && has_layout(whole_)) {
+  if (fits && shares_storage_with(whole_) && has_layout(whole_, dtype_, device_)) {
     return;
   }
   const PlainTensorScope plain;
@@ -207,18 +242,37 @@ void Parameter::absorb_assignment() {
         ". Change shapes and dtypes before sharding, or cast the model outside forward."));
   }
   whole_.variable_data().copy_(assigned.clone());
+  version_ = -1;
+}
+
+at::Tensor Parameter::take_gradient() {
+  at::Tensor gradient = std::exchange(whole_.mutable_grad(), {});
+  const at::Tensor earlier = std::exchange(unreduced_, {});
+  if (!earlier.defined() && (!gradient.defined() || has_layout(gradient, reduce_dtype_, device_))) {
+    return gradient;
+  }
+  const PlainTensorScope plain;
+  if (earlier.defined() && has_layout(earlier, reduce_dtype_, device_)) {
+    return gradient.defined() ? earlier.add_(gradient) : earlier;
+  }
+  const at::Tensor dense =
+      at::empty_strided(cut_.shape(), strides_, at::device(device_).dtype(reduce_dtype_));
+  dense.copy_(earlier.defined() ? earlier : gradient.to_dense());
+  return earlier.defined() && gradient.defined() ? dense.add_(gradient) : dense;
+}
+
+void Parameter::set_gradient_aside() {
+  if (reduce_dtype_ != dtype_) {
+    unreduced_ = take_gradient();
+  }
 }
 
 Reduction Parameter::reduction(int ranks) {
-  at::Tensor gradient = std::exchange(whole_.mutable_grad(), {});
-  if (gradient.defined() && !has_layout(gradient)) {
-    const PlainTensorScope plain;
-    gradient = at::empty_strided(cut_.shape(), strides_, dtype_).copy_(gradient.to_dense());
-  }
   return {.cut = cut_,
-          .dtype = dtype_,
+          .dtype = reduce_dtype_,
+          .device = device_,
           .scale = 1.0 / gradient_divisor.value_or(ranks),
-          .gradient = std::move(gradient),
+          .gradient = take_gradient(),
           .target = [self = shared_from_this()] { return self->gradient_target(); }};
 }
 
@@ -230,16 +284,16 @@ Reduction::Target Parameter::gradient_target() {
   const at::Tensor& handle = binding_->handle();
   if (handle.grad().defined() && variable::hooks(handle).empty()) {
     if (at::Tensor rows = binding_->local_of(handle.grad());
-        rows.defined() && has_layout(rows) && rows.nbytes() == rows_.nbytes()) {
+        rows.defined() && lies_as_shard(rows) && rows.nbytes() == rows_.nbytes()) {
       incoming_ = handle.grad();
       return {.rows = std::move(rows), .accumulate = true};
     }
   }
   incoming_ = binding_->new_gradient();
   at::Tensor rows = binding_->local_of(incoming_);
-  if (!has_layout(rows) || rows.nbytes() != rows_.nbytes()) {
+  if (!lies_as_shard(rows) || rows.nbytes() != rows_.nbytes()) {
     throw Error(error_text("backward", "the weight ", title_,
-                           " changed its dtype or layout between ",
+                           " changed its dtype, device or layout between ",
                            "forward and backward. Cast the model before the forward."));
   }
   return {.rows = std::move(rows), .accumulate = false};
@@ -271,6 +325,7 @@ void Parameter::deliver_gradient() {
 
 void Parameter::discard_gradient() {
   incoming_.reset();
+  unreduced_.reset();
   whole_.mutable_grad().reset();
 }
 

@@ -11,10 +11,8 @@
 
 #include "comm/cut.h"
 #include "comm/reduction.h"
-#include "comm/transport.h"
 #include "engine/binding.h"
-
-#include <shardine/group.h>
+#include "engine/policy.h"
 
 #include <map>
 #include <memory>
@@ -24,12 +22,13 @@
 
 namespace shardine::detail {
 
-class Arena;
+struct GatheredWhole;
+struct SharedWhole;
 
 class Parameter : public std::enable_shared_from_this<Parameter> {
  public:
   /// Takes over `whole`, whose values are dropped.
-  Parameter(std::string name, at::IntArrayRef shape, const Group& group, at::Tensor whole,
+  Parameter(std::string name, at::IntArrayRef shape, const Policy& policy, at::Tensor whole,
             std::unique_ptr<Binding> binding);
   Parameter(const Parameter&) = delete;
   Parameter& operator=(const Parameter&) = delete;
@@ -39,6 +38,7 @@ class Parameter : public std::enable_shared_from_this<Parameter> {
   void rename(std::string name, const std::string& unit);
   /// "'blocks.3.weight' of unit 'blocks.3'"
   [[nodiscard]] const std::string& title() const { return title_; }
+  [[nodiscard]] const Policy& policy() const { return policy_; }
   [[nodiscard]] const Cut& cut() const { return cut_; }
   [[nodiscard]] const at::Tensor& whole() const { return whole_; }
   [[nodiscard]] Binding& binding() const { return *binding_; }
@@ -49,14 +49,27 @@ class Parameter : public std::enable_shared_from_this<Parameter> {
 
   /// Whether `shard` still is the memory that was placed.
   [[nodiscard]] bool is_placed(const at::Tensor& shard) const;
-  /// Takes the dtype of the shard and this memory format.
+  /// Takes this memory format, and the dtype and device that follow from the shard.
   void set_layout(at::MemoryFormat format);
   /// Moves the rows into `target`. Without one they stay where they are, if they are dense there.
   void place(at::DataPtr target = {});
+  /// Lets go of the placed rows, the whole and its gradient. The next forward places it anew.
+  void unplace();
   /// The bytes of this rank's rows.
   [[nodiscard]] const at::Tensor& rows() const { return rows_; }
-  [[nodiscard]] size_t whole_bytes() const { return cut_.numel() * c10::elementSize(dtype_); }
-  [[nodiscard]] Range bytes(int rank) const { return cut_.bytes(rank, c10::elementSize(dtype_)); }
+  /// Where the whole lies.
+  [[nodiscard]] at::Device device() const { return device_; }
+  [[nodiscard]] bool is_offloaded() const { return device_ != home_; }
+  /// Whether the rows must be cast or moved to become part of the whole.
+  [[nodiscard]] bool is_converted() const { return dtype_ != shard_dtype_ || is_offloaded(); }
+  /// Whether the whole is the shard's own memory.
+  [[nodiscard]] bool is_alias() const { return cut_.is_replicated() && !is_converted(); }
+  /// Writes this rank's rows, as the whole has them, into `bytes`. It does not wait for a device.
+  void convert_rows(const at::Tensor& bytes) const;
+  // Of the whole:
+  [[nodiscard]] size_t element_size() const { return c10::elementSize(dtype_); }
+  [[nodiscard]] size_t whole_bytes() const { return cut_.numel() * element_size(); }
+  [[nodiscard]] Range bytes(int rank) const { return cut_.bytes(rank, element_size()); }
   /// Brings `requires_grad` and the version counter of the whole in line with the handle.
   void follow_handle();
 
@@ -75,10 +88,22 @@ class Parameter : public std::enable_shared_from_this<Parameter> {
   [[nodiscard]] bool shares_storage_with(const at::Tensor& tensor) const;
   /// Turns `weight.data = ...` into an edit in place.
   void absorb_assignment();
+  /// Whether there was such an assignment, or a write that autograd saw, since `expect_no_edit`.
+  [[nodiscard]] bool shows_an_edit() const { return version_ != whole_._version(); }
+  void expect_no_edit() { version_ = whole_._version(); }
+  /// Copies what has changed in this rank's rows of the whole into the shard.
+  void keep_edit(int rank) const;
 
   // The gradient.
 
-  [[nodiscard]] bool has_gradient() const { return whole_.grad().defined(); }
+  [[nodiscard]] bool syncs() const {
+    return syncs_gradient || policy_.strategy == Strategy::kZero2;
+  }
+  [[nodiscard]] bool has_gradient() const {
+    return whole_.grad().defined() || unreduced_.defined();
+  }
+  /// Moves a gradient that stays on this rank into the dtype that it will be reduced in.
+  void set_gradient_aside();
   [[nodiscard]] bool has_reduced_gradient() const { return incoming_.defined(); }
   /// Takes the whole's gradient, if there is one.
   Reduction reduction(int ranks);
@@ -99,13 +124,9 @@ class Parameter : public std::enable_shared_from_this<Parameter> {
 
   /// The bytes of the whole, while the exchange has them.
   at::Tensor memory;
-  /// With shared weights: where they are.
-  std::shared_ptr<Arena> arena;
-  int64_t arena_offset = 0;
-  /// With gathered weights: set while `memory` is current, or on its way.
-  std::optional<Transport::Ticket> arrival;
-  std::optional<uint64_t> gathered_digest;
-  bool is_edited = false;
+  /// What the exchange keeps of it. Neither is set for an alias.
+  std::shared_ptr<SharedWhole> shared;
+  std::shared_ptr<GatheredWhole> gathered;
 
  private:
   void unlock();
@@ -113,15 +134,27 @@ class Parameter : public std::enable_shared_from_this<Parameter> {
   void take_memory_back();
   void restore_whole();
   Reduction::Target gradient_target();
-  [[nodiscard]] bool has_layout(const at::Tensor& tensor) const;
+  [[nodiscard]] bool has_layout(const at::Tensor& tensor, at::ScalarType dtype,
+                                at::Device device) const;
+  [[nodiscard]] bool lies_as_shard(const at::Tensor& tensor) const {
+    return has_layout(tensor, shard_dtype_, home_);
+  }
+  /// The whole's gradient with what was set aside, dense and in the dtype of the reduction.
+  at::Tensor take_gradient();
 
   std::string name_;
   std::string title_;
   std::string locked_text_;
+  Policy policy_;
   Cut cut_;
   at::Tensor whole_;
   std::unique_ptr<Binding> binding_;
   at::ScalarType dtype_{};
+  at::ScalarType shard_dtype_{};
+  at::ScalarType reduce_dtype_{};
+  at::Device device_ = at::kCPU;
+  at::Device home_ = at::kCPU;  ///< of the shard
+  int64_t version_ = 0;
   std::vector<int64_t> strides_;
   c10::Storage storage_;
   at::Tensor rows_;
@@ -133,7 +166,8 @@ class Parameter : public std::enable_shared_from_this<Parameter> {
   at::Tensor lent_;  ///< the memory behind the whole while it is unlocked
   /// Earlier memory that a NumPy array may still point into.
   std::shared_ptr<std::vector<at::Tensor>> exported_;
-  at::Tensor incoming_;  ///< the gradient that this backward sums into
+  at::Tensor unreduced_;  ///< see `set_gradient_aside`
+  at::Tensor incoming_;   ///< the gradient that this backward sums into
 };
 
 using Parameters = std::vector<std::shared_ptr<Parameter>>;

@@ -22,6 +22,7 @@ struct Outline {
   UnitModule* marker = nullptr;
   std::vector<NamedTensor> parameters = {};
   std::vector<Outline> children = {};
+  std::optional<Policy> policy = {};
 };
 
 void outline_into(Outline& unit, const torch::nn::Module& module, const std::string& prefix) {
@@ -55,9 +56,10 @@ std::vector<NamedTensor> listed_slots(const Slots& slots) {
   return list;
 }
 
-void check_new_to_sharding(const NamedTensor& parameter) {
+void check_new_to_sharding(const NamedTensor& parameter, const Policy& policy) {
   const auto& [name, tensor] = parameter;
   check_shardable(name, tensor);
+  check_device(name, tensor, policy);
   if (tensor.is_meta()) {
     throw std::invalid_argument(
         error_text("shard", "'", name, "' is on the meta device. Build the module on the CPU."));
@@ -72,53 +74,94 @@ void check_new_to_sharding(const NamedTensor& parameter) {
   }
 }
 
+using PolicyByTensor = std::unordered_map<const c10::TensorImpl*, const Policy*>;
+
+/// Gives each unit its policy, checks its parameters, and returns the options of all as text.
+std::string check_outline(Outline& unit, const ShardOptions& options, int ranks,
+                          PolicyByTensor& seen) {
+  ShardOptions own = options;
+  if (unit.marker != nullptr) {
+    own.mp_policy = unit.marker->mp_policy.value_or(options.mp_policy);
+  }
+  const Policy& policy = unit.policy.emplace(own, ranks);
+  for (const NamedTensor& parameter : unit.parameters) {
+    check_new_to_sharding(parameter, policy);
+    check_tie(parameter.name,
+              *seen.emplace(parameter.tensor.unsafeGetTensorImpl(), &policy).first->second, policy);
+  }
+  std::string text = policy.text();
+  for (Outline& child : unit.children) {
+    if (const std::string theirs = check_outline(child, options, ranks, seen);
+        theirs != policy.text()) {
+      text += "a policy for unit '" + child.name + "'\n" + theirs;
+    }
+  }
+  return text;
+}
+
+void move_in_place(const at::Tensor& tensor, at::Device device) {
+  if (tensor.defined() && tensor.device() != device) {
+    const c10::NoGradGuard no_grad;
+    tensor.set_data(tensor.to(device));
+  }
+}
+
 }  // namespace
 }  // namespace detail
 
 struct ShardedModel::State {
-  State(const detail::Outline& outline, const std::vector<detail::NamedTensor>& named,
+  State(detail::Outline outline, const std::vector<detail::NamedTensor>& named,
         std::vector<detail::NamedTensor> named_buffers, Group world, const ShardOptions& options)
-      : group(std::move(world)), buffers(std::move(named_buffers)) {
+      : group(std::move(world)),
+        buffers(std::move(named_buffers)),
+        is_offloaded(options.offload_policy) {
+    std::string settings;
     group.communicator().prepare(detail::sharding_site(), [&] {
-      std::ranges::for_each(named, detail::check_new_to_sharding);
+      detail::PolicyByTensor seen;
+      settings = detail::check_outline(outline, options, group.size(), seen);
       detail::check_distinct_memory(named);
     });
     std::vector<detail::NamedTensor> all = named;
     all.insert(all.end(), buffers.begin(), buffers.end());
-    detail::check_same_model(group, all);
+    detail::check_same_model(group, settings, all);
     detail::broadcast_buffers(group, buffers);
+    for (const auto& [name, buffer] : buffers) {
+      detail::move_in_place(buffer, detail::resolve_device(options.device));
+    }
 
     Built built;
-    root = build(outline, options, built);
-    root->reshard_after_forward = false;
+    root = build(outline, built);
+    root->shards_after_forward = 1;
     std::unordered_set<const detail::Parameter*> seen;
     for (const auto& [name, whole] : named) {
       const auto& parameter = built.at(whole.unsafeGetTensorImpl());
       if (seen.insert(parameter.get()).second) {
-        shards.emplace_back(name, Shard(parameter->shard(), whole.sizes(), group));
+        shards.emplace_back(name, Shard(parameter->shard(), whole.sizes(), group,
+                                        group.size() / parameter->policy().shards));
       }
     }
   }
 
   using Built = std::unordered_map<const c10::TensorImpl*, std::shared_ptr<detail::Parameter>>;
 
-  std::shared_ptr<detail::Unit> build(const detail::Outline& outline, const ShardOptions& options,
-                                      Built& built) const {
+  std::shared_ptr<detail::Unit> build(const detail::Outline& outline, Built& built) const {
+    const detail::Policy& policy = outline.policy.value();  // NOLINT(*-optional-access)
     if (outline.marker != nullptr && outline.marker->unit) {
       return outline.marker->unit;  // registered twice
     }
     auto unit = std::make_shared<detail::Unit>(
         detail::Unit{.engine = detail::Engine::of(group),
                      .name = outline.name,
-                     .reshard_after_forward = options.reshard_after_forward});
+                     .shards_after_forward = policy.shards_after_forward,
+                     .precision = policy.precision});
     // One at a time, so that no more than one weight exists twice.
     for (const auto& [name, whole] : outline.parameters) {
       auto& parameter = built[whole.unsafeGetTensorImpl()];
       if (!parameter) {
-        at::Tensor rows = detail::scatter_rows(group, {{name, whole}})[0].set_requires_grad(
-            whole.requires_grad());
+        at::Tensor rows =
+            detail::scatter_rows(group, policy, whole).set_requires_grad(whole.requires_grad());
         parameter = std::make_shared<detail::Parameter>(
-            name, whole.sizes(), group, whole,
+            name, whole.sizes(), policy, whole,
             std::make_unique<detail::TensorBinding>(name, rows, whole));
         parameter->rename(name, unit->name);
       }
@@ -127,7 +170,7 @@ struct ShardedModel::State {
       }
     }
     for (const detail::Outline& child : outline.children) {
-      unit->children.push_back(build(child, options, built));
+      unit->children.push_back(build(child, built));
     }
     if (outline.marker != nullptr) {
       outline.marker->unit = unit;
@@ -137,6 +180,7 @@ struct ShardedModel::State {
 
   Group group;
   std::vector<detail::NamedTensor> buffers;
+  bool is_offloaded;
   std::shared_ptr<detail::Unit> root;
   std::vector<std::pair<std::string, Shard>> shards;
 };
@@ -213,6 +257,21 @@ void ShardedModel::to(at::ScalarType dtype) const {
   for (const auto& [name, buffer] : state_->buffers) {
     cast(buffer);
   }
+}
+
+void ShardedModel::to(at::Device device) const {
+  device = detail::resolve_device(device);
+  reshard();
+  if (!state_->is_offloaded) {
+    for (const auto& [name, shard] : state_->shards) {
+      detail::move_in_place(shard.local(), device);
+      detail::move_in_place(shard.local().grad(), device);
+    }
+    for (const auto& [name, buffer] : state_->buffers) {
+      detail::move_in_place(buffer, device);
+    }
+  }
+  detail::Engine::free_memory(detail::tree_of(root()));
 }
 
 }  // namespace shardine

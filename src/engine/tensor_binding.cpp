@@ -4,15 +4,13 @@
 #include "device/memory.h"
 #include "device/storage_lock.h"
 
-#include <ATen/ops/empty_strided.h>
-
 namespace shardine::detail {
 
 at::Tensor TensorBinding::new_gradient() {
   if (!last_gradient_.defined() || last_gradient_.use_count() > 1 ||
       !can_reuse_like(last_gradient_, shard_)) {
     const PlainTensorScope plain;
-    last_gradient_ = at::empty_strided(shard_.sizes(), shard_.strides(), shard_.options());
+    last_gradient_ = new_like(shard_, shard_.scalar_type());
   }
   return last_gradient_;
 }
@@ -30,8 +28,8 @@ void TensorBinding::rest() {
   if (is_trap_set_ || !shard_.grad().defined() || whole_.grad().defined()) {
     return;
   }
-  if (!trap_.defined() || trap_.dtype() != whole_.dtype()) {
-    const c10::Storage storage = storage_on(at::DataPtr(nullptr, at::kCPU), whole_.nbytes());
+  if (!trap_.defined() || trap_.dtype() != whole_.dtype() || trap_.device() != whole_.device()) {
+    const c10::Storage storage = storage_on(at::DataPtr(nullptr, whole_.device()), whole_.nbytes());
     trap_ = tensor_on(storage, whole_.sizes(), whole_.strides(), whole_.scalar_type());
     lock_storage(storage,
                  error_text("gather", "the gradient of '", name_,

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "engine/edits.h"
 #include "engine/parameter.h"
 
 #include <memory>
@@ -17,8 +18,10 @@ struct Unit {
   std::string name;
   Parameters parameters = {};
   std::vector<std::shared_ptr<Unit>> children = {};
-  /// Unset, the outermost unit keeps its wholes for the backward and the others do not.
-  std::optional<bool> reshard_after_forward = {};
+  /// See `Policy::shards_after_forward`.
+  std::optional<int> shards_after_forward = {};
+  /// For the C++ front end, which casts a unit's arguments and results.
+  MixedPrecisionPolicy precision = {};
 
   // The engine's notes.
   std::optional<Parameters> unsharded = {};  ///< what is held at the user's request
@@ -39,6 +42,10 @@ struct Call {
   explicit Call(std::shared_ptr<Unit> called)
       : unit(std::move(called)), parameters(unit->parameters) {}
 
+  [[nodiscard]] Watch watch() const {
+    return is_recomputation ? Watch::kRecomputation : Watch::kForward;
+  }
+
   std::shared_ptr<Unit> unit;
   /// The unit's at the time, and those of units that its forward unsharded.
   Parameters parameters;
@@ -48,6 +55,7 @@ struct Call {
   /// Autograd's sequence number at `begin`: nodes before it are not this call's.
   uint64_t first_node = 0;
   std::weak_ptr<Unit> next_in_backward;
+  bool is_outermost = false;
   bool is_recomputation = false;
   bool is_held = false;
 };

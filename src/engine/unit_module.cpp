@@ -13,6 +13,50 @@ struct DefaultArguments : torch::nn::Module {
   static constexpr auto kPopulate = &DefaultArguments::_forward_populate_default_args;
 };
 
+at::Tensor cast_floating(const at::Tensor& tensor, std::optional<at::ScalarType> dtype) {
+  return dtype && tensor.defined() && tensor.is_floating_point() ? tensor.to(*dtype) : tensor;
+}
+
+c10::IValue cast_floating(const c10::IValue& value, at::ScalarType dtype) {
+  if (value.isTensor()) {
+    return cast_floating(value.toTensor(), std::optional(dtype));
+  }
+  if (value.isTuple()) {
+    std::vector<c10::IValue> parts = value.toTupleRef().elements().vec();
+    for (c10::IValue& part : parts) {
+      part = cast_floating(part, dtype);
+    }
+    return c10::ivalue::Tuple::createNamed(std::move(parts), value.toTupleRef().type());
+  }
+  if (value.isList()) {
+    c10::impl::GenericList list = value.toList().copy();
+    for (size_t i = 0; i < list.size(); ++i) {
+      list.set(i, cast_floating(list.get(i), dtype));
+    }
+    return list;
+  }
+  if (value.isGenericDict()) {
+    c10::impl::GenericDict dict = value.toGenericDict().copy();
+    for (const auto& item : dict) {
+      item.setValue(cast_floating(item.value(), dtype));
+    }
+    return dict;
+  }
+  return value;
+}
+
+/// A failed cast is a failure of the forward.
+void cast_outputs(const std::shared_ptr<Call>& call, const auto& cast) {
+  try {
+    if (const auto dtype = call->unit->precision.output_dtype) {
+      cast(*dtype);
+    }
+  } catch (...) {
+    leave_unit_by_error(call);
+    throw;
+  }
+}
+
 }  // namespace
 
 UnitModule::UnitModule(std::shared_ptr<torch::nn::Module> wrapped)
@@ -57,11 +101,32 @@ std::vector<torch::nn::AnyValue> UnitModule::_forward_populate_default_args(
   return ((*wrapped_).*DefaultArguments::kPopulate)(std::move(arguments));
 }
 
+bool casts_inputs(const Unit& unit) {
+  return unit.precision.cast_forward_inputs && unit.precision.param_dtype;
+}
+
+void cast_inputs(const Unit& unit, const std::vector<at::Tensor*>& inputs) {
+  for (at::Tensor* input : inputs) {
+    *input = cast_floating(*input, unit.precision.param_dtype);
+  }
+}
+
+void cast_inputs(const Unit& unit, c10::IValue& input) {
+  if (const auto dtype = unit.precision.param_dtype) {
+    input = cast_floating(input, *dtype);
+  }
+}
+
 std::shared_ptr<Call> enter_unit(const std::shared_ptr<Unit>& unit) {
   return unit->engine->enter(unit, [] {});
 }
 
 void leave_unit(const std::shared_ptr<Call>& call, const std::vector<at::Tensor*>& outputs) {
+  cast_outputs(call, [&](at::ScalarType dtype) {
+    for (at::Tensor* output : outputs) {
+      *output = cast_floating(*output, std::optional(dtype));
+    }
+  });
   std::vector<at::Tensor> tensors;
   tensors.reserve(outputs.size());
   for (const at::Tensor* output : outputs) {
@@ -78,6 +143,7 @@ void leave_unit(const std::shared_ptr<Call>& call, c10::IValue& output) {
     leave_unit(call, {&output.toTensor()});
     return;
   }
+  cast_outputs(call, [&](at::ScalarType dtype) { output = cast_floating(output, dtype); });
   std::vector<at::Tensor> tensors;
   output.visit([&](const c10::IValue& value) {
     if (value.isTensor() && value.toTensor().defined()) {

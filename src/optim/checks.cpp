@@ -3,6 +3,7 @@
 #include "comm/text.h"
 #include "device/memory.h"
 #include "device/threads.h"
+#include "optim/grid/executor.h"
 #include "optim/state.h"
 
 #include <shardine/error.h>
@@ -77,7 +78,7 @@ void check_entry(const RuleRow& rule, const Plan& plan, const Entry& entry,
   };
   std::ranges::for_each(entry.state, check_shape);
   check_shape(entry.master);
-  if (has_kernel(param) && has_kernel(grad)) {
+  if (is_plain(param) && is_plain(grad) && !param.is_meta()) {
     // Throws for the weights of a sharded module.
     std::ignore = grad.const_data_ptr();
     std::ignore = param.const_data_ptr();
@@ -103,6 +104,11 @@ void normalize_gradient(const Plan& plan, Entry& entry) {
              !is_readable) {
     const at::Tensor dense = grad.to_dense().resolve_conj().resolve_neg();
     entry.grad = Borrowed::owned(is_readable ? at::Tensor(dense) : dense.to(dtype));
+  }
+  if (is_plain(*entry.grad) && has_grid_kernel(*entry.param) &&
+      !lie_alike(*entry.grad, *entry.param)) {
+    entry.grad = Borrowed::owned(
+        at::Tensor(new_like(*entry.param, entry.grad->scalar_type()).copy_(*entry.grad)));
   }
 }
 

@@ -1,16 +1,21 @@
 #include "optim/gradients.h"
 
-#include "comm/communicator.h"
+#include "comm/collectives.h"
+#include "device/memory.h"
 #include "optim/cpu/fused.h"
+#include "optim/grid/executor.h"
 
 #include <shardine/optim/clip.h>
 
+#include <ATen/OpMathType.h>
+#include <ATen/ops/_foreach_mul.h>
 #include <ATen/ops/linalg_vector_norm.h>
+#include <ATen/ops/scalar_tensor.h>
+#include <ATen/ops/stack.h>
 #include <c10/core/GradMode.h>
 
 #include <algorithm>
 #include <cmath>
-#include <numeric>
 #include <unordered_set>
 
 namespace shardine {
@@ -56,16 +61,18 @@ bool is_writable(const at::Tensor& gradient) {
   return gradient.defined() && !gradient._is_zerotensor();
 }
 
-double norm_by_aten(const at::Tensor& gradient, double type) {
+at::Tensor norm_by_aten(const at::Tensor& gradient, double type) {
   const c10::NoGradGuard no_grad;
   if (gradient._is_zerotensor()) {
-    return 0;
+    return at::scalar_tensor(0, at::kDouble);
   }
   const at::Tensor values = gradient.is_sparse() ? gradient.coalesce().values() : gradient;
   return at::linalg_vector_norm(values, type, std::nullopt, false,
-                                values.is_complex() ? at::kComplexDouble : at::kDouble)
-      .item<double>();
+                                values.is_complex() ? at::kComplexDouble : at::kDouble);
 }
+
+// Keeps a norm of zero from dividing by it.
+constexpr double kNormEpsilon = 1e-6;
 
 }  // namespace
 
@@ -81,108 +88,153 @@ Gradients::Gradients(const std::vector<Shard>& shards) {
 
 void Gradients::clear() {
   items_.clear();
-  cuts_.clear();
+  groups_.clear();
+  device_ = at::kCPU;
   is_double_ = false;
 }
 
-void Gradients::add(const at::Tensor& gradient, at::ScalarType dtype,
-                    std::span<const Group> cut_over) {
-  const auto cut = std::ranges::find_if(
-      cuts_, [&](const auto& groups) { return std::ranges::equal(groups, cut_over); });
-  items_.push_back({.gradient = &gradient, .cut = static_cast<size_t>(cut - cuts_.begin())});
-  if (cut == cuts_.end()) {
-    cuts_.emplace_back(cut_over.begin(), cut_over.end());
+void Gradients::add(const at::Tensor& gradient, const at::Tensor& parameter, const Group* group,
+                    bool counts) {
+  group = group != nullptr && group->size() > 1 ? group : nullptr;
+  const auto found = std::ranges::find_if(groups_, [&](const std::optional<Group>& known) {
+    return group != nullptr ? known == *group : !known;
+  });
+  items_.push_back({.gradient = &gradient,
+                    .group = static_cast<size_t>(found - groups_.begin()),
+                    .counts = counts});
+  if (found == groups_.end()) {
+    groups_.push_back(group != nullptr ? std::optional(*group) : std::nullopt);
   }
-  is_double_ = is_double_ || c10::toRealValueType(dtype) == at::kDouble;
+  device_ = device_.is_cpu() ? parameter.device() : device_;
+  is_double_ = is_double_ || c10::toRealValueType(parameter.scalar_type()) == at::kDouble;
 }
 
 void Gradients::add(const Shard& parameter) {
-  const bool is_cut = parameter.group().size() > 1 && !parameter.shape().empty();
-  add(parameter.local().grad(), parameter.local().scalar_type(),
-      {&parameter.group(), is_cut ? 1U : 0U});
+  const Group& group = parameter.group();
+  add(parameter.local().grad(), parameter.local(), &group,
+      group.rank() < group.size() / parameter.replicas());
 }
 
-double Gradients::local_sum_of_squares(size_t cut) const {
+at::Tensor Gradients::local_sum_of_squares(size_t group, bool counts) const {
   thread_local std::vector<const at::Tensor*> fused;
   fused.clear();
-  double sum = 0;
+  std::vector<const at::Tensor*> on_grid;
+  std::vector<at::Tensor> sums;
+  double on_host = 0;
   for (const Item& item : items_) {
-    if (item.cut != cut || !item.gradient->defined()) {
+    const at::Tensor& gradient = *item.gradient;
+    if (item.group != group || item.counts != counts || !gradient.defined() ||
+        gradient.numel() == 0) {
       continue;
     }
-    if (has_kernel(*item.gradient)) {
-      fused.push_back(item.gradient);
+    if (has_kernel(gradient)) {
+      fused.push_back(&gradient);
+    } else if (gradient.device() == device_ && has_grid_kernel(gradient)) {
+      on_grid.push_back(&gradient);
+    } else if (const at::Tensor sum = norm_by_aten(gradient, 2).square(); sum.is_cpu()) {
+      on_host += sum.item<double>();
     } else {
-      sum += std::pow(norm_by_aten(*item.gradient, 2), 2);
+      sums.push_back(sum.to(device_));
     }
   }
-  return sum + fused_sum_of_squares(fused);
+  on_host += fused_sum_of_squares(fused);
+  if (!on_grid.empty()) {
+    sums.push_back(squares_on_grid(on_grid));
+  }
+  const PlainTensorScope plain;
+  return sums.empty() ? at::scalar_tensor(on_host, at::device(device_).dtype(at::kDouble))
+                      : at::stack(sums).sum().add(on_host);
 }
 
-double Gradients::sum_of_squares() const {
-  std::vector<double> sums;
-  sums.reserve(cuts_.size());
-  for (size_t cut = 0; cut < cuts_.size(); ++cut) {
-    sums.push_back(local_sum_of_squares(cut));
-  }
-  // Tensors that are not cut count once. They should be alike on all ranks, but one that the user
-  // keeps out of sharding can overflow on a single rank: zero times it tells the others.
-  const double overflow = 0 * std::accumulate(sums.begin(), sums.end(), 0.0);
-  double total = 0;
-  for (size_t cut = 0; cut < cuts_.size(); ++cut) {
-    double sum = sums[cut];
-    for (const Group& group : cuts_[cut]) {
-      const std::vector<double> folded = fold_over(group, {sum, overflow}, std::plus());
-      sum = std::isnan(folded[1]) && std::isfinite(folded[0]) ? INFINITY : folded[0];
+at::Tensor Gradients::sum_of_squares() const {
+  std::vector<at::Tensor> sums;
+  for (const bool counts : {true, false}) {
+    for (size_t group = 0; group < groups_.size(); ++group) {
+      sums.push_back(local_sum_of_squares(group, counts));
     }
-    total += sum;
   }
-  return total;
+  const PlainTensorScope plain;
+  if (sums.empty()) {
+    return at::scalar_tensor(0, at::kDouble);
+  }
+  if (groups_.size() == 1 && !groups_[0]) {
+    return sums[0];
+  }
+  // Replicas, and tensors that the user keeps out of sharding, count once. They should be alike on
+  // all ranks, but can overflow on a single one: zero times their sum tells the others.
+  const at::Tensor overflow = at::stack(sums).sum().mul(0);
+  const Site site{"norm", c10::str("the norm of gradients on ", device_.type())};
+  at::Tensor total;
+  for (size_t index = 0; index < groups_.size(); ++index) {
+    at::Tensor pair = at::stack({sums[index], overflow});
+    if (const std::optional<Group>& group = groups_[index]) {
+      pair = gather_small(group->communicator(), site, pair).sum(0);
+    }
+    total = total.defined() ? total.add(pair) : pair;
+  }
+  return total[0].masked_fill(total[1].isnan().logical_and(total[0].isfinite()), INFINITY);
 }
 
-double Gradients::rounded(double norm) const {
-  return is_double_ ? norm : static_cast<float>(norm);
+at::Tensor Gradients::rounded(const at::Tensor& norm) const {
+  return norm.to(norm_dtype()).to(at::kDouble);
 }
 
-std::vector<double> Gradients::norms_by_parameter(size_t cut, double type) const {
+std::vector<double> Gradients::norms_by_parameter(size_t group, double type) const {
   const Norm norm{type};
   std::vector<double> powers;
   for (const Item& item : items_) {
-    if (item.cut == cut) {
-      const bool has_values = item.gradient->defined() && item.gradient->numel() > 0;
-      powers.push_back(has_values ? norm.raise(norm_by_aten(*item.gradient, type))
+    if (item.group == group) {
+      const bool has_values = item.counts && item.gradient->defined() && item.gradient->numel() > 0;
+      powers.push_back(has_values ? norm.raise(norm_by_aten(*item.gradient, type).item<double>())
                                   : norm.nothing());
     }
   }
-  for (const Group& group : cuts_[cut]) {
-    powers = fold_over(group, powers, norm);
-  }
-  return powers;
+  const std::optional<Group>& holders = groups_[group];
+  return holders ? fold_over(*holders, powers, norm) : powers;
 }
 
-double Gradients::norm(double type) const {
+at::Tensor Gradients::norm(double type) const {
   if (type == 2) {
-    return rounded(std::sqrt(sum_of_squares()));
+    const at::Tensor sum = sum_of_squares();
+    const PlainTensorScope plain;
+    return rounded(sum.sqrt());
   }
   const Norm norm{type};
   double total = norm.nothing();
-  for (size_t cut = 0; cut < cuts_.size(); ++cut) {
-    for (const double power : norms_by_parameter(cut, type)) {
+  for (size_t group = 0; group < groups_.size(); ++group) {
+    for (const double power : norms_by_parameter(group, type)) {
       // torch takes the norm of the parameters' norms, which differs only for p = 0.
       total = norm(total, type == 0 ? static_cast<double>(power != 0) : power);
     }
   }
   const bool has_any =
       std::ranges::any_of(items_, [](const Item& item) { return item.gradient->defined(); });
-  return has_any ? rounded(norm.root(total)) : 0;
+  const PlainTensorScope plain;
+  return rounded(
+      at::scalar_tensor(has_any ? norm.root(total) : 0, at::device(device_).dtype(at::kDouble)));
 }
 
-void Gradients::scale(double factor) const {
+void Gradients::scale(const at::Tensor& factor) const {
   const c10::NoGradGuard no_grad;
+  std::optional<double> on_host;
+  std::vector<at::Tensor> beside_it;
   for (const Item& item : items_) {
-    if (is_writable(*item.gradient) && factor != 1) {
-      item.gradient->mul_(factor);
+    const at::Tensor& gradient = *item.gradient;
+    if (!is_writable(gradient)) {
+      continue;
     }
+    if (!factor.is_cpu() && gradient.device() == factor.device() &&
+        gradient.scalar_type() == at::kFloat) {
+      beside_it.push_back(gradient);
+    } else if (!factor.is_cpu() && gradient.device() == factor.device()) {
+      // In the precision of a multiplication by a number.
+      gradient.copy_(gradient.to(at::toOpMathType(gradient.scalar_type())).mul(factor));
+    } else if (on_host = on_host ? *on_host : factor.item<double>(); *on_host != 1) {
+      gradient.mul_(*on_host);
+    }
+  }
+  if (!beside_it.empty()) {
+    at::_foreach_mul_(beside_it, factor.to(at::kFloat));
   }
 }
 
@@ -212,21 +264,26 @@ bool Gradients::has_dtype(at::ScalarType dtype) const {
 }
 
 double clip_factor(double norm, double max_norm) {
-  const double factor = max_norm / (norm + 1e-6);
+  const double factor = max_norm / (norm + kNormEpsilon);
   return factor > 1 ? 1 : factor;
 }
 
-double clip_to_norm(const Gradients& gradients, double max_norm, double type,
-                    bool error_if_nonfinite) {
+at::Tensor clip_factor(const at::Tensor& norm, double max_norm) {
+  const PlainTensorScope plain;
+  return at::scalar_tensor(max_norm, norm.options()).div(norm.add(kNormEpsilon)).clamp_max(1);
+}
+
+at::Tensor clip_to_norm(const Gradients& gradients, double max_norm, double type,
+                        bool error_if_nonfinite) {
   if (!(max_norm >= 0) || std::isnan(type)) {
     throw std::invalid_argument(
         error_text("clip", "expected a max_norm of 0 or more and a number for norm_type, got ",
                    max_norm, " and ", type, "."));
   }
-  const double norm = gradients.norm(type);
-  if (error_if_nonfinite && !std::isfinite(norm)) {
-    throw Error(error_text("clip", "the total norm of order ", type, " is non-finite (", norm,
-                           "), so the gradients ",
+  at::Tensor norm = gradients.norm(type);
+  if (error_if_nonfinite && !std::isfinite(norm.item<double>())) {
+    throw Error(error_text("clip", "the total norm of order ", type, " is non-finite (",
+                           norm.item<double>(), "), so the gradients ",
                            "cannot be clipped. Skip this step, or pass error_if_nonfinite=False."));
   }
   gradients.scale(clip_factor(norm, max_norm));
@@ -237,7 +294,8 @@ double clip_to_norm(const Gradients& gradients, double max_norm, double type,
 
 double clip_grad_norm_(const Parameters& parameters, double max_norm, const ClipOptions& options) {
   return detail::clip_to_norm(detail::Gradients(parameters.shards), max_norm, options.norm_type,
-                              options.error_if_nonfinite);
+                              options.error_if_nonfinite)
+      .item<double>();
 }
 
 void clip_grad_value_(const Parameters& parameters, double clip_value) {

@@ -4,7 +4,7 @@
 
 #include <shardine/shard.h>
 
-#include <span>
+#include <optional>
 #include <vector>
 
 namespace shardine::detail {
@@ -17,19 +17,25 @@ class Gradients {
   explicit Gradients(const std::vector<Shard>& shards);
 
   void clear();
-  /// `cut_over` are the groups whose ranks each hold another part of the tensor.
-  void add(const at::Tensor& gradient, at::ScalarType dtype, std::span<const Group> cut_over);
+  /// `group` holds the tensor, or is null if it is this rank's alone. Of the ranks that have the
+  /// same rows, it `counts` on one.
+  void add(const at::Tensor& gradient, const at::Tensor& parameter, const Group* group,
+           bool counts);
   void add(const Shard& parameter);
 
-  /// Collective: the sum of the squares of all elements, in double. It is the same on all ranks,
-  /// and finite only if every element is.
-  [[nodiscard]] double sum_of_squares() const;
-  /// Rounds a norm, once, to the precision of the parameters. That hides how they are cut.
-  [[nodiscard]] double rounded(double norm) const;
-  /// Collective.
-  [[nodiscard]] double norm(double type) const;
+  // These return a double scalar: on an accelerator if any parameter is, and without waiting for
+  // it.
 
-  void scale(double factor) const;
+  /// Collective: the sum of the squares of all elements. It is the same on all ranks, and finite
+  /// only if every element of every replica is.
+  [[nodiscard]] at::Tensor sum_of_squares() const;
+  /// Rounds a norm, once, to the precision of the parameters. That hides how they are cut.
+  [[nodiscard]] at::Tensor rounded(const at::Tensor& norm) const;
+  /// Collective. Any other norm than the 2-norm waits for the device.
+  [[nodiscard]] at::Tensor norm(double type) const;
+
+  /// `factor` is a double scalar.
+  void scale(const at::Tensor& factor) const;
   void clamp(double limit) const;
   [[nodiscard]] bool has_dtype(at::ScalarType dtype) const;
   /// Of the norm that torch would return.
@@ -38,21 +44,24 @@ class Gradients {
  private:
   struct Item {
     const at::Tensor* gradient;
-    size_t cut;  ///< in `cuts_`
+    size_t group;  ///< in `groups_`
+    bool counts;
   };
-  [[nodiscard]] double local_sum_of_squares(size_t cut) const;
-  [[nodiscard]] std::vector<double> norms_by_parameter(size_t cut, double type) const;
+  [[nodiscard]] at::Tensor local_sum_of_squares(size_t group, bool counts) const;
+  [[nodiscard]] std::vector<double> norms_by_parameter(size_t group, double type) const;
 
   std::vector<Item> items_;
-  std::vector<std::vector<Group>> cuts_;
+  std::vector<std::optional<Group>> groups_;
+  at::Device device_ = at::kCPU;
   bool is_double_ = false;
 };
 
 /// The factor that clips gradients of this norm, as torch has it.
 double clip_factor(double norm, double max_norm);
+at::Tensor clip_factor(const at::Tensor& norm, double max_norm);
 
 /// Collective: `clip_grad_norm_`.
-double clip_to_norm(const Gradients& gradients, double max_norm, double type,
-                    bool error_if_nonfinite);
+at::Tensor clip_to_norm(const Gradients& gradients, double max_norm, double type,
+                        bool error_if_nonfinite);
 
 }  // namespace shardine::detail

@@ -20,33 +20,27 @@ double usable(double scale) {
   return std::max<double>(as_float(scale), std::numeric_limits<float>::min());
 }
 
-void require_of_scaler(bool holds, const char* rule, double value) {
-  if (!holds) {
-    throw std::invalid_argument(error_text("scaler", rule, ", got ", value, "."));
-  }
-}
-
 }  // namespace
 
 LossScale::LossScale(const GradScaler::StateDict& state) {
-  require_of_scaler(state.scale > 0, "The scale must be positive", state.scale);
-  require_of_scaler(state.growth_factor > 1, "The growth factor must be > 1.0",
-                    state.growth_factor);
-  require_of_scaler(state.backoff_factor < 1, "The backoff factor must be < 1.0",
-                    state.backoff_factor);
+  require("scaler", state.scale > 0, "The scale must be positive", state.scale);
+  require("scaler", state.growth_factor > 1, "The growth factor must be > 1.0",
+          state.growth_factor);
+  require("scaler", state.backoff_factor < 1, "The backoff factor must be < 1.0",
+          state.backoff_factor);
   set_state(state);
 }
 
 // Laxer than the constructor, as in torch: a factor of 1 freezes the scale.
 void LossScale::set_state(const GradScaler::StateDict& state) {
-  require_of_scaler(state.scale >= 0 && std::isfinite(as_float(state.scale)),
-                    "The scale must be a positive float32", state.scale);
-  require_of_scaler(state.growth_factor > 0, "The growth factor must be positive",
-                    state.growth_factor);
-  require_of_scaler(state.backoff_factor > 0, "The backoff factor must be positive",
-                    state.backoff_factor);
-  require_of_scaler(state.growth_interval > 0, "The growth interval must be positive",
-                    static_cast<double>(state.growth_interval));
+  require("scaler", state.scale >= 0 && std::isfinite(as_float(state.scale)),
+          "The scale must be a positive float32", state.scale);
+  require("scaler", state.growth_factor > 0, "The growth factor must be positive",
+          state.growth_factor);
+  require("scaler", state.backoff_factor > 0, "The backoff factor must be positive",
+          state.backoff_factor);
+  require("scaler", state.growth_interval > 0, "The growth interval must be positive",
+          static_cast<double>(state.growth_interval));
   state_ = state;
   state_.scale = usable(state.scale);
 }
@@ -77,15 +71,15 @@ void LossScale::unscale(const void* optimizer, const Gradients& gradients) {
         "parameters in ",
         "fp32, or step a Shardine optimizer without unscale_() and let its max_grad_norm clip."));
   }
-  gradients.scale(as_float(1 / state_.scale));
-  records_[optimizer].has_overflow = !std::isfinite(gradients.sum_of_squares());
+  gradients.scale(at::scalar_tensor(as_float(1 / state_.scale), at::kDouble));
+  records_[optimizer].has_overflow = !std::isfinite(gradients.sum_of_squares().item<double>());
 }
 
 std::optional<Unscaling> LossScale::prepare_step(const void* optimizer, const Gradients& gradients,
                                                  bool is_folded) {
   Unscaling unscaling;
   if (!records_.contains(optimizer) && is_folded) {
-    const double sum_of_squares = gradients.sum_of_squares();
+    const double sum_of_squares = gradients.sum_of_squares().item<double>();
     unscaling = {.factor = as_float(1 / state_.scale), .sum_of_squares = sum_of_squares};
     records_[optimizer].has_overflow = !std::isfinite(sum_of_squares * unscaling.factor);
   } else if (!records_.contains(optimizer)) {

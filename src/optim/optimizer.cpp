@@ -50,7 +50,7 @@ struct Optimizer::Impl {
   std::vector<detail::StateKey> keys;
   std::vector<Member> members;
   std::vector<size_t> group_sizes;
-  std::optional<double> grad_norm;
+  at::Tensor grad_norm;
   // Kept between steps for their memory.
   std::vector<detail::Entry> entries;
   detail::Gradients gradients;
@@ -170,7 +170,9 @@ std::string_view Optimizer::implementation() const {
   return detail::name_of(slowest);
 }
 
-std::optional<double> Optimizer::grad_norm() const { return impl_->grad_norm; }
+std::optional<double> Optimizer::grad_norm() const {
+  return impl_->grad_norm.defined() ? std::optional(impl_->grad_norm.item<double>()) : std::nullopt;
+}
 
 size_t Optimizer::param_group_count() const { return impl_->group_sizes.size(); }
 

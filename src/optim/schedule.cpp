@@ -11,18 +11,14 @@
 namespace shardine::optim {
 namespace {
 
-void require(bool holds, const char* rule, double value) {
-  if (!holds) {
-    throw std::invalid_argument(detail::error_text("schedule", rule, ", got ", value, "."));
-  }
-}
-
 void require_steps(int64_t steps) {
-  require(steps > 0, "the number of steps must be positive", static_cast<double>(steps));
+  detail::require("schedule", steps > 0, "the number of steps must be positive",
+                  static_cast<double>(steps));
 }
 
 void require_factor(double factor) {
-  require(factor >= 0 && std::isfinite(factor), "a factor must not be negative", factor);
+  detail::require("schedule", factor >= 0 && std::isfinite(factor), "a factor must not be negative",
+                  factor);
 }
 
 double share_of(double done, double all) { return all > 0 ? std::clamp(done / all, 0.0, 1.0) : 1; }
@@ -38,7 +34,8 @@ Curve::Curve() : factor_([](int64_t /*step*/) { return 1.0; }) {}
 Curve::Curve(std::function<double(int64_t)> factor) : factor_(std::move(factor)) {}
 
 Curve Curve::then(int64_t steps, const Curve& next) const {
-  require(steps >= 0, "the number of steps must not be negative", static_cast<double>(steps));
+  detail::require("schedule", steps >= 0, "the number of steps must not be negative",
+                  static_cast<double>(steps));
   return Curve([first = *this, steps, next](int64_t step) {
     return step < steps ? first(step) : next(step - steps);
   });
@@ -49,7 +46,8 @@ Curve Curve::operator*(const Curve& other) const {
 }
 
 Curve warmup(int64_t steps) {
-  require(steps >= 0, "the number of steps must not be negative", static_cast<double>(steps));
+  detail::require("schedule", steps >= 0, "the number of steps must not be negative",
+                  static_cast<double>(steps));
   return Curve([=](int64_t step) {
     return share_of(static_cast<double>(step + 1), static_cast<double>(steps));
   });
@@ -83,11 +81,12 @@ Curve step_decay(int64_t step_size, double gamma) {
 
 Curve one_cycle(int64_t steps, const OneCycleOptions& options) {
   require_steps(steps);
-  require(options.pct_start >= 0 && options.pct_start <= 1, "pct_start must lie in [0, 1]",
-          options.pct_start);
-  require(options.div_factor > 0, "div_factor must be positive", options.div_factor);
-  require(options.final_div_factor > 0, "final_div_factor must be positive",
-          options.final_div_factor);
+  detail::require("schedule", options.pct_start >= 0 && options.pct_start <= 1,
+                  "pct_start must lie in [0, 1]", options.pct_start);
+  detail::require("schedule", options.div_factor > 0, "div_factor must be positive",
+                  options.div_factor);
+  detail::require("schedule", options.final_div_factor > 0, "final_div_factor must be positive",
+                  options.final_div_factor);
   const double start = 1 / options.div_factor;
   const double end = start / options.final_div_factor;
   const double peak = (options.pct_start * static_cast<double>(steps)) - 1;
@@ -102,14 +101,15 @@ Curve one_cycle(int64_t steps, const OneCycleOptions& options) {
 Schedule::Schedule(Optimizer& optimizer, Curve curve, std::optional<Plateau> plateau)
     : optimizer_(&optimizer), curve_(std::move(curve)), plateau_(plateau) {
   if (plateau) {
-    require(plateau->factor > 0 && plateau->factor < 1, "a plateau's factor must lie in (0, 1)",
-            plateau->factor);
-    require(plateau->floor >= 0 && plateau->floor <= 1, "a plateau's floor must lie in [0, 1]",
-            plateau->floor);
-    require(plateau->threshold >= 0, "a plateau's threshold must not be negative",
-            plateau->threshold);
+    detail::require("schedule", plateau->factor > 0 && plateau->factor < 1,
+                    "a plateau's factor must lie in (0, 1)", plateau->factor);
+    detail::require("schedule", plateau->floor >= 0 && plateau->floor <= 1,
+                    "a plateau's floor must lie in [0, 1]", plateau->floor);
+    detail::require("schedule", plateau->threshold >= 0,
+                    "a plateau's threshold must not be negative", plateau->threshold);
     const auto least = static_cast<double>(std::min(plateau->patience, plateau->cooldown));
-    require(least >= 0, "a plateau's patience and cooldown must not be negative", least);
+    detail::require("schedule", least >= 0,
+                    "a plateau's patience and cooldown must not be negative", least);
   }
   apply();
 }
@@ -154,11 +154,11 @@ void Schedule::report(double metric) {
 }
 
 void Schedule::load_state_dict(const StateDict& dict) {
-  require(dict.base_lrs.size() == optimizer_->param_group_count(),
-          "the saved schedule must have a rate for each parameter group",
-          static_cast<double>(dict.base_lrs.size()));
-  require(dict.steps >= 0, "the number of steps must not be negative",
-          static_cast<double>(dict.steps));
+  detail::require("schedule", dict.base_lrs.size() == optimizer_->param_group_count(),
+                  "the saved schedule must have a rate for each parameter group",
+                  static_cast<double>(dict.base_lrs.size()));
+  detail::require("schedule", dict.steps >= 0, "the number of steps must not be negative",
+                  static_cast<double>(dict.steps));
   state_ = dict;
   apply();
 }

@@ -3,8 +3,8 @@
 #include "comm/text.h"
 #include "device/memory.h"
 #include "optim/cpu/fused.h"
+#include "optim/grid/executor.h"
 
-#include <ATen/ops/full_like.h>
 #include <ATen/ops/scalar_tensor.h>
 #include <c10/core/DefaultDtype.h>
 #include <c10/core/InferenceMode.h>
@@ -57,7 +57,8 @@ class Masters {
       size_after_sweep_ = pairs_.size() + 1;
     }
     const c10::InferenceMode no_inference(false);
-    const at::Tensor master = own.defined() ? own : param.detach().to(at::kFloat);
+    const at::Tensor master =
+        own.defined() ? own : new_like(param, at::kFloat).copy_(param.detach());
     pairs_.insert_or_assign(param.unsafeGetTensorImpl(),
                             Pair{Weak(param.getIntrusivePtr()), Weak(master.getIntrusivePtr())});
     return master;
@@ -95,7 +96,8 @@ void renew(Entry& entry, Borrowed& place, const auto& make) {
 }
 
 bool lies_with(const at::Tensor& state, const at::Tensor& param, at::ScalarType dtype) {
-  return state.device() == param.device() && state.scalar_type() == dtype && !state.is_sparse();
+  return state.device() == param.device() && state.scalar_type() == dtype && !state.is_sparse() &&
+         (!has_grid_kernel(param) || lie_alike(state, param));
 }
 
 bool is_host_scalar(const at::Tensor& scalar) {
@@ -105,7 +107,7 @@ bool is_host_scalar(const at::Tensor& scalar) {
 
 void follow_parameter(Entry& entry, Borrowed& place, at::ScalarType dtype) {
   if (place->defined() && !lies_with(*place, *entry.param, dtype)) {
-    renew(entry, place, [&] { return place->to_dense().to(entry.param->device(), dtype); });
+    renew(entry, place, [&] { return new_like(*entry.param, dtype).copy_(place->to_dense()); });
   }
 }
 
@@ -198,7 +200,7 @@ bool complete_state(const RuleRow& rule, const Plan& plan, Entry& entry) {
     } else if (!entry.state[i]->defined()) {
       const at::Scalar value =
           param.is_complex() ? at::Scalar(c10::complex<double>(*fill, *fill)) : at::Scalar(*fill);
-      renew(entry, entry.state[i], [&] { return at::full_like(param, value, dtype); });
+      renew(entry, entry.state[i], [&] { return new_like(param, dtype).fill_(value); });
       is_new = true;
     }
     follow_parameter(entry, entry.state[i], dtype);
@@ -261,7 +263,7 @@ NamedState fitted_state(const RuleRow& rule, const Plan& plan, const std::string
       fitted[key.name] = host_scalar(tensor.item<double>());
     } else if (key.kind == StateKey::Kind::kTensor || needs_master(plan, param)) {
       fitted[key.name] =
-          at::full_like(param, 0, state_dtype(plan, param)).copy_(tensor.detach().to_dense());
+          new_like(param, state_dtype(plan, param)).copy_(tensor.detach().to_dense());
     }
   }
   return fitted;

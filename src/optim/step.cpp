@@ -1,11 +1,14 @@
 #include "optim/step.h"
 
+#include "device/memory.h"
 #include "optim/aten/executor.h"
 #include "optim/checks.h"
 #include "optim/cpu/fused.h"
+#include "optim/grid/executor.h"
 
 #include <ATen/core/List.h>
 #include <ATen/ops/index.h>
+#include <ATen/ops/scalar_tensor.h>
 #include <c10/core/GradMode.h>
 
 #include <algorithm>
@@ -45,7 +48,7 @@ class Preparer {
 };
 
 void run_one(const RuleRow& rule, const Update& update, Implementation implementation) {
-  if (implementation == Implementation::kFused) {
+  if (implementation == Implementation::kFused && update.entry->param->is_cpu()) {
     FusedTable table;
     table.reset(1);
     table.fill(0, *update.entry);
@@ -87,29 +90,70 @@ void run_on_touched_rows(const RuleRow& rule, const Update& update, Implementati
   for_each_tensor([&](const at::Tensor& all, Borrowed& some) { all.index_put_(indices, *some); });
 }
 
-void run_or_batch(const RuleRow& rule, const Plan& plan, const Update& update,
-                  std::vector<Update>& batched) {
+struct Batches {
+  std::vector<Update> on_grid;
+  std::vector<Update> foreach;
+};
+
+void run_or_batch(const RuleRow& rule, const Plan& plan, const Update& update, Batches& batches) {
   const Implementation implementation = implementation_for(plan, *update.entry->param);
   const c10::AutoGradMode grad_mode(plan.differentiable);
   if (update.entry->grad->is_sparse()) {
     run_on_touched_rows(rule, update, implementation);
   } else if (implementation == Implementation::kLoop) {
     run_alone(rule, update);
+  } else if (implementation == Implementation::kFused && has_grid_kernel(*update.entry->grad)) {
+    batches.on_grid.push_back(update);
   } else {
-    batched.push_back(update);
+    batches.foreach.push_back(update);
   }
 }
 
-std::optional<double> norm_for_clipping(const Step& step, std::span<const Plan> plans) {
-  if (std::ranges::none_of(plans,
-                           [](const Plan& plan) { return plan.max_grad_norm.has_value(); })) {
-    return std::nullopt;
+/// The factors that clip each group, where its parameters need them.
+class Clipper {
+ public:
+  Clipper(const Step& step, std::span<const Plan> plans) : plans_(plans) {
+    if (std::ranges::none_of(plans,
+                             [](const Plan& plan) { return plan.max_grad_norm.has_value(); })) {
+      return;
+    }
+    const Gradients& gradients = step.gradients();
+    const PlainTensorScope plain;
+    const auto& known = step.unscaling.sum_of_squares;
+    norm_ = gradients.rounded(
+        (known ? at::scalar_tensor(*known, at::kDouble) : gradients.sum_of_squares())
+            .sqrt()
+            .mul(step.unscaling.factor));
+    on_device_.resize(plans.size());
   }
-  const Gradients& gradients = step.gradients();
-  const auto& known = step.unscaling.sum_of_squares;
-  return gradients.rounded(std::sqrt(known ? *known : gradients.sum_of_squares()) *
-                           step.unscaling.factor);
-}
+
+  [[nodiscard]] const at::Tensor& norm() const { return norm_; }
+
+  void set_factors(Update& update) {
+    const Plan& plan = plans_[update.entry->group];
+    update.clip = plan.maximize ? -1 : 1;
+    update.clip_on_device = nullptr;
+    if (!plan.max_grad_norm) {
+      return;
+    }
+    if (norm_.is_cpu() || update.entry->param->is_cpu()) {
+      on_host_ = on_host_ ? *on_host_ : norm_.item<double>();
+      update.clip *= clip_factor(*on_host_, *plan.max_grad_norm);
+      return;
+    }
+    at::Tensor& factor = on_device_[update.entry->group];
+    if (!factor.defined()) {
+      factor = clip_factor(norm_, *plan.max_grad_norm);
+    }
+    update.clip_on_device = &factor;
+  }
+
+ private:
+  std::span<const Plan> plans_;
+  at::Tensor norm_;
+  std::optional<double> on_host_;
+  std::vector<at::Tensor> on_device_;  ///< by group
+};
 
 }  // namespace
 
@@ -117,8 +161,9 @@ Implementation implementation_for(const Plan& plan, const at::Tensor& param) {
   if (plan.differentiable || plan.foreach == false) {
     return Implementation::kLoop;
   }
-  return plan.foreach == true || !has_kernel(param) ? Implementation::kForeach
-                                                    : Implementation::kFused;
+  return plan.foreach == true || !(has_kernel(param) || has_grid_kernel(param))
+             ? Implementation::kForeach
+             : Implementation::kFused;
 }
 
 std::string_view name_of(Implementation implementation) {
@@ -126,7 +171,7 @@ std::string_view name_of(Implementation implementation) {
   return kNames.at(static_cast<size_t>(implementation));
 }
 
-std::optional<double> run_step(const Step& step) {
+at::Tensor run_step(const Step& step) {
   const c10::NoGradGuard no_grad;
   std::vector<Plan> plans;
   plans.reserve(step.groups.size());
@@ -134,7 +179,7 @@ std::optional<double> run_step(const Step& step) {
     plans.push_back(step.rule.plan(settings.values));
   }
   // The collective comes first, so that a rank that throws below leaves none waiting.
-  const std::optional<double> norm = norm_for_clipping(step, plans);
+  Clipper clipper(step, plans);
 
   // The tables are kept between steps, so that a step allocates nothing.
   thread_local std::vector<Checked> checked;
@@ -142,7 +187,7 @@ std::optional<double> run_step(const Step& step) {
   check_entries(step, plans, checked, fused);
 
   Preparer preparer(step.rule);
-  std::vector<Update> batched;
+  Batches batches;
   for (size_t index = 0; index < checked.size(); ++index) {
     checked[std::min(index + 8, checked.size() - 1)].step.prefetch();
     if (!checked[index].is_set) {
@@ -152,10 +197,9 @@ std::optional<double> run_step(const Step& step) {
     const Plan& plan = plans[entry.group];
     Update& update = preparer.advance(entry, checked[index], step.groups[entry.group]);
     update.unscale = step.unscaling.factor;
-    update.clip = (plan.maximize ? -1 : 1) *
-                  (norm && plan.max_grad_norm ? clip_factor(*norm, *plan.max_grad_norm) : 1);
+    clipper.set_factors(update);
     if (!checked[index].is_fused) {
-      run_or_batch(step.rule, plan, update, batched);
+      run_or_batch(step.rule, plan, update, batches);
     } else if (checked[index].is_empty) {
       note_write(*entry.param);  // an empty shard goes stale with the others
     } else {
@@ -163,8 +207,9 @@ std::optional<double> run_step(const Step& step) {
     }
   }
   fused.run(step.rule);
-  run_foreach(step.rule, batched);
-  return norm;
+  run_on_grid(step.rule, batches.on_grid);
+  run_foreach(step.rule, batches.foreach);
+  return clipper.norm();
 }
 
 }  // namespace shardine::detail

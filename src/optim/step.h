@@ -31,8 +31,9 @@ struct Step {
   Unscaling unscaling = {};
 };
 
-/// Checks everything, then updates. Returns the norm of the gradients if any group clips.
-std::optional<double> run_step(const Step& step);
+/// Checks everything, then updates. If any group clips, returns the norm of the gradients, where
+/// they lie. It waits for no device.
+at::Tensor run_step(const Step& step);
 
 Implementation implementation_for(const Plan& plan, const at::Tensor& param);
 std::string_view name_of(Implementation implementation);

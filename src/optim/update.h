@@ -4,6 +4,7 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <algorithm>
 #include <array>
 #include <cstddef>
 #include <cstdint>
@@ -30,6 +31,23 @@ inline void note_write(const at::Tensor& tensor) {
 inline bool is_optimizable(at::ScalarType dtype) {
   const at::ScalarType real = c10::toRealValueType(dtype);
   return real == at::kFloat || real == at::kDouble || real == at::kBFloat16 || real == at::kHalf;
+}
+
+/// Whether the tensor's values are those that lie in its memory, in a dtype that kernels know.
+inline bool is_plain(const at::Tensor& tensor) {
+  using Key = c10::DispatchKey;
+  constexpr c10::DispatchKeySet kIndirect({Key::Python, Key::ZeroTensor, Key::Functionalize,
+                                           Key::FuncTorchGradWrapper, Key::FuncTorchBatched,
+                                           Key::Conjugate, Key::Negative});
+  return tensor.layout() == at::kStrided && !tensor.key_set().has_any(kIndirect) &&
+         is_optimizable(tensor.scalar_type());
+}
+
+/// Whether two of these stretches of memory overlap. It sorts them.
+inline bool any_overlap(std::vector<std::pair<const char*, const char*>>& spans) {
+  std::ranges::sort(spans);
+  return std::ranges::adjacent_find(
+             spans, [](const auto& a, const auto& b) { return a.second > b.first; }) != spans.end();
 }
 
 /// The options of one parameter group.
@@ -61,6 +79,8 @@ struct Update {
   optim::rules::Progress progress;  ///< before the rule has advanced its scalars
   double unscale = 1;
   double clip = 1;  ///< negative to maximize
+  /// A further factor that the host does not know, as a double on an accelerator.
+  const at::Tensor* clip_on_device = nullptr;
   /// A `Rule<double>`.
   alignas(double) std::array<std::byte, 128> coefficients{};
 };

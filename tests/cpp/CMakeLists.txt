@@ -5,6 +5,12 @@ FetchContent_Declare(
   FIND_PACKAGE_ARGS NAMES GTest)
 FetchContent_MakeAvailable(googletest)
 
+file(GLOB sources CONFIGURE_DEPENDS ../support/accelerator/*.cpp)
+add_library(simulated SHARED ${sources})
+set_target_properties(simulated PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+target_compile_options(simulated PRIVATE -O1)
+target_link_libraries(simulated PRIVATE shardine::shardine shardine_internals)
+
 function(shardine_test_program name)
   add_executable(${name} ${ARGN})
   set_target_properties(${name} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
@@ -16,6 +22,10 @@ endfunction()
 # Every rank runs every test of this program.
 file(GLOB sources CONFIGURE_DEPENDS *_test.cpp)
 shardine_test_program(shardine_tests main.cpp ${sources})
+target_link_libraries(shardine_tests PRIVATE simulated)
+if(SHARDINE_TEST_CUDA)
+  target_link_libraries(shardine_tests PRIVATE shardine::torch_cuda)
+endif()
 add_test(NAME 1_rank COMMAND shardine_tests 1)
 foreach(ranks 2 3 4)
   add_test(NAME ${ranks}_ranks_shared_memory COMMAND shardine_tests ${ranks})

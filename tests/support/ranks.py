@@ -7,6 +7,7 @@ import multiprocessing
 import os
 import tempfile
 import traceback
+import types
 from datetime import timedelta
 from multiprocessing.connection import wait
 
@@ -14,7 +15,13 @@ import pytest
 import torch
 import torch.distributed as dist
 
-TRANSPORTS = {"shared": "1", "gloo": "0"}
+import accelerator
+
+ON_CPU = ("shared", "gloo")
+#: There it is torch's default device.
+ON_ACCELERATOR = ("accelerator",)
+
+_PLAIN = int | float | str | list | tuple | dict | types.SimpleNamespace
 
 # Forking a server that has done the imports starts a rank in milliseconds.
 _context = multiprocessing.get_context("forkserver")
@@ -23,7 +30,7 @@ _context.set_forkserver_preload(["preload"])
 
 def _rank_main(target, rank, size, transport, folder, report):
     try:
-        os.environ["SHARDINE_SHARED_MEMORY"] = TRANSPORTS[transport]
+        os.environ["SHARDINE_SHARED_MEMORY"] = "0" if transport == "gloo" else "1"
         os.chdir(folder)
         torch.set_num_threads(1)
         store = dist.FileStore(f"{folder}/store", size)
@@ -31,13 +38,25 @@ def _rank_main(target, rank, size, transport, folder, report):
             "gloo", store=store, rank=rank, world_size=size, timeout=timedelta(seconds=120)
         )
         module, name, arguments = target
-        getattr(importlib.import_module(module), name).body(**arguments)
+        body = inspect.unwrap(getattr(importlib.import_module(module), name))
+        if transport == "accelerator":
+            accelerator.install()
+            torch.set_default_device(accelerator.DEVICE)
+        body(**arguments)
+        races = accelerator.races()
+        assert not races, races[:2000]
         report.send(None)
-    except BaseException:
-        report.send(f"rank {rank}: {traceback.format_exc()}")
+    except BaseException as error:
+        *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+        # pytest does not explain the assertions of another process.
+        values = (
+            {} if error.args else {k: v for k, v in frame.f_locals.items() if isinstance(v, _PLAIN)}
+        )
+        report.send(f"rank {rank}: {traceback.format_exc()}{values or ''!s:.1000}")
 
 
-def run_ranks(target, size, transport):
+def run_ranks(body, arguments, size, transport="shared"):
+    target = (body.__module__, body.__name__, arguments)
     with tempfile.TemporaryDirectory() as folder:
         pipes = [_context.Pipe(duplex=False) for _ in range(size)]
         processes = [
@@ -76,23 +95,23 @@ def _collect(readers):
     return failures or (["a rank hangs"] if readers else [])
 
 
-def on_ranks(*sizes, transports=tuple(TRANSPORTS)):
+def on_ranks(*sizes, transports=ON_CPU + ON_ACCELERATOR):
     """Makes a test that runs the function on groups of these sizes, over each transport."""
 
     def decorate(body):
         @functools.wraps(body)
         def test(size, transport, **arguments):
-            run_ranks((body.__module__, body.__name__, arguments), size, transport)
+            run_ranks(body, arguments, size, transport)
 
         names = ["size", "transport", *inspect.signature(body).parameters]
         test.__signature__ = inspect.Signature(
             [inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD) for name in names]
         )
-        test.body = body
         cases = [
             (size, transport)
             for size in sizes
-            for transport in transports[: 1 if size == 1 else None]
+            for transport in transports
+            if size > 1 or transport != "gloo"
         ]
         return pytest.mark.parametrize(("size", "transport"), cases)(test)
 

@@ -4,6 +4,7 @@ process takes the batches of all ranks."""
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor
 from torch.testing import assert_close
 
@@ -46,12 +47,51 @@ def mlp():
     )
 
 
+class Block(nn.Module):
+    def __init__(self, width=7):
+        super().__init__()
+        self.up, self.down = nn.Linear(5, width), nn.Linear(width, 5)
+
+    def forward(self, x):
+        return x + self.down(self.up(x).tanh())
+
+
+def blocks(width=7):
+    """For `shardine.shard`: two units, and a root with a scalar and a weight of two rows."""
+    return Net(
+        lambda net, x, _: net.head(net.blocks(x)) * net.gain,
+        blocks=nn.Sequential(Block(width), Block(width)),
+        head=nn.Linear(5, 2),
+        gain=nn.Parameter(torch.tensor(0.7)),
+    )
+
+
+def mesh_of(*shape, device=None):
+    """On the default device, unless another is named."""
+    device = device or torch.get_default_device().type
+    with torch.device("cpu"):
+        return init_device_mesh(device, shape, mesh_dim_names=("replicate", "shard")[-len(shape) :])
+
+
 def batch(step, rank):
-    return torch.randn(3, 5, generator=torch.Generator().manual_seed(100 * step + rank))
+    generator = torch.Generator().manual_seed(100 * step + rank)
+    return torch.randn(3, 5, generator=generator, device="cpu").to(torch.get_default_device())
 
 
 def whole(tensor):
-    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+    if not isinstance(tensor, DTensor):
+        return tensor
+    if tensor.device_mesh.device_type == "cpu":
+        return tensor.full_tensor()
+    # The process group has no collectives for the accelerator.
+    rows = tensor._local_tensor.detach().cpu()
+    mesh, last = tensor.device_mesh, tensor.device_mesh.ndim - 1
+    if tensor.placements[last].is_shard():
+        parts = [None] * mesh.size(last)
+        with torch.device("cpu"):
+            dist.all_gather_object(parts, rows, group=mesh.get_group(last))
+        rows = torch.cat(parts)
+    return rows.to(torch.get_default_device())
 
 
 def local(tensor):

@@ -14,6 +14,12 @@ inline shardine::Group& world() {
   return group;
 }
 
+/// The simulated one, unless SHARDINE_TEST_DEVICE names a real one.
+inline at::Device& accelerator() {
+  static at::Device device(at::kPrivateUse1);
+  return device;
+}
+
 /// Whether `action` throws an error whose text has all the `parts`.
 testing::AssertionResult throws_with(const auto& action,
                                      std::initializer_list<std::string_view> parts) {

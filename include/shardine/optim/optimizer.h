@@ -69,7 +69,8 @@ class Optimizer {
 
   /// "fused", "foreach" or "loop": the slowest path that any parameter takes.
   [[nodiscard]] std::string_view implementation() const;
-  /// The norm of all gradients before clipping, if the latest step clipped.
+  /// The norm of all gradients before clipping, if the latest step clipped. Unlike the step, this
+  /// waits for an accelerator.
   [[nodiscard]] std::optional<double> grad_norm() const;
 
   [[nodiscard]] size_t param_group_count() const;

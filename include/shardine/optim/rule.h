@@ -8,11 +8,13 @@
 //   Options                  an aggregate, whose `each` lists the hyperparameters with their bounds
 //   initial(options)         how the state starts
 //   Rule(options, progress)  the coefficients of one parameter's step, worked out on the host
-//   update(param, grad, state)   a template over `V`, the type of the elements
+//   update(param, grad, state)   a template over `V`, the type of the elements; it is
+//                            constexpr, which lets an accelerator's kernel call it
 //
-// `S` is double, or a value that carries autograd's graph. `V` is a SIMD vector, or a list of
-// tensors. Both mix with plain numbers in + - * /, and have sqrt; `S` has pow, and `V` has abs,
-// maximum, minimum and by_sign. The gradient arrives unscaled, clipped, and negated for `maximize`.
+// `S` is double, or a value that carries autograd's graph. `V` is a SIMD vector, one number, or a
+// list of tensors. Both mix with plain numbers in + - * /, and have sqrt; `S` has pow, and `V` has
+// abs, maximum, minimum and by_sign. The gradient arrives unscaled, clipped, and negated for
+// `maximize`.
 
 #include <array>
 #include <cmath>
@@ -45,6 +47,16 @@ struct Traits {
   std::array<const char*, kMostScalars> scalars = {};
   bool counts_steps = true;
 };
+
+/// How many places of `Traits::state` a rule uses.
+template <typename Rule>
+inline constexpr size_t kStateCount = [] {
+  size_t count = 0;
+  for (const char* name : Rule::kTraits.state) {
+    count += name != nullptr ? 1 : 0;
+  }
+  return count;
+}();
 
 struct Initial {
   /// What each state tensor is filled with; none if the options do without it.
@@ -91,7 +103,7 @@ class Decay {
         decoupled_(decoupled) {}
 
   template <typename V>
-  void apply(V& param, V& grad) const {
+  constexpr void apply(V& param, V& grad) const {
     if (is_on_ && decoupled_) {
       param = param * factor_;
     } else if (is_on_) {
@@ -121,13 +133,13 @@ class Average {
   explicit Average(const S& beta) : beta_(beta), rest_(1 - beta), is_slow_(value_of(beta) > 0.5) {}
 
   template <typename V>
-  void add(V& average, const V& value) const {
+  constexpr void add(V& average, const V& value) const {
     // From the nearer end, as torch's lerp does, so that the smaller term is not rounded away.
     average =
         is_slow_ ? average + (rest_ * (value - average)) : value - (beta_ * (value - average));
   }
   template <typename V>
-  void add_square(V& average, const V& value) const {
+  constexpr void add_square(V& average, const V& value) const {
     average = (beta_ * average) + (rest_ * value * value);
   }
 

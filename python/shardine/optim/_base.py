@@ -65,8 +65,7 @@ class Optimizer(torch.optim.Optimizer):
     _rule: ClassVar[_C.Rule]
     _unscaling = _C.Unscaling()
 
-    #: The norm of all gradients before clipping, if the latest step clipped.
-    grad_norm: float | None = None
+    _grad_norm: Tensor | None = None
 
     def __init__(self, params: ParamsT, arguments: dict[str, Any]) -> None:
         """`arguments` are the locals of a subclass's constructor."""
@@ -103,6 +102,14 @@ class Optimizer(torch.optim.Optimizer):
             )
 
     @property
+    def grad_norm(self) -> float | None:
+        """The norm of all gradients before clipping, if the latest step clipped.
+
+        Unlike the step, reading it waits for an accelerator.
+        """
+        return None if self._grad_norm is None else self._grad_norm.item()
+
+    @property
     def implementation(self) -> Literal["fused", "foreach", "loop"]:
         """The slowest path that any parameter takes."""
         return self._rule.implementation(self.param_groups)
@@ -120,7 +127,7 @@ class Optimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        self.grad_norm = self._rule.step(self.param_groups, self.state, self._unscaling)
+        self._grad_norm = self._rule.step(self.param_groups, self.state, self._unscaling)
         return loss
 
     def _can_unscale(self) -> bool:

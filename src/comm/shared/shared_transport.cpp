@@ -145,7 +145,7 @@ void SharedTransport::drive(c10::function_ref<std::optional<int>()> work,
       continue;
     }
     // What a rank wrote before it went is still there, so look once more before blaming it.
-    if (neighbours_->is_gone(*awaited) && work() == awaited) {
+    if (neighbours_->is_gone(neighbours_->ranks()[*awaited]) && work() == awaited) {
       throw Unreachable(*awaited, "ended");
     }
     if (Clock::now() >= deadline) {

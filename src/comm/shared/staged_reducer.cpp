@@ -157,10 +157,14 @@ std::optional<int> StagedReducer::sum_piece(const Reduction& reduction) {
   if (reduction.gradient.defined()) {
     terms_[rank_] = reduction.rows_for(rank_) + summed_.done;
   }
-  sum_in_tree({.target = static_cast<std::byte*>(target_.rows.mutable_data_ptr()) + summed_.done,
+  const int64_t elements_done =
+      summed_.done / static_cast<int64_t>(c10::elementSize(reduction.dtype));
+  sum_in_tree({.target = static_cast<std::byte*>(target_.rows.mutable_data_ptr()) +
+                         (elements_done * target_.rows.element_size()),
                .terms = terms_,
                .bytes = bytes,
                .dtype = reduction.dtype,
+               .target_dtype = target_.rows.scalar_type(),
                .scale = reduction.scale,
                .accumulate = target_.accumulate});
   for (const int peer : senders_) {

@@ -4,6 +4,7 @@
 
 #include <ATen/OpMathType.h>
 #include <ATen/ops/_foreach_copy.h>
+#include <ATen/ops/_foreach_mul.h>
 #include <ATen/ops/view_as_real.h>
 #include <c10/core/GradMode.h>
 
@@ -67,6 +68,11 @@ void run_batch(const RuleRow& rule, std::span<const Update> batch) {
   Value grad(listed([](const Entry& entry) { return for_arithmetic(*entry.grad); }));
   for (const double factor : {first.unscale, first.clip}) {
     grad = factor == 1 ? grad : grad * factor;
+  }
+  if (first.clip_on_device != nullptr) {
+    const at::Tensor& like = grad.tensors()[0];
+    grad = Value(at::_foreach_mul(grad.tensors(),
+                                  first.clip_on_device->to(like.device(), like.scalar_type())));
   }
   optim::rules::State<Value> state;
   for (size_t i = 0; i < kMostState; ++i) {

@@ -101,15 +101,7 @@ double squares_of_chunk(double (*kernel)(const T*, int64_t), const Operand& oper
 
 }  // namespace
 
-bool has_kernel(const at::Tensor& tensor) {
-  // These may have no memory of their own, or hold other values than lie in it.
-  using Key = c10::DispatchKey;
-  constexpr c10::DispatchKeySet kIndirect({Key::Python, Key::ZeroTensor, Key::Functionalize,
-                                           Key::FuncTorchGradWrapper, Key::FuncTorchBatched,
-                                           Key::Conjugate, Key::Negative});
-  return tensor.is_cpu() && tensor.layout() == at::kStrided &&
-         !tensor.key_set().has_any(kIndirect) && is_optimizable(tensor.scalar_type());
-}
+bool has_kernel(const at::Tensor& tensor) { return tensor.is_cpu() && is_plain(tensor); }
 
 void FusedTable::reset(size_t rows) {
   rows_.resize(rows);
@@ -124,18 +116,12 @@ void FusedTable::fill(size_t row, const Entry& entry) {
   spans_[row] = span_of(*entry.param);
 }
 
-bool FusedTable::may_overlap() {
-  std::ranges::sort(spans_);
-  return std::ranges::adjacent_find(spans_, [](const auto& a, const auto& b) {
-           return a.second > b.first;
-         }) != spans_.end();
-}
-
 void FusedTable::run(const RuleRow& rule) {
   const std::span<const Row> rows(rows_);
   const RuleKernels& kernels = best_kernels().rules[rule.index];
   const int threads = threads_for(total_size(rows));
-  for_each_chunk(rows, threads > 1 && may_overlap() ? 1 : threads,
+  // Parameters in one memory must be updated one after the other.
+  for_each_chunk(rows, threads > 1 && any_overlap(spans_) ? 1 : threads,
                  [&](int /*thread*/, const Row& row, int64_t begin, int64_t size) {
                    if (begin == 0) {
                      note_write(*row.update.entry->param);

@@ -37,9 +37,6 @@ class FusedTable {
   void run(const RuleRow& rule);
 
  private:
-  /// Whether two parameters may share memory. Their updates must then run one after the other.
-  bool may_overlap();
-
   std::vector<Row> rows_;
   std::vector<std::pair<const char*, const char*>> spans_;
 };

@@ -18,8 +18,9 @@ from torch.testing import assert_close
 
 import shardine
 from programs import ROOT
-from ranks import on_ranks
+from ranks import ON_CPU, on_ranks
 from reference import (
+    Block,
     Net,
     assert_reference,
     assert_same,
@@ -65,7 +66,7 @@ def test_the_docs_name_every_method_that_is_only_a_hint():
     assert [name for name in hints if f"`{name}`" not in docs] == []
 
 
-@on_ranks(2)
+@on_ranks(2, transports=ON_CPU)
 def test_methods_work_or_raise():
     model = sharded(mlp).model
     assert isinstance(model, torch_fsdp.FSDPModule)
@@ -96,19 +97,11 @@ def test_methods_work_or_raise():
     assert_reference(mlp, loop)
 
 
-@on_ranks(2)
+@on_ranks(2, transports=ON_CPU)
 def test_refuses_bad_arguments_and_leaves_the_model_alone():
     model = mlp()
     before = list(model.parameters())
     for options, error, message in [
-        (
-            {"mp_policy": shardine.MixedPrecisionPolicy(torch.bfloat16)},
-            NotImplementedError,
-            "MixedPrecisionPolicy",
-        ),
-        ({"offload_policy": shardine.CPUOffloadPolicy()}, NotImplementedError, "CPUOffloadPolicy"),
-        ({"mesh": init_device_mesh("cpu", (1, 2))}, NotImplementedError, "2-D mesh"),
-        ({"reshard_after_forward": 2}, NotImplementedError, "a number"),
         ({"shard_placement_fn": lambda _: Shard(1)}, NotImplementedError, "placement"),
         ({"mesh": "world"}, TypeError, "expected a DeviceMesh"),
     ]:
@@ -131,7 +124,7 @@ def test_refuses_bad_arguments_and_leaves_the_model_alone():
         shardine.fully_shard(shardine.fully_shard(model))
 
 
-@on_ranks(2, 3)
+@on_ranks(2, 3, transports=ON_CPU)
 def test_shards_are_laid_out_as_fsdp2s():
     torch.manual_seed(0)
     ours = shard_marked(mlp())
@@ -149,7 +142,7 @@ def test_shards_are_laid_out_as_fsdp2s():
         assert torch.equal(actual.to_local(), expected.to_local())
 
 
-@on_ranks(4)
+@on_ranks(4, transports=ON_CPU)
 def test_shards_over_a_part_of_the_world():
     mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("job", "shard"))["shard"]
     torch.manual_seed(dist.get_rank() // 2)
@@ -164,7 +157,7 @@ def test_shards_over_a_part_of_the_world():
     )
 
 
-@on_ranks(2)
+@on_ranks(2, transports=ON_CPU)
 def test_the_users_hooks_run():
     def build():
         net = mlp()
@@ -188,7 +181,7 @@ def test_the_users_hooks_run():
     assert assert_reference(build, loop).model.head.bias.note == "kept"
 
 
-@on_ranks(2)
+@on_ranks(2, transports=ON_CPU)
 def test_a_deleted_model_gives_its_memory_back():
     def mappings():
         return Path("/proc/self/maps").read_text().count("memfd:shardine"), len(
@@ -216,15 +209,6 @@ def test_a_deleted_model_gives_its_memory_back():
     assert all(now <= then for now, then in zip(mappings(), before, strict=True))
 
 
-class Block(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.up, self.down = nn.Linear(5, 7), nn.Linear(7, 5)
-
-    def forward(self, x):
-        return x + self.down(self.up(x).tanh())
-
-
 def units_of(model):
     return [
         name for name, module in model.named_modules() if isinstance(module, shardine.FSDPModule)
@@ -244,6 +228,7 @@ def test_shard_picks_repeated_blocks_named_blocks_or_large_modules():
     assert units_of(model) == ["", "blocks.0", "blocks.1"]
     table = shardine.describe(model)
     assert re.search(r"^blocks.1 +82 +328 B$", table, re.MULTILINE), table
+    assert "strategy full, on cpu" in table
     assert "ranks 0-1 each hold 296 B of weights" in table
 
     towers = Net(None, left=stacked(), right=stacked())
@@ -264,7 +249,7 @@ def test_shard_picks_repeated_blocks_named_blocks_or_large_modules():
     assert units_of(shardine.shard(large)) == ["", "1", "3"]
 
 
-@on_ranks(2)
+@on_ranks(2, transports=ON_CPU)
 def test_shard_trains_the_built_in_transformer():
     def build():
         return Net(

@@ -22,7 +22,7 @@ from torch.utils.data import DataLoader
 import shardine
 from optimizers import NAMES, ours, theirs
 from programs import ROOT, TORCHRUN, run
-from ranks import on_ranks
+from ranks import ON_CPU, on_ranks
 from reference import (
     Net,
     assert_reference,
@@ -91,7 +91,7 @@ def test_clips_inside_the_step_on_fsdp2s_two_dimensional_mesh():
 
 
 @pytest.mark.parametrize("package", ["torch", "shardine"])
-@on_ranks(3)
+@on_ranks(3, transports=ON_CPU)
 def test_resumes_through_torch_distributed_checkpoint(package):
     def build():
         return Net(
@@ -127,7 +127,7 @@ def state_of(trainee, optimizer):
     return dict(zip(("model", "optimizer"), get_state_dict(trainee.model, optimizer), strict=True))
 
 
-@on_ranks(2)
+@on_ranks(2, transports=ON_CPU)
 def test_an_optimizer_loads_the_whole_state_of_an_unsharded_one():
     expected = unsharded(mlp)
     optimizer = torch.optim.Adam(expected.model.parameters(), lr=0.1)
@@ -147,7 +147,7 @@ def test_an_optimizer_loads_the_whole_state_of_an_unsharded_one():
 
 
 @pytest.mark.parametrize("how", ["before", "wrapper", "after", "whole"])
-@on_ranks(2)
+@on_ranks(2, transports=ON_CPU)
 def test_blocks_run_compiled(how):
     graphs = []
 
@@ -182,7 +182,7 @@ def test_blocks_run_compiled(how):
     assert 1 <= len(graphs) <= 6
 
 
-@on_ranks(2)
+@on_ranks(2, transports=ON_CPU)
 def test_trains_beside_forked_dataloader_workers():
     def loop(trainee):
         optimizer = trainee.sgd()

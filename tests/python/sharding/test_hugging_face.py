@@ -10,7 +10,7 @@ from torch.testing import assert_close
 import hugging_face
 import shardine
 from programs import ROOT, TORCHRUN, run
-from ranks import on_ranks
+from ranks import ON_CPU, on_ranks
 from reference import assert_reference, sharded, unsharded
 
 
@@ -34,7 +34,7 @@ def fine_tune(trainee, build, between_steps=lambda: None):
 
 
 @pytest.mark.parametrize("name", ["bert", "t5", "resnet", "lora"])
-@on_ranks(2)
+@on_ranks(2, transports=ON_CPU)
 def test_fine_tunes_as_one_process_does(name):
     build = getattr(hugging_face, name)
     # Batch norm over two images magnifies float32's rounding from step to step.
@@ -62,7 +62,7 @@ def generate(model):
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-@on_ranks(2)
+@on_ranks(2, transports=ON_CPU)
 def test_gpt2_trains_with_its_tie_and_checkpointing_and_generates_between_steps(reentrant):
     def loop(trainee):
         trainee.model.gradient_checkpointing_enable({"use_reentrant": reentrant})
@@ -73,7 +73,7 @@ def test_gpt2_trains_with_its_tie_and_checkpointing_and_generates_between_steps(
 
 
 @pytest.mark.parametrize("name", ["t5", "lora"])
-@on_ranks(2)
+@on_ranks(2, transports=ON_CPU)
 def test_a_generate_that_goes_around_the_root_names_the_remedy_and_works_with_it(name):
     build = getattr(hugging_face, name)
     model = sharded(build, shardine.shard).model
@@ -83,7 +83,7 @@ def test_a_generate_that_goes_around_the_root_names_the_remedy_and_works_with_it
     assert_close(generate(model), generate(unsharded(build).model))
 
 
-@on_ranks(2)
+@on_ranks(2, transports=ON_CPU)
 def test_a_copy_of_a_sharded_model_returns_its_hidden_states():
     inputs = hugging_face.batch_for(hugging_face.gpt2, 0, 0)
     models = (

@@ -12,7 +12,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import shardine
-from ranks import on_ranks
+from ranks import ON_CPU, on_ranks
 from reference import (
     Net,
     Trainee,
@@ -43,7 +43,7 @@ def test_accumulates_with_sync_off_for_the_middle_batch():
 
 
 @pytest.mark.parametrize("package", ["torch", "shardine"])
-@on_ranks(3)
+@on_ranks(3, transports=ON_CPU)
 def test_clips_to_the_reference_norm_on_every_rank(package):
     def loop(trainee):
         utils = shardine if trainee.is_sharded and package == "shardine" else nn.utils
@@ -70,7 +70,9 @@ def test_clips_to_the_reference_norm_on_every_rank(package):
 def test_an_overflow_on_one_rank_skips_the_step_on_all(package, where):
     trainee = sharded(mlp, lambda model: shard_marked(model, ignored_params={model.head.bias}))
     optimizer = (torch.optim if package == "torch" else shardine.optim).AdamW(
-        trainee.model.parameters()
+        trainee.model.parameters(),
+        # On an accelerator torch would batch the ignored tensor with the DTensors, and fail.
+        foreach=False if package == "torch" else None,
     )
     scaler = shardine.GradScaler("cpu", init_scale=1024)
     for overflows in (False, True):
@@ -205,7 +207,7 @@ def test_a_kept_gradient_holds_its_own_steps_values():
                 torch.detach,
                 local,
                 lambda g: local(g)[:],
-                lambda g: local(g).numpy(),
+                lambda g: local(g).numpy() if g.is_cpu else g,
                 lambda g: g,
             ]
         ):
@@ -249,7 +251,8 @@ def test_a_deep_copy_serves_as_a_moving_average():
         return outputs
 
     assert_reference(mlp, loop)
-    assert_reference(lambda: Net(lambda net, x, _: net.rnn(x)[0], rnn=unit(nn.GRU(5, 7))), loop)
+    if torch.get_default_device().type != "simulated":  # which has no recurrent kernels
+        assert_reference(lambda: Net(lambda net, x, _: net.rnn(x)[0], rnn=unit(nn.GRU(5, 7))), loop)
 
 
 @on_ranks(2)
@@ -313,7 +316,7 @@ def test_a_forward_may_differentiate_itself():
     assert_reference(lambda: Net(forces, energy=mlp()))
 
 
-@on_ranks(2)
+@on_ranks(2, transports=ON_CPU)
 def test_a_penalty_on_the_shards_adds_to_the_gradient():
     def loop(trainee):
         for step in range(2):
@@ -417,7 +420,7 @@ def test_trains_through_a_function_transform(transform):
 def test_a_cast_that_changes_nothing_may_come_between_forward_and_backward():
     def loop(trainee):
         loss = trainee.loss(0)
-        trainee.model.to("cpu")
+        trainee.model.to(torch.get_default_device())
         loss.backward()
 
     assert_reference(mlp, loop)

@@ -13,7 +13,7 @@ from torch.nn import functional
 from torch.testing import assert_close
 
 import shardine
-from ranks import on_ranks
+from ranks import ON_CPU, on_ranks
 from reference import (
     Net,
     Trainee,
@@ -28,6 +28,7 @@ from reference import (
     unsharded,
     whole,
 )
+from shardine._dtensor import cut_like
 
 
 @on_ranks(1, 2, 3, 4)
@@ -35,6 +36,11 @@ def test_all_ranks_train_rank_zeros_model():
     assert_reference(mlp)
     assert_reference(mlp, wrap=lambda model: shard_marked(model, reshard_after_forward=False))
     assert_reference(mlp, wrap=lambda model: shard_marked(model, reshard_after_forward=True))
+
+
+def writable(weight):
+    """On an accelerator, an edit through `.data` is refused."""
+    return weight.data if weight.is_cpu else weight.detach()
 
 
 def tied():
@@ -50,7 +56,7 @@ def tied():
 
 @pytest.mark.parametrize("optimizer", ["torch", "shardine"])
 @pytest.mark.parametrize("autocast", [False, True])
-@on_ranks(2)
+@on_ranks(2, transports=ON_CPU)
 def test_ends_on_the_same_bits_as_ddp(optimizer, autocast):
     def transformer():
         blocks = nn.Sequential(
@@ -341,7 +347,7 @@ def test_a_momentum_update_in_forward_is_refused_until_its_units_are_unsharded()
             net.query.unshard()
             net.key.unshard()
         if rank == 0 or isinstance(net, shardine.FSDPModule):
-            net.key.weight.data.lerp_(net.query.weight.data, 0.5)
+            writable(net.key.weight).lerp_(net.query.weight.data, 0.5)
         return net.query(x) * net.key(x).detach()
 
     def build(unshards=True):
@@ -381,7 +387,7 @@ def test_ties_that_sharding_would_undo_are_refused():
 @on_ranks(2)
 def test_replicas_of_a_scalar_never_drift_apart():
     def body(net, x, rank):
-        net.gain.data += rank * net.drifts
+        writable(net.gain).add_(rank * net.drifts)
         return x * net.gain
 
     model = shard_marked(Net(body, gain=nn.Parameter(torch.ones(())), drifts=0))
@@ -393,7 +399,7 @@ def test_replicas_of_a_scalar_never_drift_apart():
         model(batch(0, 0), dist.get_rank())
 
 
-@on_ranks(2)
+@on_ranks(2, transports=ON_CPU)
 def test_an_array_of_a_whole_weight_outlives_the_unshard():
     model = shardine.fully_shard(nn.Linear(3000, 3000))
     model.unshard()
@@ -419,7 +425,7 @@ def test_follows_a_cast_before_or_after_the_first_forward():
 
 
 def initialize(model):
-    model.to_empty(device="cpu")
+    model.to_empty(device=torch.get_default_device())
     for index, parameter in enumerate(model.parameters()):
         nn.init.constant_(parameter, 0.1 * (index - 2))
 
@@ -437,7 +443,12 @@ def tie_weights(model):
 def broadcast(model):
     torch.manual_seed(7)
     state = mlp().state_dict()
-    if isinstance(model, shardine.FSDPModule):
+    if isinstance(model, shardine.FSDPModule) and not model.head.weight.is_cpu:
+        # The test accelerator has no broadcast.
+        model.load_state_dict(
+            {name: cut_like(state[name], old) for name, old in model.state_dict().items()}
+        )
+    elif isinstance(model, shardine.FSDPModule):
         options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
         set_model_state_dict(model, state if dist.get_rank() == 0 else {}, options=options)
     else:
@@ -493,7 +504,10 @@ def test_an_assignment_that_a_dtensor_ignores_is_refused():
 
 
 def clamp(module, _):
-    module.weight.data.clamp_(-0.2, 0.2)
+    if module.weight.is_cpu:
+        module.weight.data.clamp_(-0.2, 0.2)
+    elif (module.weight.abs() > 0.2).any():  # or the reference's earlier graphs would be stale
+        module.weight.detach().clamp_(-0.2, 0.2)
 
 
 def clamp_by_assignment(module, _):
@@ -543,7 +557,7 @@ def test_unshard_shows_whole_weights_before_any_forward():
     assert_reference(mlp, loop)
 
 
-@on_ranks(2)
+@on_ranks(2, transports=ON_CPU)
 def test_recurrent_layers_parametrizations_and_stashed_losses_train():
     def router(net, x, _):
         net.penalty = net.gate(x).square().mean()

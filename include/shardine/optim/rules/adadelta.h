@@ -34,7 +34,7 @@ class Adadelta {
       : lr_(options.lr), eps_(options.eps), average_(options.rho), decay_(options.weight_decay) {}
 
   template <typename V>
-  void update(V& param, V grad, State<V>& state) const {
+  constexpr void update(V& param, V grad, State<V>& state) const {
     V& v = state[0];
     V& u = state[1];
     decay_.apply(param, grad);

@@ -40,7 +40,7 @@ class Adagrad {
         decay_(options.weight_decay) {}
 
   template <typename V>
-  void update(V& param, V grad, State<V>& state) const {
+  constexpr void update(V& param, V grad, State<V>& state) const {
     V& sum = state[0];
     decay_.apply(param, grad);
     sum = sum + (grad * grad);

@@ -49,7 +49,7 @@ class Adam {
         amsgrad_(options.amsgrad) {}
 
   template <typename V>
-  void update(V& param, V grad, State<V>& state) const {
+  constexpr void update(V& param, V grad, State<V>& state) const {
     auto& [m, v, largest_v] = state;
     decay_.apply(param, grad);
     first_.add(m, grad);

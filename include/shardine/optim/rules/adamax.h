@@ -37,7 +37,7 @@ class Adamax {
         decay_(options.weight_decay) {}
 
   template <typename V>
-  void update(V& param, V grad, State<V>& state) const {
+  constexpr void update(V& param, V grad, State<V>& state) const {
     V& m = state[0];
     V& u = state[1];
     decay_.apply(param, grad);

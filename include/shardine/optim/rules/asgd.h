@@ -45,7 +45,7 @@ class ASGD {
   }
 
   template <typename V>
-  void update(V& param, V grad, State<V>& state) const {
+  constexpr void update(V& param, V grad, State<V>& state) const {
     V& average = state[0];
     decay_.apply(param, grad);
     param = (param * shrink_) - (eta_ * grad);

@@ -53,7 +53,7 @@ class NAdam {
   }
 
   template <typename V>
-  void update(V& param, V grad, State<V>& state) const {
+  constexpr void update(V& param, V grad, State<V>& state) const {
     V& m = state[0];
     V& v = state[1];
     decay_.apply(param, grad);

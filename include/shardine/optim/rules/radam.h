@@ -50,7 +50,7 @@ class RAdam {
   }
 
   template <typename V>
-  void update(V& param, V grad, State<V>& state) const {
+  constexpr void update(V& param, V grad, State<V>& state) const {
     V& m = state[0];
     V& v = state[1];
     decay_.apply(param, grad);

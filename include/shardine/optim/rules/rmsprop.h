@@ -48,7 +48,7 @@ class RMSprop {
         centered_(options.centered) {}
 
   template <typename V>
-  void update(V& param, V grad, State<V>& state) const {
+  constexpr void update(V& param, V grad, State<V>& state) const {
     auto& [v, buffer, mean] = state;
     decay_.apply(param, grad);
     average_.add_square(v, grad);

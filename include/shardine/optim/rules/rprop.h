@@ -42,7 +42,7 @@ class Rprop {
       : etas_(options.etas), limits_(options.step_sizes) {}
 
   template <typename V>
-  void update(V& param, const V& grad, State<V>& state) const {
+  constexpr void update(V& param, const V& grad, State<V>& state) const {
     V& previous = state[0];
     V& size = state[1];
     const V trend = grad * previous;

@@ -53,7 +53,7 @@ class SGD {
         nesterov_(options.nesterov) {}
 
   template <typename V>
-  void update(V& param, V grad, State<V>& state) const {
+  constexpr void update(V& param, V grad, State<V>& state) const {
     decay_.apply(param, grad);
     if (has_momentum_) {
       V& buffer = state[0];

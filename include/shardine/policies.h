@@ -1,0 +1,71 @@
+#pragma once
+
+#include <c10/core/Device.h>
+#include <c10/core/ScalarType.h>
+
+#include <cstdint>
+#include <optional>
+#include <string_view>
+#include <variant>
+
+namespace shardine {
+
+/// Which of weights, gradients and optimizer state are kept as shards. It does not change the
+/// result.
+enum class Strategy : uint8_t {
+  kDdp,    ///< none
+  kZero1,  ///< the state; gradients stay whole while gradient sync is off
+  kZero2,  ///< the state and the gradients, which every backward reduces
+  kFull,   ///< all three
+};
+
+/// "ddp", "zero1", "zero2" or "full". Throws `std::invalid_argument` for any other name.
+[[nodiscard]] Strategy strategy_named(std::string_view name);
+[[nodiscard]] std::string_view name_of(Strategy strategy);
+
+/// Hybrid sharding: each run of `shards` neighbouring ranks holds one replica of the model.
+struct Mesh {
+  int replicas;
+  int shards;
+};
+
+/// The dtypes of a unit. Shards, their gradients and optimizer state keep the model's own.
+struct MixedPrecisionPolicy {
+  /// Of the whole floating-point weights, and so of forward and backward.
+  std::optional<c10::ScalarType> param_dtype = {};
+  /// In which gradients travel and are summed. Unset, it is the shard's.
+  std::optional<c10::ScalarType> reduce_dtype = {};
+  /// Of the floating-point tensors that the unit returns.
+  std::optional<c10::ScalarType> output_dtype = {};
+  /// Casts floating-point arguments to `param_dtype`: tensors, also in optionals, tuples and
+  /// containers, and in types with a method `auto tensors() { return std::tie(...); }`.
+  bool cast_forward_inputs = true;
+};
+
+/// Keeps shards, gradients and optimizer state in host memory, where the step then runs.
+struct CPUOffloadPolicy {
+  /// Copies overlap compute only from pinned memory.
+  bool pin_memory = true;
+};
+
+/// What becomes of a unit's gathered weights between its forward and its backward: true frees them,
+/// false keeps them, and a number cuts them over that many neighbouring ranks, from which the
+/// backward gathers. Unset, `kFull` frees all but the root's, and the other strategies keep all.
+using ReshardAfterForward = std::variant<std::monostate, bool, int>;
+
+/// Every rank must pass the same, except for the device's index.
+struct ShardOptions {
+  Strategy strategy = Strategy::kFull;
+  /// Unset, the model is cut over all ranks.
+  std::optional<Mesh> mesh = {};
+  /// The root's weights always stay.
+  ReshardAfterForward reshard_after_forward = {};
+  /// Of the root, and of every unit that was not given its own.
+  MixedPrecisionPolicy mp_policy = {};
+  std::optional<CPUOffloadPolicy> offload_policy = {};
+  /// Where the model computes. The module may be there already, or on the CPU. Without an index,
+  /// it is the current device of that type.
+  c10::Device device = c10::kCPU;
+};
+
+}  // namespace shardine

@@ -1,0 +1,40 @@
+#include "engine/policy.h"
+
+#include "bindings.h"
+#include "engine/distribute.h"
+
+namespace shardine::python {
+
+void bind_policy(py::module_& module) {
+  using detail::Policy;
+  using Dtype = std::optional<at::ScalarType>;
+  py::class_<Policy>(module, "Policy")
+      .def(py::init([](const std::string& strategy, int replicas, int shards, py::handle reshard,
+                       Dtype param_dtype, Dtype reduce_dtype, Dtype output_dtype, bool cast_inputs,
+                       std::optional<bool> pin_memory, at::Device device) {
+             ShardOptions options{
+                 .strategy = strategy_named(strategy),
+                 .mesh = Mesh{replicas, shards},
+                 .mp_policy = {param_dtype, reduce_dtype, output_dtype, cast_inputs},
+                 .device = device};
+             if (py::isinstance<py::bool_>(reshard)) {
+               options.reshard_after_forward = reshard.cast<bool>();
+             } else if (!reshard.is_none()) {
+               options.reshard_after_forward = reshard.cast<int>();
+             }
+             if (pin_memory) {
+               options.offload_policy = CPUOffloadPolicy{*pin_memory};
+             }
+             return Policy(options, replicas * shards);
+           }),
+           py::kw_only(), py::arg("strategy"), py::arg("replicas"), py::arg("shards"),
+           py::arg("reshard_after_forward"), py::arg("param_dtype"), py::arg("reduce_dtype"),
+           py::arg("output_dtype"), py::arg("cast_forward_inputs"), py::arg("pin_memory"),
+           py::arg("device"))
+      .def_readonly("device", &Policy::device)
+      .def("text", &Policy::text);
+  module.def("check_device", &detail::check_device);
+  module.def("check_tie", &detail::check_tie);
+}
+
+}  // namespace shardine::python

@@ -1,0 +1,126 @@
+"""The arguments of `fully_shard` and `shard`, as the engine takes them."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy
+from torch.distributed.tensor import Placement, Replicate, Shard
+
+from shardine import _C
+from shardine._groups import accelerator_backends, failing_together, group_of, world, world_mesh
+
+NO_MIXED_PRECISION = MixedPrecisionPolicy()
+NO_OFFLOAD = OffloadPolicy()
+
+
+def unsupported(what: str) -> NotImplementedError:
+    return NotImplementedError(
+        f"[shardine.shard] {what} is not supported. Leave it out, or use torch's fully_shard."
+    )
+
+
+def checked_mesh(mesh: DeviceMesh | None, module: object) -> DeviceMesh:
+    """Collective the first time. The default is all ranks, on the model's device."""
+    everyone = world()
+    with failing_together(everyone):
+        if mesh is None:
+            return world_mesh(_device_type_for(module))
+        _check_type(mesh, DeviceMesh)
+        if mesh.ndim > 2:
+            raise ValueError(
+                f"[shardine.shard] expected a 1-D mesh, or a 2-D one of (replicas, shards), got "
+                f"one of shape {tuple(mesh.shape)}. Slice it."
+            )
+        root = mesh._get_root_mesh()
+        if root.size() != dist.get_world_size():
+            raise ValueError(
+                f"[shardine.shard] the mesh has {root.size()} ranks, which does not match the "
+                f"world of {dist.get_world_size()}. Make a mesh of all ranks, and slice it to "
+                "shard over some."
+            )
+    return mesh
+
+
+def _device_type_for(module: object) -> str:
+    """The parameters' accelerator; else the one that the process group was made for; else none."""
+    for each in module if isinstance(module, list | tuple) else [module]:
+        for parameter in each.parameters() if isinstance(each, nn.Module) else ():
+            mesh = getattr(parameter, "device_mesh", None)
+            if mesh is not None or parameter.device.type not in {"cpu", "meta"}:
+                return str(mesh.device_type if mesh is not None else parameter.device.type)
+    backends = accelerator_backends(dist.distributed_c10d._get_default_group())
+    return next((device.type for device in backends), "cpu")
+
+
+def _check_type(value: object, kind: type) -> None:
+    if not isinstance(value, kind):
+        raise TypeError(f"[shardine.shard] expected a {kind.__name__}, got {value!r}.")
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """Making one raises for a bad value, on this rank alone."""
+
+    mesh: DeviceMesh
+    strategy: str
+    reshard_after_forward: bool | int | None
+    mp_policy: MixedPrecisionPolicy
+    offload_policy: OffloadPolicy
+
+    def __post_init__(self) -> None:
+        _check_type(self.strategy, str)
+        _check_type(self.mp_policy, MixedPrecisionPolicy)
+        _check_type(self.offload_policy, OffloadPolicy)
+        if not isinstance(self.reshard_after_forward, int | None):
+            raise ValueError(
+                "[shardine.shard] reshard_after_forward must be a bool, an int or None, got "
+                f"{self.reshard_after_forward!r}."
+            )
+        _ = self.policy
+
+    @functools.cached_property
+    def policy(self) -> _C.Policy:
+        return self._policy(self.mp_policy.param_dtype)
+
+    @property
+    def group(self) -> _C.Group:
+        return group_of(self.mesh)
+
+    def policy_for(self, parameter: Tensor) -> _C.Policy:
+        override = getattr(self.mp_policy, "param_dtype_override_fn", None)
+        dtype = override(parameter) if override else None
+        if dtype not in (None, self.mp_policy.param_dtype, parameter.dtype):
+            raise ValueError(
+                "[shardine.shard] param_dtype_override_fn must return None, param_dtype or the "
+                f"parameter's own dtype, got {dtype}."
+            )
+        return self.policy if dtype is None else self._policy(dtype)
+
+    def placements_for(self, tensor: Tensor) -> tuple[Placement, ...]:
+        is_cut = tensor.dim() > 0 and self.strategy != "ddp"
+        return (*[Replicate()] * (self.mesh.ndim - 1), Shard(0) if is_cut else Replicate())
+
+    def _policy(self, param_dtype: torch.dtype | None) -> _C.Policy:
+        precision, offload = self.mp_policy, self.offload_policy
+        reduce_dtype: Any = precision.reduce_dtype
+        if torch.__version__ < (2, 15):  # FSDP2 changed its default then
+            reduce_dtype = reduce_dtype or precision.param_dtype
+        for dtype in (param_dtype, reduce_dtype, precision.output_dtype):
+            _check_type(dtype or torch.float32, torch.dtype)
+        return _C.Policy(
+            strategy=self.strategy,
+            replicas=self.mesh.size() // self.mesh.size(self.mesh.ndim - 1),
+            shards=self.mesh.size(self.mesh.ndim - 1),
+            reshard_after_forward=self.reshard_after_forward,
+            param_dtype=param_dtype,
+            reduce_dtype=reduce_dtype,
+            output_dtype=precision.output_dtype,
+            cast_forward_inputs=bool(precision.cast_forward_inputs),
+            pin_memory=bool(offload.pin_memory) if isinstance(offload, CPUOffloadPolicy) else None,
+            device=torch.device(self.mesh.device_type),
+        )

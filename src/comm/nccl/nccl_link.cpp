@@ -1,0 +1,142 @@
+// NCCL through its own C interface. torch does not ship the header of its NCCL process group in
+// every release, and that class changes between them; send and receive do not.
+
+#include "comm/communicator.h"
+
+#include <c10/core/DeviceGuard.h>
+#include <c10/core/Event.h>
+#include <c10/cuda/CUDAStream.h>
+#include <nccl.h>
+
+#include <atomic>
+#include <condition_variable>
+#include <deque>
+#include <mutex>
+#include <thread>
+
+namespace shardine::detail {
+namespace {
+
+constexpr std::chrono::milliseconds kNcclWatchInterval{200};
+
+void check_nccl(ncclResult_t status, const char* action, const char* remedy = "") {
+  if (status != ncclSuccess) {
+    throw Error(error_text("nccl", "could not ", action, ": ", ncclGetErrorString(status), ". ",
+                           ncclGetLastError(nullptr), " Set NCCL_DEBUG=WARN to see more.", remedy));
+  }
+}
+
+/// A kernel that waits for a dead rank never ends, and nor does a host that waits for it. So a
+/// thread watches each transfer's deadline, and aborts the communicator when one is missed.
+class NcclLink final : public DeviceLink {
+ public:
+  NcclLink(Communicator& communicator, const Site& site, at::Device device) : device_(device) {
+    ncclUniqueId id{};
+    communicator.prepare(site, [&] {
+      if (communicator.rank() == 0) {
+        check_nccl(ncclGetUniqueId(&id), "start NCCL");
+      }
+    });
+    id = unpack<ncclUniqueId>(communicator.meet(site, pack(std::vector{id}))[0]).at(0);
+    const c10::DeviceGuard guard(device_);
+    check_nccl(ncclCommInitRank(&nccl_, communicator.size(), id, communicator.rank()),
+               "connect the GPUs", " Ranks that share a GPU need SHARDINE_THROUGH_HOST=1.");
+    watcher_ = std::thread([this] { watch(); });
+  }
+
+  ~NcclLink() override {
+    {
+      const std::scoped_lock lock(mutex_);
+      stopping_ = true;
+    }
+    stop_requested_.notify_one();
+    watcher_.join();
+    if (!is_aborted_.exchange(true)) {
+      ncclCommAbort(nccl_);  // unlike ncclCommDestroy, it waits for no other rank
+    }
+  }
+
+  [[nodiscard]] std::string name() const override { return "NCCL"; }
+
+  void post(const Transfer& transfer, Clock::time_point deadline) override {
+    const c10::DeviceGuard guard(device_);
+    const c10::cuda::CUDAStream stream = c10::cuda::getCurrentCUDAStream(device_.index());
+    const std::scoped_lock lock(mutex_);
+    check();
+    check_nccl(ncclGroupStart(), "start a transfer");
+    ncclResult_t status = ncclSuccess;
+    const auto note = [&](ncclResult_t result) {
+      status = status == ncclSuccess ? result : status;
+    };
+    for (const auto& [peer, bytes] : transfer.sends) {
+      note(ncclSend(bytes.const_data_ptr(), bytes.nbytes(), ncclUint8, peer, nccl_, stream));
+    }
+    for (const auto& [peer, bytes] : transfer.receives) {
+      note(ncclRecv(bytes.mutable_data_ptr(), bytes.nbytes(), ncclUint8, peer, nccl_, stream));
+    }
+    note(ncclGroupEnd());
+    check_nccl(status, "queue a transfer");
+    pending_.emplace_back(c10::Event(c10::kCUDA), deadline).first.record(stream);
+  }
+
+  void check() const override {
+    if (is_aborted_) {
+      throw Error(error_text("nccl", "a transfer between GPUs failed or missed the deadline, so ",
+                             "what the GPU has computed since is void. Restart the job."));
+    }
+  }
+
+  void close() override {
+    const std::scoped_lock lock(mutex_);
+    abort();
+  }
+
+ private:
+  void abort() {
+    if (!is_aborted_.exchange(true)) {
+      ncclCommAbort(nccl_);
+    }
+  }
+
+  [[nodiscard]] bool has_failed() {
+    try {
+      const c10::DeviceGuard guard(device_);
+      while (!pending_.empty() && pending_.front().first.query()) {
+        pending_.pop_front();
+      }
+    } catch (const std::exception&) {
+      return true;
+    }
+    ncclResult_t status = ncclSuccess;
+    return !pending_.empty() &&
+           (Clock::now() >= pending_.front().second ||
+            ncclCommGetAsyncError(nccl_, &status) != ncclSuccess || status != ncclSuccess);
+  }
+
+  void watch() {
+    std::unique_lock lock(mutex_);
+    while (!stop_requested_.wait_for(lock, kNcclWatchInterval, [&] { return stopping_; })) {
+      if (!is_aborted_ && !pending_.empty() && has_failed()) {
+        abort();
+      }
+    }
+  }
+
+  at::Device device_;
+  ncclComm_t nccl_ = nullptr;
+  std::atomic<bool> is_aborted_ = false;
+  std::mutex mutex_;
+  std::condition_variable stop_requested_;
+  bool stopping_ = false;
+  std::deque<std::pair<c10::Event, Clock::time_point>> pending_;
+  std::thread watcher_;
+};
+
+[[gnu::constructor]] void register_nccl() {
+  register_link(c10::kCUDA, [](Communicator& communicator, const Site& site, at::Device device) {
+    return std::make_unique<NcclLink>(communicator, site, device);
+  });
+}
+
+}  // namespace
+}  // namespace shardine::detail

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <shardine/policies.h>
+
+#include <optional>
+#include <string>
+
+namespace shardine::detail {
+
+/// A unit's options, checked against its group.
+struct Policy {
+  /// Throws `std::invalid_argument` for options that cannot work on that many ranks.
+  Policy(const ShardOptions& options, int ranks);
+
+  /// The options that ranks must agree on, a line each.
+  [[nodiscard]] std::string text() const;
+  /// Whether two units with these policies could share a parameter.
+  [[nodiscard]] bool treats_weights_as(const Policy& other) const;
+  /// Where new shards go.
+  [[nodiscard]] c10::Device home() const { return offload ? c10::kCPU : device; }
+
+  Strategy strategy;
+  /// Over how many ranks a weight is cut.
+  int shards;
+  /// The same for its whole, between forward and backward: 1 keeps it, `shards` frees it. Unset,
+  /// only the outermost unit keeps it.
+  std::optional<int> shards_after_forward;
+  MixedPrecisionPolicy precision;
+  std::optional<CPUOffloadPolicy> offload;
+  /// Without offload, a model computes wherever its shards are moved later.
+  c10::Device device;
+};
+
+}  // namespace shardine::detail

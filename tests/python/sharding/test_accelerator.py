@@ -1,0 +1,291 @@
+"""What an accelerator holds, what crosses to it, and who waits for whom."""
+
+import gc
+import os
+import re
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.testing import assert_close
+
+import accelerator
+import shardine
+from accelerator import bytes_in_use, counting, only_simulated
+from programs import ROOT
+from ranks import ON_ACCELERATOR, on_ranks
+from reference import (
+    Block,
+    Net,
+    assert_reference,
+    batch,
+    blocks,
+    local,
+    mesh_of,
+    mlp,
+    plain_loop,
+    sharded,
+    whole,
+)
+from shardine import CPUOffloadPolicy, MixedPrecisionPolicy
+
+OFFLOAD = {"offload_policy": CPUOffloadPolicy()}
+
+
+def on_accelerator(*sizes):
+    return on_ranks(*sizes, transports=ON_ACCELERATOR)
+
+
+def tower(**options):
+    """Sixteen units of 88 kB each."""
+    with torch.device("cpu"):
+        model = Net(
+            lambda net, x, _: net.blocks(x), blocks=nn.Sequential(*(Block(2000) for _ in range(16)))
+        )
+    return shardine.shard(model, mesh=mesh_of(dist.get_world_size()), **options)
+
+
+UNIT_BYTES = 88_020
+
+
+def step(model, optimizer, x):
+    model(x).float().square().mean().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+
+
+@only_simulated
+@on_accelerator(2)
+def test_taking_out_any_one_wait_is_a_race():
+    def races_of_a_run():
+        for options in ({}, OFFLOAD):
+            model = sharded(
+                blocks, lambda model, options=options: shardine.shard(model, **options)
+            ).model
+            optimizer = shardine.optim.SGD(model.parameters(), lr=0.1)
+            for _ in range(2):
+                model(batch(0, 0)).sum().backward()
+                step(model, optimizer, batch(1, 0))
+                model(batch(2, 0))
+                local(model.head.weight).detach().mul_(0.5)
+        accelerator.library.simulated_synchronize()
+        return accelerator.races()
+
+    assert races_of_a_run() == ""
+    asked = accelerator.library.simulated_waits().decode().split()
+    in_the_source = [
+        path.name
+        for path in (ROOT / "src").rglob("*.cpp")
+        for _ in re.findall(r"streams_\.wait\(|Streams::wait_on_host\((?!const)", path.read_text())
+    ]
+    assert sorted(name.split(":")[0] for name in asked) == sorted(in_the_source)
+    for name in asked:
+        accelerator.library.simulated_drop_wait(name.encode())
+        assert races_of_a_run() != "", f"nothing needs the wait at {name}"
+
+
+@only_simulated
+@pytest.mark.parametrize("has_kernels", [True, False])
+@on_accelerator(1, 2)
+def test_a_step_never_waits_for_the_device_and_a_scaler_does_once(has_kernels):
+    accelerator.library.simulated_offer_kernels(has_kernels)
+    for strategy in ("ddp", "full"):
+        model = tower(strategy=strategy, mp_policy=MixedPrecisionPolicy(torch.bfloat16))
+        optimizer = shardine.optim.AdamW(model.parameters(), max_grad_norm=0.1)
+        assert optimizer.implementation == ("fused" if has_kernels else "foreach")
+        x = batch(0, 0)
+        model(x)
+        with counting() as passes:
+            model(x).sum().backward()
+        with counting() as stepping:
+            shardine.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+        # The backward waits for the end of its forward, for which the device has long had time.
+        assert (passes.host_syncs, passes.bytes_to_device) == (0, 0)
+        assert (stepping.host_syncs, stepping.event_waits, stepping.bytes_to_host) == (0, 0, 0)
+        assert stepping.kernels == (3 if has_kernels else 0)  # two norms and the update
+
+        scaler = shardine.GradScaler()
+        with counting() as scaled:
+            scaler.scale(model(x).sum()).backward()
+            scaler.step(optimizer)
+            scaler.update()
+        assert scaled.host_syncs == 1
+
+
+@on_accelerator(2)
+def test_step_counts_stay_on_the_host_through_save_load_and_teardown():
+    def devices(optimizer):
+        return {
+            (key, local(value).device.type)
+            for state in optimizer.state.values()
+            for key, value in state.items()
+        }
+
+    def expected(device):
+        return {("step", "cpu"), ("mu_product", "cpu"), ("exp_avg", device), ("exp_avg_sq", device)}
+
+    trainee = sharded(blocks, shardine.shard)
+    first, second = (shardine.optim.NAdam(trainee.model.parameters()) for _ in range(2))
+    plain_loop(trainee, first)
+    saved = first.state_dict()
+    for state in saved["state"].values():
+        state["step"] = state["step"].to(accelerator.DEVICE)  # as torch's fused optimizers leave it
+    second.load_state_dict(saved)
+    assert devices(second) == expected(accelerator.DEVICE)
+    second.move_state_to_host()
+    assert devices(second) == expected("cpu")
+    plain_loop(trainee, second)
+    assert devices(second) == expected(accelerator.DEVICE)
+    assert {state["step"].item() for state in second.state.values()} == {6}
+
+
+@only_simulated
+@on_accelerator(2)
+def test_the_device_holds_what_the_strategy_says_and_few_units_more():
+    x = batch(0, 0)[:1]
+    for options, states, wholes in [({}, 4, 0), ({"strategy": "zero2"}, 4, 16), (OFFLOAD, 0, 0)]:
+        gc.collect()
+        before = bytes_in_use()
+        model = tower(**options)
+        optimizer = shardine.optim.Adam(model.parameters())
+        step(model, optimizer, x)
+        with counting() as counts:
+            step(model, optimizer, x)
+        # At rest: the shards, their gradients and two moments.
+        own = sum(local(parameter).nbytes for parameter in model.parameters())
+        resting = bytes_in_use()
+        assert resting - before == states * own + wholes * UNIT_BYTES
+        # Three of these are activations.
+        assert counts.peak_bytes - resting < 11 * UNIT_BYTES
+        del model, optimizer
+
+
+@only_simulated
+@on_accelerator(4)
+def test_a_number_for_reshard_after_forward_keeps_that_share():
+    x = batch(0, 0)
+    held = {}
+    for value in (True, 2, False):
+        model = tower(reshard_after_forward=value)
+        model(x).sum().backward()
+        before = bytes_in_use()
+        loss = model(x).sum()
+        held[value] = (bytes_in_use() - before) / UNIT_BYTES
+        loss.backward()
+        del loss
+        assert bytes_in_use() == before
+    # Five rows do not halve evenly.
+    assert 7 < held[2] - held[True] < 9
+    assert round(held[False] - held[True]) == 16
+
+
+@on_accelerator(2)
+def test_offload_keeps_everything_pinned_and_steps_on_the_host():
+    model = tower(**OFFLOAD)
+    optimizer = shardine.optim.Adam(model.parameters())
+    model(batch(0, 0)).sum().backward()
+    optimizer.step()
+    assert optimizer.implementation == "fused"
+    assert "offloaded" in shardine.describe(model)
+    for parameter in model.parameters():
+        state = optimizer.state[parameter]
+        for tensor in (parameter, parameter.grad, state["exp_avg"], state["exp_avg_sq"]):
+            assert local(tensor).is_cpu
+            assert local(tensor).is_pinned()
+    with pytest.raises(RuntimeError, match="is offloaded, but its shard was moved"):
+        model.to(accelerator.DEVICE)(batch(0, 0))
+
+
+@only_simulated
+@on_accelerator(2)
+def test_offload_copies_each_shard_twice_up_and_once_down_beside_the_compute():
+    model = tower(**OFFLOAD)
+    optimizer, x = shardine.optim.Adam(model.parameters()), batch(0, 0)
+    step(model, optimizer, x)
+    with counting() as counts:
+        step(model, optimizer, x)
+    own = sum(local(parameter).nbytes for parameter in model.parameters())
+    checksums = counts.bytes_on_default_stream
+    assert checksums < 2000
+    assert (counts.bytes_to_device, counts.bytes_to_host - checksums) == (2 * own, own)
+    assert counts.host_syncs == 0
+
+
+@only_simulated
+@on_accelerator(2)
+def test_the_next_unit_is_on_its_way_in_forward_and_in_backward():
+    model = tower(**OFFLOAD)
+    x = batch(0, 0).requires_grad_()
+    model(x).sum().backward()
+    own = sum(local(parameter).nbytes for parameter in model.blocks[0].parameters())
+    uploaded = []
+
+    def note(*_):
+        uploaded.append((accelerator.library.simulated_counts().bytes_to_device - before) // own)
+
+    model.blocks[0].up.register_forward_pre_hook(note)
+    model.blocks[15].up.register_full_backward_pre_hook(note)
+    before = accelerator.library.simulated_counts().bytes_to_device
+    model(x).sum().backward()
+    assert uploaded == [2, 18]
+
+
+@only_simulated
+@on_accelerator(2)
+def test_moving_to_the_host_frees_the_device_and_leaves_the_model_usable():
+    x = batch(0, 0)
+    before = bytes_in_use()
+    model = tower(strategy="zero2")
+    optimizer = shardine.optim.Adam(model.parameters())
+    step(model, optimizer, x)
+    expected = model(x).detach().cpu()
+    model.cpu()
+    optimizer.move_state_to_host()
+    gc.collect()
+    after = bytes_in_use()
+    assert after == before
+    assert_close(model(x.cpu()), expected)
+    step(model.to(accelerator.DEVICE), optimizer, x)
+    loss = model(x).sum()
+    model.cpu()
+    with pytest.raises(RuntimeError, match="was moved between forward and backward"):
+        loss.backward()
+
+
+@on_accelerator(2)
+def test_a_model_on_the_cpu_goes_to_the_meshs_device_with_its_buffers_and_inputs():
+    with torch.device("cpu"):
+        model = Net(lambda net, x, _: net.layer(x) * net.scale, layer=nn.Linear(5, 5))
+        model.register_buffer("scale", torch.tensor([1.0 + dist.get_rank()]))
+        x = torch.ones(5)
+    assert shardine.fully_shard(model, mesh=mesh_of(2))(x).device.type == accelerator.DEVICE
+    assert (model.scale.device.type, model.scale.item()) == (accelerator.DEVICE, 1)
+    with pytest.raises(ValueError, match=f"'weight' is on {accelerator.DEVICE}:., but .* on cpu"):
+        shardine.fully_shard(nn.Linear(5, 5), mesh=mesh_of(2, device="cpu"))
+
+
+@only_simulated
+@pytest.mark.parametrize(("setting", "link"), [("0", "simulated"), ("1", "the host")])
+@on_accelerator(2)
+def test_tensors_travel_through_the_programs_backend_or_the_host(setting, link):
+    os.environ["SHARDINE_THROUGH_HOST"] = setting
+    assert f"on simulated:0 through {link}" in shardine.describe(assert_reference(mlp).model)
+
+
+@on_accelerator(2)
+def test_an_edit_through_data_is_refused_by_name_before_any_step():
+    def body(net, x, _):
+        net.layer.weight.data.clamp_(-0.01, 0.01)
+        return net.layer(x)
+
+    model = shardine.fully_shard(Net(body, layer=nn.Linear(5, 5)))
+    before = whole(model.layer.weight.detach())
+    message = "'layer.weight' of unit 'Net' was edited through `.data`"
+    with pytest.raises(RuntimeError, match=message):
+        model(batch(0, 0)).sum().backward()
+    with torch.no_grad(), pytest.raises(RuntimeError, match=message):
+        model(batch(0, 0))
+    assert model.layer.weight.grad is None
+    assert torch.equal(whole(model.layer.weight.detach()), before)

@@ -1,0 +1,33 @@
+"""Trains one model under several settings, to compare their bits."""
+
+import torch.distributed as dist
+from torch.testing import assert_close
+
+import shardine
+from reference import batch, blocks, sharded, whole
+
+STRATEGIES = ["ddp", "zero1", "zero2", "full"]
+
+
+def trained(model, clips=True):
+    """Its weights after three steps."""
+    optimizer = shardine.optim.AdamW(
+        model.parameters(), lr=0.01, max_grad_norm=0.05 if clips else None
+    )
+    for step in range(3):
+        model(batch(step, dist.get_rank())).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    assert not clips or optimizer.grad_norm > 0.05
+    return [whole(parameter.detach()) for parameter in model.parameters()]
+
+
+def assert_same_bits(settings):
+    """The model is wide enough for replicas to cut its largest gradients into pieces."""
+    first, *others = (
+        trained(sharded(lambda: blocks(7001), lambda model, o=o: shardine.shard(model, **o)).model)
+        for o in settings
+    )
+    for options, weights in zip(settings[1:], others, strict=True):
+        assert_close(weights, first, rtol=0, atol=0, msg=lambda text, o=options: f"{o}: {text}")
+    return first
