@@ -37,7 +37,7 @@ test: build
 	@echo "== Running the C++ tests"
 	@$(BIN)/ctest --test-dir build --output-on-failure --timeout 600
 	@echo "== Running the Python tests"
-	@$(BIN)/python -m pytest
+	@$(BIN)/python -m pytest -n $(JOBS)
 
 check: build
 	@scripts/setup test check

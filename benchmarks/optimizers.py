@@ -1,6 +1,7 @@
-"""Each optimizer beside the fastest mode that torch has for it, on 2 threads."""
+"""Each optimizer beside the fastest mode that torch has for it, on 2 threads or a GPU."""
 
 import argparse
+import contextlib
 import inspect
 from statistics import geometric_mean, median
 
@@ -43,6 +44,19 @@ SHAPES = {
 }
 
 
+def fence() -> None:
+    if torch.get_default_device().type != "cpu":
+        torch.accelerator.synchronize()
+
+
+def rated_bandwidth() -> float | None:
+    """A card's bytes per second: its memory moves the bus's width twice per clock."""
+    if torch.get_default_device().type != "cuda":
+        return None
+    card = torch.cuda.get_device_properties()
+    return 2 * card.memory_clock_rate * 1e3 * card.memory_bus_width / 8
+
+
 def new_parameters(workload: str) -> list[Tensor]:
     parameters = [torch.nn.Parameter(torch.randn(shape)) for shape in SHAPES[workload]]
     for parameter in parameters:
@@ -55,12 +69,17 @@ def compare(name: str, workload: str, parameters: list[Tensor]) -> float:
     modes = {"loop": {"foreach": False}, "foreach": {"foreach": True}}
     if "fused" in inspect.signature(getattr(torch.optim, name)).parameters:
         modes["fused"] = {"fused": True}
-    repeats = 1 if workload == "large" else 5
+    repeats = 1 if workload == "large" and parameters[0].is_cpu else 5
 
     def torchs(mode: str) -> torch.optim.Optimizer:
         return getattr(torch.optim, name)(parameters, **options, **modes[mode])
 
-    best = min(modes, key=lambda mode: min(take_turns({mode: torchs(mode).step}, 2, repeats)[mode]))
+    trials = {}
+    for mode in modes:
+        # Some releases of torch have a fused mode that is not for every device.
+        with contextlib.suppress(RuntimeError if mode == "fused" else ()):
+            trials |= take_turns({mode: torchs(mode).step}, 2, repeats, fence)
+    best = min(trials, key=lambda mode: min(trials[mode]))
     optimizer = getattr(shardine.optim, name)(parameters, **options)
     # The memory's bandwidth: one array is read and written in place, as most of a step's are.
     probe = torch.ones(2**27 if workload == "large" else 1)
@@ -72,6 +91,7 @@ def compare(name: str, workload: str, parameters: list[Tensor]) -> float:
         },
         21 if best == "fused" or workload == "small" else 7,
         repeats,
+        fence,
     )
     speedup = ratio(times["torch"], times["ours"])
     line = f"  {name:9}{best:9}{median(times['torch']):9.2f}{median(times['ours']):10.2f}"
@@ -82,6 +102,10 @@ def compare(name: str, workload: str, parameters: list[Tensor]) -> float:
         moved = passes * sum(parameter.nbytes for parameter in parameters)
         share = ratio(times["probe"], times["ours"]) * moved / (2 * probe.nbytes)
         line += f"{moved / median(times['ours']) / 1e6:8.1f}{share:10.0%}"
+        if rated := rated_bandwidth():
+            line += f"{moved / median(times['ours']) * 1e3 / rated:6.0%} of the card's (aim: 85%)"
+    if optimizer.implementation != "fused":
+        line += f"  (Shardine ran {optimizer.implementation})"
     print(line, flush=True)
     return speedup
 
@@ -92,7 +116,8 @@ def compare_scaled_steps(parameters: list[Tensor]) -> None:
         "torch": torch.optim.AdamW(parameters, lr=1e-4, fused=True),
         "ours": shardine.optim.AdamW(parameters, lr=1e-4, max_grad_norm=1.0),
     }
-    scalers = {"torch": torch.amp.GradScaler("cpu"), "ours": shardine.GradScaler("cpu")}
+    device = parameters[0].device.type
+    scalers = {"torch": torch.amp.GradScaler(device), "ours": shardine.GradScaler(device)}
     scalers["torch"].scale(torch.ones(()))
     scaled = [parameter.grad * 65536 for parameter in parameters]
     gradients = [parameter.grad for parameter in parameters]
@@ -108,7 +133,7 @@ def compare_scaled_steps(parameters: list[Tensor]) -> None:
     for name in optimizers:
         contenders[f"refill for {name}"] = lambda: torch._foreach_copy_(gradients, scaled)
         contenders[name] = lambda name=name: step(name)
-    times = take_turns(contenders, 21)
+    times = take_turns(contenders, 21, fence=fence)
     print(
         f"  unscale, check, clip and AdamW: torch {median(times['torch']):.1f} ms, "
         f"Shardine {median(times['ours']):.1f} ms, {ratio(times['torch'], times['ours']):.2f}x"
@@ -119,7 +144,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workloads", nargs="+", choices=SHAPES, default=list(SHAPES))
     parser.add_argument("--optimizers", nargs="+", choices=NAMES, default=NAMES)
+    parser.add_argument("--device", default="cpu")
     flags = parser.parse_args()
+    if flags.device != "cpu":
+        torch.set_default_device(flags.device)
     torch.set_num_threads(2)
     torch.manual_seed(0)
     print(f"torch {torch.__version__}, {shardine._C.instruction_set()}")
