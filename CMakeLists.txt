@@ -4,6 +4,7 @@ project(shardine VERSION 0.1.0 LANGUAGES CXX)
 option(SHARDINE_EXAMPLES "Build the examples and benchmarks" ${PROJECT_IS_TOP_LEVEL})
 option(SHARDINE_TESTS "Build the C++ tests" OFF)
 option(SHARDINE_PYTHON "Build the Python extension" OFF)
+option(SHARDINE_CHECKPOINTS "Build checkpoints and the Trainer, which need nlohmann-json" ON)
 set(SHARDINE_CUDA AUTO CACHE STRING "Build the CUDA plugin: ON, OFF, or AUTO where nvcc and torch allow")
 
 if(NOT CMAKE_SYSTEM_NAME STREQUAL "Linux")

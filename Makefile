@@ -11,7 +11,7 @@ BIN := .venv/bin
 CONFIGURE = $(BIN)/cmake -S . -B build -G Ninja --log-level=WARNING -DCMAKE_EXPORT_COMPILE_COMMANDS=ON \
 	-DCMAKE_MAKE_PROGRAM="$$PWD/$(BIN)/ninja" -DPython_EXECUTABLE="$$PWD/$(BIN)/python"
 
-.PHONY: build demo test check format bench clean
+.PHONY: build demo test check format bench fuzz clean
 
 build:
 	@NEEDS_HEADERS=1 scripts/setup build
@@ -52,6 +52,11 @@ bench: build
 	build/benchmarks/bench_training
 	$(BIN)/python benchmarks/optimizers.py
 	$(BIN)/python benchmarks/training.py
+	$(BIN)/python benchmarks/checkpoints.py
+
+fuzz:
+	@scripts/setup build
+	scripts/fuzz $(SECONDS)
 
 clean:
 	rm -rf build python/shardine/_C.*.so python/shardine/_build.py python/shardine/include python/shardine/lib

@@ -25,6 +25,12 @@ shardine_part(device device)
 shardine_part(comm comm comm/shared comm/gloo comm/launch)
 shardine_part(engine engine)
 shardine_part(optim optim optim/aten optim/cpu optim/grid)
+if(SHARDINE_CHECKPOINTS)
+  include(../cmake/json.cmake)
+  target_link_libraries(shardine_internals INTERFACE shardine_json)
+  shardine_part(checkpoint checkpoint)
+  shardine_part(train train)
+endif()
 
 foreach(header algorithm.h common/error.h context.h rendezvous/store.h transport/device.h)
   file(CONFIGURE OUTPUT "stand_ins/gloo/${header}"

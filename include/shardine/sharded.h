@@ -23,6 +23,8 @@ class ShardedModel {
   /// This rank's shards, in the module's order. A tied parameter appears once.
   [[nodiscard]] std::vector<Shard> parameters() const;
   [[nodiscard]] std::vector<std::pair<std::string, Shard>> named_parameters() const;
+  /// The shards under each of their names, and this rank's buffers. They are not copies.
+  [[nodiscard]] std::vector<std::pair<std::string, Shard>> state_dict() const;
   [[nodiscard]] const Group& group() const;
   /// A table of the units, and of what each rank holds.
   [[nodiscard]] std::string describe() const;
@@ -84,7 +86,8 @@ class Sharded : public ShardedModel {
 };
 
 /// Collective: shards a module, in place, across `group`. It may be a module holder, a `shared_ptr`
-/// or a TorchScript module. All ranks start from rank 0's weights and buffers.
+/// or a TorchScript module. All ranks start from rank 0's weights and buffers. Those on the meta
+/// device become NaN, for `load` or `load_pretrained` to fill.
 ///
 /// Submodules that `unit` wrapped are units, and the root takes the other parameters. If any
 /// rank passes a bad option, or ranks pass different ones, all throw and nothing has changed.

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <shardine/autocast.h>
+#include <shardine/checkpoint.h>
 #include <shardine/error.h>
 #include <shardine/group.h>
 #include <shardine/launch.h>

@@ -3,6 +3,11 @@ find_library(SHARDINE_TORCH_PYTHON torch_python PATHS "${ShardineTorch_PREFIX}/l
 
 # pybind11 is the copy that torch ships: only that one is sure to know torch's bound types.
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+if(SHARDINE_CHECKPOINTS)
+  list(FILTER sources EXCLUDE REGEX "/no_checkpoint.cpp$")
+else()
+  list(FILTER sources EXCLUDE REGEX "/checkpoint.cpp$")
+endif()
 Python_add_library(_C MODULE WITH_SOABI ${sources})
 set_target_properties(_C PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0 CXX_VISIBILITY_PRESET hidden
                                     INSTALL_RPATH "$ORIGIN/lib")

@@ -34,6 +34,7 @@ Group connect_through(const c10::intrusive_ptr<c10d::Store>& store, int rank, in
 
 void bind_group(py::module_& module) {
   py::class_<Group>(module, "Group")
+      .def(py::init<>())
       .def(py::init(&connect_through), WithoutGil())
       .def("fail_sharding",
            [](const Group& group, const std::string& cause) {
@@ -61,6 +62,13 @@ void bind_group(py::module_& module) {
           WithoutGil());
   module.def("check_distinct_memory",
              [](const NamedTensors& tensors) { detail::check_distinct_memory(named(tensors)); });
+  module.def(
+      "fresh_store",
+      [](const c10::intrusive_ptr<c10d::Store>& store, int rank, int size,
+         std::chrono::milliseconds timeout) {
+        return detail::fresh_store(store, {rank, size, detail::timeout_from_environment(timeout)});
+      },
+      WithoutGil());
   module.def("check_shardable", &detail::check_shardable);
 
   py::class_<detail::ModuleFacts>(module, "ModuleFacts")

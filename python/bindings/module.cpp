@@ -22,4 +22,5 @@ PYBIND11_MODULE(_C, module) {        // NOLINT
   bind_gradients(module);
   bind_parameter(module);
   bind_unit(module);
+  bind_checkpoint(module);
 }

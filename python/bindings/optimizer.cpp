@@ -130,7 +130,8 @@ class Rule {
   /// A copy of one parameter's saved state, ready for a step. Keys that no rule knows stay as they
   /// are.
   [[nodiscard]] py::dict fitted(const py::dict& group, const std::string& name,
-                                py::handle parameter, const py::dict& saved) const {
+                                py::handle parameter, const py::dict& saved,
+                                bool keeps_tensors) const {
     const bool is_sharded = static_cast<bool>(local_object(parameter));
     detail::NamedState tensors;
     Lender lender;
@@ -153,8 +154,9 @@ class Rule {
                                     : py::reinterpret_borrow<py::object>(value));
       }
     }
-    const detail::NamedState local = detail::fitted_state(
-        row_, row_.plan(settings_of(group).values), name, lender.local(parameter), tensors);
+    const detail::NamedState local =
+        detail::fitted_state(row_, row_.plan(settings_of(group).values), name,
+                             lender.local(parameter), tensors, keeps_tensors);
     py::dict result = saved.attr("copy")();
     for (const detail::StateKey& key : keys_) {
       if (const auto found = local.find(key.name); found != local.end()) {

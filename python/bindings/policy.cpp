@@ -32,6 +32,7 @@ void bind_policy(py::module_& module) {
            py::arg("output_dtype"), py::arg("cast_forward_inputs"), py::arg("pin_memory"),
            py::arg("device"))
       .def_readonly("device", &Policy::device)
+      .def_property_readonly("home", &Policy::home)
       .def("text", &Policy::text);
   module.def("check_device", &detail::check_device);
   module.def("check_tie", &detail::check_tie);

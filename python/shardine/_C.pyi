@@ -1,6 +1,6 @@
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import timedelta
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias, overload
 
 import torch
 from torch import Tensor, dtype
@@ -13,6 +13,7 @@ _ScalerState: TypeAlias = tuple[float, float, float, int, int]
 
 class Policy:
     device: torch.device
+    home: torch.device
     def __init__(
         self,
         *,
@@ -30,6 +31,9 @@ class Policy:
     def text(self) -> str: ...
 
 class Group:
+    @overload
+    def __init__(self) -> None: ...
+    @overload
     def __init__(self, store: Store, rank: int, size: int, timeout: timedelta, /) -> None: ...
     def fail_sharding(self, cause: str, /) -> None: ...
     def check_same_model(self, options: str, tensors: _Named, /) -> bool: ...
@@ -63,7 +67,7 @@ class Rule:
         self, groups: list[_Options], state: dict[Tensor, Any], unscaling: Unscaling, /
     ) -> Tensor | None: ...
     def fitted(
-        self, group: _Options, name: str, parameter: Tensor, saved: dict[str, Any], /
+        self, group: _Options, name: str, parameter: Tensor, saved: dict[str, Any], keeps: bool, /
     ) -> dict[str, Any]: ...
 
 class LossScale:
@@ -115,5 +119,64 @@ def clip_grad_norm(
     parameters: list[Tensor], max_norm: float, norm_type: float, error_if_nonfinite: bool, /
 ) -> Tensor: ...
 def clip_grad_value(parameters: list[Tensor], limit: float, /) -> None: ...
+def fresh_store(store: Store, rank: int, size: int, timeout: timedelta, /) -> Store: ...
 def forget_master(parameter: Tensor, /) -> None: ...
 def instruction_set() -> str: ...
+
+class Shard:
+    @overload
+    def __init__(self, tensor: Tensor, /) -> None: ...
+    @overload
+    def __init__(
+        self, rows: Tensor, shape: Sequence[int], group: Group, replicas: int, /
+    ) -> None: ...
+
+class Item:
+    def __init__(
+        self,
+        name: str,
+        kind: str,
+        class_name: str,
+        value: str,
+        tensors: list[Shard],
+        attachments: dict[str, str],
+        /,
+    ) -> None: ...
+
+class Loaded:
+    value: str
+    missing: list[str]
+    unexpected: list[str]
+    def take_tensors(self) -> list[tuple[Tensor, int | None]]: ...
+
+class PendingSave:
+    def is_done(self) -> bool: ...
+    def wait(self) -> None: ...
+    def wait_and_print(self) -> None: ...
+
+_Items: TypeAlias = Callable[[], list[Item]]
+_Progress: TypeAlias = Callable[[int, int], None]
+
+def save(group: Group, path: bytes, items: _Items, keep: int | None, /) -> None: ...
+def async_save(
+    group: Group, path: bytes, items: _Items, keep: int | None, twin: Callable[[], Group], /
+) -> PendingSave: ...
+def load(
+    group: Group,
+    path: bytes,
+    items: _Items,
+    prepare: Callable[[list[Loaded]], None],
+    strict: bool,
+    random_state: bool | None,
+    rename: Callable[[str], str | None] | None,
+    /,
+) -> None: ...
+def export(
+    group: Group, folder: bytes, model: Callable[[], Item], stem: str, max_file_bytes: int, /
+) -> None: ...
+def latest_checkpoint(folder: bytes, /) -> bytes | None: ...
+def inspect_checkpoint(path: bytes, /) -> str: ...
+def verify_checkpoint(path: bytes, progress: _Progress, /) -> str: ...
+def export_checkpoint(
+    path: bytes, name: bytes, folder: bytes, max_file_bytes: int, progress: _Progress, /
+) -> None: ...

@@ -16,6 +16,15 @@ from shardine._grad_scaler import GradScaler
 if TYPE_CHECKING:
     from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy
 
+    from shardine._checkpoint import (
+        Saving,
+        async_save,
+        export,
+        latest_checkpoint,
+        load,
+        load_pretrained,
+        save,
+    )
     from shardine._fsdp_module import FSDPModule, register_fsdp_forward_method
     from shardine._fully_shard import fully_shard
     from shardine._shard import describe, shard
@@ -33,6 +42,13 @@ _LAZY = {
     "fully_shard": "shardine._fully_shard",
     "describe": "shardine._shard",
     "shard": "shardine._shard",
+    "Saving": "shardine._checkpoint",
+    "async_save": "shardine._checkpoint",
+    "export": "shardine._checkpoint",
+    "latest_checkpoint": "shardine._checkpoint",
+    "load": "shardine._checkpoint",
+    "load_pretrained": "shardine._checkpoint",
+    "save": "shardine._checkpoint",
 }
 
 __all__ = [
@@ -41,14 +57,21 @@ __all__ = [
     "GradScaler",
     "MixedPrecisionPolicy",
     "OffloadPolicy",
+    "Saving",
     "__version__",
+    "async_save",
     "clip_grad_norm_",
     "clip_grad_value_",
     "cmake_prefix_path",
     "describe",
+    "export",
     "fully_shard",
+    "latest_checkpoint",
+    "load",
+    "load_pretrained",
     "optim",
     "register_fsdp_forward_method",
+    "save",
     "shard",
 ]
 

@@ -15,10 +15,10 @@ from shardine import _C
 
 _Ranks = tuple[int, ...]
 
+_Groups = weakref.WeakKeyDictionary[dist.ProcessGroup, dict[_Ranks, _C.Group]]
+
 # They end with the default process group.
-_groups: weakref.WeakKeyDictionary[dist.ProcessGroup, dict[_Ranks, _C.Group]] = (
-    weakref.WeakKeyDictionary()
-)
+_groups, _twins = _Groups(), _Groups()
 _ranks_by_mesh = WeakIdKeyDictionary()
 
 
@@ -35,11 +35,23 @@ def world() -> _C.Group:
     """All ranks. As FSDP2 does, it starts the default process group if the program has not."""
     if not dist.is_initialized():
         if "RANK" in os.environ:
-            dist.init_process_group("gloo")
+            # After a restart torchrun's store still has the old ranks' addresses, and Gloo hangs.
+            store, rank, size = next(dist.rendezvous("env://"))
+            store = _C.fresh_store(store, rank, size, dist.default_pg_timeout)
+            dist.init_process_group("gloo", store=store, rank=rank, world_size=size)
         else:
             dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     ranks = tuple(range(dist.get_world_size()))
     return _groups.get(_default_group(), {}).get(ranks) or _connect(ranks, _default_group())
+
+
+def twin_of(group: _C.Group) -> _C.Group:
+    """The same ranks on another connection, for another thread. Collective the first time."""
+    ranks = next(key for key, known in _groups[_default_group()].items() if known is group)
+    twins = _twins.setdefault(_default_group(), {})
+    if ranks not in twins:
+        twins[ranks] = _new_group(ranks, _default_group())
+    return twins[ranks]
 
 
 def world_mesh(device_type: str) -> DeviceMesh:
@@ -74,9 +86,13 @@ def _default_group() -> dist.ProcessGroup:
     return dist.distributed_c10d._get_default_group()
 
 
-def _connect(ranks: _Ranks, process_group: dist.ProcessGroup) -> _C.Group:
+def _new_group(ranks: _Ranks, process_group: dist.ProcessGroup) -> _C.Group:
     store = dist.PrefixStore(f"shardine/ranks {hash(ranks)}", _default_group().get_group_store())
-    group = _C.Group(store, ranks.index(dist.get_rank()), len(ranks), _timeout_of(process_group))
+    return _C.Group(store, ranks.index(dist.get_rank()), len(ranks), _timeout_of(process_group))
+
+
+def _connect(ranks: _Ranks, process_group: dist.ProcessGroup) -> _C.Group:
+    group = _new_group(ranks, process_group)
     if ranks == tuple(dist.get_process_group_ranks(process_group)):
         for device, backend in accelerator_backends(process_group).items():
             group.lend_backend(device, backend)

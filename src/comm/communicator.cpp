@@ -259,13 +259,16 @@ void Communicator::give_up(const Site& site, const Unreachable& problem) {
   // A neighbour that gave up first knows the first cause; this rank may only see its effect.
   std::optional<std::string> cause = neighbours_->cause();
   if (!cause) {
-    std::string seen = transport_->whereabouts(problem.peer);
+    // The rank that this one waits for may itself be waiting for one that is stopped.
+    const bool is_late = std::string_view(problem.what()).starts_with("missed");
+    const int peer = is_late ? neighbours_->stopped().value_or(problem.peer) : problem.peer;
+    std::string seen = transport_->whereabouts(peer);
     if (seen.empty() && !last_headers_.empty()) {
-      seen = header_in(last_headers_[problem.peer]).site.data();
+      seen = header_in(last_headers_[peer]).site.data();
     }
     cause =
-        error_text(site.operation, "rank ", problem.peer, " ", problem.what(), " while rank ",
-                   rank_, " waited for it in ", site.text(), ".",
+        error_text(site.operation, "rank ", peer, " ", problem.what(), " while rank ", rank_,
+                   " waited for it in ", site.text(), ".",
                    seen.empty() ? "" : " It was last seen in " + seen + ".",
                    " The group cannot be used again; see that rank's output, and restart the job.");
   }

@@ -13,8 +13,11 @@
 #include "comm/neighbours.h"
 #include "comm/transport.h"
 
+#include <shardine/group.h>
+
 #include <c10/util/FunctionRef.h>
 
+#include <functional>
 #include <map>
 #include <memory>
 #include <optional>
@@ -63,6 +66,10 @@ class Communicator {
   [[noreturn]] void refuse(const std::string& text);
   /// Runs local work that the next meeting depends on. If it throws, the other ranks hear of it.
   void prepare(const Site& site, c10::function_ref<void()> work);
+
+  /// Collective the first time: the same ranks on another connection, for another thread. `launch`
+  /// sets it.
+  std::function<Group()> twin;
 
   /// Collective, unless it has been done: lets messages lie on this accelerator.
   void connect_device(const Site& site, at::Device device);

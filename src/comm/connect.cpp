@@ -155,13 +155,17 @@ c10::intrusive_ptr<c10d::Store> fresh_store(const c10::intrusive_ptr<c10d::Store
   return c10::make_intrusive<c10d::PrefixStore>(prefix, store);
 }
 
+Group new_solo_group(std::chrono::milliseconds timeout) {
+  return Group(std::make_shared<Communicator>(0, std::vector{0}, std::make_unique<SoloTransport>(),
+                                              nullptr, timeout));
+}
+
 Group connect(const c10::intrusive_ptr<c10d::Store>& store, const Membership& membership) {
   const auto [rank, size, timeout] = membership;
   const Lobby lobby(*store, membership);
   const bool may_share = agree_on_sharing(lobby);
   if (size == 1) {
-    return Group(std::make_shared<Communicator>(
-        0, std::vector{0}, std::make_unique<SoloTransport>(), nullptr, timeout));
+    return new_solo_group(timeout);
   }
 
   if (rank == 0) {

@@ -26,6 +26,9 @@ std::chrono::milliseconds timeout_from_environment(std::chrono::milliseconds fal
 c10::intrusive_ptr<c10d::Store> fresh_store(const c10::intrusive_ptr<c10d::Store>& store,
                                             const Membership& membership);
 
+/// A group of one that shares nothing with any other.
+Group new_solo_group(std::chrono::milliseconds timeout = std::chrono::minutes(10));
+
 /// Collective: a group on a connection of its own. `store` must be fresh, and is not used again.
 /// Ranks on one host share memory, unless `SHARDINE_SHARED_MEMORY=0`.
 Group connect(const c10::intrusive_ptr<c10d::Store>& store, const Membership& membership);

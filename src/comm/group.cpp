@@ -2,25 +2,19 @@
 
 #include "comm/collectives.h"
 #include "comm/communicator.h"
+#include "comm/connect.h"
 #include "comm/sum.h"
 #include "device/memory.h"
 
 #include <algorithm>
 
 namespace shardine {
-namespace {
 
-std::shared_ptr<detail::Communicator> solo() {
+Group::Group() {
   // One per thread, so that threads that each train a model of their own share nothing.
-  thread_local const auto communicator = std::make_shared<detail::Communicator>(
-      0, std::vector{0}, std::make_unique<detail::SoloTransport>(), nullptr,
-      std::chrono::minutes(10));
-  return communicator;
+  thread_local const Group solo = detail::new_solo_group();
+  communicator_ = solo.communicator_;
 }
-
-}  // namespace
-
-Group::Group() : communicator_(solo()) {}
 
 Group::Group(std::shared_ptr<detail::Communicator> communicator)
     : communicator_(std::move(communicator)) {}

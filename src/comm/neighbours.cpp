@@ -8,6 +8,7 @@
 #include <algorithm>
 #include <array>
 #include <cstddef>
+#include <fstream>
 
 namespace shardine::detail {
 namespace {
@@ -90,7 +91,8 @@ void Neighbours::add(int rank, Descriptor socket) {
   if (peer.uid == ::geteuid()) {
     // Before Linux 5.3, or across PID namespaces, there is no pidfd and the socket has to do.
     Descriptor process(static_cast<int>(::syscall(SYS_pidfd_open, peer.pid, 0)));
-    peers_.emplace(rank, Peer{.socket = std::move(socket), .process = std::move(process)});
+    peers_.emplace(
+        rank, Peer{.socket = std::move(socket), .process = std::move(process), .pid = peer.pid});
   }
 }
 
@@ -111,6 +113,19 @@ bool Neighbours::is_gone(int rank) const {
   std::array<pollfd, 2> watched{
       {{found->second.socket.get(), POLLRDHUP, 0}, {found->second.process.get(), POLLIN, 0}}};
   return ::poll(watched.data(), watched.size(), 0) > 0;
+}
+
+std::optional<int> Neighbours::stopped() const {
+  for (const auto& [rank, peer] : peers_) {
+    std::string status;
+    std::getline(std::ifstream(c10::str("/proc/", peer.pid, "/stat")), status);
+    // The state follows the program's name, which is in brackets and may hold any character.
+    const std::string_view rest = std::string_view(status).substr(status.rfind(')') + 1);
+    if (rest.starts_with(" T") || rest.starts_with(" t")) {
+      return rank;
+    }
+  }
+  return std::nullopt;
 }
 
 void Neighbours::give_up(const std::string& cause) const {

@@ -31,6 +31,8 @@ class Neighbours {
 
   /// Whether a rank is a neighbour and has ended, left the group or given up on it.
   [[nodiscard]] bool is_gone(int rank) const;
+  /// A neighbour that a signal or a debugger has stopped, if there is one.
+  [[nodiscard]] std::optional<int> stopped() const;
   /// Tells all neighbours why this rank gives up.
   void give_up(const std::string& cause) const;
   /// Why some neighbour gave up, if one did.
@@ -44,6 +46,7 @@ class Neighbours {
   struct Peer {
     Descriptor socket;
     Descriptor process;
+    pid_t pid;
   };
   void add(int rank, Descriptor socket);
 

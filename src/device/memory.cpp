@@ -56,6 +56,12 @@ bool can_reuse_like(const at::Tensor& tensor, const at::Tensor& model) {
          tensor.strides() == model.strides();
 }
 
+void leave_meta_device(const at::Tensor& tensor, const at::Tensor& values) {
+  // set_data refuses this pair of devices.
+  tensor.unsafeGetTensorImpl()->shallow_copy_from(
+      values.to(tensor.scalar_type()).getIntrusivePtr());
+}
+
 at::DataPtr borrowed_memory(void* data, std::shared_ptr<const void> owner, at::Device device) {
   using Owner = std::shared_ptr<const void>;
   const auto release = [](void* context) {

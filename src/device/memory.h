@@ -46,6 +46,9 @@ at::DataPtr pinned_memory(size_t bytes, at::Device device);
 /// Whether no other tensor sees this one's memory, and it is laid out as `model`.
 bool can_reuse_like(const at::Tensor& tensor, const at::Tensor& model);
 
+/// Gives a tensor on the meta device these values, cast to its dtype, as the same object.
+void leave_meta_device(const at::Tensor& tensor, const at::Tensor& values);
+
 /// A pointer into memory that `owner` keeps alive.
 at::DataPtr borrowed_memory(void* data, std::shared_ptr<const void> owner,
                             at::Device device = at::kCPU);

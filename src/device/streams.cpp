@@ -4,12 +4,14 @@
 #include <c10/core/impl/VirtualGuardImpl.h>
 #include <c10/util/ScopeExit.h>
 
+#include <atomic>
 #include <stdexcept>
 
 namespace shardine::detail {
 namespace {
 
 thread_local const Caller* waiting_caller = nullptr;
+std::atomic<at::Device> last_accelerator{at::Device(at::kCPU)};
 
 void wait_as(const Caller& caller, const auto& wait) {
   waiting_caller = &caller;
@@ -33,8 +35,11 @@ at::Device resolve_device(at::Device device) {
                  "for that device."));
   }
   at::globalContext().lazyInitDevice(device.type());
-  return device.has_index() ? device : c10::impl::VirtualGuardImpl(device.type()).getDevice();
+  return last_accelerator =
+             device.has_index() ? device : c10::impl::VirtualGuardImpl(device.type()).getDevice();
 }
+
+at::Device accelerator_in_use() { return last_accelerator; }
 
 const Caller* current_wait() { return waiting_caller; }
 

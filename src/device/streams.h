@@ -25,6 +25,9 @@ namespace shardine::detail {
 /// The device with its index: that of the current one, if it has none. Throws if it is not there.
 at::Device resolve_device(at::Device device);
 
+/// The last accelerator that was resolved, or the CPU.
+at::Device accelerator_in_use();
+
 /// The line of Shardine that asks for a wait.
 struct Caller {
   const char* file;

@@ -1,11 +1,13 @@
 #include <shardine/sharded.h>
 
+#include "device/memory.h"
 #include "device/storage_lock.h"
 #include "engine/describe.h"
 #include "engine/distribute.h"
 #include "engine/engine.h"
 #include "engine/tensor_binding.h"
 
+#include <ATen/ops/empty_strided.h>
 #include <torch/csrc/autograd/variable.h>
 #include <torch/csrc/jit/api/module.h>
 
@@ -60,10 +62,6 @@ void check_new_to_sharding(const NamedTensor& parameter, const Policy& policy) {
   const auto& [name, tensor] = parameter;
   check_shardable(name, tensor);
   check_device(name, tensor, policy);
-  if (tensor.is_meta()) {
-    throw std::invalid_argument(
-        error_text("shard", "'", name, "' is on the meta device. Build the module on the CPU."));
-  }
   if (!tensor.is_leaf()) {
     throw std::invalid_argument(
         error_text("shard", "'", name, "' is the result of an operation. Register a leaf tensor."));
@@ -99,6 +97,12 @@ std::string check_outline(Outline& unit, const ShardOptions& options, int ranks,
   return text;
 }
 
+/// Memory for what was on the meta device. NaN shows if nothing is ever loaded into it.
+at::Tensor blank_like(const at::Tensor& meta, at::Device device) {
+  return at::empty_strided(meta.sizes(), meta.strides(), meta.options().device(device))
+      .fill_(meta.is_floating_point() ? std::numeric_limits<double>::quiet_NaN() : 0.0);
+}
+
 void move_in_place(const at::Tensor& tensor, at::Device device) {
   if (tensor.defined() && tensor.device() != device) {
     const c10::NoGradGuard no_grad;
@@ -124,6 +128,11 @@ struct ShardedModel::State {
     std::vector<detail::NamedTensor> all = named;
     all.insert(all.end(), buffers.begin(), buffers.end());
     detail::check_same_model(group, settings, all);
+    for (const auto& [name, buffer] : buffers) {
+      if (buffer.is_meta()) {
+        detail::leave_meta_device(buffer, detail::blank_like(buffer, at::kCPU));
+      }
+    }
     detail::broadcast_buffers(group, buffers);
     for (const auto& [name, buffer] : buffers) {
       detail::move_in_place(buffer, detail::resolve_device(options.device));
@@ -135,10 +144,9 @@ struct ShardedModel::State {
     std::unordered_set<const detail::Parameter*> seen;
     for (const auto& [name, whole] : named) {
       const auto& parameter = built.at(whole.unsafeGetTensorImpl());
-      if (seen.insert(parameter.get()).second) {
-        shards.emplace_back(name, Shard(parameter->shard(), whole.sizes(), group,
-                                        group.size() / parameter->policy().shards));
-      }
+      (seen.insert(parameter.get()).second ? shards : ties)
+          .emplace_back(name, Shard(parameter->shard(), whole.sizes(), group,
+                                    group.size() / parameter->policy().shards));
     }
   }
 
@@ -158,8 +166,13 @@ struct ShardedModel::State {
     for (const auto& [name, whole] : outline.parameters) {
       auto& parameter = built[whole.unsafeGetTensorImpl()];
       if (!parameter) {
-        at::Tensor rows =
-            detail::scatter_rows(group, policy, whole).set_requires_grad(whole.requires_grad());
+        at::Tensor rows = detail::scatter_rows(group, policy, whole);
+        rows = rows.is_meta() ? detail::blank_like(rows, policy.home()) : rows;
+        rows.set_requires_grad(whole.requires_grad());
+        if (whole.is_meta()) {  // this memory is replaced before it is touched
+          detail::leave_meta_device(
+              whole, at::empty_strided(whole.sizes(), whole.strides(), whole.scalar_type()));
+        }
         parameter = std::make_shared<detail::Parameter>(
             name, whole.sizes(), policy, whole,
             std::make_unique<detail::TensorBinding>(name, rows, whole));
@@ -183,6 +196,7 @@ struct ShardedModel::State {
   bool is_offloaded;
   std::shared_ptr<detail::Unit> root;
   std::vector<std::pair<std::string, Shard>> shards;
+  std::vector<std::pair<std::string, Shard>> ties;  ///< the later names of a parameter
 };
 
 ShardedModel::ShardedModel(torch::nn::Module& module, const Group& group,
@@ -215,6 +229,15 @@ std::string ShardedModel::describe() const { return detail::describe_units(root(
 
 std::vector<std::pair<std::string, Shard>> ShardedModel::named_parameters() const {
   return state_->shards;
+}
+
+std::vector<std::pair<std::string, Shard>> ShardedModel::state_dict() const {
+  auto state = state_->shards;
+  state.insert(state.end(), state_->ties.begin(), state_->ties.end());
+  for (const auto& [name, buffer] : state_->buffers) {
+    state.emplace_back(name, buffer);
+  }
+  return state;
 }
 
 std::vector<Shard> ShardedModel::parameters() const {

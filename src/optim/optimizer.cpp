@@ -160,6 +160,8 @@ void Optimizer::zero_grad() {
   }
 }
 
+std::string_view Optimizer::name() const { return impl_->rule.traits.name; }
+
 std::string_view Optimizer::implementation() const {
   auto slowest = detail::Implementation::kFused;
   for (const Impl::Member& member : impl_->members) {
@@ -208,6 +210,10 @@ StateDict Optimizer::state_dict() const {
 }
 
 void Optimizer::load_state_dict(const StateDict& dict) {
+  prepare_load(dict, /*keeps_tensors=*/false)();
+}
+
+std::function<void()> Optimizer::prepare_load(const StateDict& dict, bool keeps_tensors) {
   Impl& self = *impl_;
   if (!std::ranges::equal(dict.param_groups, self.group_sizes, {},
                           &StateDict::ParamGroup::parameters) ||
@@ -227,17 +233,19 @@ void Optimizer::load_state_dict(const StateDict& dict) {
     const Impl::Member& member = self.members[index];
     states.push_back(detail::fitted_state(self.rule, self.rule.plan(options[member.group]),
                                           Impl::name_of(index), member.shard.local(),
-                                          dict.state[index]));
+                                          dict.state[index], keeps_tensors));
   }
-  for (size_t group = 0; group < param_group_count(); ++group) {
-    set_flat_options(group, options[group]);
-  }
-  for (size_t index = 0; index < self.members.size(); ++index) {
-    detail::forget_master(self.members[index].shard.local());
-    for (size_t key = 0; key < self.keys.size(); ++key) {
-      self.members[index].state[key] = states[index][self.keys[key].name];
+  return [this, &self, options = std::move(options), states = std::move(states)]() mutable {
+    for (size_t group = 0; group < param_group_count(); ++group) {
+      set_flat_options(group, options[group]);
     }
-  }
+    for (size_t index = 0; index < self.members.size(); ++index) {
+      detail::forget_master(self.members[index].shard.local());
+      for (size_t key = 0; key < self.keys.size(); ++key) {
+        self.members[index].state[key] = states[index][self.keys[key].name];
+      }
+    }
+  };
 }
 
 void Optimizer::move_state_to_host() {

@@ -153,12 +153,16 @@ void Schedule::report(double metric) {
   apply();
 }
 
-void Schedule::load_state_dict(const StateDict& dict) {
+void Schedule::check_fit(const StateDict& dict) const {
   detail::require("schedule", dict.base_lrs.size() == optimizer_->param_group_count(),
                   "the saved schedule must have a rate for each parameter group",
                   static_cast<double>(dict.base_lrs.size()));
   detail::require("schedule", dict.steps >= 0, "the number of steps must not be negative",
                   static_cast<double>(dict.steps));
+}
+
+void Schedule::load_state_dict(const StateDict& dict) {
+  check_fit(dict);
   state_ = dict;
   apply();
 }

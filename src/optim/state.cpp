@@ -239,7 +239,7 @@ bool is_state_complete(const RuleRow& rule, const Plan& plan, const Entry& entry
 }
 
 NamedState fitted_state(const RuleRow& rule, const Plan& plan, const std::string& name,
-                        const at::Tensor& param, const NamedState& saved) {
+                        const at::Tensor& param, const NamedState& saved, bool keeps_tensors) {
   const auto refuse_if = [&](const std::string& why) {
     if (!why.empty()) {
       throw std::invalid_argument(
@@ -262,8 +262,11 @@ NamedState fitted_state(const RuleRow& rule, const Plan& plan, const std::string
     if (!key.is_shaped()) {
       fitted[key.name] = host_scalar(tensor.item<double>());
     } else if (key.kind == StateKey::Kind::kTensor || needs_master(plan, param)) {
+      const at::ScalarType dtype = state_dtype(plan, param);
+      const bool is_kept =
+          keeps_tensors && lies_with(tensor, param, dtype) && lie_alike(tensor, param);
       fitted[key.name] =
-          new_like(param, state_dtype(plan, param)).copy_(tensor.detach().to_dense());
+          is_kept ? tensor : new_like(param, dtype).copy_(tensor.detach().to_dense());
     }
   }
   return fitted;

@@ -35,9 +35,10 @@ bool is_state_complete(const RuleRow& rule, const Plan& plan, const Entry& entry
 using NamedState = std::map<std::string, at::Tensor>;
 
 /// A copy of saved state, where a step of `param` needs it. Throws if it does not fit; `name` is
-/// for the error. Keys that no rule knows are left out.
+/// for the error. Keys that no rule knows are left out. With `keeps_tensors`, what lies right
+/// already is not copied.
 NamedState fitted_state(const RuleRow& rule, const Plan& plan, const std::string& name,
-                        const at::Tensor& param, const NamedState& saved);
+                        const at::Tensor& param, const NamedState& saved, bool keeps_tensors);
 
 /// Makes the master that `param` has in any other optimizer give way to one that was just loaded.
 void forget_master(const at::Tensor& param);

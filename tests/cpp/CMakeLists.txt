@@ -21,7 +21,7 @@ endfunction()
 
 # Every rank runs every test of this program.
 file(GLOB sources CONFIGURE_DEPENDS *_test.cpp)
-shardine_test_program(shardine_tests main.cpp ${sources})
+shardine_test_program(shardine_tests main.cpp ../support/file_faults.cpp ${sources})
 target_link_libraries(shardine_tests PRIVATE simulated)
 if(SHARDINE_TEST_CUDA)
   target_link_libraries(shardine_tests PRIVATE shardine::torch_cuda)

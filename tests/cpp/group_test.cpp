@@ -5,7 +5,9 @@ namespace {
 
 TEST(Group, UsesTheTransportThatWasAskedFor) {
   const char* sharing = std::getenv("SHARDINE_SHARED_MEMORY");
-  const std::string_view remote = sharing != nullptr && *sharing == '0' ? "gloo" : "shared memory";
+  const char* near =
+      std::getenv("IS_FIRST_HOST") != nullptr ? "shared memory and gloo" : "shared memory";
+  const std::string_view remote = sharing != nullptr && *sharing == '0' ? "gloo" : near;
   EXPECT_EQ(world().transport(), world().size() == 1 ? "solo" : remote);
 }
 

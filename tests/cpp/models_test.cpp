@@ -329,7 +329,7 @@ TEST(Models, ShareOneCopyOfEachWeightOnAHost) {
   });
   seen = model.parameters()[0].local();
   const torch::NoGradGuard no_grad;
-  EXPECT_EQ(model(batch_of(0, 0), 0).item<int>(), world().transport() == "gloo" ? 0 : 40);
+  EXPECT_EQ(model(batch_of(0, 0), 0).item<int>(), world().transport().ends_with("gloo") ? 0 : 40);
   EXPECT_EQ(seen.storage().nbytes(), seen.nbytes());
 }
 

@@ -28,7 +28,7 @@ def finish(process):
     """Its status, output and errors. Its input stays open until it has ended."""
     stdin, process.stdin = process.stdin, None
     try:
-        out, err = process.communicate(timeout=300)
+        out, err = process.communicate(timeout=200)
     finally:
         process.kill()
         stdin.close()

@@ -55,7 +55,8 @@ def _rank_main(target, rank, size, transport, folder, report):
         report.send(f"rank {rank}: {traceback.format_exc()}{values or ''!s:.1000}")
 
 
-def run_ranks(body, arguments, size, transport="shared"):
+def run_ranks(body, arguments, size, transport="shared", victim=None):
+    """The `victim` is a rank that will not finish."""
     target = (body.__module__, body.__name__, arguments)
     with tempfile.TemporaryDirectory() as folder:
         pipes = [_context.Pipe(duplex=False) for _ in range(size)]
@@ -69,11 +70,13 @@ def run_ranks(body, arguments, size, transport="shared"):
             process.start()
             writer.close()
         try:
-            failures = _collect([reader for reader, _ in pipes])
-            for process in processes:
+            others = [rank for rank in range(size) if rank != victim]
+            failures = _collect([pipes[rank][0] for rank in others])
+            finishers = [processes[rank] for rank in others]
+            for process in finishers:
                 process.join(0 if failures else 30)
             failures = failures or [
-                f"a rank ended with {p.exitcode}" for p in processes if p.exitcode != 0
+                f"a rank ended with {p.exitcode}" for p in finishers if p.exitcode != 0
             ]
         finally:
             for process in processes:

@@ -67,6 +67,7 @@ class GradScaler {
   /// Adjusts the scale. Call it once all optimizers have stepped.
   void update();
   [[nodiscard]] double get_scale() const;
+  [[nodiscard]] bool is_enabled() const { return scale_ != nullptr; }
 
   [[nodiscard]] StateDict state_dict() const;
   void load_state_dict(const StateDict& dict);

@@ -23,6 +23,7 @@ class GradScaler;
 
 namespace detail {
 class Gradients;
+struct StateAccess;
 struct Unscaling;
 }  // namespace detail
 
@@ -67,6 +68,8 @@ class Optimizer {
   /// Drops the gradients.
   void zero_grad();
 
+  /// That of its rule, such as "AdamW".
+  [[nodiscard]] std::string_view name() const;
   /// "fused", "foreach" or "loop": the slowest path that any parameter takes.
   [[nodiscard]] std::string_view implementation() const;
   /// The norm of all gradients before clipping, if the latest step clipped. Unlike the step, this
@@ -96,6 +99,9 @@ class Optimizer {
 
  private:
   friend class shardine::GradScaler;
+  friend struct detail::StateAccess;
+  /// Checks the state, and returns the change, which cannot fail.
+  std::function<void()> prepare_load(const StateDict& dict, bool keeps_tensors);
   void step(const detail::Unscaling& unscaling);
   void skip_step();
   const detail::Gradients& gradients();

@@ -82,6 +82,8 @@ class Schedule {
   void load_state_dict(const StateDict& dict);
 
  private:
+  friend struct detail::StateAccess;
+  void check_fit(const StateDict& dict) const;
   void apply();
 
   Optimizer* optimizer_;

@@ -1,6 +1,7 @@
 """What all optimizers share: torch's bookkeeping around the C++ step."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any, ClassVar, Literal, overload
 
 import torch
@@ -12,7 +13,7 @@ from shardine import _C
 Groups = list[dict[str, Any]]
 
 # How a step runs is the program's choice, and not part of a checkpoint.
-_EXECUTION = ("foreach", "fused", "capturable", "differentiable")
+EXECUTION = ("foreach", "fused", "capturable", "differentiable")
 # Numbers that the oldest state dicts lack.
 _ADDED_LATER = ("momentum", "initial_accumulator_value", "eps")
 
@@ -66,6 +67,7 @@ class Optimizer(torch.optim.Optimizer):
     _unscaling = _C.Unscaling()
 
     _grad_norm: Tensor | None = None
+    _keeps_loaded = False
 
     def __init__(self, params: ParamsT, arguments: dict[str, Any]) -> None:
         """`arguments` are the locals of a subclass's constructor."""
@@ -167,7 +169,7 @@ class Optimizer(torch.optim.Optimizer):
             ):
                 if key in rest:
                     fitted[parameter] = self._rule.fitted(
-                        group, name, parameter, dict(rest.pop(key))
+                        group, name, parameter, dict(rest.pop(key)), self._keeps_loaded
                     )
             return {"state": rest, "param_groups": groups}
 
@@ -182,6 +184,15 @@ class Optimizer(torch.optim.Optimizer):
         ):
             super().load_state_dict(state_dict)
 
+    @contextlib.contextmanager
+    def _keeping_loaded_tensors(self) -> Iterator[None]:
+        """For state that nothing else holds, which then need not exist twice."""
+        self._keeps_loaded = True
+        try:
+            yield
+        finally:
+            del self._keeps_loaded
+
     def _fitted_groups(self, saved_groups: Groups) -> Groups:
         sizes, saved_sizes = (
             [len(group["params"]) for group in groups]
@@ -195,7 +206,7 @@ class Optimizer(torch.optim.Optimizer):
         groups = []
         for present, saved in zip(self.param_groups, saved_groups, strict=True):
             later = {key: present[key] for key in _ADDED_LATER if key in present}
-            kept = {key: present[key] for key in _EXECUTION if key in present}
+            kept = {key: present[key] for key in EXECUTION if key in present}
             kept |= {
                 key: saved.get(key) or present[key] for key in ("max_grad_norm", "master_weights")
             }

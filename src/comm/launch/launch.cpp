@@ -1,5 +1,6 @@
 #include <shardine/launch.h>
 
+#include "comm/communicator.h"
 #include "comm/connect.h"
 #include "comm/launch/job.h"
 #include "comm/launch/watcher.h"
@@ -61,6 +62,9 @@ int run_rank(const Job& job, std::chrono::milliseconds timeout,
     const Membership membership{.rank = job.rank, .size = job.size, .timeout = timeout};
     store = fresh_store(open_store(job, timeout), membership);
     world = connect(store, membership);
+    world.communicator().twin = [=, twin = std::optional<Group>()]() mutable {
+      return twin ? *twin : twin.emplace(connect(fresh_store(store, membership), membership));
+    };
     body(world);
     return 0;
   } catch (const std::exception& error) {

@@ -16,7 +16,7 @@ from programs import run
 
 def profiled_step(optimizer):
     take_steps(optimizer, [0, 1])
-    with profile(profile_memory=True) as recording:
+    with profile(profile_memory=True, record_shapes=True) as recording:
         optimizer.step()
     return recording.events()
 
@@ -30,11 +30,16 @@ def test_the_default_on_a_real_module_runs_no_tensor_operation(name):
     def model():
         return torch.nn.TransformerEncoderLayer(64, 4, 256)
 
-    optimizer = ours(name, model().parameters(), max_grad_norm=1.0)
+    optimizer = ours(name, model().parameters())
     events = profiled_step(optimizer)
     assert optimizer.implementation == "fused"
     assert not operations(events)
     assert sum(abs(event.cpu_memory_usage) for event in events) == 0
+
+    # The norm is a scalar tensor, since on an accelerator it must stay there.
+    clipped = profiled_step(ours(name, model().parameters(), max_grad_norm=1.0))
+    assert not any(shape for event in clipped for shape in event.input_shapes)
+    assert max(event.cpu_memory_usage for event in clipped) <= 64
 
     assert "aten::_foreach_sub" in operations(
         profiled_step(ours(name, model().parameters(), foreach=True))

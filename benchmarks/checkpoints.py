@@ -1,0 +1,119 @@
+"""Saving and loading beside torch.distributed.checkpoint, on 2 ranks. Both sync their files."""
+
+import argparse
+import os
+import shutil
+import tempfile
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch import nn
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+
+import shardine
+from turns import ratio, take_turns
+
+#: Blocks, and the rows and columns of each block's one weight.
+WORKLOADS = {"large": (24, 4096, 1024), "many": (500, 64, 64), "more": (5000, 64, 64)}
+
+
+def new_state(blocks: int, rows: int, columns: int) -> dict[str, Any]:
+    model = nn.Sequential(
+        *(
+            nn.Sequential(*(nn.Linear(columns, rows, bias=False) for _ in range(4)))
+            for _ in range(blocks // 4)
+        )
+    )
+    optimizer = shardine.optim.AdamW(shardine.shard(model).parameters())
+    for parameter in model.parameters():
+        parameter.grad = parameter.detach()
+    optimizer.step()
+    optimizer.zero_grad()
+    return {"model": model, "optimizer": optimizer}
+
+
+def forget_cached(folder: Path) -> None:
+    for path in folder.rglob("*"):
+        descriptor = os.open(path, os.O_RDONLY)
+        os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+        os.close(descriptor)
+
+
+def peak_rise(action: Callable[[], object]) -> float:
+    """Of this rank's resident memory, in MB."""
+
+    def read(field: str) -> float:
+        lines = Path("/proc/self/status").read_text().splitlines()
+        return next(int(line.split()[1]) for line in lines if line.startswith(field)) * 1024 / 1e6
+
+    Path("/proc/self/clear_refs").write_text("5")
+    before = read("VmRSS")
+    action()
+    return read("VmHWM") - before
+
+
+def compare(workload: str, folder: Path, rounds: int) -> list[str]:
+    state = new_state(*WORKLOADS[workload])
+    model, optimizer = state.values()
+    ours, theirs = folder / "shardine", folder / "dcp"
+
+    def state_dicts() -> dict[str, Any]:
+        return dict(zip(state, get_state_dict(model, optimizer), strict=True))
+
+    def load_theirs() -> None:
+        dcp.load(loaded := state_dicts(), checkpoint_id=theirs)
+        set_state_dict(
+            model, optimizer, model_state_dict=loaded["model"], optim_state_dict=loaded["optimizer"]
+        )
+
+    writer = dcp.FileSystemWriter(theirs, sync_files=True, overwrite=True)
+    contenders = {
+        "save": lambda: shardine.save(ours, state),
+        "their save": lambda: dcp.save(state_dicts(), storage_writer=writer),
+        "load, cached": lambda: shardine.load(ours, state),
+        "their load, cached": load_theirs,
+        "forget": lambda: forget_cached(folder),
+        "load, from disk": lambda: shardine.load(ours, state),
+        "their load, from disk": load_theirs,
+    }
+    peaks = {name: peak_rise(contenders[name]) for name in ("save", "load, cached")}
+    times = take_turns(contenders, rounds, fence=dist.barrier)
+    size = sum(path.stat().st_size for path in ours.iterdir())
+    lines = [f"{workload}: {WORKLOADS[workload][0]} weights with AdamW, {size / 1e6:.0f} MB"]
+    for name in ("save", "load, cached", "load, from disk"):
+        own, other = times[name], times[f"their {name}"]
+        lines.append(
+            f"  {name:16} DCP {median(other):7.0f} ms   Shardine {median(own):6.0f} ms "
+            f"({min(own):.0f} to {max(own):.0f})   {ratio(other, own):5.2f}x"
+            + (f"   memory +{peaks[name]:.0f} MB" if name in peaks else "")
+        )
+    return lines
+
+
+def run(rank: int, folder: Path, flags: argparse.Namespace) -> None:
+    warnings.simplefilter("ignore")
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=2)
+    for workload in flags.workloads:
+        lines = compare(workload, folder / workload, flags.rounds)
+        dist.barrier()
+        if rank == 0:
+            print(*lines, sep="\n", flush=True)
+            shutil.rmtree(folder / workload)
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--folder", default=".", help="on the disk to measure")
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory(dir=arguments.folder) as scratch:
+        torch.multiprocessing.spawn(run, (Path(scratch).absolute(), arguments), nprocs=2)

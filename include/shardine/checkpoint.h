@@ -1,0 +1,186 @@
+#pragma once
+
+#include <shardine/optim/grad_scaler.h>
+#include <shardine/optim/schedule.h>
+#include <shardine/sharded.h>
+
+#include <concepts>
+#include <filesystem>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <utility>
+#include <variant>
+#include <vector>
+
+namespace shardine {
+
+namespace detail {
+
+class PendingSave;
+
+using Plain =
+    std::variant<bool, int64_t, double, std::string, std::vector<int64_t>, std::vector<double>>;
+
+template <typename T>
+using PlainOf = std::conditional_t<
+    std::integral<T> && !std::same_as<T, bool>, int64_t,
+    std::conditional_t<std::floating_point<T>, double,
+                       std::conditional_t<std::convertible_to<T, std::string>, std::string, T>>>;
+
+template <typename T>
+concept IsPlain = requires(const T& value) { Plain(std::in_place_type<PlainOf<T>>, value); };
+
+/// One of the user's variables. Without `assign` it is a constant, which can only be saved.
+struct Variable {
+  std::function<Plain()> get;
+  /// Whether the value fits the variable's type. Only with `is_real` is it assigned.
+  std::function<bool(const Plain&, bool is_real)> assign = {};
+};
+
+}  // namespace detail
+
+/// Something that a checkpoint holds. It refers to the thing, which must outlive it.
+class Stateful {
+ public:
+  using Target = std::variant<ShardedModel, const torch::nn::Module*, optim::Optimizer*,
+                              GradScaler*, optim::Schedule*, Shard, detail::Variable>;
+
+  // NOLINTBEGIN(*-explicit-constructor)
+  Stateful(const ShardedModel& model) : target_(model) {}
+  /// A module that is not sharded.
+  Stateful(const torch::nn::Module& module) : target_(&module) {}
+  template <std::derived_from<torch::nn::Module> Module>
+  Stateful(const torch::nn::ModuleHolder<Module>& module) : Stateful(*module) {}
+  template <std::derived_from<torch::nn::Module> Module>
+  Stateful(const std::shared_ptr<Module>& module) : Stateful(*module) {}
+  Stateful(optim::Optimizer& optimizer) : target_(&optimizer) {}
+  Stateful(GradScaler& scaler) : target_(&scaler) {}
+  Stateful(optim::Schedule& schedule) : target_(&schedule) {}
+  /// A load fills it in place.
+  Stateful(const at::Tensor& tensor) : target_(Shard(tensor)) {}
+  Stateful(const Shard& shard) : target_(shard) {}
+
+  /// A number, a flag, a string, or a vector of `int64_t` or `double`.
+  template <detail::IsPlain T>
+  Stateful(const T& constant)
+      : target_(detail::Variable{
+            [plain = detail::Plain(detail::PlainOf<T>(constant))] { return plain; }}) {}
+  template <detail::IsPlain T>
+    requires(!std::is_const_v<T> && std::assignable_from<T&, detail::PlainOf<T>>)
+  Stateful(T& variable)
+      : target_(detail::Variable{
+            [&variable] { return detail::Plain(detail::PlainOf<T>(variable)); },
+            [&variable](const detail::Plain& plain, bool is_real) {
+              const auto& value = std::get<detail::PlainOf<T>>(plain);
+              if (is_real) {
+                variable = static_cast<T>(value);
+              }
+              return !std::integral<T> || detail::PlainOf<T>(static_cast<T>(value)) == value;
+            }}) {}
+  // NOLINTEND(*-explicit-constructor)
+
+  [[nodiscard]] const Target& target() const { return target_; }
+
+ private:
+  Target target_;
+};
+
+struct NamedStateful {
+  std::string name;
+  Stateful stateful;
+};
+
+/// `{{"model", model}, {"optimizer", optimizer}, {"step", step}}`
+using State = std::vector<NamedStateful>;
+
+struct SaveOptions {
+  /// After the save, leaves only this many of the checkpoints beside it whose names differ from its
+  /// own in their last number alone.
+  std::optional<int64_t> keep = {};
+  /// The ranks that take part. Unset, they are those of the first sharded thing in the state; with
+  /// none, this process is alone.
+  std::optional<Group> group = {};
+};
+
+/// Collective: writes the state, and each rank's random state, to a folder that all ranks see. An
+/// earlier checkpoint there is replaced only once the new one is whole and on the disk, and any
+/// other folder that is not empty is refused. If it fails on one rank, it throws on all.
+void save(const std::filesystem::path& path, const State& state, const SaveOptions& options = {});
+
+/// A save that is under way. Its destructor waits, and prints an error that nobody has seen.
+class Saving {
+ public:
+  /// One that is done.
+  Saving() = default;
+  explicit Saving(std::shared_ptr<detail::PendingSave> pending) : pending_(std::move(pending)) {}
+  Saving(Saving&&) noexcept = default;
+  Saving& operator=(Saving&& other) noexcept {
+    std::swap(pending_, other.pending_);
+    return *this;
+  }
+  ~Saving();
+
+  [[nodiscard]] bool done() const;
+  /// Throws if the save failed. It is not collective. Without this call, the next save or load
+  /// waits and throws that error.
+  void wait() const;
+
+ private:
+  std::shared_ptr<detail::PendingSave> pending_;
+};
+
+/// Collective: as `save`, but it returns once each rank has copied its part to host memory.
+[[nodiscard]] Saving async_save(const std::filesystem::path& path, const State& state,
+                                const SaveOptions& options = {});
+
+struct LoadOptions {
+  /// Whether a model and its saved state must have the same names.
+  bool strict = true;
+  /// Unset, random state is restored if an optimizer is.
+  std::optional<bool> random_state = {};
+  std::optional<Group> group = {};
+};
+
+/// The names that only a model has, and that only the files have. Empty after a strict load.
+struct UnmatchedKeys {
+  std::vector<std::string> missing_keys;
+  std::vector<std::string> unexpected_keys;
+};
+
+/// Collective: fills the state, which may be part of what was saved, at any world size and under
+/// any strategy. If a file is damaged or anything does not fit, all ranks throw and nothing has
+/// changed.
+UnmatchedKeys load(const std::filesystem::path& path, const State& state,
+                   const LoadOptions& options = {});
+
+/// The newest checkpoint in a folder, or the folder itself if it is one. It warns of one whose
+/// manifest or headers are damaged and passes it over, and throws if that leaves none.
+[[nodiscard]] std::optional<std::filesystem::path> latest_checkpoint(
+    const std::filesystem::path& folder);
+
+struct PretrainedOptions {
+  bool strict = true;
+  /// The model's name for a key of the files, or none to pass it over.
+  std::function<std::optional<std::string>(const std::string& key)> rename = {};
+  std::optional<Group> group = {};
+};
+
+/// Collective: fills a model from a safetensors file, a Hugging Face index, or a folder with
+/// either. Each rank reads only its rows. Tensors on the meta device get host memory.
+UnmatchedKeys load_pretrained(const Stateful& model, const std::filesystem::path& path,
+                              const PretrainedOptions& options = {});
+
+struct ExportOptions {
+  /// More than this is cut into several files and an index.
+  int64_t max_file_bytes = 5'000'000'000;
+  std::optional<Group> group = {};
+};
+
+/// Collective: rank 0 writes a model's weights in Hugging Face's layout, one tensor at a time. They
+/// replace the folder's weights, and its other files stay.
+void export_model(const Stateful& model, const std::filesystem::path& folder,
+                  const ExportOptions& options = {});
+
+}  // namespace shardine

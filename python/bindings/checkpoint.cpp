@@ -1,0 +1,115 @@
+#include "bindings.h"
+#include "checkpoint/export.h"
+#include "checkpoint/load.h"
+#include "checkpoint/pending_save.h"
+#include "checkpoint/report.h"
+#include "checkpoint/save.h"
+#include "checkpoint/series.h"
+
+#include <pybind11/functional.h>
+#include <torch/csrc/Exceptions.h>
+
+namespace shardine::python {
+namespace {
+
+using detail::Item;
+using detail::Json;
+using detail::Loaded;
+using Items = std::function<std::vector<Item>()>;
+
+Item new_item(std::string name, std::string kind, std::string type, const std::string& value,
+              std::vector<Shard> tensors, std::map<std::string, std::string> attachments) {
+  return {std::move(name),           std::move(kind),    std::move(type),
+          detail::parse_json(value), std::move(tensors), std::move(attachments)};
+}
+
+/// A path in a report need not be UTF-8.
+std::string report_text(const Json& report) {
+  return report.dump(-1, ' ', false, Json::error_handler_t::replace);
+}
+
+void bind_state(py::module_& module) {
+  py::class_<Shard>(module, "Shard")
+      .def(py::init<const at::Tensor&>())
+      .def(py::init<at::Tensor, std::vector<int64_t>, Group, int>());
+  py::class_<Item>(module, "Item").def(py::init(&new_item));
+  py::class_<Loaded>(module, "Loaded")
+      .def_property_readonly("value", [](const Loaded& self) { return self.value.dump(); })
+      .def_readonly("missing", &Loaded::missing)
+      .def_readonly("unexpected", &Loaded::unexpected)
+      .def("take_tensors", [](Loaded& self) {
+        std::vector<std::pair<at::Tensor, std::optional<size_t>>> tensors;
+        tensors.reserve(self.tensors.size());
+        for (auto& [rows, like] : self.tensors) {
+          tensors.emplace_back(std::move(rows), like);
+        }
+        return tensors;
+      });
+  py::class_<detail::PendingSave, std::shared_ptr<detail::PendingSave>>(module, "PendingSave")
+      .def("is_done", &detail::PendingSave::is_done)
+      .def("wait", &detail::PendingSave::wait, WithoutGil())
+      .def("wait_and_print", &detail::PendingSave::wait_and_print, WithoutGil());
+}
+
+void bind_collectives(py::module_& module) {
+  module.def(
+      "save",
+      [](const Group& group, const std::string& path, const Items& items,
+         std::optional<int64_t> keep) { detail::save_items({group, path, items, keep}); },
+      WithoutGil());
+  module.def(
+      "async_save",
+      [](const Group& group, const std::string& path, const Items& items,
+         std::optional<int64_t> keep, const std::function<Group()>& connect_twin) {
+        return detail::start_saving_items({group, path, items, keep}, connect_twin);
+      },
+      WithoutGil());
+  module.def(
+      "load",
+      [](const Group& group, const std::string& path, const Items& items,
+         const decltype(detail::LoadRequest::prepare)& prepare, bool strict,
+         std::optional<bool> random_state, const decltype(detail::LoadRequest::rename)& rename) {
+        detail::load_items({group, path, items, prepare, strict, random_state, rename});
+      },
+      WithoutGil());
+  module.def(
+      "export",
+      [](const Group& group, const std::string& folder, const std::function<Item()>& model,
+         const std::string& stem, int64_t max_file_bytes) {
+        detail::export_item(group, folder, model, {stem, max_file_bytes});
+      },
+      WithoutGil());
+}
+
+void bind_commands(py::module_& module) {
+  module.def("latest_checkpoint", [](const std::string& folder) -> std::optional<py::bytes> {
+    torch::PyWarningHandler warnings;  // so that its warning is Python's
+    const auto path = detail::as_error("latest", [&] { return detail::latest_in(folder); });
+    return path ? std::optional(py::bytes(path->string())) : std::nullopt;
+  });
+  module.def("inspect_checkpoint", [](const std::string& path) {
+    return detail::as_error("inspect",
+                            [&] { return report_text(detail::inspect_checkpoint(path)); });
+  });
+  module.def("verify_checkpoint", [](const std::string& path, const detail::Progress& progress) {
+    return detail::as_error("verify",
+                            [&] { return report_text(detail::verify_checkpoint(path, progress)); });
+  });
+  module.def("export_checkpoint", [](const std::string& path, const std::string& name,
+                                     const std::string& folder, int64_t max_file_bytes,
+                                     const detail::Progress& progress) {
+    detail::as_error("export", [&] {
+      detail::export_stored(path, name, folder, {.max_file_bytes = max_file_bytes}, progress);
+    });
+  });
+}
+
+}  // namespace
+
+void bind_checkpoint(py::module_& module) {
+  bind_state(module);
+  bind_collectives(module);
+  bind_commands(module);
+}
+
+}  // namespace shardine::python

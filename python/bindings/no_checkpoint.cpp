@@ -1,0 +1,5 @@
+// Stands in for checkpoint.cpp in a build with SHARDINE_CHECKPOINTS off.
+
+#include "bindings.h"
+
+void shardine::python::bind_checkpoint(py::module_& /*module*/) {}

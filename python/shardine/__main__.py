@@ -1,0 +1,5 @@
+import sys
+
+from shardine._command import main
+
+sys.exit(main())

@@ -1,0 +1,202 @@
+"""The entries of a state: how each kind is described to the engine, and filled from a checkpoint."""
+
+import copy
+import json
+import random
+import sys
+from collections.abc import Callable, MutableMapping, MutableSequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor, Shard
+
+from shardine import _C, _dtensor
+from shardine._checkpoint.values import Encoder, decode
+from shardine._groups import group_of
+
+
+def local_of(tensor: Tensor) -> Tensor:
+    return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
+
+
+def _shard_of(tensor: Tensor, where: str) -> "_C.Shard":
+    if not isinstance(tensor, DTensor):
+        if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+            raise TypeError(
+                f"[shardine.checkpoint] '{where}' holds a {type(tensor).__name__}, which is no "
+                "plain tensor. Turn it into one."
+            )
+        return _C.Shard(tensor)
+    mesh = tensor.device_mesh
+    *outer, inner = tensor.placements
+    if not all(each.is_replicate() for each in outer) or not (
+        inner.is_replicate() or (type(inner) is Shard and inner.dim == 0)
+    ):
+        raise NotImplementedError(
+            f"[shardine.checkpoint] '{where}' holds a DTensor placed as {tensor.placements}, and "
+            "only rows can be sharded. Use torch.distributed.checkpoint."
+        )
+    shards = 1 if inner.is_replicate() else mesh.size(mesh.ndim - 1)
+    return _C.Shard(tensor._local_tensor, tensor.shape, group_of(mesh), mesh.size() // shards)
+
+
+def shaped_like(rows: Tensor, model: Tensor) -> Tensor:
+    """This rank's rows, with the device, the strides and the cut of `model`."""
+    local = local_of(model)
+    if not local.is_meta and (rows.device != local.device or not local.is_contiguous()):
+        rows = torch.empty_like(local, dtype=rows.dtype, requires_grad=False).copy_(rows)
+    return _dtensor.wrap_like(rows, model) if isinstance(model, DTensor) else rows
+
+
+def class_name(thing: object) -> str:
+    """That of the library's class which it derives from, so that a subclass can take its state."""
+    for cls in type(thing).__mro__:
+        if cls.__module__.startswith(("torch.optim.", "shardine.optim")):
+            return (
+                type(thing).__name__
+                if cls.__name__.endswith(("Optimizer", "Scheduler"))
+                else cls.__name__
+            )
+    return type(thing).__name__
+
+
+class Entry:
+    """A load calls `prepare`, and then `commit` if all ranks got that far, else `undo`."""
+
+    kind = "value"
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.type = ""
+        self.attachments: dict[str, str] = {}
+        self.tensors: list[Tensor] = []
+
+    def describe(self, encoder: Encoder, is_load: bool) -> Any:
+        raise NotImplementedError
+
+    def prepare(self, loaded: "_C.Loaded") -> None:
+        raise NotImplementedError
+
+    def commit(self) -> None:
+        """Makes the changes that cannot fail."""
+
+    def undo(self) -> None:
+        """Takes back what `prepare` has done, which may be nothing."""
+
+    def item(self, is_load: bool) -> "_C.Item":
+        encoder = Encoder()
+        return self._item(self.describe(encoder, is_load), encoder)
+
+    def _item(self, value: Any, encoder: Encoder) -> "_C.Item":
+        self.tensors = encoder.tensors
+        shards = [_shard_of(tensor, self.name) for tensor in self.tensors]
+        return _C.Item(self.name, self.kind, self.type, json.dumps(value), shards, self.attachments)
+
+
+class Copies:
+    """Rows that were read, and the tensors that they go into."""
+
+    def __init__(self) -> None:
+        self.pairs: list[tuple[Tensor, Tensor]] = []
+
+    def take(self, loaded: "_C.Loaded", present: list[Tensor]) -> list[Tensor]:
+        """The tensors of the loaded value, with the program's own wherever it has one."""
+        read = loaded.take_tensors()
+        self.pairs = [(present[like], rows) for rows, like in read if like is not None]
+        return [rows if like is None else present[like] for rows, like in read]
+
+    def run(self) -> None:
+        while self.pairs:
+            target, rows = self.pairs.pop()
+            with torch.inference_mode(local_of(target).is_inference()), torch.no_grad():
+                local_of(target).copy_(rows)
+
+
+class ValueEntry(Entry):
+    """The user's own value, at a key or an index of a container."""
+
+    def __init__(self, name: str, container: Any, key: Any) -> None:
+        super().__init__(name)
+        self._container, self._key = container, key
+        self._copies = Copies()
+        self._value: Any = None
+
+    def describe(self, encoder: Encoder, is_load: bool) -> Any:
+        present = self._container[self._key]
+        if is_load and not (
+            isinstance(self._container, MutableMapping | MutableSequence)
+            or isinstance(present, Tensor | dict | list)
+        ):
+            raise TypeError(
+                f"[shardine.load] '{self.name}' cannot be replaced in a "
+                f"{type(self._container).__name__}. Pass a dict or a list."
+            )
+        value = encoder.encode(present, self.name)
+        if is_load and any(tensor.is_meta for tensor in encoder.tensors):
+            raise ValueError(
+                f"[shardine.load] '{self.name}' has a tensor on the meta device. Pass its module."
+            )
+        return value
+
+    def prepare(self, loaded: "_C.Loaded") -> None:
+        self._value = decode(json.loads(loaded.value), self._copies.take(loaded, self.tensors))
+
+    def commit(self) -> None:
+        self._copies.run()
+        present = self._container[self._key]
+        if isinstance(present, dict) and isinstance(self._value, dict):
+            if present.keys() != self._value.keys():
+                present.clear()
+            present.update(self._value)
+        elif isinstance(present, list) and isinstance(self._value, list):
+            present[:] = self._value
+        elif present is not self._value:
+            self._container[self._key] = self._value
+
+
+class ObjectEntry(Entry):
+    """Something that gives and takes its own state. It is given its old state back on an error."""
+
+    def __init__(
+        self, name: str, kind: str, get: Callable[[], Any], put: Callable[[Any], object]
+    ) -> None:
+        super().__init__(name)
+        self.kind, self._get, self._put = kind, get, put
+        self._before: list[Any] = []
+
+    def describe(self, encoder: Encoder, is_load: bool) -> Any:  # noqa: ARG002
+        return encoder.encode(self._get(), self.name)
+
+    def prepare(self, loaded: "_C.Loaded") -> None:
+        tensors = [
+            rows if like is None else shaped_like(rows, self.tensors[like])
+            for rows, like in loaded.take_tensors()
+        ]
+        state = decode(json.loads(loaded.value), tensors)
+        if state is not None or self.kind != "random":
+            self._before.append(copy.deepcopy(self._get()))
+            self._put(state)
+
+    def undo(self) -> None:
+        if self._before:
+            self._put(self._before.pop())
+
+
+def _python_random_state() -> dict[str, Any]:
+    version, words, gauss = random.getstate()
+    state: dict[str, Any] = {"random": (version, torch.tensor(words, device="cpu"), gauss)}
+    if "numpy" in sys.modules:
+        state["numpy"] = sys.modules["numpy"].random.get_state(legacy=False)
+    return state
+
+
+def _set_python_random_state(state: dict[str, Any]) -> None:
+    version, words, gauss = state["random"]
+    random.setstate((version, tuple(words.tolist()), gauss))
+    if "numpy" in state and "numpy" in sys.modules:
+        sys.modules["numpy"].random.set_state(state["numpy"])
+
+
+def python_random_entry() -> Entry:
+    return ObjectEntry("$python_random", "random", _python_random_state, _set_python_random_state)

@@ -1,0 +1,95 @@
+"""What the models of transformers and peft need beside their tensors. It imports neither at first."""
+
+import copy
+import re
+import tempfile
+from collections.abc import Container
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+_OLD_NAMES = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
+
+
+def is_peft(model: object) -> bool:
+    return any(cls.__name__ == "PeftModel" for cls in type(model).__mro__)
+
+
+def _is_pretrained(model: object) -> bool:
+    return any(cls.__name__ == "PreTrainedModel" for cls in type(model).__mro__)
+
+
+def configuration(model: Any, class_name: str) -> dict[str, str]:
+    """The files that `from_pretrained` wants beside the weights, by name."""
+    if not _is_pretrained(model):
+        return {}
+    config = copy.deepcopy(model.config)
+    config.architectures = [class_name]
+    config.dtype = model.dtype
+    files = {"config.json": config.to_json_string()}
+    if model.can_generate() and model.generation_config is not None:
+        files["generation_config.json"] = model.generation_config.to_json_string()
+    return files
+
+
+def adapter(model: Any, state: dict[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
+    """The active adapter's tensors, and its configuration."""
+    import peft
+
+    config = copy.deepcopy(model.peft_config[model.active_adapter])
+    config.inference_mode = True
+    with tempfile.TemporaryDirectory() as folder:
+        config.save_pretrained(folder)
+        files = {"adapter_config.json": Path(folder, "adapter_config.json").read_text("utf-8")}
+    return peft.get_peft_model_state_dict(model, state, model.active_adapter), files
+
+
+def name_in(model: Any, names: Container[str], key: str) -> str | None:
+    """The model's name for a key of pretrained weights, or None for one that it ignores."""
+    if key in names or not _is_pretrained(model):
+        return key
+    for old, new in _OLD_NAMES.items():
+        key = key.replace(old, new)
+    prefix = f"{model.base_model_prefix}."
+    candidates = (key, prefix + key, key.removeprefix(prefix))
+    if name := next((name for name in candidates if name in names), None):
+        return name
+    # Buffers that were once saved, and are now computed.
+    ignored = [
+        *(getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ()),
+        r"rotary_emb\.inv_freq$",
+        r"(^|\.)position_ids$",
+    ]
+    return None if any(re.search(pattern, key) for pattern in ignored) else key
+
+
+def _blank(buffer: Tensor) -> Tensor:
+    value = torch.nan if buffer.is_floating_point() else torch.iinfo(buffer.dtype).max
+    return torch.full(buffer.shape, value, dtype=buffer.dtype, device="cpu")
+
+
+def compute_meta_buffers(module: nn.Module, owner: Any = None) -> None:
+    """Lets each model compute the buffers that no file holds, such as rotary frequencies.
+
+    One that it leaves untouched stays on the meta device, where a forward will refuse it.
+    """
+    owner = module if _is_pretrained(module) else owner
+    empty = {
+        key: buffer
+        for key, buffer in module._buffers.items()
+        if buffer is not None
+        and buffer.is_meta
+        and buffer.dtype != torch.bool
+        and key in module._non_persistent_buffers_set
+    }
+    if owner is not None and empty:
+        module._buffers.update({key: _blank(buffer) for key, buffer in empty.items()})
+        with torch.no_grad(), torch.device("cpu"):
+            owner._init_weights(module)
+        for key, buffer in empty.items():
+            if torch.isclose(getattr(module, key), _blank(buffer), 0, 0, equal_nan=True).any():
+                module._buffers[key] = buffer
+    for child in module.children():
+        compute_meta_buffers(child, owner)

@@ -1,0 +1,139 @@
+"""A module in a checkpoint."""
+
+import contextlib
+import copy
+import json
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from shardine import _C, _dtensor
+from shardine._checkpoint import hugging_face
+from shardine._checkpoint.entries import Copies, Entry, local_of, shaped_like
+from shardine._checkpoint.values import Encoder, decode
+from shardine._parameters import ShardedParameter
+from shardine._unit import state_of
+
+_COMPILED = "_orig_mod."
+
+
+def _unwrapped(model: Any) -> Any:
+    if isinstance(model, nn.parallel.DistributedDataParallel):
+        return _unwrapped(model.module)
+    inner = model._modules.get("_orig_mod") if isinstance(model, nn.Module) else None
+    return model if inner is None else _unwrapped(inner)
+
+
+def _reacts_to_loading(module: nn.Module) -> bool:
+    cls = getattr(module, "_unsharded_class", type(module))
+    return bool(module._load_state_dict_post_hooks) or not (
+        cls._load_from_state_dict.__module__.startswith("torch.")
+    )
+
+
+def _leave_meta_device(target: Tensor, rows: Tensor) -> None:
+    """The tensor stays the same object, so that ties hold."""
+    device = torch.get_default_device()
+    if known := ShardedParameter.find(target):
+        device = known.policy.home
+    elif isinstance(target, DTensor):
+        device = torch.device(target.device_mesh.device_type)
+    device = torch.device("cpu") if device.type == "meta" else device
+    local = local_of(target)
+    real = torch.empty_strided(local.shape, local.stride(), dtype=local.dtype, device=device)
+    real.copy_(rows)
+    if isinstance(target, DTensor):
+        real = _dtensor.wrap_like(real, target)
+    if isinstance(target, nn.Parameter):
+        real = nn.Parameter(real, target.requires_grad)
+    real.__dict__.update(target.__dict__)
+    torch.utils.swap_tensors(target, real)
+
+
+class ModelEntry(Entry):
+    """Its tensors are filled in place, in time linear in their number, which `load_state_dict` is
+    not. That is called only for a module whose state is more than its own tensors."""
+
+    kind = "model"
+
+    def __init__(self, name: str, model: nn.Module) -> None:
+        super().__init__(name)
+        self.model = _unwrapped(model)
+        #: The state dict's own key for each name, which has no trace of `torch.compile`.
+        self.names: dict[str, str] = {}
+        self._copies = Copies()
+        self._is_in_place = True
+        self._before: dict[str, Any] | None = None
+
+    def _state(self) -> dict[str, Any]:
+        if not isinstance(self.model, nn.Module):
+            raise TypeError(f"[shardine.checkpoint] expected a module, got {self.model!r:.100}.")
+        self.type = getattr(self.model, "_unsharded_class", type(self.model)).__name__
+        state = self.model.state_dict(keep_vars=True)
+        self.names = {key.replace(_COMPILED, ""): key for key in state}
+        return {name: state[key] for name, key in self.names.items()}
+
+    def describe(self, encoder: Encoder, is_load: bool) -> Any:
+        state = self._state()
+        if is_load:
+            own = {id(tensor) for tensor in (*self.model.parameters(), *self.model.buffers())}
+            is_all_own = all(id(value) in own for value in state.values())
+            has_meta = any(getattr(value, "is_meta", False) for value in state.values())
+            if has_meta and not is_all_own:
+                raise ValueError(
+                    f"[shardine.load] '{self.name}' is on the meta device, and its state is more "
+                    "than its own tensors. Call to_empty() first."
+                )
+            self._is_in_place = has_meta or (
+                is_all_own and not any(map(_reacts_to_loading, self.model.modules()))
+            )
+        elif not hugging_face.is_peft(self.model):
+            with contextlib.suppress(TypeError):  # only an export needs it, and that will raise
+                self.attachments = hugging_face.configuration(self.model, self.type)
+        return encoder.members(state, self.name)
+
+    def exported_item(self) -> "_C.Item":
+        state = self._state()
+        if hugging_face.is_peft(self.model):
+            state, self.attachments = hugging_face.adapter(self.model, state)
+        else:
+            self.attachments = hugging_face.configuration(self.model, self.type)
+        encoder = Encoder()
+        return self._item(encoder.members(state, self.name), encoder)
+
+    def prepare(self, loaded: "_C.Loaded") -> None:
+        if self._is_in_place:
+            self._copies.take(loaded, self.tensors)
+            return
+        tensors = [
+            rows if like is None else shaped_like(rows, self.tensors[like])
+            for rows, like in loaded.take_tensors()
+        ]
+        state = self.model.state_dict()
+        self._before = copy.deepcopy(state)
+        for name, value in json.loads(loaded.value).items():
+            state[self.names[name]] = decode(value, tensors)
+        self.model.load_state_dict(state)
+
+    def undo(self) -> None:
+        if self._before is not None:
+            self.model.load_state_dict(self._before)
+
+    def commit(self) -> None:
+        hugging_face.compute_meta_buffers(self.model)
+        real, buffers = Copies(), Copies()
+        while self._copies.pairs:
+            target, rows = self._copies.pairs.pop()
+            if target.is_meta:
+                _leave_meta_device(target, rows)
+            else:
+                real.pairs.append((target, rows))
+            if not isinstance(target, nn.Parameter):
+                buffers.pairs.append((target, rows))
+        real.run()
+        # The first forward would otherwise send rank 0's buffers over those just loaded.
+        if (root := state_of(self.model)) is not None and root.awaits_buffers:
+            root.refresh()
+            buffers.run()

@@ -1,0 +1,97 @@
+"""An optimizer in a checkpoint: Shardine's, torch's, or any that keeps its state as they do."""
+
+import json
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor, Replicate
+
+from shardine import _C
+from shardine._checkpoint.entries import Entry, class_name, shaped_like
+from shardine._checkpoint.values import Encoder, decode
+from shardine.optim._base import EXECUTION, Optimizer, parameters_of
+
+_NOT_OPTIONS = ("params", "param_names")
+_ONLY_OURS = ("max_grad_norm", "master_weights")
+
+
+def _dense(value: Any) -> Any:
+    return value.to_dense() if isinstance(value, Tensor) and value.is_sparse else value
+
+
+def _beside(value: Any, parameter: Tensor) -> Any:
+    """State of another shape than its DTensor, such as Adafactor's, is whole on every rank."""
+    is_matrix = type(value) is Tensor and value.dim() == parameter.dim() > 0
+    if not (is_matrix and isinstance(parameter, DTensor)):
+        return value
+    mesh = parameter.device_mesh
+    return DTensor.from_local(value, mesh, [Replicate()] * mesh.ndim, run_check=False)
+
+
+class OptimizerEntry(Entry):
+    kind = "optimizer"
+
+    def __init__(self, name: str, optimizer: torch.optim.Optimizer) -> None:
+        super().__init__(name)
+        self.type = class_name(optimizer)
+        self._optimizer = optimizer
+        self._before = optimizer.state, optimizer.param_groups
+
+    def describe(self, encoder: Encoder, is_load: bool) -> Any:
+        saved = self._optimizer.state_dict()
+        indices = [index for group in saved["param_groups"] for index in group["params"]]
+        if others := (saved.keys() - {"state", "param_groups"}) | (saved["state"].keys() - indices):
+            raise TypeError(
+                f"[shardine.checkpoint] the optimizer '{self.name}' keeps {sorted(map(str, others))} "
+                "beside its parameters' state. Pass its state_dict() as a value."
+            )
+        encoder.tensors += parameters_of(self._optimizer.param_groups)
+        groups, states = [], []
+        for group in saved["param_groups"]:
+            options = {} if is_load else {k: v for k, v in group.items() if k not in _NOT_OPTIONS}
+            groups.append(
+                {"size": len(group["params"]), "options": encoder.members(options, self.name)}
+            )
+        for index in () if is_load else indices:
+            state = {key: _dense(value) for key, value in saved["state"].get(index, {}).items()}
+            states.append(encoder.members(state, f"{self.name}.state.{index}"))
+        return {"param_groups": groups, "state": states}
+
+    def prepare(self, loaded: "_C.Loaded") -> None:
+        optimizer = self._optimizer
+        parameters = parameters_of(optimizer.param_groups)
+        read = loaded.take_tensors()[::-1]
+        tensors = []
+        while read:  # each is dropped as it is replaced
+            rows, like = read.pop()
+            tensors.append(rows if like is None else shaped_like(rows, parameters[like]))
+        saved = decode(json.loads(loaded.value), tensors)
+        states = {
+            index: {key: _beside(value, parameters[index]) for key, value in state.items()}
+            for index, state in enumerate(saved["state"])
+            if state
+        }
+        groups = optimizer.state_dict()["param_groups"]
+        for present, group in zip(groups, saved["param_groups"], strict=True):
+            present.update(
+                (key, value)
+                for key, value in group["options"].items()
+                if key not in (*EXECUTION, *_NOT_OPTIONS)
+                and (key in present or key not in _ONLY_OURS)
+            )
+        if isinstance(optimizer, Optimizer):
+            with optimizer._keeping_loaded_tensors():
+                optimizer.load_state_dict({"state": states, "param_groups": groups})
+            return
+        optimizer.load_state_dict({"state": states, "param_groups": groups})
+        # torch has cast all state to its parameter's dtype.
+        for index, state in states.items():
+            own = optimizer.state[parameters[index]]
+            is_as_saved = own.pop("master", None) is None and saved["dtypes_match"][index]
+            for key, value in state.items() if is_as_saved else ():
+                if isinstance(value, Tensor) and key in own and own[key].dtype != value.dtype:
+                    own[key] = value.to(own[key].device)
+
+    def undo(self) -> None:
+        self._optimizer.state, self._optimizer.param_groups = self._before

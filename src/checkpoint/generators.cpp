@@ -1,0 +1,60 @@
+#include "checkpoint/generators.h"
+
+#include "checkpoint/values.h"
+#include "device/streams.h"
+
+#include <ATen/Context.h>
+
+#include <mutex>
+
+namespace shardine::detail {
+namespace {
+
+void each_generator(const std::vector<Item>& items, const auto& visit) {
+  at::Device accelerator = accelerator_in_use();
+  for (const Item& item : items) {
+    for (const Shard& shard : item.tensors) {
+      const at::Tensor& local = shard.local();
+      accelerator = local.is_cpu() || local.is_meta() ? accelerator : local.device();
+    }
+  }
+  for (const at::Device device : {at::Device(at::kCPU), accelerator}) {
+    at::Generator generator = at::globalContext().defaultGenerator(device);
+    const std::scoped_lock lock(generator.mutex());
+    visit(c10::DeviceTypeName(device.type(), /*lower_case=*/true), generator);
+    if (accelerator.is_cpu()) {
+      break;
+    }
+  }
+}
+
+void set_state(at::Generator generator, const std::string& name, const Loaded& loaded) {
+  const auto found = loaded.value.find(name);
+  if (found != loaded.value.end() && tensor_in(*found) != nullptr) {
+    generator.set_state(loaded.tensor(*found));
+  }
+}
+
+}  // namespace
+
+Item generators_item(const std::vector<Item>& items) {
+  Item item{.name = "$random", .kind = kinds::kRandom};
+  each_generator(items, [&](const std::string& name, const at::Generator& generator) {
+    item.value[name] = item.add(generator.get_state());
+  });
+  return item;
+}
+
+void check_generators(const std::vector<Item>& items, const Loaded& loaded) {
+  each_generator(items, [&](const std::string& name, const at::Generator& generator) {
+    set_state(generator.clone(), name, loaded);
+  });
+}
+
+void restore_generators(const std::vector<Item>& items, const Loaded& loaded) {
+  each_generator(items, [&](const std::string& name, const at::Generator& generator) {
+    set_state(generator, name, loaded);
+  });
+}
+
+}  // namespace shardine::detail

@@ -1,0 +1,16 @@
+#pragma once
+
+// torch's random state: the CPU's generator, and that of the accelerator which this rank uses.
+
+#include "checkpoint/load.h"
+
+namespace shardine::detail {
+
+/// The item that holds it, for a save or a load of `items`.
+Item generators_item(const std::vector<Item>& items);
+
+/// Throws unless the generators would take this state; and the same, but they take it.
+void check_generators(const std::vector<Item>& items, const Loaded& loaded);
+void restore_generators(const std::vector<Item>& items, const Loaded& loaded);
+
+}  // namespace shardine::detail

@@ -1,0 +1,73 @@
+#pragma once
+
+// What a front end hands to a save or a load: named JSON values, and the shards that they refer to.
+
+#include "checkpoint/tensor_type.h"
+
+#include <shardine/shard.h>
+
+#include <map>
+#include <set>
+#include <tuple>
+
+namespace shardine::detail {
+
+namespace kinds {
+/// Its value is the object of its tensors by name.
+inline constexpr const char* kModel = "model";
+/// Its value is {"param_groups": [{"size", "options"}], "state": [an object for each parameter]},
+/// and its first tensors are its parameters.
+inline constexpr const char* kOptimizer = "optimizer";
+inline constexpr const char* kScaler = "scaler";
+inline constexpr const char* kSchedule = "schedule";
+/// Anything else that loads its own state.
+inline constexpr const char* kObject = "object";
+/// The user's own. Its tensors are filled in place, as a model's are.
+inline constexpr const char* kValue = "value";
+/// A rank gets only what the same rank saved.
+inline constexpr const char* kRandom = "random";
+}  // namespace kinds
+
+struct Item {
+  std::string name;
+  std::string kind;
+  std::string type = {};
+  Json value = {};  ///< see Note [Values]
+  std::vector<Shard> tensors = {};
+  std::map<std::string, std::string> attachments = {};
+
+  /// Adds a tensor, and returns what stands for it in the value.
+  Json add(Shard tensor);
+};
+
+/// Throws `std::invalid_argument` for an empty state, and for names that are empty, reserved or
+/// used twice.
+void check_names(std::string_view operation, const std::vector<Item>& items);
+
+TensorType whole_type(const Shard& shard);
+
+/// Whether ranks hold it together. Any other tensor is one rank's own.
+inline bool is_spread(const Shard& shard) { return shard.group().size() > 1; }
+
+/// Throws a `Fault` unless `group` can save and load the tensor.
+void check_storable(const std::string& key, const Shard& shard, const Group& group);
+
+/// Equal for two names of one tensor, even where it is empty or on the meta device.
+using Identity = std::tuple<const void*, int64_t, std::vector<int64_t>, std::vector<int64_t>,
+                            c10::ScalarType, bool>;
+Identity identity_of(const Shard& shard);
+
+/// Tells apart paths that read alike, such as those of {"a.b": x} and {"a": {"b": y}}.
+class UniqueNames {
+ public:
+  std::string operator()(const std::string& name);
+
+ private:
+  std::set<std::string> taken_;
+};
+
+/// The bytes of a tensor in row-major order, in host memory. It copies only if it must.
+at::Tensor plain_on_host(const at::Tensor& tensor);
+std::string_view bytes_in(const at::Tensor& plain);
+
+}  // namespace shardine::detail

@@ -1,0 +1,122 @@
+#include "checkpoint/load.h"
+
+#include "checkpoint/generators.h"
+#include "checkpoint/matcher.h"
+#include "checkpoint/pending_save.h"
+#include "checkpoint/values.h"
+
+#include <algorithm>
+
+namespace shardine::detail {
+namespace {
+
+/// Rank 0 reads the manifest for all, so that they cannot open different checkpoints.
+Source open_together(const Stages& stages, const LoadRequest& request) {
+  const std::string found = stages.run_on_first([&] {
+    if (request.rename) {
+      return std::string();
+    }
+    const Path folder = Source::folder_of(request.path);
+    return join_parts({folder.string(), read_text(folder / kManifestName, kLongestManifest)});
+  });
+  std::optional<Source> source;
+  stages.run([&] {
+    if (request.rename) {
+      source = Source::of_weights(request.path);
+    } else {
+      const std::vector<std::string> parts = split_parts(found);
+      source = Source::of_checkpoint(parts[0], parts[1]);
+    }
+    source->check_files(stages.rank(), stages.size());
+  });
+  return std::move(source).value();  // NOLINT(*-optional-access)
+}
+
+StoredItem renamed_weights(const Source& source, const LoadRequest& request) {
+  StoredItem weights{.kind = kinds::kModel, .type = {}, .value = Json::object()};
+  for (const auto& [key, tensor] : source.manifest().tensors) {
+    if (const std::optional<std::string> name = request.rename(key)) {
+      if (weights.value.contains(*name)) {
+        throw Fault("two of its tensors would both be ", in_quotes(*name));
+      }
+      weights.value[*name] = {{kTensorTag, key}};
+    }
+  }
+  return weights;
+}
+
+const StoredItem& stored_item(const Manifest& manifest, const std::string& name) {
+  if (const auto found = manifest.items.find(name); found != manifest.items.end()) {
+    return found->second;
+  }
+  std::string names;
+  for (const auto& [other, item] : manifest.items) {
+    if (item.kind != kinds::kRandom && names.size() < 300) {
+      names += (names.empty() ? "" : ", ") + in_quotes(other);
+    }
+  }
+  throw Fault("it holds no ", in_quotes(name), ", only ", names);
+}
+
+std::vector<Loaded> read_items(Source& source, const std::vector<Item>& items,
+                               const LoadRequest& request) {
+  const auto is_optimizer = [](const Item& item) { return item.kind == kinds::kOptimizer; };
+  const bool wants_random = request.random_state.value_or(std::ranges::any_of(items, is_optimizer));
+  const Manifest& manifest = source.manifest();
+  Matcher matcher(source, request.group, request.strict);
+  std::vector<Loaded> loaded(items.size());
+  about(source.path(), [&] {
+    // Optimizers last, since they go by the keys of their parameters.
+    for (const bool optimizers : {false, true}) {
+      for (size_t i = 0; i < items.size(); ++i) {
+        const Item& item = items[i];
+        const bool is_left_out =
+            item.kind == kinds::kRandom && (!wants_random || !manifest.items.contains(item.name) ||
+                                            request.group.rank() >= manifest.world_size);
+        if (is_optimizer(item) != optimizers || is_left_out) {
+          continue;
+        }
+        if (request.rename) {
+          matcher.match(item, renamed_weights(source, request), loaded[i]);
+        } else {
+          matcher.match(item, stored_item(manifest, item.name), loaded[i]);
+        }
+      }
+    }
+  });
+  matcher.read();
+  return loaded;
+}
+
+}  // namespace
+
+const at::Tensor& Loaded::tensor(const Json& reference) const {
+  const Json* index = tensor_in(reference);
+  if (index == nullptr) {
+    throw Fault("it is of type ", reference.type_name(), ", not a tensor");
+  }
+  return tensors.at(index->get<size_t>()).rows;
+}
+
+void load_items(const LoadRequest& request) {
+  const Stages stages(request.group, "load", request.path, "Nothing was loaded.");
+  std::vector<Item> items;
+  stages.run([&] {
+    PendingSave::finish_last();
+    items = request.items();
+    check_names("load", items);
+    items.push_back(generators_item(items));
+  });
+  Source source = open_together(stages, request);
+  std::vector<Loaded> loaded;
+  stages.run([&] {
+    loaded = read_items(source, items, request);
+    check_generators(items, loaded.back());
+  });
+  const Loaded generators = std::move(loaded.back());
+  loaded.pop_back();
+  stages.run([&] { about(source.path(), [&] { request.prepare(std::move(loaded)); }); });
+  restore_generators(items, generators);
+}
+
+}  // namespace shardine::detail

@@ -1,0 +1,97 @@
+#include "checkpoint/optimizer_form.h"
+
+#include <c10/util/ArrayRef.h>
+
+#include <algorithm>
+
+namespace shardine::detail {
+namespace {
+
+std::vector<int64_t> group_sizes(const Json& optimizer) {
+  std::vector<int64_t> sizes;
+  for (const Json& group : array_at(optimizer, "param_groups")) {
+    object_at(group, "options");
+    sizes.push_back(count_at(group, "size"));
+  }
+  return sizes;
+}
+
+std::vector<size_t> group_of_each(const std::vector<int64_t>& sizes) {
+  std::vector<size_t> groups;
+  for (size_t group = 0; group < sizes.size(); ++group) {
+    groups.insert(groups.end(), sizes[group], group);
+  }
+  return groups;
+}
+
+}  // namespace
+
+Json stored_optimizer(const Item& item, const KeysByIdentity& keys) {
+  Json stored = {{"param_groups", item.value["param_groups"]},
+                 {"parameters", Json::array()},
+                 {"state", Json::object()}};
+  const Json& states = item.value["state"];
+  for (size_t index = 0; index < states.size(); ++index) {
+    const Shard& shard = item.tensors.at(index);
+    const auto key = keys.find(identity_of(shard));
+    Json parameter = whole_type(shard).json();
+    if (key != keys.end()) {
+      parameter["key"] = key->second;
+    }
+    if (!states[index].empty()) {
+      stored["state"][key != keys.end() ? key->second : c10::str("#", index)] = states[index];
+    }
+    stored["parameters"].push_back(std::move(parameter));
+  }
+  return stored;
+}
+
+Json optimizer_for(const Item& present, const Json& stored, const KeysByIdentity& keys) {
+  const std::vector<int64_t> sizes = group_sizes(present.value);
+  if (const std::vector<int64_t> saved_sizes = group_sizes(stored); saved_sizes != sizes) {
+    throw Fault("its parameter groups have sizes ", c10::IntArrayRef(saved_sizes),
+                ", and those of the optimizer here ", c10::IntArrayRef(sizes));
+  }
+  const std::vector<size_t> groups = group_of_each(sizes);
+  const Json& parameters = array_at(stored, "parameters");
+  if (parameters.size() != groups.size()) {
+    throw Fault("its groups do not add up to its parameters");
+  }
+  std::vector<std::string> names;
+  std::map<std::string, size_t> positions;
+  for (const Json& parameter : parameters) {
+    names.push_back(parameter.contains("key") ? string_at(parameter, "key")
+                                              : c10::str("#", names.size()));
+    positions.emplace(names.back(), names.size() - 1);
+  }
+
+  Json value = {{"param_groups", stored["param_groups"]},
+                {"state", Json::array()},
+                {"dtypes_match", Json::array()}};
+  const Json& states = object_at(stored, "state");
+  for (size_t index = 0; index < groups.size(); ++index) {
+    const TensorType type = whole_type(present.tensors.at(index));
+    size_t position = index;
+    if (const auto key = keys.find(identity_of(present.tensors[index])); key != keys.end()) {
+      const auto found = positions.find(key->second);
+      if (found != positions.end() ? groups[found->second] != groups[index]
+                                   : parameters[index].contains("key")) {
+        throw Fault("its group ", groups[index], " does not have the parameter ",
+                    in_quotes(key->second), ", as that of the optimizer here does");
+      }
+      position = found != positions.end() ? found->second : index;
+    }
+    const TensorType saved = TensorType::from(parameters[position]);
+    if (saved.shape != type.shape) {
+      throw Fault("its parameter ", in_quotes(names[position]), " is ", saved.text(),
+                  ", and that of the optimizer here ", type.text());
+    }
+    value["state"].push_back(states.contains(names[position])
+                                 ? object_at(states, names[position].c_str())
+                                 : Json::object());
+    value["dtypes_match"].push_back(saved.dtype == type.dtype);
+  }
+  return value;
+}
+
+}  // namespace shardine::detail

@@ -1,0 +1,151 @@
+#include "checkpoint/portion.h"
+
+#include "checkpoint/crc.h"
+#include "checkpoint/optimizer_form.h"
+#include "checkpoint/values.h"
+#include "comm/collectives.h"
+#include "device/memory.h"
+
+#include <algorithm>
+
+namespace shardine::detail {
+namespace {
+
+/// The state with a key for each tensor.
+struct Keyed {
+  std::map<std::string, StoredItem> items;
+  std::map<std::string, Shard> tensors;
+  std::map<Identity, std::string> keys;
+  UniqueNames unique;
+
+  void add(const Item& item, const Group& group) {
+    StoredItem& stored = items[item.name] = {
+        .kind = item.kind,
+        .type = item.type,
+        .value = item.kind == kinds::kOptimizer ? stored_optimizer(item, keys) : item.value,
+        .attachments = item.attachments};
+    // In the front end's order, so that a tie goes by its first name.
+    std::multimap<size_t, std::pair<Json*, std::string>> places;
+    each_tensor_in(stored.value, item.name, [&](Json& index, const std::string& path) {
+      places.emplace(index.get<size_t>(), std::pair(&index, path));
+    });
+    for (const auto& [index, place] : places) {
+      const Shard& shard = item.tensors.at(index);
+      check_storable(place.second, shard, group);
+      if (shard.local().is_meta()) {
+        throw Fault(in_quotes(place.second), " is on the meta device, and has no values");
+      }
+      std::string& key = keys[identity_of(shard)];
+      if (key.empty()) {
+        key = unique(place.second);
+        tensors.emplace(key, shard);
+      }
+      *place.first = key;
+    }
+  }
+
+  /// What all ranks must have alike.
+  [[nodiscard]] std::string outline() const {
+    std::string lines;
+    for (const auto& [name, item] : items) {
+      lines += c10::str("the ", item.kind, " ", in_quotes(name), "\n");
+    }
+    for (const auto& [key, shard] : tensors) {
+      if (is_spread(shard)) {
+        lines += c10::str(in_quotes(key), " as ", whole_type(shard).text(), " in ",
+                          shard.replicas(), " replicas\n");
+      }
+    }
+    return lines;
+  }
+
+  /// Of each tensor that is this rank's own.
+  [[nodiscard]] Json fingerprints() const {
+    Json prints = Json::object();
+    for (const auto& [key, shard] : tensors) {
+      if (!is_spread(shard)) {
+        prints[key] = hash_of(whole_type(shard).text() +
+                              checksums_of(bytes_in(plain_on_host(shard.local())), [](auto) {}));
+      }
+    }
+    return prints;
+  }
+};
+
+Portion::Part part_to_write(std::string key, const Shard& shard) {
+  const PlainTensorScope plain;
+  const TensorType whole = whole_type(shard);
+  if (shard.shape().empty()) {
+    return {std::move(key), whole, {0, shard.group().rank() == 0 ? 1 : 0}, shard.local()};
+  }
+  const int replica = shard.group().rank() / cut_of(shard).shards();
+  const Range own = Cut(shard.local().sizes(), shard.replicas()).rows(replica);
+  return {std::move(key),
+          whole,
+          {shard.first_row() + own.begin, own.size},
+          shard.local().narrow(0, own.begin, own.size)};
+}
+
+}  // namespace
+
+std::string checksums_of(std::string_view bytes, c10::function_ref<void(std::string_view)> visit) {
+  constexpr int64_t kStepBytes = int64_t{512} << 10;
+  std::string checksums;
+  for (size_t block = 0; block < bytes.size(); block += kBlockBytes) {
+    uint32_t crc = 0;
+    for (size_t at = block; at < std::min(bytes.size(), block + kBlockBytes); at += kStepBytes) {
+      crc = crc32c(bytes.substr(at, kStepBytes), crc);
+      visit(bytes.substr(at, kStepBytes));
+    }
+    checksums += crc_text(crc);
+  }
+  return checksums;
+}
+
+Portion portion_of(const Stages& stages, const std::vector<Item>& items) {
+  Keyed keyed;
+  Json own = Json::object();
+  stages.run([&] {
+    // Optimizers last, since they go by the keys of their parameters.
+    for (const bool optimizers : {false, true}) {
+      for (const Item& item : items) {
+        if ((item.kind == kinds::kOptimizer) == optimizers) {
+          keyed.add(item, stages.group());
+        }
+      }
+    }
+    own["tensors"] = stages.size() > 1 ? keyed.fingerprints() : Json::object();
+    for (const auto& [name, item] : keyed.items) {
+      own["items"][name] = hash_of(json_text(item.value));
+    }
+  });
+  stages.require_same(keyed.outline());
+  const std::string first_text = stages.run_on_first([&] { return json_text(own); });
+
+  Portion portion;
+  stages.run([&] {
+    const Json first = parse_json(first_text);
+    std::map<std::string, std::string> renamed;
+    for (const auto& [key, shard] : keyed.tensors) {
+      if (stages.rank() == 0 || is_spread(shard)) {
+        portion.parts.push_back(part_to_write(key, shard));
+      } else if (first["tensors"].value(key, Json()) != own["tensors"][key]) {
+        renamed[key] = c10::str(key, "@rank", stages.rank());
+        portion.parts.push_back(part_to_write(renamed[key], shard));
+      }
+    }
+    for (auto& [name, item] : keyed.items) {
+      each_tensor_in(item.value, name, [&](Json& key, const std::string&) {
+        if (const auto found = renamed.find(key.get<std::string>()); found != renamed.end()) {
+          key = found->second;
+        }
+      });
+      if (stages.rank() == 0 || first["items"][name] != hash_of(json_text(item.value))) {
+        portion.items[name] = std::move(item);
+      }
+    }
+  });
+  return portion;
+}
+
+}  // namespace shardine::detail

@@ -1,0 +1,67 @@
+#include "checkpoint/report.h"
+
+#include "checkpoint/item.h"
+#include "checkpoint/values.h"
+
+namespace shardine::detail {
+namespace {
+
+Json summary_of_source(const Source& source) {
+  const Manifest& manifest = source.manifest();
+  double bytes = 0;  // the sizes are not checked yet, and their sum could overflow
+  for (const StoredFile& file : manifest.files) {
+    bytes += static_cast<double>(file.size);
+  }
+  return {{"path", source.path().string()},
+          {"version", kFormatVersion},
+          {"world_size", manifest.world_size},
+          {"saved_at", manifest.saved_at},
+          {"bytes", static_cast<int64_t>(std::min(bytes, 9e18))}};
+}
+
+}  // namespace
+
+Json inspect_checkpoint(const Path& path) {
+  Source source = Source::of_checkpoint(path);
+  source.check_files();
+  Json report = summary_of_source(source);
+  report["items"] = report["tensors"] = Json::object();
+  for (const auto& [name, item] : source.manifest().items) {
+    std::set<std::string> keys;
+    each_tensor_in(item.value, [&](const Json& key) { keys.insert(key.get<std::string>()); });
+    int64_t bytes = 0;
+    for (const std::string& key : keys) {
+      bytes += source.type_of(key).bytes();
+    }
+    Json& entry = report["items"][name] = {{"kind", item.kind},
+                                           {"type", item.type},
+                                           {"tensors", keys.size()},
+                                           {"bytes", bytes},
+                                           {"differs_by_rank", !item.rank_values.empty()}};
+    if (keys.empty() && item.kind != kinds::kOptimizer) {
+      entry["value"] = item.value;
+    }
+  }
+  for (const auto& [key, tensor] : source.manifest().tensors) {
+    report["tensors"][key] = tensor.type.json();
+  }
+  return report;
+}
+
+Json verify_checkpoint(const Path& path, const Progress& progress) {
+  Source source = Source::of_checkpoint(path);
+  Json report = summary_of_source(source);
+  report["faults"] = Json::array();
+  const int64_t total = report["bytes"];
+  int64_t done = 0;
+  for (size_t file = 0; file < source.manifest().files.size(); ++file) {
+    try {
+      source.verify_file(file, [&](int64_t bytes) { progress(done += bytes, total); });
+    } catch (const Fault& fault) {
+      report["faults"].push_back(fault.what());
+    }
+  }
+  return report;
+}
+
+}  // namespace shardine::detail

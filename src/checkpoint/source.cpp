@@ -1,0 +1,270 @@
+#include "checkpoint/source.h"
+
+#include "checkpoint/commit.h"
+#include "checkpoint/crc.h"
+#include "checkpoint/values.h"
+#include "device/memory.h"
+#include "device/threads.h"
+
+#include <ATen/ops/empty.h>
+
+#include <algorithm>
+#include <array>
+
+namespace shardine::detail {
+namespace {
+
+/// Read and then summed while it is in the cache.
+constexpr int64_t kChunkBytes = int64_t{256} << 10;
+constexpr std::array kWeightNames{"model.safetensors", "model.safetensors.index.json",
+                                  "diffusion_pytorch_model.safetensors",
+                                  "diffusion_pytorch_model.safetensors.index.json"};
+
+std::string read_header(const File& file) {
+  const std::string start = file.read(0, std::min(file.size(), kLengthBytes));
+  return file.read(0, about(file.path(), [&] { return header_end(start, file.size()); }));
+}
+
+std::optional<Path> find_weights(const Path& folder) {
+  for (const char* name : kWeightNames) {
+    if (path_exists(folder / name)) {
+      return folder / name;
+    }
+  }
+  return std::nullopt;
+}
+
+/// Lists the tensors of a file that `is_wanted` takes.
+void add_weights(Manifest& manifest, const File& file, const std::string& name,
+                 const auto& is_wanted) {
+  const std::string header = read_header(file);
+  for (const auto& [key, entry] :
+       about(file.path(), [&] { return parse_header(header, file.size()); })) {
+    if (is_wanted(key)) {
+      StoredTensor& tensor = manifest.tensors[key] = {entry.type};
+      if (entry.type.bytes() > 0) {
+        tensor.pieces.push_back({manifest.files.size(), 0, entry.type.rows(), ""});
+      }
+    }
+  }
+  manifest.files.push_back({name, file.size(), crc_text(crc32c(header))});
+}
+
+Manifest manifest_of_index(const Path& index) {
+  const std::string text = read_text(index, kLongestHeader);
+  const auto file_of = about(index, [&] { return parse_index(text); });
+  std::map<std::string, std::vector<std::string>> keys_of;
+  for (const auto& [key, name] : file_of) {
+    keys_of[name].push_back(key);
+  }
+  Manifest manifest;
+  for (const auto& file : keys_of) {
+    add_weights(
+        manifest, open_member(index.parent_path(), file.first), file.first,
+        [&](const std::string& key) { return std::ranges::binary_search(file.second, key); });
+    for (const std::string& key : file.second) {
+      if (!manifest.tensors.contains(key)) {
+        throw Fault((index.parent_path() / file.first).string(), " lacks ", in_quotes(key),
+                    ", which the index says it holds");
+      }
+    }
+  }
+  return manifest;
+}
+
+}  // namespace
+
+Source::Source(Path path, Path folder, Manifest manifest)
+    : path_(std::move(path)),
+      folder_(std::move(folder)),
+      manifest_(std::move(manifest)),
+      contents_(manifest_.files.size()),
+      is_checked_(manifest_.files.size()) {
+  for (const Tensor& tensor : manifest_.tensors) {
+    for (const Piece& piece : tensor.second.pieces) {
+      contents_[piece.file].emplace_back(&tensor, &piece);
+    }
+  }
+}
+
+Path Source::folder_of(const Path& path) {
+  if (const auto folder = find_checkpoint(path)) {
+    return *folder;
+  }
+  if (!path_exists(path)) {
+    throw Fault(path.string(), " does not exist");
+  }
+  if (path.extension() == ".safetensors" || find_weights(path)) {
+    throw Fault(path.string(), " holds weights and is no checkpoint. Use load_pretrained");
+  }
+  throw Fault(path.string(), " is not a checkpoint: ", (path / kManifestName).string(),
+              " is missing");
+}
+
+Source Source::of_checkpoint(const Path& path) {
+  const Path folder = folder_of(path);
+  return of_checkpoint(folder, read_text(folder / kManifestName, kLongestManifest));
+}
+
+Source Source::of_checkpoint(const Path& folder, std::string_view manifest) {
+  return {folder, folder, about(folder / kManifestName, [&] { return Manifest::parse(manifest); })};
+}
+
+Source Source::of_weights(const Path& path) {
+  const std::optional<Path> file = is_folder(path) ? find_weights(path) : path;
+  if (!file) {
+    throw is_checkpoint(path)
+        ? Fault(path.string(), " is a checkpoint. Use load")
+        : Fault(path.string(), " has neither ", kWeightNames[0], " nor ", kWeightNames[1]);
+  }
+  const bool is_index = file->extension() == ".json";
+  const Path whole = Path(".") / *file;
+  Manifest manifest = is_index ? manifest_of_index(whole) : Manifest();
+  if (!is_index) {
+    add_weights(manifest, File::open(*file), *file, [](const std::string&) { return true; });
+  }
+  Json weights = Json::object();
+  for (const auto& [key, tensor] : manifest.tensors) {
+    weights[key] = {{kTensorTag, key}};
+  }
+  manifest.items[kWeights] = {"model", "", std::move(weights)};
+  return {*file, is_index ? whole.parent_path() : Path(), std::move(manifest)};
+}
+
+const TensorType& Source::type_of(const std::string& key) const {
+  return manifest_.tensors.at(key).type;
+}
+
+File Source::open(size_t file) const {
+  const StoredFile& stored = manifest_.files[file];
+  File opened = folder_.empty() ? File::open(stored.name) : open_member(folder_, stored.name);
+  if (opened.size() != stored.size) {
+    throw Fault(opened.path().string(), " has ", opened.size(), " bytes and should have ",
+                stored.size, ", so it is cut short or damaged");
+  }
+  return opened;
+}
+
+void Source::check_file(size_t file) {
+  if (is_checked_[file]) {
+    return;
+  }
+  const File opened = open(file);
+  const std::string header = read_header(opened);
+  about(opened.path(), [&] {
+    if (crc_text(crc32c(header)) != manifest_.files[file].header_checksum) {
+      throw Fault("the checksum of its header does not match the manifest. The file is damaged, ",
+                  "or belongs to another checkpoint");
+    }
+    const FileEntries entries = parse_header(header, opened.size());
+    for (const auto& [tensor, piece] : contents_[file]) {
+      const TensorType expected = tensor->second.type.with_rows(piece->rows).in_file();
+      const auto found = entries.find(tensor->first);
+      if (found == entries.end() || found->second.type != expected) {
+        throw Fault("it does not hold ", in_quotes(tensor->first), " as ", expected.text());
+      }
+      offsets_[piece] = found->second.offset;
+    }
+  });
+  is_checked_[file] = true;
+}
+
+void Source::check_files(size_t first, size_t step) {
+  for (size_t file = first; file < manifest_.files.size(); file += step) {
+    check_file(file);
+  }
+}
+
+void Source::read_segment(const File& file, const Segment& segment) const {
+  const auto& [tensor, piece, wanted, target] = segment;
+  const int64_t base = offsets_.at(piece);
+  if (piece->checksums.empty()) {
+    file.read(base + wanted.begin, std::span(target, wanted.size));
+    return;
+  }
+  uint32_t crc = 0;
+  const auto read_and_sum = [&](int64_t begin, int64_t end, char* into) {
+    std::string scratch(into == nullptr ? std::min(kChunkBytes, end - begin) : 0, '\0');
+    for (int64_t at = begin; at < end; at += kChunkBytes) {
+      const std::span chunk(into != nullptr ? into + (at - begin) : scratch.data(),
+                            std::min(kChunkBytes, end - at));
+      file.read(base + at, chunk);
+      crc = crc32c({chunk.data(), chunk.size()}, crc);
+    }
+  };
+  const int64_t block = wanted.begin / kBlockBytes;
+  const int64_t piece_bytes = piece->rows * tensor->second.type.row_bytes();
+  read_and_sum(block * kBlockBytes, wanted.begin, nullptr);
+  read_and_sum(wanted.begin, wanted.begin + wanted.size, target);
+  read_and_sum(wanted.begin + wanted.size, std::min((block + 1) * kBlockBytes, piece_bytes),
+               nullptr);
+  if (piece->checksums.compare(block * kCrcDigits, kCrcDigits, crc_text(crc)) != 0) {
+    throw Fault(file.path().string(), ": the checksum of ", in_quotes(tensor->first),
+                " does not match the manifest. The file is damaged; restore it, or load an ",
+                "earlier checkpoint");
+  }
+}
+
+std::vector<at::Tensor> Source::read(const std::vector<Request>& requests) {
+  const auto each_overlap = [&](const Request& request, const auto& visit) {
+    const Tensor& tensor = *manifest_.tensors.find(request.key);
+    for (const Piece& piece : tensor.second.pieces) {
+      const int64_t first = std::max(piece.first_row, request.rows.begin);
+      const int64_t end =
+          std::min(piece.first_row + piece.rows, request.rows.begin + request.rows.size);
+      if (first < end) {
+        visit(tensor, piece, first, end);
+      }
+    }
+  };
+  for (const Request& request : requests) {
+    each_overlap(request, [&](auto&, const Piece& piece, auto...) { check_file(piece.file); });
+  }
+
+  const PlainTensorScope plain;
+  std::vector<at::Tensor> results;
+  std::map<size_t, std::vector<Segment>> by_file;
+  for (const Request& request : requests) {
+    const TensorType type = type_of(request.key).with_rows(request.rows.size);
+    char* data = static_cast<char*>(
+        results.emplace_back(at::empty(type.shape, type.dtype)).mutable_data_ptr());
+    each_overlap(request,
+                 [&](const Tensor& tensor, const Piece& piece, int64_t first, int64_t end) {
+                   const int64_t last = (end - piece.first_row) * type.row_bytes();
+                   for (int64_t at = (first - piece.first_row) * type.row_bytes(); at < last;) {
+                     const int64_t size = std::min(last - at, kBlockBytes - (at % kBlockBytes));
+                     by_file[piece.file].push_back({&tensor, &piece, {at, size}, data});
+                     at += size;
+                     data += size;
+                   }
+                 });
+  }
+  for (auto& in_file : by_file) {
+    const File file = open(in_file.first);
+    std::vector<Segment>& segments = in_file.second;
+    std::ranges::sort(segments, {}, [&](const Segment& segment) {
+      return offsets_.at(segment.piece) + segment.bytes.begin;
+    });
+    const int tasks = segments.size() > 1 ? threads_for(file.size()) : 1;
+    run_on_threads(tasks, [&](int task) {
+      for (size_t i = task; i < segments.size(); i += tasks) {
+        read_segment(file, segments[i]);
+      }
+    });
+  }
+  return results;
+}
+
+void Source::verify_file(size_t file, const std::function<void(int64_t)>& advance) {
+  check_file(file);
+  const File opened = open(file);
+  for (const auto& [tensor, piece] : contents_[file]) {
+    const int64_t bytes = piece->rows * tensor->second.type.row_bytes();
+    for (int64_t at = 0; at < bytes && !piece->checksums.empty(); at += kBlockBytes) {
+      read_segment(opened, {tensor, piece, {at, 0}, nullptr});
+      advance(std::min(kBlockBytes, bytes - at));
+    }
+  }
+}
+
+}  // namespace shardine::detail

@@ -1,0 +1,34 @@
+#pragma once
+
+// Note [Values]
+// All state is JSON, in which {"$tensor": ...} stands for a tensor. A front end puts there an index
+// into a list of tensors, and a manifest the tensor's key. A model is the object of its tensors by
+// name, and two names of one tensor are a tie. An object with one key that starts with "$" is a
+// tag, for what JSON lacks; only a front end reads the other tags.
+
+#include "checkpoint/json.h"
+
+#include <c10/util/FunctionRef.h>
+
+namespace shardine::detail {
+
+inline constexpr const char* kTensorTag = "$tensor";
+
+/// What stands under the tensor tag, or null if this is no tensor.
+const Json* tensor_in(const Json& value);
+
+/// Visits what stands under each tensor tag.
+void each_tensor_in(const Json& value, c10::function_ref<void(const Json&)> visit);
+
+/// The same, to change it. The path is `root`, and the keys and indices below it, joined by dots.
+void each_tensor_in(Json& value, const std::string& root,
+                    c10::function_ref<void(Json&, const std::string& path)> visit);
+
+/// A number, under a tag if it is not finite; and back. Throws a `Fault` for what is no number.
+Json number_value(double number);
+double number_in(const Json& value);
+
+/// Without the tags that only say which Python type holds it.
+const Json& untagged(const Json& value);
+
+}  // namespace shardine::detail

@@ -1,0 +1,22 @@
+#pragma once
+
+// The C++ front end of checkpoints: each kind of `Stateful` as an item, and back.
+
+#include "checkpoint/load.h"
+
+#include <shardine/checkpoint.h>
+
+namespace shardine::detail {
+
+/// The group of the first sharded thing, unless one is chosen.
+Group group_of_state(const State& state, const std::optional<Group>& chosen);
+
+/// Collective: makes the shards of each model hold its weights.
+void reshard_models(const State& state);
+
+Item item_of(const NamedStateful& entry);
+
+/// Throws if what was read does not fit. Else it returns the change, which cannot fail.
+std::function<void()> prepare_change(const NamedStateful& entry, Loaded loaded);
+
+}  // namespace shardine::detail

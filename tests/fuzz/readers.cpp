@@ -1,0 +1,67 @@
+// A libFuzzer target for everything that parses a file's bytes. `make fuzz` runs it.
+
+#include "checkpoint/crc.h"
+#include "checkpoint/manifest.h"
+#include "checkpoint/safetensors.h"
+
+#include <cstdlib>
+
+namespace {
+
+using namespace shardine::detail;  // NOLINT(*-using-namespace)
+
+void expect(bool holds) {
+  if (!holds) {
+    std::abort();
+  }
+}
+
+void read_safetensors(std::string_view file) {
+  const int64_t end = header_end(file.substr(0, kLengthBytes), std::ssize(file));
+  for (const auto& [name, entry] : parse_header(file.substr(0, end), std::ssize(file))) {
+    expect(entry.offset >= end && entry.offset + entry.type.bytes() <= std::ssize(file));
+  }
+}
+
+void read_index(std::string_view text) {
+  for (const auto& [key, name] : parse_index(text)) {
+    expect(!name.starts_with('/') && !name.starts_with("../"));
+  }
+}
+
+/// With its checksum mended, which no mutation would get past.
+void read_manifest(std::string_view text) {
+  constexpr size_t kChecksumAt = std::string_view(R"({"checksum":")").size();
+  std::string mended = without_spaces(text);
+  if (mended.size() >= kChecksumAt + kCrcDigits) {
+    mended.replace(kChecksumAt, kCrcDigits,
+                   crc_text(crc32c(mended.substr(kChecksumAt + kCrcDigits))));
+  }
+  const Manifest manifest = Manifest::parse(mended);
+  for (const auto& [key, tensor] : manifest.tensors) {
+    int64_t bytes = 0;
+    for (const Piece& piece : tensor.pieces) {
+      expect(piece.file < manifest.files.size());
+      bytes += piece.rows * tensor.type.row_bytes();
+    }
+    expect(bytes == tensor.type.bytes());
+  }
+  const std::string again = manifest.text();
+  try {
+    expect(Manifest::parse(again).text() == again);
+  } catch (const Fault&) {
+    expect(false);
+  }
+}
+
+}  // namespace
+
+extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
+  for (const auto read : {read_safetensors, read_index, read_manifest}) {
+    try {
+      read({reinterpret_cast<const char*>(data), size});
+    } catch (const Fault&) {  // NOLINT(bugprone-empty-catch): any other exception is a finding
+    }
+  }
+  return 0;
+}
