@@ -3,7 +3,7 @@ PYTHON ?= python3
 JOBS ?= $(shell nproc)
 # Whether to build the CUDA plugin: ON, OFF, or AUTO where nvcc and torch allow.
 CUDA ?= AUTO
-# For the demo: make demo TEXT=book.txt ARGS="--steps 200"
+# For the demo: make demo TEXT=book.txt ARGS="--steps 200 --out runs/book"
 TEXT ?= build/python-docs.txt
 export TEXT PYTHON CXX
 
@@ -49,10 +49,14 @@ format:
 	@scripts/check --fix
 
 bench: build
+	@scripts/setup test
 	build/benchmarks/bench_training
+	build/benchmarks/bench_trainer
 	$(BIN)/python benchmarks/optimizers.py
 	$(BIN)/python benchmarks/training.py
+	$(BIN)/python benchmarks/memory.py
 	$(BIN)/python benchmarks/checkpoints.py
+	$(BIN)/python benchmarks/integrations.py
 
 fuzz:
 	@scripts/setup build

@@ -1,2 +1,4 @@
+add_executable(bench_trainer trainer.cpp)
+target_link_libraries(bench_trainer PRIVATE gpt_model)
 add_executable(bench_training training.cpp)
 target_link_libraries(bench_training PRIVATE gpt_model shardine_internals)

@@ -32,6 +32,17 @@ WORKLOADS = {
     "deep": Workload(128, 24, 512, 1, 32, rounds=25, steps_per_round=4),
     "busy": Workload(512, 8, 8192, 4, 256, rounds=5, steps_per_round=1),
 }
+CONTENDERS = [
+    "compute alone",
+    "Shardine",
+    "Shardine, torch's AdamW",
+    "zero2",
+    "zero1",
+    "ddp",
+    "DDP",
+    "FSDP2",
+    "FSDP2, no reshard",
+]
 
 
 class Block(nn.Module):
@@ -70,6 +81,8 @@ def new_step(name: str, workload: Workload, losses: dict[str, float]) -> Callabl
     model: nn.Module = Gpt(workload)
     if name == "DDP":
         model = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
+    elif name in {"zero2", "zero1", "ddp"}:
+        shardine.shard(model, name)
     elif name != "compute alone":
         mesh = init_device_mesh("cpu", (dist.get_world_size(),))
         options = {"reshard_after_forward": False} if name == "FSDP2, no reshard" else {}
@@ -77,9 +90,9 @@ def new_step(name: str, workload: Workload, losses: dict[str, float]) -> Callabl
             (shardine if name.startswith("Shardine") else fsdp).fully_shard(
                 unit, mesh=mesh, **options
             )
-    optimizer = (shardine.optim if name == "Shardine" else torch.optim).AdamW(
-        model.parameters(), lr=1e-5, fused=True
-    )
+    optimizer = (
+        shardine.optim if name in {"Shardine", "zero2", "zero1", "ddp"} else torch.optim
+    ).AdamW(model.parameters(), lr=1e-5, fused=True)
     torch.manual_seed(1 + dist.get_rank())
     tokens, targets = torch.randint(workload.vocabulary, (2, workload.batch, workload.context))
 
@@ -94,17 +107,9 @@ def new_step(name: str, workload: Workload, losses: dict[str, float]) -> Callabl
     return step
 
 
-def run(rank: int, store: str, names: list[str]) -> None:
+def run(rank: int, store: str, names: list[str], contenders: list[str]) -> None:
     torch.set_num_threads(1)
     dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=2)
-    contenders = [
-        "compute alone",
-        "Shardine",
-        "Shardine, torch's AdamW",
-        "DDP",
-        "FSDP2",
-        "FSDP2, no reshard",
-    ]
     for name in names:
         workload = WORKLOADS[name]
         losses: dict[str, float] = {}
@@ -126,5 +131,8 @@ def run(rank: int, store: str, names: list[str]) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=["wide", "deep"])
+    parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=CONTENDERS)
+    flags = parser.parse_args()
+    chosen = [name for name in CONTENDERS if name in {"Shardine", *flags.contenders}]
     with tempfile.TemporaryDirectory() as folder:
-        torch.multiprocessing.spawn(run, (f"{folder}/store", parser.parse_args().workloads), 2)
+        torch.multiprocessing.spawn(run, (f"{folder}/store", flags.workloads, chosen), 2)

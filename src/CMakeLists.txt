@@ -29,7 +29,7 @@ if(SHARDINE_CHECKPOINTS)
   include(../cmake/json.cmake)
   target_link_libraries(shardine_internals INTERFACE shardine_json)
   shardine_part(checkpoint checkpoint)
-  shardine_part(train train)
+  shardine_part(train train train/log)
 endif()
 
 foreach(header algorithm.h common/error.h context.h rendezvous/store.h transport/device.h)

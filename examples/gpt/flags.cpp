@@ -4,6 +4,7 @@
 
 #include <array>
 #include <charconv>
+#include <filesystem>
 #include <limits>
 #include <stdexcept>
 #include <string_view>
@@ -25,8 +26,10 @@ int number(const std::string& flag, std::string_view text, int low, int high) {
 
 const char* usage() {
   return "Trains a byte-level GPT, fully sharded.\n\n"
-         "usage: gpt --text FILE [--ranks N] [--steps N] [--seed N]\n\n"
+         "usage: gpt --text FILE [--out DIR] [--ranks N] [--steps N] [--seed N]\n\n"
          "  --text FILE  what to learn; its last tenth is held out\n"
+         "  --out DIR    for checkpoints and the loss curve; a run resumes from it (default: a new "
+         "one in runs/)\n"
          "  --ranks N    processes to start (default 2); under torchrun, srun or mpirun, theirs "
          "count\n"
          "  --steps N    optimizer steps (default 1000)\n"
@@ -34,7 +37,8 @@ const char* usage() {
 }
 
 Flags parse_flags(int argc, char** argv) {
-  constexpr std::array<option, 6> kOptions{{{"text", required_argument, nullptr, 't'},
+  constexpr std::array<option, 7> kOptions{{{"text", required_argument, nullptr, 't'},
+                                            {"out", required_argument, nullptr, 'o'},
                                             {"ranks", required_argument, nullptr, 'r'},
                                             {"steps", required_argument, nullptr, 'n'},
                                             {"seed", required_argument, nullptr, 's'},
@@ -46,6 +50,9 @@ Flags parse_flags(int argc, char** argv) {
     switch (code) {
       case 't':
         flags.text = optarg;
+        break;
+      case 'o':
+        flags.out = optarg;
         break;
       case 'r':
         flags.ranks = number("--ranks", optarg, 1, 64);
@@ -72,4 +79,13 @@ Flags parse_flags(int argc, char** argv) {
     throw std::invalid_argument("--text FILE is required. See --help.");
   }
   return flags;
+}
+
+std::string new_run_folder() {
+  for (int number = 1;; ++number) {
+    if (std::string folder = "runs/gpt-" + std::to_string(number);
+        !std::filesystem::exists(folder)) {
+      return folder;
+    }
+  }
 }

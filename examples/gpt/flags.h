@@ -4,6 +4,7 @@
 
 struct Flags {
   std::string text;
+  std::string out = {};
   int ranks = 2;
   int steps = 1000;
   int seed = 0;
@@ -14,3 +15,6 @@ struct Flags {
 Flags parse_flags(int argc, char** argv);
 
 const char* usage();
+
+/// The first of runs/gpt-1, runs/gpt-2 and so on that does not exist.
+std::string new_run_folder();

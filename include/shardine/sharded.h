@@ -17,6 +17,10 @@ struct Module;
 
 namespace shardine {
 
+namespace detail {
+struct StateAccess;
+}  // namespace detail
+
 /// What a sharded model offers, whatever its module's type. Copies share the model.
 class ShardedModel {
  public:
@@ -51,6 +55,7 @@ class ShardedModel {
   [[nodiscard]] const std::shared_ptr<detail::Unit>& root() const;
 
  private:
+  friend struct detail::StateAccess;
   struct State;
   std::shared_ptr<State> state_;
 };

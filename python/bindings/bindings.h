@@ -16,6 +16,7 @@ void bind_gradients(py::module_& module);
 void bind_parameter(py::module_& module);
 void bind_unit(py::module_& module);
 void bind_checkpoint(py::module_& module);
+void bind_parity(py::module_& module);
 
 /// Lets other Python threads run while a call computes or waits.
 using WithoutGil = py::call_guard<py::gil_scoped_release>;

@@ -1,4 +1,5 @@
 #include "bindings.h"
+#include "checkpoint/commit.h"
 #include "checkpoint/export.h"
 #include "checkpoint/load.h"
 #include "checkpoint/pending_save.h"
@@ -31,7 +32,8 @@ std::string report_text(const Json& report) {
 void bind_state(py::module_& module) {
   py::class_<Shard>(module, "Shard")
       .def(py::init<const at::Tensor&>())
-      .def(py::init<at::Tensor, std::vector<int64_t>, Group, int>());
+      .def(py::init<at::Tensor, std::vector<int64_t>, Group, int>())
+      .def("whole", &Shard::whole, WithoutGil());
   py::class_<Item>(module, "Item").def(py::init(&new_item));
   py::class_<Loaded>(module, "Loaded")
       .def_property_readonly("value", [](const Loaded& self) { return self.value.dump(); })
@@ -87,17 +89,24 @@ void bind_commands(py::module_& module) {
     const auto path = detail::as_error("latest", [&] { return detail::latest_in(folder); });
     return path ? std::optional(py::bytes(path->string())) : std::nullopt;
   });
+  module.def("remove_checkpoint", [](const std::string& path) {
+    detail::as_error("remove", [&] {
+      if (detail::is_checkpoint(path)) {
+        detail::remove_checkpoint(detail::resolved(path));
+      }
+    });
+  });
   module.def("inspect_checkpoint", [](const std::string& path) {
     return detail::as_error("inspect",
                             [&] { return report_text(detail::inspect_checkpoint(path)); });
   });
-  module.def("verify_checkpoint", [](const std::string& path, const detail::Progress& progress) {
+  module.def("verify_checkpoint", [](const std::string& path, const detail::OnBytes& progress) {
     return detail::as_error("verify",
                             [&] { return report_text(detail::verify_checkpoint(path, progress)); });
   });
   module.def("export_checkpoint", [](const std::string& path, const std::string& name,
                                      const std::string& folder, int64_t max_file_bytes,
-                                     const detail::Progress& progress) {
+                                     const detail::OnBytes& progress) {
     detail::as_error("export", [&] {
       detail::export_stored(path, name, folder, {.max_file_bytes = max_file_bytes}, progress);
     });

@@ -23,4 +23,5 @@ PYBIND11_MODULE(_C, module) {        // NOLINT
   bind_parameter(module);
   bind_unit(module);
   bind_checkpoint(module);
+  bind_parity(module);
 }

@@ -33,8 +33,11 @@ void bind_policy(py::module_& module) {
            py::arg("device"))
       .def_readonly("device", &Policy::device)
       .def_property_readonly("home", &Policy::home)
+      .def_property_readonly("param_dtype",
+                             [](const Policy& self) { return self.precision.param_dtype; })
       .def("text", &Policy::text);
   module.def("check_device", &detail::check_device);
+  module.def("check_strategy", [](const std::string& name) { std::ignore = strategy_named(name); });
   module.def("check_tie", &detail::check_tie);
 }
 

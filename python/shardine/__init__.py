@@ -51,6 +51,8 @@ _LAZY = {
     "save": "shardine._checkpoint",
 }
 
+_LAZY_MODULES = {"accelerate", "lightning", "testing", "transformers"}
+
 __all__ = [
     "CPUOffloadPolicy",
     "FSDPModule",
@@ -78,6 +80,8 @@ __all__ = [
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
+        if name in _LAZY_MODULES:
+            return importlib.import_module(f"shardine.{name}")
         if name not in _LAZY:
             raise AttributeError(f"module 'shardine' has no attribute '{name}'")
         return getattr(importlib.import_module(_LAZY[name]), name)

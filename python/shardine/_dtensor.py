@@ -48,6 +48,15 @@ def cut_like(tensor: Tensor, model: DTensor) -> DTensor:
     )
 
 
+def own_rows(whole: Tensor, model: DTensor) -> Tensor:
+    """The view of a whole tensor that this rank would own, were it cut by rows as `model` is."""
+    mesh = model.device_mesh
+    if model.placements[-1].is_replicate():
+        return whole
+    each = -(-len(whole) // mesh.size(mesh.ndim - 1))
+    return whole[each * mesh.get_local_rank(mesh.ndim - 1) :][:each]
+
+
 def align_gradient(parameter: DTensor) -> DTensor:
     """Cuts a gradient as its parameter is cut. Tensor parallelism can leave it a partial sum."""
     gradient = parameter.grad = cut_like(cast("Tensor", parameter.grad), parameter)

@@ -50,6 +50,8 @@ class UnitState:
         #: After meta-device initialization, rank 0's buffers are sent at the first forward.
         self.awaits_buffers = False
         self.running = 0
+        #: While the modules hold whole copies of the weights, a forward is not the engine's.
+        self.is_bypassed = False
         self._gradient_options: dict[str, Any] = {"syncs_gradient": True, "gradient_divisor": None}
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "UnitState":
@@ -228,6 +230,9 @@ class UnitState:
         self, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
         """Calls `forward` as a forward of this unit."""
+        if self.is_bypassed:
+            args, kwargs = self._converted((args, kwargs), self._input_dtype)
+            return self._converted(forward(*args, **kwargs), self._output_dtype)
         call = self._enter()
         try:
             if self._converts_inputs:

@@ -125,7 +125,7 @@ void export_item(const Group& group, const Path& folder, const std::function<Ite
 }
 
 void export_stored(const Path& checkpoint, const std::string& name, const Path& folder,
-                   const WeightsLayout& layout, const Progress& progress) {
+                   const WeightsLayout& layout, const OnBytes& progress) {
   constexpr int64_t kBytesAtOnce = int64_t{256} << 20;
   Source source = Source::of_checkpoint(checkpoint);
   source.check_files();

@@ -14,6 +14,6 @@ void export_item(const Group& group, const Path& folder, const std::function<Ite
 /// The same from a checkpoint, in one process. `name` may be empty if it holds one model. It throws
 /// `Fault`s.
 void export_stored(const Path& checkpoint, const std::string& name, const Path& folder,
-                   const WeightsLayout& layout, const Progress& progress);
+                   const WeightsLayout& layout, const OnBytes& progress);
 
 }  // namespace shardine::detail

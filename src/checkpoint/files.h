@@ -20,6 +20,7 @@ class File {
   static File create(const Path& path);
 
   [[nodiscard]] const Path& path() const { return path_; }
+  [[nodiscard]] int descriptor() const { return descriptor_.get(); }
   /// When it was opened.
   [[nodiscard]] int64_t size() const { return size_; }
 

@@ -13,4 +13,7 @@ Item generators_item(const std::vector<Item>& items);
 void check_generators(const std::vector<Item>& items, const Loaded& loaded);
 void restore_generators(const std::vector<Item>& items, const Loaded& loaded);
 
+/// Returns what puts them back as they are now.
+std::function<void()> keep_generators();
+
 }  // namespace shardine::detail

@@ -56,6 +56,9 @@ struct Manifest {
   [[nodiscard]] std::string text() const;
 };
 
+/// What follows the key of a rank's own copy of a tensor.
+inline std::string suffix_of_rank(int rank) { return "@rank" + std::to_string(rank); }
+
 /// The name that torch's `HuggingFaceStorageWriter` gives a rank's file.
 std::string shard_file_name(int rank);
 bool is_shard_file_name(std::string_view name);

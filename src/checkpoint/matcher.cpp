@@ -166,7 +166,10 @@ void Matcher::match_tensors(const Item& item, Loaded& loaded) {
       return;
     }
     const Identity identity = identity_of(item.tensors[own.mapped()]);
-    keys_.emplace(identity, key.get<std::string>());
+    const auto& text = key.get_ref<const std::string&>();
+    const std::string suffix = suffix_of_rank(group_.rank());
+    keys_.emplace(identity,
+                  text.substr(0, text.size() - (text.ends_with(suffix) ? suffix.size() : 0)));
     want(key, item, own.mapped(), loaded);
     const size_t request = places_.back().request;
     if (const size_t first = request_of_.emplace(identity, request).first->second;

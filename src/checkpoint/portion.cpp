@@ -130,7 +130,7 @@ Portion portion_of(const Stages& stages, const std::vector<Item>& items) {
       if (stages.rank() == 0 || is_spread(shard)) {
         portion.parts.push_back(part_to_write(key, shard));
       } else if (first["tensors"].value(key, Json()) != own["tensors"][key]) {
-        renamed[key] = c10::str(key, "@rank", stages.rank());
+        renamed[key] = key + suffix_of_rank(stages.rank());
         portion.parts.push_back(part_to_write(renamed[key], shard));
       }
     }

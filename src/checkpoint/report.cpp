@@ -48,7 +48,7 @@ Json inspect_checkpoint(const Path& path) {
   return report;
 }
 
-Json verify_checkpoint(const Path& path, const Progress& progress) {
+Json verify_checkpoint(const Path& path, const OnBytes& progress) {
   Source source = Source::of_checkpoint(path);
   Json report = summary_of_source(source);
   report["faults"] = Json::array();

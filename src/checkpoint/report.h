@@ -10,6 +10,6 @@ namespace shardine::detail {
 Json inspect_checkpoint(const Path& path);
 
 /// Reads every byte, and lists what is wrong with each file under "faults".
-Json verify_checkpoint(const Path& path, const Progress& progress);
+Json verify_checkpoint(const Path& path, const OnBytes& progress);
 
 }  // namespace shardine::detail

@@ -12,7 +12,7 @@
 namespace shardine::detail {
 
 /// Told how many bytes are done, of how many. It may throw to stop the work.
-using Progress = std::function<void(int64_t done, int64_t total)>;
+using OnBytes = std::function<void(int64_t done, int64_t total)>;
 
 /// Files to read tensors from: a checkpoint, or pretrained weights. It throws `Fault`s.
 class Source {

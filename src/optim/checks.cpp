@@ -127,8 +127,8 @@ Checked accept(const Plan& plan, const Entry& entry, size_t index, FusedTable& f
 
 /// With many small tensors the checks take longer than the arithmetic. So all threads check the
 /// entries that need nothing made or converted, and leave any other, or any fault, to `check_rest`.
-void check_ordinary(const Step& step, std::span<const Plan> plans, std::span<Checked> checked,
-                    FusedTable& fused) {
+void check_ordinary(const StepRequest& step, std::span<const Plan> plans,
+                    std::span<Checked> checked, FusedTable& fused) {
   constexpr int64_t kElementsPerCheck = 512;  // that take as long
   const size_t threads = threads_for(std::ssize(checked) * kElementsPerCheck);
   run_on_threads(static_cast<int>(threads), [&](size_t thread) {
@@ -152,7 +152,7 @@ void check_ordinary(const Step& step, std::span<const Plan> plans, std::span<Che
 }
 
 /// New state is the entry's alone until the front end keeps it, so an error here changes nothing.
-void check_rest(const Step& step, std::span<const Plan> plans, std::span<Checked> checked,
+void check_rest(const StepRequest& step, std::span<const Plan> plans, std::span<Checked> checked,
                 FusedTable& fused) {
   for (size_t index = 0; index < checked.size(); ++index) {
     if (Entry& entry = step.entries[index]; !checked[index].is_set && entry.grad->defined()) {
@@ -169,8 +169,8 @@ void check_rest(const Step& step, std::span<const Plan> plans, std::span<Checked
 
 }  // namespace
 
-void check_entries(const Step& step, std::span<const Plan> plans, std::vector<Checked>& checked,
-                   FusedTable& fused) {
+void check_entries(const StepRequest& step, std::span<const Plan> plans,
+                   std::vector<Checked>& checked, FusedTable& fused) {
   checked.assign(step.entries.size(), {});
   fused.reset(step.entries.size());
   check_ordinary(step, plans, checked, fused);

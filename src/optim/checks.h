@@ -48,7 +48,7 @@ struct Checked {
 
 /// The first half of a step, which changes nothing that the user can see. Checks every entry that
 /// has a gradient, completes its state, and fills its row if it takes the fused path.
-void check_entries(const Step& step, std::span<const Plan> plans, std::vector<Checked>& checked,
-                   FusedTable& fused);
+void check_entries(const StepRequest& step, std::span<const Plan> plans,
+                   std::vector<Checked>& checked, FusedTable& fused);
 
 }  // namespace shardine::detail

@@ -112,7 +112,7 @@ void run_or_batch(const RuleRow& rule, const Plan& plan, const Update& update, B
 /// The factors that clip each group, where its parameters need them.
 class Clipper {
  public:
-  Clipper(const Step& step, std::span<const Plan> plans) : plans_(plans) {
+  Clipper(const StepRequest& step, std::span<const Plan> plans) : plans_(plans) {
     if (std::ranges::none_of(plans,
                              [](const Plan& plan) { return plan.max_grad_norm.has_value(); })) {
       return;
@@ -171,7 +171,7 @@ std::string_view name_of(Implementation implementation) {
   return kNames.at(static_cast<size_t>(implementation));
 }
 
-at::Tensor run_step(const Step& step) {
+at::Tensor run_step(const StepRequest& step) {
   const c10::NoGradGuard no_grad;
   std::vector<Plan> plans;
   plans.reserve(step.groups.size());

@@ -19,7 +19,7 @@ struct Unscaling {
   std::optional<double> sum_of_squares = std::nullopt;  ///< of the gradients as they are
 };
 
-struct Step {
+struct StepRequest {
   const RuleRow& rule;
   std::span<const Settings> groups;
   /// Those that have no gradient are passed over.
@@ -33,7 +33,7 @@ struct Step {
 
 /// Checks everything, then updates. If any group clips, returns the norm of the gradients, where
 /// they lie. It waits for no device.
-at::Tensor run_step(const Step& step);
+at::Tensor run_step(const StepRequest& step);
 
 Implementation implementation_for(const Plan& plan, const at::Tensor& param);
 std::string_view name_of(Implementation implementation);

@@ -1,29 +1,83 @@
 """The C++ examples."""
 
 import codecs
+import csv
 import math
+import os
+import pty
 import re
+import signal
+import subprocess
 from pydoc_data.topics import topics
+from xml.etree import ElementTree
 
 import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from programs import BUILD, ROOT, run
+from programs import BUILD, ROOT, finish, run, start
 
 GPT = BUILD / "examples/gpt/gpt"
 TEXT = "Déjà vu 🙂\n" + topics["assignment"]
 
 
 def held_out_loss(path, *flags):
-    status, out, err = run(GPT, "--text", path, *flags)
+    status, out, err = run(GPT, "--text", path, *flags, cwd=path.parent)
     assert status == 0, err
     assert re.search(r"tokens/s +\d+ MB", out)
     return float(re.fullmatch(r"held-out loss: (\d\.\d+)", out.splitlines()[-1])[1])
 
 
-def test_the_demo_learns(tmp_path):
+def losses_in(folder):
+    with (folder / "metrics.csv").open() as file:
+        rows = [row for row in csv.DictReader(file) if row["name"] == "loss"]
+    return {int(row["step"]): float(row["value"]) for row in rows}
+
+
+def test_the_demo_learns_and_after_sigterm_resumes_on_the_same_bits(tmp_path):
     path = tmp_path / "text.txt"
     path.write_text(TEXT, encoding="utf-8")
-    assert held_out_loss(path, "--steps", 30, "--ranks", 3) < 0.6 * math.log(256)
+    assert (expected := held_out_loss(path, "--steps", 30)) < 0.6 * math.log(256)
+
+    folder = tmp_path / "my run"
+    job = start(GPT, "--text", path, "--steps", 30, "--out", folder)
+    assert "step  3/30" in [job.stdout.readline() for _ in range(4)][-1]
+    job.terminate()
+    status, _, err = finish(job)
+    assert (status, err.count("Run again to resume")) == (128 + signal.SIGTERM, 1), err
+    assert held_out_loss(path, "--steps", 30, "--out", folder) == expected
+    assert losses_in(folder) == losses_in(tmp_path / "runs/gpt-1")
+
+    events = EventAccumulator(str(folder)).Reload()
+    assert {each.step: each.value for each in events.Scalars("loss")} == pytest.approx(
+        losses_in(folder)
+    )
+    assert [round(each.value, 3) for each in events.Scalars("val_loss")] == [expected]
+    curve = ElementTree.parse(folder / "loss.svg").find("{*}polyline")
+    assert len(curve.get("points").split()) == 30
+
+    path.write_text(TEXT * 2, encoding="utf-8")
+    status, _, err = run(GPT, "--text", path, "--out", folder)
+    assert (status, "Use another folder for other data" in err) == (1, True), err
+
+
+def test_a_terminal_gets_a_bar(tmp_path):
+    (tmp_path / "text.txt").write_text(TEXT, encoding="utf-8")
+    terminal, program_end = pty.openpty()
+    command = [GPT, "--text", "text.txt", "--steps", "2", "--ranks", "3"]
+    subprocess.run(command, stdout=program_end, cwd=tmp_path, check=True, timeout=200)
+    assert "\r\033[K[############] step 2/2  loss" in os.read(terminal, 4096).decode(
+        errors="replace"
+    )
+    os.close(terminal)
+    os.close(program_end)
+
+
+def test_the_gan_learns_its_ring():
+    status, out, err = run(BUILD / "examples/gan/gan")
+    assert status == 0, err
+    mean, spread = map(float, re.search(r"Samples have (\S+) \+- (\S+)", out).groups())
+    assert abs(mean - 2) < 0.2
+    assert spread < 0.4
 
 
 def test_the_demo_reads_the_same_text_however_it_was_saved(tmp_path):

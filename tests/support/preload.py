@@ -1,14 +1,20 @@
 """What the server of `ranks` imports, once, for all the ranks that it forks."""
 
+import gc
 import importlib
 
 for name in (
     "hypothesis.strategies",
+    "lightning",
     "peft",
     "pytest",
     "shardine._shard",
     "torch.distributed.checkpoint.state_dict",
     "transformers.modeling_utils",
     "transformers.generation.utils",
+    "transformers.trainer",
 ):
     importlib.import_module(name)
+
+# Or each rank would copy all these pages in its first collection, and walk them in every later one.
+gc.freeze()

@@ -33,10 +33,11 @@ def _rank_main(target, rank, size, transport, folder, report):
         os.environ["SHARDINE_SHARED_MEMORY"] = "0" if transport == "gloo" else "1"
         os.chdir(folder)
         torch.set_num_threads(1)
-        store = dist.FileStore(f"{folder}/store", size)
-        dist.init_process_group(
-            "gloo", store=store, rank=rank, world_size=size, timeout=timedelta(seconds=120)
-        )
+        if transport:
+            store = dist.FileStore(f"{folder}/store", size)
+            dist.init_process_group(
+                "gloo", store=store, rank=rank, world_size=size, timeout=timedelta(seconds=120)
+            )
         module, name, arguments = target
         body = inspect.unwrap(getattr(importlib.import_module(module), name))
         if transport == "accelerator":
@@ -84,6 +85,11 @@ def run_ranks(body, arguments, size, transport="shared", victim=None):
                 process.join()
     if failures:
         pytest.fail("\n".join(failures), pytrace=False)
+
+
+def run_alone(body, arguments):
+    """In a fresh process that has no process group."""
+    run_ranks(body, arguments, 1, transport=None)
 
 
 def _collect(readers):

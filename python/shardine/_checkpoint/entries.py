@@ -20,7 +20,7 @@ def local_of(tensor: Tensor) -> Tensor:
     return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
 
 
-def _shard_of(tensor: Tensor, where: str) -> "_C.Shard":
+def shard_of(tensor: Tensor, where: str) -> "_C.Shard":
     if not isinstance(tensor, DTensor):
         if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
             raise TypeError(
@@ -90,7 +90,7 @@ class Entry:
 
     def _item(self, value: Any, encoder: Encoder) -> "_C.Item":
         self.tensors = encoder.tensors
-        shards = [_shard_of(tensor, self.name) for tensor in self.tensors]
+        shards = [shard_of(tensor, self.name) for tensor in self.tensors]
         return _C.Item(self.name, self.kind, self.type, json.dumps(value), shards, self.attachments)
 
 

@@ -17,13 +17,13 @@ def is_peft(model: object) -> bool:
     return any(cls.__name__ == "PeftModel" for cls in type(model).__mro__)
 
 
-def _is_pretrained(model: object) -> bool:
+def is_pretrained(model: object) -> bool:
     return any(cls.__name__ == "PreTrainedModel" for cls in type(model).__mro__)
 
 
 def configuration(model: Any, class_name: str) -> dict[str, str]:
     """The files that `from_pretrained` wants beside the weights, by name."""
-    if not _is_pretrained(model):
+    if not is_pretrained(model):
         return {}
     config = copy.deepcopy(model.config)
     config.architectures = [class_name]
@@ -34,21 +34,32 @@ def configuration(model: Any, class_name: str) -> dict[str, str]:
     return files
 
 
-def adapter(model: Any, state: dict[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
-    """The active adapter's tensors, and its configuration."""
+def adapter_names(model: Any) -> dict[str, str]:
+    """For each key in the file of the active adapter, its name in the model."""
     import peft
 
+    names = list(model.state_dict())
+    # peft would gather the real tensors, so it is given stand-ins that hold their index.
+    probes = {name: torch.tensor([[index]], device="cpu") for index, name in enumerate(names)}
+    chosen = peft.get_peft_model_state_dict(model, probes, model.active_adapter)
+    if any(each.shape != (1, 1) or each.dtype != torch.int64 for each in chosen.values()):
+        raise NotImplementedError(
+            "[shardine.export] this kind of adapter computes what it saves. Use shardine.save."
+        )
+    return {key: names[int(each)] for key, each in chosen.items()}
+
+
+def adapter_configuration(model: Any) -> dict[str, str]:
     config = copy.deepcopy(model.peft_config[model.active_adapter])
     config.inference_mode = True
     with tempfile.TemporaryDirectory() as folder:
         config.save_pretrained(folder)
-        files = {"adapter_config.json": Path(folder, "adapter_config.json").read_text("utf-8")}
-    return peft.get_peft_model_state_dict(model, state, model.active_adapter), files
+        return {"adapter_config.json": Path(folder, "adapter_config.json").read_text("utf-8")}
 
 
 def name_in(model: Any, names: Container[str], key: str) -> str | None:
     """The model's name for a key of pretrained weights, or None for one that it ignores."""
-    if key in names or not _is_pretrained(model):
+    if key in names or not is_pretrained(model):
         return key
     for old, new in _OLD_NAMES.items():
         key = key.replace(old, new)
@@ -75,7 +86,7 @@ def compute_meta_buffers(module: nn.Module, owner: Any = None) -> None:
 
     One that it leaves untouched stays on the meta device, where a forward will refuse it.
     """
-    owner = module if _is_pretrained(module) else owner
+    owner = module if is_pretrained(module) else owner
     empty = {
         key: buffer
         for key, buffer in module._buffers.items()

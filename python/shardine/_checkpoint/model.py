@@ -33,7 +33,7 @@ def _reacts_to_loading(module: nn.Module) -> bool:
     )
 
 
-def _leave_meta_device(target: Tensor, rows: Tensor) -> None:
+def leave_meta_device(target: Tensor, rows: Tensor) -> None:
     """The tensor stays the same object, so that ties hold."""
     device = torch.get_default_device()
     if known := ShardedParameter.find(target):
@@ -97,7 +97,9 @@ class ModelEntry(Entry):
     def exported_item(self) -> "_C.Item":
         state = self._state()
         if hugging_face.is_peft(self.model):
-            state, self.attachments = hugging_face.adapter(self.model, state)
+            names = hugging_face.adapter_names(self.model)
+            state = {key: state[name.replace(_COMPILED, "")] for key, name in names.items()}
+            self.attachments = hugging_face.adapter_configuration(self.model)
         else:
             self.attachments = hugging_face.configuration(self.model, self.type)
         encoder = Encoder()
@@ -127,7 +129,7 @@ class ModelEntry(Entry):
         while self._copies.pairs:
             target, rows = self._copies.pairs.pop()
             if target.is_meta:
-                _leave_meta_device(target, rows)
+                leave_meta_device(target, rows)
             else:
                 real.pairs.append((target, rows))
             if not isinstance(target, nn.Parameter):

@@ -102,7 +102,7 @@ int launch(const LaunchOptions& options, const std::function<void(Group)>& body)
     const std::optional<Job> job = job_from_environment();
     ::unsetenv("SHARDINE_STORE");  // a program that this rank runs is not part of the job
     if (!job && options.ranks > 1) {
-      return start_and_watch(options.ranks);
+      return start_and_watch(options.ranks, timeout);
     }
     return run_rank(job.value_or(Job{}), timeout, body);
   } catch (const Error& error) {

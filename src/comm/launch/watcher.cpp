@@ -47,6 +47,7 @@ class StopSignals {
     }
   }
   [[nodiscard]] static int caught() { return caught_; }
+  static int take() { return caught_.exchange(0); }
 
  private:
   static constexpr std::array kSignals{SIGINT, SIGTERM, SIGHUP};
@@ -172,7 +173,7 @@ class Ranks {
 
 }  // namespace
 
-int start_and_watch(int ranks) {
+int start_and_watch(int ranks, std::chrono::milliseconds timeout) {
   const Descriptor store = make_memory_file(0);
   const StopSignals signals;
   Ranks job;
@@ -181,7 +182,13 @@ int start_and_watch(int ranks) {
   }
   job.collect_until([&] { return job.status() != 0 || StopSignals::caught() != 0; });
   if (const int signal = StopSignals::caught(); signal != 0) {
-    job.signal(signal);
+    // Ranks that catch it, to save a checkpoint, have until the deadline or until one has failed.
+    job.collect_until([&, deadline = std::chrono::steady_clock::now() + timeout] {
+      if (const int again = StopSignals::take(); again != 0) {
+        job.signal(again);
+      }
+      return job.status() != 0 || std::chrono::steady_clock::now() >= deadline;
+    });
     job.collect_for_grace();
     std::cerr << error_text("launch", "stopped by signal ", signal, " (", ::strsignal(signal),
                             ").\n");

@@ -1,0 +1,143 @@
+"""Fine-tunes distilgpt2 on 2 ranks through Lightning, Hugging Face's Trainer and Accelerate, each
+beside its own DDP. It downloads the model."""
+
+import argparse
+import functools
+import itertools
+import logging
+import time
+import warnings
+from collections.abc import Callable
+from pydoc_data.topics import topics
+from statistics import median
+from typing import Any
+
+import accelerate
+import lightning
+import torch
+import transformers as hf
+from huggingface_hub import snapshot_download
+from lightning.fabric.plugins.environments import TorchElasticEnvironment
+from lightning.pytorch.strategies import DDPStrategy
+from torch import Tensor
+from torch.utils.data import DataLoader
+
+import shardine.accelerate
+import shardine.lightning
+import shardine.transformers
+from host import run_watched
+
+NAME = "distilbert/distilgpt2"
+STEPS, CONTEXT = 8, 128
+Note = Callable[[float], None]
+
+
+def new_model() -> Any:
+    torch.manual_seed(0)
+    return hf.GPT2LMHeadModel.from_pretrained(NAME, local_files_only=True).train()
+
+
+def with_lightning(is_ours: bool, rows: Tensor, note: Note) -> None:
+    class Module(lightning.LightningModule):
+        def __init__(self) -> None:
+            super().__init__()
+            self.model = new_model()
+
+        def training_step(self, batch: Tensor) -> Tensor:
+            return self.model(input_ids=batch, labels=batch).loss
+
+        def on_train_batch_end(self, outputs: Any, *_: object) -> None:
+            note(outputs["loss"].item())
+
+        def configure_optimizers(self) -> torch.optim.Optimizer:
+            return torch.optim.AdamW(self.parameters(), lr=5e-5, fused=True)
+
+    lightning.Trainer(
+        accelerator="cpu",
+        devices=2,
+        strategy="shardine" if is_ours else DDPStrategy(gradient_as_bucket_view=True),
+        plugins=[TorchElasticEnvironment()],
+        max_steps=STEPS,
+        gradient_clip_val=1.0,
+        barebones=True,
+    ).fit(Module(), DataLoader(rows))
+
+
+def with_trainer(is_ours: bool, rows: Tensor, note: Note) -> None:
+    class Noting(hf.TrainerCallback):
+        def on_log(self, *_: object, logs: dict[str, float], **__: object) -> None:
+            if "loss" in logs:
+                note(logs["loss"])
+
+    arguments = hf.TrainingArguments(
+        "out",
+        use_cpu=True,
+        max_steps=STEPS,
+        per_device_train_batch_size=1,
+        logging_steps=1,
+        save_strategy="no",
+        disable_tqdm=True,
+        ddp_find_unused_parameters=False,
+    )
+    samples = [{"input_ids": row, "labels": row} for row in rows]
+    cls = shardine.transformers.Trainer if is_ours else hf.Trainer
+    trainer = cls(new_model(), arguments, train_dataset=samples, callbacks=[Noting()])
+    trainer.remove_callback(hf.PrinterCallback)
+    if not is_ours:
+        trainer.accelerator.ddp_handler.gradient_as_bucket_view = True
+    trainer.train()
+
+
+def with_accelerate(is_ours: bool, rows: Tensor, note: Note) -> None:
+    handler = accelerate.DistributedDataParallelKwargs(gradient_as_bucket_view=True)
+    cls = shardine.accelerate.Accelerator if is_ours else accelerate.Accelerator
+    accelerator = cls(cpu=True, kwargs_handlers=[handler])
+    model = new_model()
+    optimizer = torch.optim.AdamW(model.parameters(), lr=5e-5, fused=True)
+    model, optimizer, loader = accelerator.prepare(model, optimizer, DataLoader(rows))
+    for batch in loader:
+        loss = model(input_ids=batch, labels=batch).loss
+        accelerator.backward(loss)
+        accelerator.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        note(loss.item())
+
+
+def timed(
+    train: Callable[..., None], is_ours: bool, rows: Tensor
+) -> tuple[list[float], list[float]]:
+    """The losses, and the seconds of each step but the first."""
+    notes: list[tuple[float, float]] = []
+    train(is_ours, rows, lambda loss: notes.append((loss, time.perf_counter())))
+    return [loss for loss, _ in notes], [b[1] - a[1] for a, b in itertools.pairwise(notes)]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=2)
+    rounds = parser.parse_args().rounds
+    torch.set_num_threads(1)
+    warnings.simplefilter("ignore")
+    hf.logging.set_verbosity_error()
+    hf.logging.disable_progress_bar()
+    for name in ("lightning.pytorch", "lightning.fabric"):
+        logging.getLogger(name).setLevel(logging.ERROR)
+    snapshot_download(NAME, allow_patterns=["*.json", "merges.txt", "model.safetensors"])
+    tokens = hf.AutoTokenizer.from_pretrained(NAME)(topics["specialnames"], return_tensors="pt")
+    rows = tokens.input_ids[0].unfold(0, CONTEXT, CONTEXT)[: 2 * STEPS]
+    print(f"{'':12}{'DDP: ms':>10}{'MB':>7}{'Shardine: ms':>15}{'MB':>7}   largest gap in loss")
+    for train in (with_lightning, with_trainer, with_accelerate):
+        runs: dict[bool, list[Any]] = {False: [], True: []}
+        for _, is_ours in itertools.product(range(rounds), runs):
+            runs[is_ours].append(run_watched(functools.partial(timed, train, is_ours, rows)))
+        line = f"{train.__name__.removeprefix('with_'):12}"
+        for own, width in zip(runs.values(), (10, 15), strict=True):
+            seconds = median(each for (_, steps), _ in own for each in steps)
+            line += f"{seconds * 1000:{width}.0f}{median(peak for _, peak in own):7.0f}"
+        ddp, ours = (own[0][0][0] for own in runs.values())
+        print(f"{line}   {max(abs(a - b) for a, b in zip(ddp, ours, strict=True)):.1e}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

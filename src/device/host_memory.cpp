@@ -1,0 +1,56 @@
+#include "device/host_memory.h"
+
+#include <malloc.h>
+
+#include <algorithm>
+#include <fstream>
+#include <initializer_list>
+#include <string>
+
+namespace shardine::detail {
+namespace {
+
+double bytes_listed(const char* path, std::initializer_list<std::string_view> names) {
+  std::ifstream file(path);
+  double total = 0;
+  for (std::string word; file >> word;) {
+    if (double kilobytes = 0; std::ranges::count(names, word) > 0 && file >> kilobytes) {
+      total += kilobytes * 1024;
+    }
+  }
+  return total;
+}
+
+double private_memory() { return bytes_listed("/proc/self/status", {"RssAnon:"}); }
+double shared_memory() { return bytes_listed("/proc/self/smaps_rollup", {"Pss_Shmem:"}); }
+
+double private_memory_in_use() {
+#ifdef __GLIBC__
+  ::malloc_trim(0);  // or what was freed earlier would be used again unseen
+#endif
+  return private_memory();
+}
+
+}  // namespace
+
+double proportional_memory() {
+  return bytes_listed("/proc/self/smaps_rollup", {"Pss_Anon:", "Pss_Shmem:"});
+}
+
+PeakMemory::PeakMemory()
+    : private_before_(private_memory_in_use()),
+      shared_before_(shared_memory()),
+      watcher_([this](const std::stop_token& stop) {
+        while (!stop.stop_requested()) {
+          most_private_ = std::max<double>(most_private_, private_memory());
+          std::this_thread::sleep_for(std::chrono::milliseconds(5));
+        }
+      }) {}
+
+double PeakMemory::read() {
+  most_shared_ = std::max(most_shared_, shared_memory() - shared_before_);
+  return std::max({most_private_.load(), private_memory(), private_before_}) - private_before_ +
+         most_shared_;
+}
+
+}  // namespace shardine::detail

@@ -1,0 +1,28 @@
+#pragma once
+
+// How much of the host's memory this process uses, in bytes. Mapped files do not count.
+
+#include <atomic>
+#include <thread>
+
+namespace shardine::detail {
+
+/// A page that several processes map counts in part, so that the ranks' figures add up.
+double proportional_memory();
+
+/// The most by which it has risen since this was made.
+class PeakMemory {
+ public:
+  PeakMemory();
+  /// Private memory is watched all the time, and shared memory, which is slow to read, only here.
+  double read();
+
+ private:
+  double private_before_;
+  double shared_before_;
+  double most_shared_ = 0;
+  std::atomic<double> most_private_ = 0;
+  std::jthread watcher_;
+};
+
+}  // namespace shardine::detail

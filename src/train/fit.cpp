@@ -1,0 +1,360 @@
+#include "checkpoint/commit.h"
+#include "comm/communicator.h"
+#include "device/host_memory.h"
+#include "train/log/display.h"
+#include "train/log/journal.h"
+#include "train/session.h"
+#include "train/state_access.h"
+#include "train/stop_signal.h"
+
+#include <shardine/train/trainer.h>
+
+#include <deque>
+
+namespace shardine::detail {
+namespace {
+
+int64_t divided_up(int64_t count, int64_t by) { return count > 0 ? ((count - 1) / by) + 1 : 0; }
+
+/// One call of `fit`.
+class Fit {
+ public:
+  Fit(const Setting& setting, const std::vector<optim::Optimizer*>& optimizers,
+      const Task& training, const Task* validation)
+      : setting_(setting),
+        optimizers_(optimizers),
+        training_(training),
+        validation_(validation),
+        split_(agreed_split(setting, training, /*is_training=*/true)),
+        stepper_(setting, optimizers) {
+    if (training.is_manual && options_.accumulate > 1) {
+      throw std::invalid_argument(error_text(
+          "fit",
+          "a manual step decides when to step, so `accumulate` cannot apply. Leave it out."));
+    }
+    if (options_.plateau && validation == nullptr) {
+      throw std::invalid_argument(error_text("fit", "a plateau needs a loader for validation."));
+    }
+    if (validation != nullptr) {
+      validation_split_ = agreed_split(setting, *validation, /*is_training=*/false);
+    }
+  }
+  Fit(const Fit&) = delete;
+  Fit& operator=(const Fit&) = delete;
+
+  ~Fit() {
+    for (size_t i = 0; i < schedules_.size(); ++i) {
+      const std::vector<double>& rates = schedules_[i].state_dict().base_lrs;
+      for (size_t group = 0; group < rates.size(); ++group) {
+        optimizers_[i]->set_lr(group, rates[group]);
+      }
+    }
+  }
+
+  Progress run() {
+    start();
+    while (true) {
+      bool is_signalled = agree_on_stopping();
+      if (!is_signalled && is_validation_due()) {
+        validate();
+        is_signalled = agree_on_stopping();
+      }
+      if (is_over() || is_signalled || progress_.step % options_.checkpoint_every == 0) {
+        save_step();
+      }
+      if (is_over() || is_signalled) {
+        return finish(is_signalled);
+      }
+      train_step();
+    }
+  }
+
+ private:
+  [[nodiscard]] int64_t last_step() const {
+    const int64_t limit = options_.steps.value_or(std::numeric_limits<int64_t>::max());
+    if (options_.steps && !options_.epochs) {
+      return limit;
+    }
+    const auto steps_for = [&](int64_t samples) {
+      return static_cast<double>(
+          divided_up(divided_up(samples, split_.stride()), options_.accumulate));
+    };
+    const auto epochs_left = static_cast<double>(options_.epochs.value_or(1) - progress_.epoch);
+    const double left = epochs_left < 1 ? 0
+                                        : steps_for(split_.epoch_size() - taken_) +
+                                              ((epochs_left - 1) * steps_for(split_.epoch_size()));
+    return std::min(limit, progress_.step + static_cast<int64_t>(std::min(left, 1e18)));
+  }
+
+  [[nodiscard]] bool is_over() const { return progress_.stop || progress_.step >= last_step(); }
+
+  [[nodiscard]] bool is_validation_due() const {
+    const bool is_turn =
+        options_.validate_every ? progress_.step % *options_.validate_every == 0 : taken_ == 0;
+    return validation_ != nullptr && progress_.step != validated_at_ && (is_turn || is_over());
+  }
+
+  State state() {
+    State state{{"model", setting_.model}, {"scaler", stepper_.scaler()},
+                {"step", progress_.step},  {"epoch", progress_.epoch},
+                {"trainer.taken", taken_}, {"trainer.validated_at", validated_at_},
+                {"trainer.data", data_},   {"trainer.best", best_}};
+    for (size_t i = 0; i < optimizers_.size(); ++i) {
+      const std::string number = optimizers_.size() > 1 ? c10::str(".", i) : "";
+      state.push_back({"optimizer" + number, *optimizers_[i]});
+      if (!schedules_.empty()) {
+        state.push_back({"schedule" + number, schedules_[i]});
+      }
+    }
+    for (size_t i = 0; i < options_.callbacks.size(); ++i) {
+      for (const auto& [name, stateful] : options_.callbacks[i]->state()) {
+        state.push_back({c10::str("callback.", i, ".", name), stateful});
+      }
+    }
+    return state;
+  }
+
+  void start() {
+    std::optional<optim::Plateau> plateau = options_.plateau;
+    if (plateau) {
+      plateau->maximize = false;  // it is told a score
+    }
+    for (size_t i = 0; i < optimizers_.size() && (options_.schedule || plateau); ++i) {
+      schedules_.emplace_back(*optimizers_[i], options_.schedule.value_or(optim::Curve()), plateau);
+    }
+    if (!options_.folder.empty()) {
+      resume();
+      signal_.emplace();
+    }
+    for (size_t i = 0; i < optimizers_.size() && options_.max_grad_norm; ++i) {
+      StateAccess::set_max_grad_norm(*optimizers_[i], *options_.max_grad_norm);
+    }
+    saved_at_ = progress_.step;
+    if (group_.rank() == 0 && !options_.folder.empty()) {
+      journal_.emplace(options_.folder, progress_.step);
+    }
+    for (const auto& callback : options_.callbacks) {
+      callback->on_start(progress_);
+    }
+  }
+
+  void resume() {
+    std::string found;
+    if (group_.rank() == 0) {
+      found = latest_checkpoint(options_.folder / "checkpoints").value_or("");
+      found = join_parts(
+          {found, as_error("fit", [&] { return find_checkpoint(best_path()); }) ? "best" : ""});
+    }
+    const auto paths =
+        split_parts(group_.communicator().meet({"fit", "the search for a checkpoint"}, found)[0]);
+    if (!paths[0].empty()) {
+      std::string data;
+      load(paths[0], {{"trainer.data", data}}, {.group = group_});
+      if (data != data_) {
+        throw Error(error_text("fit", paths[0], " is of a run on ", data, ", and this one has ",
+                               data_, ". Use another folder for other data."));
+      }
+      load(paths[0], state());
+      display_.say(c10::str("resumed from ", paths[0]));
+    }
+    // It may be newer than the checkpoint that the run goes on from.
+    if (!paths[1].empty()) {
+      load(best_path(), {{"trainer.best", best_}}, {.group = group_});
+    }
+    if (taken_ >= split_.epoch_size()) {  // drop_last on other ranks
+      taken_ = 0;
+      ++progress_.epoch;
+    }
+  }
+
+  /// Whether a signal has reached any rank.
+  bool agree_on_stopping() {
+    if (!signal_ && options_.callbacks.empty()) {
+      return false;
+    }
+    const std::vector<double> votes =
+        summed(group_, "the choice to stop",
+               {progress_.stop ? 1.0 : 0.0, signal_ && StopSignal::has_come() ? 1.0 : 0.0});
+    progress_.stop = votes[0] > 0;
+    return votes[1] > 0;
+  }
+
+  void train_step() {
+    const auto start = Clock::now();
+    std::vector<Share> shares;
+    for (; std::ssize(shares) < options_.accumulate && taken_ < split_.epoch_size();
+         taken_ += split_.stride()) {
+      shares.push_back(share_of(training_, split_, setting_, progress_.epoch, taken_));
+    }
+    const double lr = optimizers_[0]->lr(0);
+    counted_ += stepper_.train(progress_.step + 1, shares, training_.is_manual);
+    ++progress_.step;
+    if (taken_ >= split_.epoch_size()) {
+      taken_ = 0;
+      ++progress_.epoch;
+    }
+    for (optim::Schedule& schedule : schedules_) {
+      schedule.step();
+    }
+    busy_ += Clock::now() - start;
+    progress_.metrics["lr"] = lr;
+    if (progress_.step % options_.log_every == 0) {
+      report_training();
+    }
+    display_.advance(progress_.step, last_step());
+    for (const auto& callback : options_.callbacks) {
+      callback->on_step(progress_);
+    }
+  }
+
+  void report_training() {
+    if (busy_.count() == 0) {
+      return;
+    }
+    Metrics metrics = stepper_.means().take(group_, "");
+    const Metrics shown = metrics;
+    const std::vector<double> sums =
+        summed(group_, "the use of memory and time",
+               {proportional_memory(), std::exchange(busy_, {}).count()});
+    const double rate = std::exchange(counted_, 0) * group_.size() / sums[1];
+    metrics.insert({{"lr", progress_.metrics["lr"]},
+                    {options_.unit + "_per_second", rate},
+                    {"memory_mb", sums[0] / 1e6}});
+    if (stepper_.scaler().is_enabled()) {
+      metrics.emplace("loss_scale", stepper_.scaler().get_scale());
+    }
+    record(metrics);
+    display_.report(progress_.step, last_step(), shown,
+                    c10::str(std::llround(rate), " ", options_.unit, "/s  ",
+                             std::llround(sums[0] / 1e6), " MB"));
+  }
+
+  void record(const Metrics& metrics) {
+    for (const auto& [name, value] : metrics) {
+      progress_.metrics[name] = value;
+    }
+    if (journal_) {
+      journal_->add(progress_.step, progress_.epoch, metrics);
+    }
+  }
+
+  std::optional<Metrics> measure() {
+    // NOLINTNEXTLINE(*-optional-access)
+    return run_validation(setting_, *validation_, *validation_split_, stepper_,
+                          [&] { return signal_ && agree_on_stopping(); });
+  }
+
+  void validate() {
+    report_training();
+    const std::optional<Metrics> metrics = measure();
+    if (!metrics) {
+      return;
+    }
+    validated_at_ = progress_.step;
+    saved_at_ = -1;
+    record(*metrics);
+    display_.announce(progress_.step, last_step(), *metrics);
+    for (size_t i = 0; i < schedules_.size() && options_.plateau; ++i) {
+      schedules_[i].report(options_.monitor.score(*metrics));
+    }
+    for (const auto& callback : options_.callbacks) {
+      callback->on_validation(progress_);
+    }
+    if (!options_.folder.empty() && !options_.monitor.name.empty()) {
+      if (const double score = options_.monitor.score(*metrics); score < best_) {
+        best_ = score;
+        save_to(best_path(), std::nullopt);
+      }
+    }
+    has_measured_ = true;
+  }
+
+  [[nodiscard]] Path best_path() const { return options_.folder / "best"; }
+  [[nodiscard]] Path step_path() const {
+    return options_.folder / "checkpoints" / c10::str("step-", progress_.step);
+  }
+
+  void save_step() {
+    if (!options_.folder.empty() && std::exchange(saved_at_, progress_.step) != progress_.step) {
+      save_to(step_path(), options_.keep);
+    }
+  }
+
+  /// A finite loss can have a gradient that is not, and such weights must not replace good ones.
+  void save_to(const Path& path, std::optional<int64_t> keep) {
+    std::string spoilt;
+    for (const auto& [name, shard] : setting_.model.named_parameters()) {
+      if (spoilt.empty() && shard.local().requires_grad() &&
+          !shard.local().isfinite().all().item<bool>()) {
+        spoilt = name;
+      }
+    }
+    for (const std::string& name :
+         group_.communicator().meet({"fit", "the check of the weights"}, spoilt)) {
+      if (!name.empty()) {
+        group_.communicator().refuse(
+            error_text("fit", "'", name, "' is not finite after step ", progress_.step,
+                       ". No checkpoint was changed. Check the data, or lower the learning rate."));
+      }
+    }
+    save(path, state(), {.keep = keep});
+  }
+
+  Progress finish(bool is_signalled) {
+    report_training();
+    if (validation_ != nullptr && !has_measured_ && !is_signalled) {  // an earlier run did the rest
+      progress_.metrics.merge(measure().value_or(Metrics()));
+    }
+    if (journal_) {
+      journal_->draw();
+    }
+    if (is_signalled) {
+      group_.barrier();
+      throw Interrupted(error_text("fit", "stopped by a signal after step ", progress_.step,
+                                   ". Run again to resume from ", options_.folder.string(), "."));
+    }
+    return progress_;
+  }
+
+  const Setting& setting_;
+  const TrainerOptions& options_ = setting_.options;
+  const Group& group_ = setting_.model.group();
+  const std::vector<optim::Optimizer*>& optimizers_;
+  const Task& training_;
+  const Task* validation_;
+  Split split_;
+  std::optional<Split> validation_split_;
+  Stepper stepper_;
+  std::deque<optim::Schedule> schedules_;
+
+  // What a checkpoint keeps.
+  Progress progress_;
+  int64_t taken_ = 0;  ///< samples of this epoch
+  int64_t validated_at_ = 0;
+  double best_ = std::numeric_limits<double>::infinity();
+  std::string data_ =
+      c10::str(training_.size, " samples ",
+               training_.options.shuffle ? c10::str("shuffled by seed ", training_.options.seed)
+                                         : "in order");
+
+  int64_t saved_at_ = 0;
+  bool has_measured_ = false;
+  std::optional<StopSignal> signal_;
+  std::optional<Journal> journal_;
+  Display display_{group_.rank() == 0 && options_.progress};
+  // Since the last report.
+  double counted_ = 0;
+  std::chrono::duration<double> busy_{};
+};
+
+}  // namespace
+
+Progress fit_task(const Setting& setting, const std::vector<optim::Optimizer*>& optimizers,
+                  const Task& training, const Task* validation) {
+  Progress progress;
+  run_session(setting, optimizers, /*is_training=*/true,
+              [&] { progress = Fit(setting, optimizers, training, validation).run(); });
+  return progress;
+}
+
+}  // namespace shardine::detail

@@ -1,0 +1,104 @@
+#include "train/log/display.h"
+
+#include <sys/ioctl.h>
+#include <unistd.h>
+
+#include <iomanip>
+#include <iostream>
+#include <sstream>
+
+namespace shardine::detail {
+namespace {
+
+constexpr const char* kClearLine = "\r\033[K";
+
+std::string without_controls(std::string text) {
+  std::ranges::replace_if(text, [](unsigned char c) { return c < ' ' || c == 0x7f; }, '?');
+  return text;
+}
+
+std::string step_text(int64_t step, int64_t steps) {
+  return c10::str("step ", std::setw(static_cast<int>(std::to_string(steps).size())), step, "/",
+                  steps);
+}
+
+std::string metrics_text(const Metrics& metrics) {
+  std::ostringstream text;
+  for (const auto& [name, value] : metrics) {
+    text << "  " << name << ' ' << std::showpoint << std::setprecision(4) << value;
+  }
+  return text.str();
+}
+
+std::string duration_text(double seconds) {
+  const int64_t whole = std::llround(std::min(seconds, 1e9));
+  std::ostringstream text;
+  text << whole / 3600 << ':' << std::setfill('0') << std::setw(2) << whole / 60 % 60 << ':'
+       << std::setw(2) << whole % 60;
+  return text.str();
+}
+
+size_t terminal_width() {
+  winsize size{};
+  return ::ioctl(STDOUT_FILENO, TIOCGWINSZ, &size) == 0 && size.ws_col > 0 ? size.ws_col : 80;
+}
+
+}  // namespace
+
+Display::Display(bool is_shown) : is_shown_(is_shown), is_terminal_(::isatty(STDOUT_FILENO) == 1) {}
+
+Display::~Display() {
+  if (has_bar_) {
+    std::cout << '\n' << std::flush;
+  }
+}
+
+void Display::advance(int64_t step, int64_t steps) {
+  const Time now = std::chrono::steady_clock::now();
+  first_ = first_.value_or(std::pair(now, step));
+  if (now - drawn_at_ >= std::chrono::milliseconds(100) || step == steps) {
+    draw(step, steps);
+  }
+}
+
+void Display::draw(int64_t step, int64_t steps) {
+  if (!is_shown_ || !is_terminal_) {
+    return;
+  }
+  constexpr size_t kBarWidth = 12;
+  drawn_at_ = std::chrono::steady_clock::now();
+  const double share = std::min(static_cast<double>(step) / static_cast<double>(steps), 1.0);
+  std::string bar(static_cast<size_t>(share * kBarWidth), '#');
+  bar.resize(kBarWidth, '-');
+  std::string line = c10::str("[", bar, "] ", step_text(step, steps), latest_);
+  if (first_ && step > first_->second && step < steps) {
+    const std::chrono::duration<double> each =
+        (drawn_at_ - first_->first) / (step - first_->second);
+    line += "  " + duration_text(each.count() * static_cast<double>(steps - step)) + " left";
+  }
+  std::cout << kClearLine << without_controls(line).substr(0, terminal_width() - 1) << std::flush;
+  has_bar_ = true;
+}
+
+void Display::report(int64_t step, int64_t steps, const Metrics& metrics, const std::string& more) {
+  latest_ = metrics_text(metrics) + "  " + more;
+  if (is_terminal_) {
+    draw(step, steps);
+  } else {
+    say(step_text(step, steps) + latest_);
+  }
+}
+
+void Display::announce(int64_t step, int64_t steps, const Metrics& metrics) {
+  say(step_text(step, steps) + metrics_text(metrics));
+}
+
+void Display::say(const std::string& line) {
+  if (is_shown_) {
+    std::cout << (std::exchange(has_bar_, false) ? kClearLine : "") << without_controls(line)
+              << '\n'
+              << std::flush;
+  }
+}
+
+}  // namespace shardine::detail

@@ -1,0 +1,71 @@
+#include "train/log/events.h"
+
+#include "checkpoint/crc.h"
+#include "comm/text.h"
+
+#include <chrono>
+
+namespace shardine::detail {
+namespace {
+
+enum class Wire : uint8_t { kVarint = 0, kDouble = 1, kBytes = 2, kFloat = 5 };
+
+std::string varint(uint64_t value) {
+  std::string bytes;
+  for (; value >= 0x80; value >>= 7) {
+    bytes += static_cast<char>(value | 0x80);
+  }
+  return bytes + static_cast<char>(value);
+}
+
+std::string field(uint64_t number, Wire wire, const std::string& bytes) {
+  return varint((number << 3) | static_cast<uint64_t>(wire)) +
+         (wire == Wire::kBytes ? varint(bytes.size()) : "") + bytes;
+}
+
+std::string with_masked_crc(const std::string& bytes) {
+  const uint32_t crc = crc32c(bytes);
+  return bytes + pack<uint32_t>({((crc >> 15) | (crc << 17)) + 0xa282ead8});
+}
+
+double seconds_since_1970() {
+  return std::chrono::duration<double>(std::chrono::system_clock::now().time_since_epoch()).count();
+}
+
+// The fields of an Event.
+constexpr uint64_t kWallTime = 1;
+constexpr uint64_t kStep = 2;
+constexpr uint64_t kFileVersion = 3;
+constexpr uint64_t kSummary = 5;
+constexpr uint64_t kSessionLog = 7;
+
+std::string record(int64_t step, uint64_t kind, const std::string& content) {
+  const std::string event = field(kWallTime, Wire::kDouble, pack<double>({seconds_since_1970()})) +
+                            field(kStep, Wire::kVarint, varint(step)) +
+                            field(kind, Wire::kBytes, content);
+  return with_masked_crc(pack<uint64_t>({event.size()})) + with_masked_crc(event);
+}
+
+}  // namespace
+
+std::string events_file_name() {
+  return "events.out.tfevents." + std::to_string(seconds_since_1970()) + ".shardine";
+}
+
+std::string start_events(int64_t step) {
+  const std::string status_is_start = field(1, Wire::kVarint, varint(1));
+  return record(0, kFileVersion, "brain.Event:2") + record(step, kSessionLog, status_is_start);
+}
+
+std::string scalar_events(int64_t step, const Metrics& metrics) {
+  std::string values;
+  for (const auto& [name, value] : metrics) {
+    const std::string tag_and_value =
+        field(1, Wire::kBytes, name) +
+        field(2, Wire::kFloat, pack<float>({static_cast<float>(value)}));
+    values += field(1, Wire::kBytes, tag_and_value);
+  }
+  return record(step, kSummary, values);
+}
+
+}  // namespace shardine::detail

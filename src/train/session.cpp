@@ -1,0 +1,196 @@
+#include "train/session.h"
+
+#include "checkpoint/generators.h"
+#include "comm/collectives.h"
+#include "device/memory.h"
+#include "train/state_access.h"
+
+#include <ATen/ops/empty.h>
+#include <c10/util/ScopeExit.h>
+
+namespace shardine::detail {
+namespace {
+
+/// Evaluation mode while it lives. Afterwards each module has its own mode again.
+class EvaluationMode {
+ public:
+  explicit EvaluationMode(torch::nn::Module& root) {
+    note(root);
+    root.eval();
+  }
+  EvaluationMode(const EvaluationMode&) = delete;
+  EvaluationMode& operator=(const EvaluationMode&) = delete;
+  ~EvaluationMode() {
+    for (const auto& [module, was_training] : modes_) {  // parents first
+      if (module->is_training() != was_training) {
+        module->train(was_training);
+      }
+    }
+  }
+
+ private:
+  void note(torch::nn::Module& module) {
+    modes_.emplace_back(&module, module.is_training());
+    for (const auto& child : module.children()) {
+      note(*child);
+    }
+  }
+
+  std::vector<std::pair<torch::nn::Module*, bool>> modes_;
+};
+
+void require_alike(Communicator& communicator, const char* what, const std::string& lines) {
+  const Difference difference = first_difference(communicator.meet({"fit", what}, lines));
+  if (difference.rank != 0) {
+    communicator.refuse(error_text("fit", what, " differ: rank 0 has ", difference.first,
+                                   " where rank ", difference.rank, " has ", difference.theirs,
+                                   ". Pass the same on every rank."));
+  }
+}
+
+}  // namespace
+
+const ShardOptions& checked_options(const TrainerOptions& options, const Group& world) {
+  std::string lines;
+  world.communicator().prepare({"fit", "the Trainer's options"}, [&] {
+    for (const auto& [name, value] :
+         std::initializer_list<std::pair<const char*, std::optional<int64_t>>>{
+             {"steps", options.steps},
+             {"epochs", options.epochs},
+             {"accumulate", options.accumulate},
+             {"validate_every", options.validate_every},
+             {"checkpoint_every", options.checkpoint_every},
+             {"keep", options.keep},
+             {"log_every", options.log_every}}) {
+      require("fit", value.value_or(1) >= 1, c10::str(name, " must be at least 1").c_str(),
+              static_cast<double>(value.value_or(1)));
+      lines += c10::str(name, "=", value ? std::to_string(*value) : "unset", "\n");
+    }
+    require("fit", options.max_grad_norm.value_or(0) >= 0, "max_grad_norm must not be negative",
+            options.max_grad_norm.value_or(0));
+    require("fit", std::ranges::count(options.callbacks, nullptr) == 0, "no callback may be null",
+            0);
+    const GradScaler checked(options.scaler);
+    lines += c10::str("precision ", static_cast<int>(options.precision),
+                      "\nmax_grad_norm=", options.max_grad_norm.value_or(INFINITY), "\nfolder '",
+                      options.folder.string(), "'\n", options.callbacks.size(), " callbacks\n");
+  });
+  require_alike(world.communicator(), "the Trainer's options", lines);
+  return options.shard;
+}
+
+void run_session(const Setting& setting, const std::vector<optim::Optimizer*>& optimizers,
+                 bool is_training, c10::function_ref<void()> work) {
+  const auto drop_gradients = [&] {
+    for (optim::Optimizer* optimizer : optimizers) {
+      optimizer->zero_grad();
+    }
+  };
+  const auto tear_down = [&] {
+    drop_gradients();
+    setting.model.to(at::kCPU);
+    for (optim::Optimizer* optimizer : optimizers) {
+      optimizer->move_state_to_host();
+    }
+  };
+  Communicator& communicator = setting.model.group().communicator();
+  const uint64_t errors_before = communicator.shared_errors();
+  try {
+    drop_gradients();
+    setting.model.to(setting.options.shard.device);
+    // A part that the user has put in evaluation mode, such as a frozen batch norm, stays so.
+    if (is_training && !setting.module.is_training()) {
+      setting.module.train();
+    }
+    work();
+    communicator.meet({"fit", "the end of the Trainer's work"});
+  } catch (const std::exception& error) {
+    if (communicator.shared_errors() == errors_before) {
+      communicator.fail({"fit", "the Trainer"}, summary_of(error));
+    }
+    try {
+      setting.model.set_requires_gradient_sync(true);
+      StateAccess::discard_unreduced(setting.model);
+      tear_down();
+    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the first error says more
+    }
+    throw;
+  }
+  tear_down();
+}
+
+Split agreed_split(const Setting& setting, const Task& task, bool is_training) {
+  const Group& group = setting.model.group();
+  const LoaderOptions options =
+      is_training ? task.options
+                  : LoaderOptions{.batch_size = task.options.batch_size, .shuffle = false};
+  const Split split(task.size, group.size(), options);
+  require_alike(group.communicator(), "the loaders",
+                c10::str(task.size, " samples\nbatch_size=", options.batch_size,
+                         "\nshuffle=", options.shuffle, "\nseed=", options.seed,
+                         "\ndrop_last=", options.drop_last));
+  return split;
+}
+
+std::optional<Metrics> run_validation(const Setting& setting, const Task& task, const Split& split,
+                                      Stepper& stepper, c10::function_ref<bool()> is_cut_short) {
+  const EvaluationMode mode(setting.module);
+  const auto keep_random = c10::make_scope_exit(keep_generators());
+  const auto keep_means =
+      c10::make_scope_exit([&stepper, of_training = std::exchange(stepper.means(), {})] {
+        stepper.means() = of_training;
+      });
+  for (int64_t taken = 0; taken < split.epoch_size(); taken += split.stride()) {
+    if (is_cut_short()) {
+      return std::nullopt;
+    }
+    stepper.evaluate(share_of(task, split, setting, 0, taken));
+  }
+  return stepper.means().take(setting.model.group(), "val_");
+}
+
+Metrics validate_task(const Setting& setting, const Task& task) {
+  Metrics metrics;
+  run_session(setting, {}, /*is_training=*/false, [&] {
+    Stepper stepper(setting, {});
+    const Split split = agreed_split(setting, task, /*is_training=*/false);
+    metrics =
+        run_validation(setting, task, split, stepper, [] { return false; }).value_or(Metrics());
+  });
+  return metrics;
+}
+
+at::Tensor predict_task(const Setting& setting, const Task& task) {
+  at::Tensor all;
+  run_session(setting, {}, /*is_training=*/false, [&] {
+    const EvaluationMode mode(setting.module);
+    Stepper stepper(setting, {});
+    const Split split = agreed_split(setting, task, /*is_training=*/false);
+    for (int64_t taken = 0; taken < split.epoch_size(); taken += split.stride()) {
+      const Share share = share_of(task, split, setting, 0, taken);
+      const at::Tensor rows = std::get<at::Tensor>(stepper.infer(share));
+      std::vector<int64_t> shape = rows.defined() ? rows.sizes().vec() : std::vector<int64_t>();
+      if (shape.empty() || (share.samples > 0 && shape[0] != share.samples)) {
+        throw std::invalid_argument(error_text("predict", "a batch of ", share.samples,
+                                               " samples gave shape ", at::IntArrayRef(shape),
+                                               ". Return a row for each."));
+      }
+      shape[0] = task.size;
+      all = all.defined() ? all : at::empty(shape, rows.scalar_type());
+      if (all.sizes() != shape || all.dtype() != rows.dtype()) {
+        throw std::invalid_argument(
+            error_text("predict", "batches gave rows of different shapes or dtypes. Pad them."));
+      }
+      const at::Tensor own = host_copy(rows.narrow(0, 0, share.samples));
+      char* next = static_cast<char*>(all.narrow(0, taken, share.all_samples).mutable_data_ptr());
+      for (const std::string& bytes : setting.model.group().communicator().meet(
+               {"predict", "predictions of " + describe(shape, all.scalar_type())},
+               bytes_in(own))) {
+        next = std::ranges::copy(bytes, next).out;
+      }
+    }
+  });
+  return all;
+}
+
+}  // namespace shardine::detail

@@ -1,0 +1,21 @@
+#pragma once
+
+#include <shardine/optim/schedule.h>
+#include <shardine/sharded.h>
+
+namespace shardine::detail {
+
+/// What checkpoints and the Trainer need of the public classes, and users do not.
+struct StateAccess {
+  // These check saved state, and return the change, which cannot fail.
+
+  /// The optimizer keeps those tensors that lie as it needs them.
+  static std::function<void()> prepare(optim::Optimizer& optimizer, const optim::StateDict& dict);
+  static std::function<void()> prepare(optim::Schedule& schedule,
+                                       const optim::Schedule::StateDict& dict);
+
+  static void set_max_grad_norm(optim::Optimizer& optimizer, double norm);
+  static void discard_unreduced(const ShardedModel& model);
+};
+
+}  // namespace shardine::detail
