@@ -35,7 +35,7 @@ test: build
 	@$(CONFIGURE) -DSHARDINE_TESTS=ON
 	@$(BIN)/cmake --build build -j $(JOBS)
 	@echo "== Running the C++ tests"
-	@$(BIN)/ctest --test-dir build --output-on-failure --timeout 600
+	@$(BIN)/ctest --test-dir build -j $(JOBS) --output-on-failure --timeout 600
 	@echo "== Running the Python tests"
 	@$(BIN)/python -m pytest -n $(JOBS)
 

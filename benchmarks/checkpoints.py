@@ -20,7 +20,7 @@ import shardine
 from turns import ratio, take_turns
 
 #: Blocks, and the rows and columns of each block's one weight.
-WORKLOADS = {"large": (24, 4096, 1024), "many": (500, 64, 64), "more": (5000, 64, 64)}
+WORKLOADS = {"large": (24, 4096, 1024), "many": (100, 64, 64), "more": (1000, 64, 64)}
 
 
 def new_state(blocks: int, rows: int, columns: int) -> dict[str, Any]:

@@ -37,7 +37,7 @@ def _rank_main(rank: int, ranks: int, folder: Path, body: Callable[[], Any]) -> 
     dist.destroy_process_group()
 
 
-def run_watched(body: Callable[[], Any], ranks: int = 2) -> tuple[Any, float]:
+def run_watched(body: Callable[[], Any], ranks: int = 2, watches: bool = True) -> tuple[Any, float]:
     """Rank 0's result, and the peak rise of the host's memory in MB. The ranks are forked, so what
     has been imported does not count. Nothing else may run on the host."""
     with tempfile.TemporaryDirectory() as folder:
@@ -45,7 +45,7 @@ def run_watched(body: Callable[[], Any], ranks: int = 2) -> tuple[Any, float]:
             _rank_main, (ranks, Path(folder), body), ranks, join=False, start_method="fork"
         )
         peak = 0
-        while not job.join(timeout=0):
+        while not job.join(timeout=0 if watches else None):
             peak = max(peak, host_memory())
             time.sleep(0.005)
         result, before = torch.load(Path(folder, "result"))

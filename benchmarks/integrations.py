@@ -3,8 +3,8 @@ beside its own DDP. It downloads the model."""
 
 import argparse
 import functools
-import itertools
 import logging
+import multiprocessing
 import time
 import warnings
 from collections.abc import Callable
@@ -15,6 +15,7 @@ from typing import Any
 import accelerate
 import lightning
 import torch
+import torch.distributed as dist
 import transformers as hf
 from huggingface_hub import snapshot_download
 from lightning.fabric.plugins.environments import TorchElasticEnvironment
@@ -26,6 +27,7 @@ import shardine.accelerate
 import shardine.lightning
 import shardine.transformers
 from host import run_watched
+from turns import ratio
 
 NAME = "distilbert/distilgpt2"
 STEPS, CONTEXT = 8, 128
@@ -57,7 +59,7 @@ def with_lightning(is_ours: bool, rows: Tensor, note: Note) -> None:
         devices=2,
         strategy="shardine" if is_ours else DDPStrategy(gradient_as_bucket_view=True),
         plugins=[TorchElasticEnvironment()],
-        max_steps=STEPS,
+        max_steps=len(rows) // 2,
         gradient_clip_val=1.0,
         barebones=True,
     ).fit(Module(), DataLoader(rows))
@@ -72,7 +74,7 @@ def with_trainer(is_ours: bool, rows: Tensor, note: Note) -> None:
     arguments = hf.TrainingArguments(
         "out",
         use_cpu=True,
-        max_steps=STEPS,
+        max_steps=len(rows) // 2,
         per_device_train_batch_size=1,
         logging_steps=1,
         save_strategy="no",
@@ -104,19 +106,54 @@ def with_accelerate(is_ours: bool, rows: Tensor, note: Note) -> None:
         note(loss.item())
 
 
-def timed(
-    train: Callable[..., None], is_ours: bool, rows: Tensor
-) -> tuple[list[float], list[float]]:
-    """The losses, and the seconds of each step but the first."""
-    notes: list[tuple[float, float]] = []
-    train(is_ours, rows, lambda loss: notes.append((loss, time.perf_counter())))
-    return [loss for loss, _ in notes], [b[1] - a[1] for a, b in itertools.pairwise(notes)]
+def timed(train: Callable[..., None], is_ours: bool, rows: Tensor, turns: Any = None) -> Any:
+    """The losses, and the seconds of each step but the first.
+
+    With `turns`, each rank hands its core to the same rank of the other job after every step.
+    """
+    losses: list[float] = []
+    seconds: list[float] = []
+    started: list[float] = []
+
+    def note(loss: float) -> None:
+        seconds.extend(time.perf_counter() - each for each in started)
+        losses.append(loss)
+        dist.barrier()
+        if turns:
+            if is_ours or len(losses) > 1:
+                turns[not is_ours][dist.get_rank()].release()
+            if len(losses) < len(rows) // 2:
+                turns[is_ours][dist.get_rank()].acquire()
+        dist.barrier()
+        started[:] = [time.perf_counter()]
+
+    train(is_ours, rows, note)
+    return losses, seconds
+
+
+def side_by_side(train: Callable[..., None], rows: Tensor) -> list[Any]:
+    """Speeds drift on shared machines, so the two jobs live at once and take turns."""
+    context = multiprocessing.get_context("fork")
+    turns = [[context.Semaphore(0) for _ in range(2)] for _ in range(2)]
+    results = [context.SimpleQueue() for _ in range(2)]
+
+    def run(is_ours: bool) -> None:
+        results[is_ours].put(
+            run_watched(functools.partial(timed, train, is_ours, rows, turns), watches=False)[0]
+        )
+
+    jobs = [context.Process(target=run, args=(is_ours,)) for is_ours in (False, True)]
+    for job in jobs:
+        job.start()
+    for job in jobs:
+        job.join()
+    if any(job.exitcode for job in jobs):
+        raise RuntimeError("a job failed")
+    return [result.get() for result in results]
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=2)
-    rounds = parser.parse_args().rounds
+    argparse.ArgumentParser(description=__doc__).parse_args()
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
     hf.logging.set_verbosity_error()
@@ -126,17 +163,19 @@ def main() -> None:
     snapshot_download(NAME, allow_patterns=["*.json", "merges.txt", "model.safetensors"])
     tokens = hf.AutoTokenizer.from_pretrained(NAME)(topics["specialnames"], return_tensors="pt")
     rows = tokens.input_ids[0].unfold(0, CONTEXT, CONTEXT)[: 2 * STEPS]
-    print(f"{'':12}{'DDP: ms':>10}{'MB':>7}{'Shardine: ms':>15}{'MB':>7}   largest gap in loss")
+    print(f"{'':12}{'DDP: ms':>8}{'MB':>6}{'Shardine: ms':>14}{'MB':>6}  speed-up  gap in loss")
     for train in (with_lightning, with_trainer, with_accelerate):
-        runs: dict[bool, list[Any]] = {False: [], True: []}
-        for _, is_ours in itertools.product(range(rounds), runs):
-            runs[is_ours].append(run_watched(functools.partial(timed, train, is_ours, rows)))
-        line = f"{train.__name__.removeprefix('with_'):12}"
-        for own, width in zip(runs.values(), (10, 15), strict=True):
-            seconds = median(each for (_, steps), _ in own for each in steps)
-            line += f"{seconds * 1000:{width}.0f}{median(peak for _, peak in own):7.0f}"
-        ddp, ours = (own[0][0][0] for own in runs.values())
-        print(f"{line}   {max(abs(a - b) for a, b in zip(ddp, ours, strict=True)):.1e}", flush=True)
+        (losses, theirs), (our_losses, ours) = side_by_side(train, rows)
+        peaks = [
+            run_watched(functools.partial(timed, train, is_ours, rows[:6]))[1]
+            for is_ours in (False, True)
+        ]
+        gap = max(abs(a - b) for a, b in zip(losses, our_losses, strict=True))
+        print(
+            f"{train.__name__.removeprefix('with_'):12}{median(theirs) * 1000:8.0f}{peaks[0]:6.0f}"
+            f"{median(ours) * 1000:14.0f}{peaks[1]:6.0f}{ratio(theirs, ours):10.2f}{gap:13.1e}",
+            flush=True,
+        )
 
 
 if __name__ == "__main__":

@@ -86,7 +86,10 @@ void bind_collectives(py::module_& module) {
 void bind_commands(py::module_& module) {
   module.def("latest_checkpoint", [](const std::string& folder) -> std::optional<py::bytes> {
     torch::PyWarningHandler warnings;  // so that its warning is Python's
-    const auto path = detail::as_error("latest", [&] { return detail::latest_in(folder); });
+    const auto path = detail::as_error("latest", [&] {
+      const py::gil_scoped_release released;
+      return detail::latest_in(folder);
+    });
     return path ? std::optional(py::bytes(path->string())) : std::nullopt;
   });
   module.def("remove_checkpoint", [](const std::string& path) {

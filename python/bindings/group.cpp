@@ -46,6 +46,7 @@ void bind_group(py::module_& module) {
             return detail::check_same_model(group, options, named(tensors));
           },
           WithoutGil())
+      .def("broadcast", &Group::broadcast, py::arg(), py::arg("source") = 0, WithoutGil())
       .def("scatter_rows", &detail::scatter_rows, WithoutGil())
       .def("lend_backend",
            [](const Group& group, at::Device device,

@@ -40,7 +40,7 @@ def _print_table(rows: Iterable[Sequence[object]]) -> None:
 
 
 class _Progress:
-    """On standard error, once work has taken a second: in place on a terminal, else line by line."""
+    """On standard error, after a second: in place on a terminal, else line by line."""
 
     def __init__(self, verb: str) -> None:
         self._verb = verb

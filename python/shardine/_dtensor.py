@@ -64,7 +64,7 @@ def align_gradient(parameter: DTensor) -> DTensor:
 
 
 def spread_of(tensor: DTensor) -> tuple[_C.Group, bool]:
-    """The ranks that hold this tensor, and whether this is the first of those with the same part."""
+    """The ranks that hold a tensor, and whether this is the first of those with the same part."""
     mesh = tensor.device_mesh
     places = zip(tensor.placements, mesh.get_coordinate() or (), strict=True)
     return group_of(mesh), not any(index for placement, index in places if placement.is_replicate())

@@ -66,7 +66,7 @@ class Sharding:
 
     @contextlib.contextmanager
     def accumulating(self, model: object) -> Iterator[None]:
-        """For a backward that no step follows. Only where gradients are whole anyway, none travel."""
+        """For a backward that no step follows. Where gradients are whole anyway, none travel."""
         if not (isinstance(model, FSDPModule) and self.strategy in {"ddp", "zero1"}):
             yield
             return
@@ -79,9 +79,9 @@ class Sharding:
 
 def cut_for(value: Any, parameter: Any) -> Any:
     """If it is the whole of something shaped as a sharded parameter, this rank's rows."""
-    if isinstance(parameter, DTensor) and type(value) in (Tensor, nn.Parameter):
-        if value.shape == parameter.shape:
-            return shaped_like(_dtensor.own_rows(value.detach(), parameter).clone(), parameter)
+    is_plain = type(value) in (Tensor, nn.Parameter)
+    if isinstance(parameter, DTensor) and is_plain and value.shape == parameter.shape:
+        return shaped_like(_dtensor.own_rows(value.detach(), parameter).clone(), parameter)
     return value
 
 
@@ -103,11 +103,9 @@ def follow_sharding(optimizer: torch.optim.Optimizer) -> None:
                 }
 
 
-def load_whole_state(model: nn.Module, state: Mapping[str, Any], strict: bool) -> None:
+def cut_state(state: Mapping[str, Any], model: nn.Module) -> dict[str, Any]:
     present = model.state_dict()
-    model.load_state_dict(
-        {key: cut_for(each, present.get(key)) for key, each in state.items()}, strict
-    )
+    return {key: cut_for(each, present.get(key)) for key, each in state.items()}
 
 
 def whole_of(tensor: Any) -> Any:
@@ -121,6 +119,13 @@ def gathered(model: nn.Module) -> Iterator[None]:
     states = list(filter(None, map(state_of, model.modules())))
     slots = [slot for state in states for slot in state.slots("_parameters")]
     wholes: dict[Tensor, nn.Parameter] = {}
+
+    def bypass(is_on: bool) -> None:
+        for state in states:
+            state.is_bypassed = is_on
+            for _, each, _ in state.walk():  # or Hugging Face's generate would keep ranks in step
+                each.__dict__["_is_fsdp_managed_module"] = not is_on
+
     try:
         for _, module, key, handle in slots:
             if handle not in wholes and (known := ShardedParameter.find(handle)):
@@ -128,12 +133,10 @@ def gathered(model: nn.Module) -> Iterator[None]:
                 dtype = known.policy.param_dtype if whole.is_floating_point() else None
                 wholes[handle] = nn.Parameter(whole.to(dtype or whole.dtype), requires_grad=False)
             module._parameters[key] = wholes[handle]
-        for state in states:
-            state.is_bypassed = True
+        bypass(True)
         yield
     finally:
-        for state in states:
-            state.is_bypassed = False
+        bypass(False)
         for _, module, key, handle in slots:
             module._parameters[key] = handle  # type: ignore[assignment]
 

@@ -16,6 +16,8 @@ from shardine._groups import accelerator_backends, failing_together, group_of, w
 
 NO_MIXED_PRECISION = MixedPrecisionPolicy()
 NO_OFFLOAD = OffloadPolicy()
+# FSDP2 changed its default then. torch's version compares as a version, not as text.
+_REDUCES_IN_PARAM_DTYPE = torch.__version__ < "2.15"
 
 
 def unsupported(what: str) -> NotImplementedError:
@@ -108,7 +110,7 @@ class Options:
     def _policy(self, param_dtype: torch.dtype | None) -> _C.Policy:
         precision, offload = self.mp_policy, self.offload_policy
         reduce_dtype: Any = precision.reduce_dtype
-        if torch.__version__ < (2, 15):  # FSDP2 changed its default then
+        if _REDUCES_IN_PARAM_DTYPE:
             reduce_dtype = reduce_dtype or precision.param_dtype
         for dtype in (param_dtype, reduce_dtype, precision.output_dtype):
             _check_type(dtype or torch.float32, torch.dtype)

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import types
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -32,6 +33,14 @@ _SUBFOLDER = "shardine"
 
 def _is_launched() -> bool:
     return int(os.environ.get("WORLD_SIZE", "1")) > 1
+
+
+def _save_pretrained(model: Any, save_directory: Any, *args: Any, **kwargs: Any) -> None:
+    """Collective, unless it is given a whole state dict."""
+    if kwargs.get("state_dict") is None:
+        _checkpoint.export(model, save_directory)
+    else:
+        type(model).save_pretrained(model, save_directory, *args, **kwargs)
 
 
 class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
@@ -82,6 +91,8 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         initialize(model)
         if hasattr(model, "generate") and "generate" not in vars(model):
             register_fsdp_forward_method(model, "generate")
+        if hasattr(model, "save_pretrained"):
+            vars(model)["save_pretrained"] = types.MethodType(_save_pretrained, model)
 
     def prepare(self, *args: Any, **kwargs: Any) -> Any:
         for model in args:  # first, for the optimizers' sake
@@ -142,12 +153,19 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
     @contextlib.contextmanager
     def _setting_aside(self) -> Iterator[dict[str, Any]]:
         """Accelerate saves the rest: schedulers, loaders, the scaler and random state."""
+        if self._save_model_state_pre_hook or self._load_model_state_pre_hook:
+            raise ValueError(
+                "[shardine.accelerate] a hook of save_state or load_state would see no whole "
+                "model. Leave the hooks out, and call save_model."
+            )
         models, optimizers = self._models, self._optimizers
         self._models: list[Any] = []
         self._optimizers: list[Any] = []
         state = {"model": models, "optimizer": [each.optimizer for each in optimizers]}
         try:
-            yield {name: each[0] if len(each) == 1 else each for name, each in state.items()}
+            yield {
+                name: each[0] if len(each) == 1 else each for name, each in state.items() if each
+            }
         finally:
             self._models, self._optimizers = models, optimizers
 

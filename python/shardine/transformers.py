@@ -15,6 +15,7 @@ from shardine.accelerate import _SUBFOLDER, Accelerator
 
 try:
     import transformers
+    from transformers.dynamic_module_utils import custom_object_save
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(
         "[shardine.transformers] this needs transformers: pip install 'shardine[huggingface]'."
@@ -82,7 +83,9 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         self.accelerator._take_over(self._sharding)
 
     def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
-        """Sharding moves each rank's part, and no device need hold the whole."""
+        # Sharding moves each rank's part of the trained one, and no device need hold the whole.
+        if model is not getattr(self, "model", model):
+            super()._move_model_to_device(model, device)
 
     @staticmethod
     def get_optimizer_cls_and_kwargs(args: Any, model: Any = None) -> tuple[Any, Any]:
@@ -90,8 +93,9 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         name = getattr(cls, "__name__", "")
         if cls is not getattr(torch.optim, name, None) or not hasattr(optim, name):
             raise ValueError(
-                f"[shardine.transformers] optim='{getattr(args.optim, 'value', args.optim)}' cannot "
-                "step shards. Use adamw_torch, sgd, adagrad or rmsprop, or pass your own optimizer."
+                f"[shardine.transformers] optim='{getattr(args.optim, 'value', args.optim)}' "
+                "cannot step shards. Use adamw_torch, sgd, adagrad or rmsprop, or pass your own "
+                "optimizer."
             )
         return getattr(optim, name), options
 
@@ -103,6 +107,8 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             processor = self.processing_class or getattr(self.data_collator, "tokenizer", None)
             if processor is not None:
                 processor.save_pretrained(folder)
+            if getattr(self.model, "_auto_class", None):  # a model with code of its own
+                custom_object_save(self.model, folder)
             torch.save(self.args, folder / "training_args.bin")
         self.accelerator.wait_for_everyone()
         if self.args.push_to_hub and not _internal_call:

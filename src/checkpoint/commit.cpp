@@ -8,6 +8,7 @@
 
 #include <algorithm>
 #include <cstdio>
+#include <thread>
 
 namespace shardine::detail {
 namespace {
@@ -56,6 +57,24 @@ void remove_hidden(const Path& hidden, const Path& target) noexcept {
   }
 }
 
+/// The last close of a removed file frees its pages and blocks, which takes a tenth as long as
+/// writing them. A thread does that. NFS would keep such files in their folder.
+void remove_without_waiting(const Path& hidden, const Path& target) noexcept {
+  constexpr size_t kMostHeld = 64;
+  std::vector<File> held;
+  try {
+    for (const std::string& name : names_in(hidden)) {
+      if (is_shard_file_name(name) && held.size() < kMostHeld) {
+        held.push_back(File::open(hidden / name));
+      }
+    }
+    remove_hidden(hidden, target);
+    std::thread([files = std::move(held)] {}).detach();
+  } catch (const std::exception&) {
+    remove_hidden(hidden, target);
+  }
+}
+
 void hide_and_remove(const Path& folder, const Path& target) {
   const Path hidden = hidden_name_for(target);
   rename_path(folder, hidden);
@@ -93,7 +112,7 @@ std::optional<Path> find_checkpoint(const Path& path) {
   if (path_exists(path / kManifestName)) {
     return path;
   }
-  if (const Path previous = previous_of(resolved(path)); is_free(path) && is_checkpoint(previous)) {
+  if (Path previous = previous_of(resolved(path)); is_free(path) && is_checkpoint(previous)) {
     return previous;
   }
   return std::nullopt;
@@ -106,7 +125,8 @@ Staging::Staging(Path target) : target_(std::move(target)), folder_(hidden_name_
                 "Save to a folder inside it");
   }
   make_folders(target_.parent_path());
-  remove_leftovers(target_);  // first, since the disk may be too full for both
+  follows_killed_save_ =
+      remove_leftovers(target_);  // first, since the disk may be too full for both
   if (::mkdir(folder_.c_str(), 0777) != 0) {
     throw system_fault("make a folder in", target_.parent_path());
   }
@@ -125,7 +145,8 @@ void Staging::commit() {
   const Path previous = previous_of(target_);
   bool has_previous = false;
   if (is_free(target_)) {
-    has_previous = is_checkpoint(previous);  // of a save that was killed between its two renames
+    // Of a save that was killed between its two renames. Else it is the user's own.
+    has_previous = follows_killed_save_ && is_checkpoint(previous);
     rename_path(folder_, target_);
   } else if (exchange_paths(folder_, target_)) {
     holds_last_checkpoint_ = true;
@@ -135,9 +156,10 @@ void Staging::commit() {
   }
   // The old checkpoint may go only once the rename is on the disk.
   sync_folder(target_.parent_path());
-  holds_last_checkpoint_ = false;
   lock_ = {};
-  remove_hidden(folder_, target_);
+  if (std::exchange(holds_last_checkpoint_, false)) {
+    remove_without_waiting(folder_, target_);
+  }
   try {
     if (has_previous) {
       hide_and_remove(previous, target_);
@@ -180,16 +202,19 @@ std::optional<std::string> target_of_hidden(const std::string& name) {
   return is_token ? std::optional(name.substr(1, mark - 1)) : std::nullopt;
 }
 
-void remove_leftovers(const Path& target) {
+bool remove_leftovers(const Path& target) {
+  bool has_found = false;
   try {
     for (const std::string& name : names_in(target.parent_path())) {
       const Path hidden = target.parent_path() / name;
       if (target_of_hidden(name) == target.filename() && lock_folder(hidden)) {
+        has_found = true;
         remove_hidden(hidden, target);
       }
     }
   } catch (const Fault&) {  // NOLINT(bugprone-empty-catch)
   }
+  return has_found;
 }
 
 }  // namespace shardine::detail

@@ -37,6 +37,7 @@ class Staging {
   Path target_;
   Path folder_;
   Descriptor lock_;  ///< tells other saves that this one is alive
+  bool follows_killed_save_ = false;
   bool holds_last_checkpoint_ = false;
 };
 
@@ -47,7 +48,8 @@ void remove_checkpoint(const Path& folder);
 Path hidden_name_for(const Path& target);
 std::optional<std::string> target_of_hidden(const std::string& name);
 
-/// Removes what killed saves of that checkpoint left beside it. It never throws a `Fault`.
-void remove_leftovers(const Path& target);
+/// Removes what killed saves of that checkpoint left beside it, and says if there was any. It never
+/// throws a `Fault`.
+bool remove_leftovers(const Path& target);
 
 }  // namespace shardine::detail

@@ -60,7 +60,7 @@ uint32_t portable_crc32c(std::string_view bytes, uint32_t crc) {
 
 uint32_t crc32c(std::string_view bytes, uint32_t crc) {
 #ifdef __x86_64__
-  if (__builtin_cpu_supports("sse4.2") != 0) {
+  if (__builtin_cpu_supports("sse4.2")) {
     return hardware_crc32c(bytes, crc);
   }
 #endif

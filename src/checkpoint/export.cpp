@@ -64,6 +64,9 @@ const std::pair<const std::string, StoredItem>& model_named(const Manifest& mani
   if (models.size() != 1) {
     throw names.empty() ? Fault("it holds no model") : Fault("name one of its models: ", names);
   }
+  if (models[0]->second.type.starts_with("Peft")) {
+    throw Fault("only peft knows the names of its adapter. Load it, and call shardine.export");
+  }
   return *models[0];
 }
 

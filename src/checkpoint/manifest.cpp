@@ -65,7 +65,7 @@ StoredTensor tensor_from(const Json& json, size_t files) {
   return tensor;
 }
 
-const Json& checked_value(const Json& value, const Manifest& manifest) {
+Json checked_value(const Json& value, const Manifest& manifest) {
   each_tensor_in(value, [&](const Json& key) {
     if (!key.is_string() || !manifest.tensors.contains(key.get_ref<const std::string&>())) {
       throw Fault("it refers to a tensor that is not listed");

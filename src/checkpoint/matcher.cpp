@@ -14,6 +14,10 @@ namespace {
 /// State that is one number even where its parameter is a scalar too.
 constexpr std::array<std::string_view, 4> kCounters{"step", "mu_product", "eta", "mu"};
 
+bool is_filled(const Item& item) {
+  return item.kind == kinds::kModel || item.kind == kinds::kValue;
+}
+
 void check_kind(const Item& item, const StoredItem& stored) {
   const auto is_special = [](const std::string& kind) {
     return kind == kinds::kModel || kind == kinds::kOptimizer || kind == kinds::kScaler ||
@@ -135,8 +139,7 @@ void Matcher::match_names(const Item& item, Loaded& loaded) const {
 
 bool Matcher::fits(const Item& item, size_t index, const std::string& key) const {
   const Shard& shard = item.tensors.at(index);
-  const bool is_filled = item.kind == kinds::kModel || item.kind == kinds::kValue;
-  if (!is_filled && !is_spread(shard)) {
+  if (!is_filled(item) && !is_spread(shard)) {
     return source_.type_of(key).shape == shard.shape();
   }
   check_storable(key, shard, group_);
@@ -145,7 +148,7 @@ bool Matcher::fits(const Item& item, size_t index, const std::string& key) const
     throw Fault(in_quotes(key), " is ", saved.text(), " there, and ", whole_type(shard).text(),
                 " here");
   }
-  if (is_filled && at::has_internal_overlap(shard.local()) == at::MemOverlap::Yes) {
+  if (is_filled(item) && at::has_internal_overlap(shard.local()) == at::MemOverlap::Yes) {
     throw Fault(in_quotes(key), " cannot be written here, since its elements share memory");
   }
   return true;
@@ -172,9 +175,8 @@ void Matcher::match_tensors(const Item& item, Loaded& loaded) {
                   text.substr(0, text.size() - (text.ends_with(suffix) ? suffix.size() : 0)));
     want(key, item, own.mapped(), loaded);
     const size_t request = places_.back().request;
-    if (const size_t first = request_of_.emplace(identity, request).first->second;
-        first != request && item.kind == kinds::kModel) {
-      ties_.emplace_back(first, request);
+    if (is_filled(item) && request_of_.emplace(identity, request).first->second != request) {
+      ties_.emplace_back(request_of_[identity], request);
     }
   });
   if (item.kind == kinds::kValue && !unmatched.empty()) {
@@ -201,7 +203,8 @@ void Matcher::read() {
   for (const auto& [first, second] : ties_) {
     if (bytes_in(tensors[first]) != bytes_in(tensors[second])) {
       throw Fault(source_.path().string(), ": ", in_quotes(requests_[first].key), " and ",
-                  in_quotes(requests_[second].key), " differ there, and are tied here");
+                  in_quotes(requests_[second].key),
+                  " differ there, and are tied here: they are one tensor");
     }
   }
   for (const Place& place : places_) {

@@ -44,6 +44,14 @@ void PendingSave::finish_last() {
   }
 }
 
+void PendingSave::await_last() {
+  const std::shared_ptr<PendingSave> last = exchange_last(nullptr);
+  exchange_last(last);
+  if (last && ::getpid() == last->process_) {
+    last->result_.wait();
+  }
+}
+
 bool PendingSave::is_done() const {
   return result_.wait_for(std::chrono::seconds(0)) == std::future_status::ready;
 }

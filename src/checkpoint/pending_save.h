@@ -15,6 +15,8 @@ class PendingSave {
   static std::shared_ptr<PendingSave> start(std::function<void()> work);
   /// Waits for the last one, and throws its error unless `wait` has.
   static void finish_last();
+  /// Only waits.
+  static void await_last();
 
   [[nodiscard]] bool is_done() const;
   /// Throws its error, at every call.

@@ -86,6 +86,31 @@ Portion::Part part_to_write(std::string key, const Shard& shard) {
           shard.local().narrow(0, own.begin, own.size)};
 }
 
+/// `first` and `own` are the fingerprints of rank 0 and of this rank.
+Portion portion_beside(const Json& first, const Json& own, Keyed& keyed, int rank) {
+  Portion portion;
+  std::map<std::string, std::string> renamed;
+  for (const auto& [key, shard] : keyed.tensors) {
+    if (rank == 0 || is_spread(shard)) {
+      portion.parts.push_back(part_to_write(key, shard));
+    } else if (first["tensors"].value(key, Json()) != own["tensors"][key]) {
+      renamed[key] = key + suffix_of_rank(rank);
+      portion.parts.push_back(part_to_write(renamed[key], shard));
+    }
+  }
+  for (auto& [name, item] : keyed.items) {
+    each_tensor_in(item.value, name, [&](Json& key, const std::string&) {
+      if (const auto found = renamed.find(key.get<std::string>()); found != renamed.end()) {
+        key = found->second;
+      }
+    });
+    if (rank == 0 || first["items"][name] != hash_of(json_text(item.value))) {
+      portion.items[name] = std::move(item);
+    }
+  }
+  return portion;
+}
+
 }  // namespace
 
 std::string checksums_of(std::string_view bytes, c10::function_ref<void(std::string_view)> visit) {
@@ -123,28 +148,7 @@ Portion portion_of(const Stages& stages, const std::vector<Item>& items) {
   const std::string first_text = stages.run_on_first([&] { return json_text(own); });
 
   Portion portion;
-  stages.run([&] {
-    const Json first = parse_json(first_text);
-    std::map<std::string, std::string> renamed;
-    for (const auto& [key, shard] : keyed.tensors) {
-      if (stages.rank() == 0 || is_spread(shard)) {
-        portion.parts.push_back(part_to_write(key, shard));
-      } else if (first["tensors"].value(key, Json()) != own["tensors"][key]) {
-        renamed[key] = key + suffix_of_rank(stages.rank());
-        portion.parts.push_back(part_to_write(renamed[key], shard));
-      }
-    }
-    for (auto& [name, item] : keyed.items) {
-      each_tensor_in(item.value, name, [&](Json& key, const std::string&) {
-        if (const auto found = renamed.find(key.get<std::string>()); found != renamed.end()) {
-          key = found->second;
-        }
-      });
-      if (stages.rank() == 0 || first["items"][name] != hash_of(json_text(item.value))) {
-        portion.items[name] = std::move(item);
-      }
-    }
-  });
+  stages.run([&] { portion = portion_beside(parse_json(first_text), own, keyed, stages.rank()); });
   return portion;
 }
 

@@ -1,6 +1,7 @@
 #include "checkpoint/series.h"
 
 #include "checkpoint/commit.h"
+#include "checkpoint/pending_save.h"
 #include "checkpoint/source.h"
 
 #include <algorithm>
@@ -29,7 +30,10 @@ std::vector<Dated> by_age(const std::set<Path>& paths, const auto& skip) {
   std::vector<Dated> dated;
   for (const Path& path : paths) {
     try {
-      if (is_folder(path) == path_exists(path) && find_checkpoint(path)) {
+      // Files with no manifest are a damaged checkpoint too.
+      if (is_folder(path) == path_exists(path) &&
+          (find_checkpoint(path) ||
+           (is_folder(path) && std::ranges::any_of(names_in(path), is_shard_file_name)))) {
         dated.push_back({Source::of_checkpoint(path).manifest().saved_at, path});
       }
     } catch (const Fault& fault) {
@@ -84,6 +88,7 @@ void keep_last(const Path& target, int64_t keep) {
 }
 
 std::optional<Path> latest_in(const Path& folder) {
+  PendingSave::await_last();
   if (find_checkpoint(folder)) {
     return folder;
   }
@@ -92,7 +97,7 @@ std::optional<Path> latest_in(const Path& folder) {
   }
   std::set<Path> paths;
   for (const std::string& name : names_in(folder)) {
-    if (const Path path = folder / name; !target_of_hidden(name)) {
+    if (const Path path = folder / name; !target_of_hidden(name) && name != "lost+found") {
       paths.insert(path.extension() == ".previous" ? folder / path.stem() : path);
     }
   }

@@ -66,7 +66,7 @@ const Json& untagged(const Json& value) {
       return value.front()[1];
     }
   }
-  return value;
+  return value;  // NOLINT(bugprone-return-const-ref-from-parameter)
 }
 
 }  // namespace shardine::detail

@@ -77,7 +77,7 @@ std::vector<size_t> Split::indices(int64_t epoch, int64_t taken, int rank) const
   return indices;
 }
 
-Tokens::Tokens(at::Tensor tokens, const TokenOptions& options) {
+Tokens::Tokens(const at::Tensor& tokens, const TokenOptions& options) {
   const int64_t stride = options.stride.value_or(options.context);
   if (!tokens.defined() || tokens.dim() != 1 || !tokens.is_cpu() ||
       !c10::isIntegralType(tokens.scalar_type(), /*includeBool=*/false)) {
@@ -90,7 +90,7 @@ Tokens::Tokens(at::Tensor tokens, const TokenOptions& options) {
     detail::refuse_data(tokens.size(0), " tokens are too few for a context of ", options.context,
                         " and its target.");
   }
-  windows_ = std::move(tokens).unfold(0, options.context + 1, stride);
+  windows_ = tokens.unfold(0, options.context + 1, stride);
 }
 
 size_t Tokens::size() const { return windows_.size(0); }

@@ -89,9 +89,12 @@ class Fit {
   [[nodiscard]] bool is_over() const { return progress_.stop || progress_.step >= last_step(); }
 
   [[nodiscard]] bool is_validation_due() const {
-    const bool is_turn =
-        options_.validate_every ? progress_.step % *options_.validate_every == 0 : taken_ == 0;
-    return validation_ != nullptr && progress_.step != validated_at_ && (is_turn || is_over());
+    return validation_ != nullptr && progress_.step != validated_at_ &&
+           (is_turn_to_validate() || is_over());
+  }
+
+  [[nodiscard]] bool is_turn_to_validate() const {
+    return options_.validate_every ? progress_.step % *options_.validate_every == 0 : taken_ == 0;
   }
 
   State state() {
@@ -254,13 +257,19 @@ class Fit {
     saved_at_ = -1;
     record(*metrics);
     display_.announce(progress_.step, last_step(), *metrics);
-    for (size_t i = 0; i < schedules_.size() && options_.plateau; ++i) {
-      schedules_[i].report(options_.monitor.score(*metrics));
+    // One that only ends a fit must not change how a resumed run goes on.
+    if (is_turn_to_validate()) {
+      for (size_t i = 0; i < schedules_.size() && options_.plateau; ++i) {
+        schedules_[i].report(options_.monitor.score(*metrics));
+      }
+      for (const auto& callback : options_.callbacks) {
+        callback->on_validation(progress_);
+      }
     }
-    for (const auto& callback : options_.callbacks) {
-      callback->on_validation(progress_);
-    }
-    if (!options_.folder.empty() && !options_.monitor.name.empty()) {
+    const std::string& monitored = options_.monitor.name;
+    const bool wants_best =
+        monitored == Monitor().name ? metrics->contains(monitored) : !monitored.empty();
+    if (!options_.folder.empty() && wants_best) {
       if (const double score = options_.monitor.score(*metrics); score < best_) {
         best_ = score;
         save_to(best_path(), std::nullopt);

@@ -210,7 +210,7 @@ TEST_F(Checkpoint, SyncsAllOfTheNewOneBeforeItRemovesTheOld) {
     shardine::save(folder / "ckpt", {{"step", 2}}, {.group = world()});
     const std::string log = std::exchange(file_faults(), {}).log;
     // Its own file, the manifest and the folder; then the swap, the parent, and the old files.
-    const char* first = refuses_exchange ? "mo+w+so+wsosnosnosnu+d" : "mo+w+so+wsosxosu+d";
+    const char* first = refuses_exchange ? "mo+w+so+wsosnosnosnu+d" : "mo+w+so+wsosxoso+u+d";
     EXPECT_TRUE(std::regex_match(log, std::regex(world().rank() == 0 ? first : "ow*s"))) << log;
   }
 }

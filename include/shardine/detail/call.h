@@ -66,6 +66,7 @@ auto members_of(T& value) {
 /// Whether an argument of this type is known to hold tensors, and can be copied to cast them.
 template <typename T>
 consteval bool holds_tensors() {
+  // NOLINTNEXTLINE(*-branch-clone)
   if constexpr (!std::is_copy_constructible_v<T> || std::is_const_v<T> || std::is_reference_v<T>) {
     return false;
   } else if constexpr (std::is_same_v<T, at::Tensor> || requires(T value) { value.tensors(); }) {

@@ -28,6 +28,7 @@ class Callback {
   /// After any resume.
   virtual void on_start(Progress& /*progress*/) {}
   virtual void on_step(Progress& /*progress*/) {}
+  /// Not after one that is out of turn, and only ends a fit.
   virtual void on_validation(Progress& /*progress*/) {}
   /// What the Trainer's checkpoints keep of it.
   virtual State state() { return {}; }

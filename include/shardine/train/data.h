@@ -122,7 +122,7 @@ struct TokenOptions {
 class Tokens {
  public:
   /// `tokens` is a 1-D tensor of integers on the CPU.
-  Tokens(at::Tensor tokens, const TokenOptions& options);
+  Tokens(const at::Tensor& tokens, const TokenOptions& options);
 
   [[nodiscard]] size_t size() const;
   [[nodiscard]] Batch get_batch(const std::vector<size_t>& indices) const;

@@ -39,7 +39,8 @@ struct TrainerOptions {
 
   /// Steps between validations; unset, one follows each epoch. One always ends a fit.
   std::optional<int64_t> validate_every = {};
-  /// Chooses the best checkpoint. With an empty name none is kept.
+  /// Chooses the best checkpoint. None is kept with an empty name, or by default where there is no
+  /// one "val_loss": several optimizers have "val_loss_0" and so on.
   Monitor monitor = {};
 
   /// For checkpoints, metrics and a picture of the loss. A fit resumes from what it finds there.

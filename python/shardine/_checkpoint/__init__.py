@@ -56,7 +56,7 @@ def _finish_saving() -> None:
 
 
 def _group(mesh: DeviceMesh | None, alone: bool) -> _C.Group:
-    if alone or not (mesh is not None or dist.is_initialized()):
+    if alone or not (mesh is not None or dist.is_initialized() or "RANK" in os.environ):
         return _C.Group()
     return _groups.world() if mesh is None else _groups.group_of(mesh)
 
@@ -76,12 +76,12 @@ def save(
 ) -> None:
     """Collective: writes the state, and each rank's random state, to a folder that all ranks see.
 
-    The state names modules, optimizers, anything else with a `state_dict`, tensors and plain values.
+    The state names modules, optimizers, anything else with a `state_dict`, and plain values.
     An earlier checkpoint at `path` is replaced only once the new one is whole and on the disk, and
     any other folder that is not empty is refused. If it fails on one rank, it raises on all.
 
-    `keep` then leaves only that many of the checkpoints beside it whose names differ from its own in
-    their last number alone. All ranks take part, or those of `mesh`, or this one `alone`.
+    `keep` then leaves only that many of the checkpoints beside it whose names differ from its own
+    in their last number alone. All ranks take part, or those of `mesh`, or this one `alone`.
     """
     _C.save(_group(mesh, alone), os.fsencode(path), _describing(state), keep)
 

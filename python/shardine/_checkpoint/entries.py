@@ -1,4 +1,4 @@
-"""The entries of a state: how each kind is described to the engine, and filled from a checkpoint."""
+"""The entries of a state: how each kind is described, and filled from a checkpoint."""
 
 import copy
 import json
@@ -148,7 +148,8 @@ class ValueEntry(Entry):
         if isinstance(present, dict) and isinstance(self._value, dict):
             if present.keys() != self._value.keys():
                 present.clear()
-            present.update(self._value)
+            for key, value in self._value.items():  # a Counter's update would add
+                present[key] = value
         elif isinstance(present, list) and isinstance(self._value, list):
             present[:] = self._value
         elif present is not self._value:

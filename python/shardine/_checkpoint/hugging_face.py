@@ -1,9 +1,10 @@
-"""What the models of transformers and peft need beside their tensors. It imports neither at first."""
+"""What the models of transformers and peft need beside their tensors."""
 
+import contextlib
 import copy
 import re
 import tempfile
-from collections.abc import Container
+from collections.abc import Container, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,16 @@ _OLD_NAMES = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNor
 
 
 def is_peft(model: object) -> bool:
+    """Whether it is a PeftModel, or a model of transformers that was given an adapter."""
+    return _is_wrapped_by_peft(model) or bool(getattr(model, "_hf_peft_config_loaded", False))
+
+
+def _is_wrapped_by_peft(model: object) -> bool:
     return any(cls.__name__ == "PeftModel" for cls in type(model).__mro__)
+
+
+def _active_adapter(model: Any) -> Any:
+    return model.active_adapter if _is_wrapped_by_peft(model) else model.active_adapters()[0]
 
 
 def is_pretrained(model: object) -> bool:
@@ -41,16 +51,17 @@ def adapter_names(model: Any) -> dict[str, str]:
     names = list(model.state_dict())
     # peft would gather the real tensors, so it is given stand-ins that hold their index.
     probes = {name: torch.tensor([[index]], device="cpu") for index, name in enumerate(names)}
-    chosen = peft.get_peft_model_state_dict(model, probes, model.active_adapter)
+    chosen = peft.get_peft_model_state_dict(model, probes, _active_adapter(model))
     if any(each.shape != (1, 1) or each.dtype != torch.int64 for each in chosen.values()):
         raise NotImplementedError(
             "[shardine.export] this kind of adapter computes what it saves. Use shardine.save."
         )
-    return {key: names[int(each)] for key, each in chosen.items()}
+    prefix = "" if _is_wrapped_by_peft(model) else "base_model.model."
+    return {prefix + key: names[int(each)] for key, each in chosen.items()}
 
 
 def adapter_configuration(model: Any) -> dict[str, str]:
-    config = copy.deepcopy(model.peft_config[model.active_adapter])
+    config = copy.deepcopy(model.peft_config[_active_adapter(model)])
     config.inference_mode = True
     with tempfile.TemporaryDirectory() as folder:
         config.save_pretrained(folder)
@@ -81,26 +92,33 @@ def _blank(buffer: Tensor) -> Tensor:
     return torch.full(buffer.shape, value, dtype=buffer.dtype, device="cpu")
 
 
-def compute_meta_buffers(module: nn.Module, owner: Any = None) -> None:
-    """Lets each model compute the buffers that no file holds, such as rotary frequencies.
+@contextlib.contextmanager
+def probing_buffers(module: nn.Module, keys: Iterable[str]) -> Iterator[None]:
+    """Gives those on the meta device memory for an initializer to fill.
 
-    One that it leaves untouched stays on the meta device, where a forward will refuse it.
+    One that it leaves untouched goes back there, where a forward will refuse it.
     """
-    owner = module if is_pretrained(module) else owner
     empty = {
         key: buffer
-        for key, buffer in module._buffers.items()
-        if buffer is not None
+        for key in keys
+        if (buffer := module._buffers[key]) is not None
         and buffer.is_meta
         and buffer.dtype != torch.bool
-        and key in module._non_persistent_buffers_set
     }
-    if owner is not None and empty:
-        module._buffers.update({key: _blank(buffer) for key, buffer in empty.items()})
-        with torch.no_grad(), torch.device("cpu"):
+    module._buffers.update({key: _blank(buffer) for key, buffer in empty.items()})
+    with torch.no_grad(), torch.device("cpu"):
+        yield
+    for key, buffer in empty.items():
+        if torch.isclose(getattr(module, key), _blank(buffer), 0, 0, equal_nan=True).any():
+            module._buffers[key] = buffer
+
+
+def compute_meta_buffers(module: nn.Module, owner: Any = None) -> None:
+    """Lets each model compute the buffers that no file holds, such as rotary frequencies."""
+    owner = module if is_pretrained(module) else owner
+    keys = module._non_persistent_buffers_set & module._buffers.keys()
+    if owner is not None and any(getattr(module._buffers[key], "is_meta", False) for key in keys):
+        with probing_buffers(module, keys):
             owner._init_weights(module)
-        for key, buffer in empty.items():
-            if torch.isclose(getattr(module, key), _blank(buffer), 0, 0, equal_nan=True).any():
-                module._buffers[key] = buffer
     for child in module.children():
         compute_meta_buffers(child, owner)

@@ -136,6 +136,9 @@ class ModelEntry(Entry):
                 buffers.pairs.append((target, rows))
         real.run()
         # The first forward would otherwise send rank 0's buffers over those just loaded.
-        if (root := state_of(self.model)) is not None and root.awaits_buffers:
-            root.refresh()
+        units = filter(None, map(state_of, self.model.modules()))
+        if waiting := [unit for unit in units if unit.awaits_buffers]:
+            for unit in waiting:  # the outermost first, which settles those below it
+                if unit.awaits_buffers:
+                    unit.refresh()
             buffers.run()

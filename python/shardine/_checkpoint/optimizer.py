@@ -43,8 +43,9 @@ class OptimizerEntry(Entry):
         indices = [index for group in saved["param_groups"] for index in group["params"]]
         if others := (saved.keys() - {"state", "param_groups"}) | (saved["state"].keys() - indices):
             raise TypeError(
-                f"[shardine.checkpoint] the optimizer '{self.name}' keeps {sorted(map(str, others))} "
-                "beside its parameters' state. Pass its state_dict() as a value."
+                f"[shardine.checkpoint] the optimizer '{self.name}' keeps "
+                f"{sorted(map(str, others))} beside its parameters' state. "
+                "Pass its state_dict() as a value."
             )
         encoder.tensors += parameters_of(self._optimizer.param_groups)
         groups, states = [], []
@@ -85,10 +86,12 @@ class OptimizerEntry(Entry):
                 optimizer.load_state_dict({"state": states, "param_groups": groups})
             return
         optimizer.load_state_dict({"state": states, "param_groups": groups})
+        has_masters = any(group["options"].get("master_weights") for group in saved["param_groups"])
         # torch has cast all state to its parameter's dtype.
         for index, state in states.items():
             own = optimizer.state[parameters[index]]
-            is_as_saved = own.pop("master", None) is None and saved["dtypes_match"][index]
+            had_master = has_masters and own.pop("master", None) is not None
+            is_as_saved = saved["dtypes_match"][index] and not had_master
             for key, value in state.items() if is_as_saved else ():
                 if isinstance(value, Tensor) and key in own and own[key].dtype != value.dtype:
                     own[key] = value.to(own[key].device)

@@ -10,6 +10,7 @@ from typing import Any, cast
 import torch
 import torch.distributed as dist
 from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.callbacks import BaseFinetuning, WeightAveraging
 from lightning.pytorch.plugins.precision import Precision
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.trainer.states import TrainerFn
@@ -52,6 +53,9 @@ class ShardineStrategy(DDPStrategy):
 
     `shards` cuts each replica over that many ranks, and not over all. The other keywords are those
     of every parallel strategy, such as `timeout` and `process_group_backend`.
+
+    `weights_only` is for a checkpoint that DDP wrote. Lightning passes on no such argument of `fit`
+    to a strategy that restores after set-up.
     """
 
     strategy_name = "shardine"
@@ -64,6 +68,7 @@ class ShardineStrategy(DDPStrategy):
         reshard_after_forward: bool | int | None = None,
         mp_policy: MixedPrecisionPolicy = NO_MIXED_PRECISION,
         offload_policy: OffloadPolicy = NO_OFFLOAD,
+        weights_only: bool | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -80,6 +85,7 @@ class ShardineStrategy(DDPStrategy):
         self._sharding = _integration.Sharding(
             strategy, shards, reshard_after_forward, mp_policy, offload_policy
         )
+        self._weights_only = weights_only
         self._while_gathered = contextlib.ExitStack()
         self._loaded_from: Path | None = None
 
@@ -113,10 +119,16 @@ class ShardineStrategy(DDPStrategy):
         self.precision_plugin = plugin
         if self._layer_sync and state_of(module) is None:
             self._layer_sync.apply(module)
-        plugin.convert_module(module)
-        # A manual step is no forward, so each part that it may call must gather for itself.
-        parts = () if module.automatic_optimization else _callable_parts(module)
-        _common.set_up([*dict.fromkeys(parts), module], self._sharding, self.root_device)
+        averages = [
+            each._average_model.module
+            for each in trainer.callbacks  # type: ignore[attr-defined]
+            if isinstance(each, WeightAveraging) and each._average_model is not None
+        ]
+        for root in (module, *averages):
+            plugin.convert_module(root)
+            # A manual step is no forward, so each part that it may call must gather for itself.
+            parts = () if module.automatic_optimization else _callable_parts(root)
+            _common.set_up([*dict.fromkeys(parts), root], self._sharding, self.root_device)
         if trainer.state.fn == TrainerFn.FITTING:
             self.setup_optimizers(trainer)
             for optimizer in self.optimizers:
@@ -149,12 +161,12 @@ class ShardineStrategy(DDPStrategy):
         with self._sharding.accumulating(self._module):
             yield
 
-    def _gather_if_uneven(self, counts: list[Any], is_unknown_uneven: bool = False) -> None:
-        """A sharded forward needs every rank, and Lightning gives them unequal numbers to predict."""
+    def _gather_if_uneven(self, counts: list[Any]) -> None:
+        """A sharded forward needs every rank, and Lightning splits predictions unevenly."""
         theirs: list[Any] = [None] * self.world_size
         with torch.inference_mode(False):
             dist.all_gather_object(theirs, list(counts))
-            if theirs.count(theirs[0]) < len(theirs) or (is_unknown_uneven and math.inf in counts):
+            if theirs.count(theirs[0]) < len(theirs) or math.inf in counts:
                 self._while_gathered.enter_context(_integration.gathered(self._module))
 
     def on_validation_start(self) -> None:
@@ -168,7 +180,7 @@ class ShardineStrategy(DDPStrategy):
         self._gather_if_uneven(self._module.trainer.num_test_batches)
 
     def on_predict_start(self) -> None:
-        self._gather_if_uneven(self._module.trainer.num_predict_batches, is_unknown_uneven=True)
+        self._gather_if_uneven(self._module.trainer.num_predict_batches)
 
     def on_validation_end(self) -> None:
         self._while_gathered.close()
@@ -188,16 +200,29 @@ class ShardineStrategy(DDPStrategy):
         self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None
     ) -> None:
         state = _checkpoints.state_to_save(checkpoint, self._module, self.optimizers)
-        _checkpoint.save(_common.local_path(filepath, storage_options), state)
+        # A name may hold a metric, which differs by rank.
+        _checkpoint.save(_common.local_path(self.broadcast(filepath), storage_options), state)
 
     def remove_checkpoint(self, filepath: Any) -> None:
         if self.is_global_zero:
             _common.remove_checkpoint(filepath)
 
-    def load_checkpoint(self, checkpoint_path: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
-        if not _common.is_ours(checkpoint_path):
-            self._loaded_from = None
-            return super().load_checkpoint(checkpoint_path, *args, **kwargs)
+    def load_checkpoint(
+        self, checkpoint_path: Any, weights_only: bool | None = None
+    ) -> dict[str, Any]:
+        checkpoint_path = self.broadcast(checkpoint_path)
+        self._loaded_from = None
+        if _common.is_ours(checkpoint_path):
+            checkpoint = self._load_ours(checkpoint_path)
+        else:
+            weights_only = self._weights_only if weights_only is None else weights_only
+            checkpoint = super().load_checkpoint(checkpoint_path, weights_only)
+        if "current_model_state" in checkpoint:  # WeightAveraging loads these by itself
+            for key in ("state_dict", "current_model_state"):
+                checkpoint[key] = _integration.cut_state(checkpoint[key], self._module)
+        return checkpoint
+
+    def _load_ours(self, checkpoint_path: Any) -> dict[str, Any]:
         module, path = self._module, _common.local_path(checkpoint_path)
         self._loaded_from = path
         state: dict[str, Any] = {"model": module, "lightning": None}
@@ -212,9 +237,14 @@ class ShardineStrategy(DDPStrategy):
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
         if self._loaded_from is None or is_overridden("on_load_checkpoint", self._module):
-            _integration.load_whole_state(self._module, checkpoint["state_dict"], strict)
+            weights = _integration.cut_state(checkpoint["state_dict"], self._module)
+            self._module.load_state_dict(weights, strict)
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        trainer: Any = self._module.trainer
+        for callback in trainer.callbacks:
+            if isinstance(callback, BaseFinetuning):  # it had no state yet to make its groups from
+                callback.on_fit_start(trainer, self._module)
         if self._loaded_from is not None and self.optimizers:
             _checkpoint.load(self._loaded_from, {"optimizer": list(self.optimizers)})
             return

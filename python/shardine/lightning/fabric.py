@@ -17,6 +17,7 @@ from shardine import _C, _checkpoint, _integration
 from shardine._clip import clip_grad_norm_, clip_grad_value_
 from shardine._fsdp_module import register_fsdp_forward_method
 from shardine._options import NO_MIXED_PRECISION, NO_OFFLOAD
+from shardine._unit import state_of
 from shardine.lightning import _common
 
 __all__ = ["ShardineStrategy"]
@@ -62,7 +63,8 @@ class ShardineStrategy(DDPStrategy):
             yield
 
     def module_to_device(self, module: nn.Module) -> None:
-        """Sharding moves each rank's part, and no device need hold the whole."""
+        if not any(each.is_meta for each in module.parameters()) and state_of(module) is None:
+            super().module_to_device(module)
 
     def setup_module(self, module: nn.Module) -> Any:
         _common.check_checkpoint_io(self.checkpoint_io)
@@ -91,8 +93,11 @@ class ShardineStrategy(DDPStrategy):
         return clip_grad_norm_(parameters, max_norm, norm_type, error_if_nonfinite)
 
     def clip_gradients_value(
-        self, module: nn.Module, optimizer: Optimizer, clip_val: float
-    ) -> None:  # noqa: ARG002
+        self,
+        module: nn.Module,  # noqa: ARG002
+        optimizer: Optimizer,
+        clip_val: float,
+    ) -> None:
         self.precision.unscale_gradients(optimizer)
         clip_grad_value_(self.precision.main_params(optimizer), clip_val)
 
@@ -109,12 +114,13 @@ class ShardineStrategy(DDPStrategy):
                 state[name].state_dict() if hasattr(state[name], "state_dict") else state[name]
             )
             state[name] = {key: each for key, each in members.items() if keeps(key, each)}
-        _checkpoint.save(_common.local_path(path, storage_options), state)
+        _checkpoint.save(_common.local_path(self.broadcast(path), storage_options), state)
 
     def load_checkpoint(
         self, path: Any, state: Any = None, strict: bool = True, *args: Any, **kwargs: Any
     ) -> dict[str, Any]:
         """Returns the plain values that `state` does not ask for; with no state, everything."""
+        path = self.broadcast(path)
         if not _common.is_ours(path):
             rest = super().load_checkpoint(path, state, strict, *args, **kwargs)
             for each in state.values() if isinstance(state, dict) else [state]:
@@ -140,7 +146,7 @@ class ShardineStrategy(DDPStrategy):
     def load_module_state_dict(
         self, module: nn.Module, state_dict: dict[str, Any], strict: bool = True
     ) -> None:
-        _integration.load_whole_state(module, state_dict, strict)
+        module.load_state_dict(_integration.cut_state(state_dict, module), strict)
 
 
 STRATEGY_REGISTRY.register("shardine", ShardineStrategy, "Sharded training", override=True)

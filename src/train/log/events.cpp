@@ -3,6 +3,7 @@
 #include "checkpoint/crc.h"
 #include "comm/text.h"
 
+#include <bit>
 #include <chrono>
 
 namespace shardine::detail {
@@ -25,7 +26,7 @@ std::string field(uint64_t number, Wire wire, const std::string& bytes) {
 
 std::string with_masked_crc(const std::string& bytes) {
   const uint32_t crc = crc32c(bytes);
-  return bytes + pack<uint32_t>({((crc >> 15) | (crc << 17)) + 0xa282ead8});
+  return bytes + pack<uint32_t>({std::rotr(crc, 15) + 0xa282ead8});
 }
 
 double seconds_since_1970() {

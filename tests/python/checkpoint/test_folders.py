@@ -56,6 +56,9 @@ def test_a_save_that_was_killed_between_two_renames_is_found_and_tidied(tmp_path
     assert step_in(tmp_path / "ckpt") == 1
     shardine.save(tmp_path / "ckpt", {"step": 3})
     assert names(tmp_path) == ["ckpt"]
+    (tmp_path / "ckpt").rename(tmp_path / "ckpt.previous")  # now it is the user's own copy
+    shardine.save(tmp_path / "ckpt", {"step": 4})
+    assert step_in(tmp_path / "ckpt.previous") == 3
 
 
 def test_keeping_the_last_removes_only_whole_ones_of_the_series(tmp_path):
@@ -82,9 +85,11 @@ def test_keeping_the_last_removes_only_whole_ones_of_the_series(tmp_path):
 
 def test_a_folder_of_only_damaged_checkpoints_is_not_taken_for_an_empty_one(tmp_path):
     shardine.save(tmp_path / "step-1", {"step": 1})
-    (tmp_path / "step-1" / MANIFEST).write_text("")
-    with pytest.raises(RuntimeError, match="No checkpoint in .* is whole"):
-        shardine.latest_checkpoint(tmp_path)
+    for damage in (Path.touch, Path.unlink):
+        (tmp_path / "step-1" / MANIFEST).write_text("")
+        damage(tmp_path / "step-1" / MANIFEST)
+        with pytest.raises(RuntimeError, match="No checkpoint in .* is whole"):
+            shardine.latest_checkpoint(tmp_path)
 
 
 @on_ranks(2, transports=ON_CPU)

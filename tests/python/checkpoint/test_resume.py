@@ -273,6 +273,15 @@ def test_values_keep_their_types(tmp_path):
     assert state["array"].tolist() == [2, 1, 0]
 
 
+def test_filling_in_place_neither_adds_nor_writes_one_tensor_twice(tmp_path):
+    model = nn.Linear(2, 2)
+    saved = {"model": model, "best": nn.Linear(2, 2).state_dict(), "seen": collections.Counter(a=5)}
+    shardine.save(tmp_path, saved)
+    shardine.load(tmp_path, {"seen": (seen := collections.Counter(a=7))})
+    assert seen == {"a": 5}
+    assert_refused(tmp_path, {"model": model, "best": model.state_dict()}, "are one tensor")
+
+
 def test_every_dtype_and_layout_comes_back(tmp_path):
     dtypes = "bool uint8 int8 int16 uint16 int32 uint32 int64 uint64 float16 bfloat16 float32 "
     dtypes += "float64 complex64 complex128 float8_e4m3fn float8_e5m2"

@@ -11,7 +11,12 @@ import torch
 import torch.distributed as dist
 from lightning.fabric.plugins.environments import LightningEnvironment
 from lightning.pytorch.accelerators import CPUAccelerator
-from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint, StochasticWeightAveraging
+from lightning.pytorch.callbacks import (
+    EarlyStopping,
+    EMAWeightAveraging,
+    ModelCheckpoint,
+    StochasticWeightAveraging,
+)
 from lightning.pytorch.plugins import AsyncCheckpointIO, MixedPrecision
 from lightning.pytorch.strategies import DDPStrategy
 from torch import nn
@@ -24,6 +29,7 @@ from checkpoints import barrier, rank
 from programs import ROOT, TORCHRUN, run
 from ranks import ON_CPU, on_ranks, run_ranks
 from reference import Block, local, whole
+from shardine._meta_init import initialize
 from shardine.lightning import ShardineStrategy, load_from_checkpoint
 
 SHARED = ("shared",)
@@ -219,6 +225,45 @@ def test_checkpoints_resume_at_any_size_and_so_do_those_of_ddp(tmp_path):
     model = load_from_checkpoint(Model, tmp_path / "ours/last.ckpt", seed=5)
     assert (model.hparams.width, model.hparams.seed) == (9, 5)
     assert_equal(weights(model), weights(Model.load_from_checkpoint(tmp_path / "ddp/last.ckpt")))
+
+
+@on_ranks(2, transports=SHARED)
+def test_an_average_resumes_from_a_name_that_differs_by_rank():
+    class Local(Model):
+        def validation_step(self, x):
+            self.log("score", self(x).square().mean())
+
+    def run_with(strategy, epochs, path=None):
+        saver = ModelCheckpoint(strategy, "{score:.6f}", monitor="score")
+        options = {"callbacks": [saver, EMAWeightAveraging(decay=0.5)], "max_epochs": epochs}
+        return fitted(
+            Local(), strategy, path, enable_checkpointing=True, **options
+        ), saver.best_model_path
+
+    assert_close(run_with("shardine", 2, run_with("shardine", 1)[1])[0], run_with("ddp", 2)[0])
+
+
+class Scaled(Block):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("mask", torch.ones(3))
+        self.reset_parameters()
+
+    def reset_parameters(self):
+        nn.init.normal_(self.down.weight, std=5)
+        nn.init.zeros_(self.up.bias)
+
+
+@on_ranks(3, transports=SHARED)
+def test_a_meta_model_gets_the_values_that_building_it_would_have_drawn():
+    torch.manual_seed(0)
+    expected = weights(nn.Sequential(Scaled(), Scaled()))
+    with torch.device("meta"):
+        model = shardine.shard(nn.Sequential(Scaled(), Scaled()))
+    torch.manual_seed(rank())
+    initialize(model)
+    assert_equal(weights(model), expected)
+    assert model[0].mask.is_meta
 
 
 class HeadOnly(Model):

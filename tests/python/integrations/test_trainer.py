@@ -60,6 +60,23 @@ def logged(trainer):
     return [entry[name] for entry in trainer.state.log_history for name in names if name in entry]
 
 
+def with_adapter():
+    model = gpt2()
+    model.add_adapter(peft.LoraConfig(r=3, target_modules=["c_attn"], fan_in_fan_out=True))
+    return model
+
+
+@on_ranks(2, transports=SHARED)
+def test_an_adapter_that_was_added_in_place_is_saved_as_one():
+    as_under_torchrun()
+    trainer = new_trainer(Trainer, with_adapter, "out", save_strategy="no")
+    trainer.train()
+    trainer.model.save_pretrained("out")
+    torch.manual_seed(0)
+    opened = peft.PeftModel.from_pretrained(gpt2(), "out").get_base_model()
+    assert_close(weights(opened), weights(trainer.model), rtol=0, atol=0)
+
+
 @pytest.mark.parametrize("build", [gpt2, lora])
 @on_ranks(2, transports=SHARED)
 def test_the_trainer_follows_ddp_resumes_and_saves_what_from_pretrained_opens(build):

@@ -118,7 +118,7 @@ def test_each_unit_casts_its_weights_inputs_and_outputs():
 @on_ranks(2)
 def test_a_parameter_can_keep_its_own_dtype():
     model = Net(
-        lambda net, x, _: (net.kept.dtype, net.cast.dtype, net.kept * net.cast),
+        lambda net, *_: (net.kept.dtype, net.cast.dtype, net.kept * net.cast),
         kept=nn.Parameter(torch.ones(3)),
         cast=nn.Parameter(torch.ones(1, 3)),
     )
