@@ -146,9 +146,14 @@ def test_an_optimizer_loads_the_whole_state_of_an_unsharded_one():
     assert_same(actual, expected, 1e-4)
 
 
-@pytest.mark.parametrize("how", ["before", "wrapper", "after", "whole"])
 @on_ranks(2, transports=ON_CPU)
-def test_blocks_run_compiled(how):
+def test_blocks_run_compiled():
+    for how in ("before", "wrapper", "after", "whole"):  # in one process, since starting is slow
+        torch.compiler.reset()
+        assert_runs_compiled(how)
+
+
+def assert_runs_compiled(how):
     graphs = []
 
     def backend(graph, inputs):

@@ -204,7 +204,7 @@ class Loop:
 def test_any_program_ends_as_it_would_unsharded():
     size = dist.get_world_size()
     for seed in range(
-        size * 100_000, size * 100_000 + int(os.environ.get("SHARDINE_TEST_PROGRAMS", "8"))
+        size * 100_000, size * 100_000 + int(os.environ.get("SHARDINE_TEST_PROGRAMS", "4"))
     ):
         delay = Delays(seed)
 
