@@ -16,8 +16,9 @@ namespace nn = torch::nn;
 constexpr int64_t kNoise = 8;
 
 nn::Sequential mlp(int64_t inputs, int64_t outputs) {
-  return nn::Sequential(nn::Linear(inputs, 64), nn::SiLU(), nn::Linear(64, 64), nn::SiLU(),
-                        nn::Linear(64, outputs));  // NOLINT(*-braced-init-list)
+  nn::Sequential layers(nn::Linear(inputs, 64), nn::SiLU(), nn::Linear(64, 64), nn::SiLU(),
+                        nn::Linear(64, outputs));
+  return layers;
 }
 
 struct Gan : nn::Module {

@@ -89,8 +89,8 @@ void Communicator::connect_device(const Site& site, at::Device device) {
     }
     if (environment("SHARDINE_THROUGH_HOST").value_or("0") == "0") {
       factory = link_factory(device.type());
-      way = factory ? "with Shardine's plugin"
-                    : (lent_links_.contains(device.type()) ? "with the program's backend" : way);
+      way = lent_links_.contains(device.type()) ? "with the program's backend" : way;
+      way = factory ? "with Shardine's plugin" : way;
     }
   });
   if (const Difference difference = first_difference(meet(site, way)); difference.rank != 0) {

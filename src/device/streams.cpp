@@ -11,7 +11,11 @@ namespace shardine::detail {
 namespace {
 
 thread_local const Caller* waiting_caller = nullptr;
-std::atomic<at::Device> last_accelerator{at::Device(at::kCPU)};
+
+std::atomic<at::Device>& last_accelerator() {
+  static std::atomic<at::Device> device{at::Device(at::kCPU)};
+  return device;
+}
 
 void wait_as(const Caller& caller, const auto& wait) {
   waiting_caller = &caller;
@@ -35,11 +39,11 @@ at::Device resolve_device(at::Device device) {
                  "for that device."));
   }
   at::globalContext().lazyInitDevice(device.type());
-  return last_accelerator =
+  return last_accelerator() =
              device.has_index() ? device : c10::impl::VirtualGuardImpl(device.type()).getDevice();
 }
 
-at::Device accelerator_in_use() { return last_accelerator; }
+at::Device accelerator_in_use() { return last_accelerator(); }
 
 const Caller* current_wait() { return waiting_caller; }
 

@@ -131,6 +131,7 @@ std::vector<Exchange::Request> Exchange::serve(const Site& site, Request own) {
   // Two transfers, so that a unit need not wait for the one that is prefetched behind it.
   for (const auto kind : {&Request::needed, &Request::next}) {
     std::vector<Wishes> wishes;
+    wishes.reserve(requests.size());
     for (const Request& request : requests) {
       wishes.push_back({static_cast<int>(wishes.size()), request.*kind});
     }

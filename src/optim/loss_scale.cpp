@@ -79,7 +79,7 @@ std::optional<Unscaling> LossScale::prepare_step(const void* optimizer, const Gr
                                                  bool is_folded) {
   Unscaling unscaling;
   if (!records_.contains(optimizer) && is_folded) {
-    const double sum_of_squares = gradients.sum_of_squares().item<double>();
+    const auto sum_of_squares = gradients.sum_of_squares().item<double>();
     unscaling = {.factor = as_float(1 / state_.scale), .sum_of_squares = sum_of_squares};
     records_[optimizer].has_overflow = !std::isfinite(sum_of_squares * unscaling.factor);
   } else if (!records_.contains(optimizer)) {

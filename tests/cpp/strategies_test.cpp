@@ -122,8 +122,9 @@ struct Probe : nn::Module {
 
   std::tuple<Tensor, Tensor> forward(Tensor& x, const std::optional<std::vector<Tensor>>& more,
                                      const std::string& /*label*/) {
-    seen = {weight.scalar_type(), x.scalar_type(), more.value().at(0).scalar_type(),
-            more.value().at(1).scalar_type()};  // NOLINT(*-optional-access)
+    const std::vector<Tensor> list = more.value_or(std::vector<Tensor>());
+    seen = {weight.scalar_type(), x.scalar_type(), list.at(0).scalar_type(),
+            list.at(1).scalar_type()};
     return {x * weight, x.argmax()};
   }
 };

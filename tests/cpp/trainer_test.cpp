@@ -108,7 +108,7 @@ TEST(Trainer, AveragesOverAllTokensOfUnevenBatchesWithClippingAndASchedule) {
   for (int step = 0; step < 4; ++step) {
     const int64_t each = 3L * world().size();
     const at::Tensor indices =
-        at::arange(data.rows.size(0)).slice(0, step % 2 * each, (step % 2 + 1) * each);
+        at::arange(data.rows.size(0)).slice(0, step % 2 * each, ((step % 2) + 1) * each);
     const auto [sum, count] =
         token_loss(reference->forward(data.rows.index({indices}), 0), indices);
     plain.zero_grad();

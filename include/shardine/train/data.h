@@ -67,10 +67,11 @@ Batch batch_of_example(const IsExample auto& example) {
 }
 
 template <typename T>
-auto collated(T batch) {
-  if constexpr (requires { typename T::TargetType; } && IsExample<T>) {
+auto collated(T&& batch) {
+  using Type = std::remove_cvref_t<T>;
+  if constexpr (requires { typename Type::TargetType; } && IsExample<Type>) {
     return batch_of_example(batch);
-  } else if constexpr (requires { requires IsExample<typename T::value_type>; }) {
+  } else if constexpr (requires { requires IsExample<typename Type::value_type>; }) {
     std::vector<at::Tensor> data;
     std::vector<at::Tensor> targets;
     for (const auto& example : batch) {
@@ -80,7 +81,7 @@ auto collated(T batch) {
     }
     return Batch{stack_samples(data), stack_samples(targets)};
   } else {
-    return batch;
+    return std::forward<T>(batch);
   }
 }
 

@@ -84,8 +84,8 @@ C10_HOST_DEVICE void for_each_run(const Row& row, int64_t block, int thread, con
 /// One element, with the arithmetic that rules use.
 template <typename T>
 struct Lane {
-  C10_HOST_DEVICE constexpr Lane(double number = 0)
-      : value(static_cast<T>(number)) {}  // NOLINT(*-explicit-constructor)
+  // NOLINTNEXTLINE(*-explicit-constructor)
+  C10_HOST_DEVICE constexpr Lane(double number = 0) : value(static_cast<T>(number)) {}
   C10_HOST_DEVICE static Lane of(T exact) {
     Lane lane;
     lane.value = exact;
