@@ -4,6 +4,7 @@ import argparse
 import os
 import shutil
 import tempfile
+import time
 import warnings
 from collections.abc import Callable
 from pathlib import Path
@@ -45,6 +46,12 @@ def forget_cached(folder: Path) -> None:
         os.close(descriptor)
 
 
+def settle() -> None:
+    """So that neither pays for freeing the other's old files."""
+    time.sleep(0.5)
+    os.sync()
+
+
 def peak_rise(action: Callable[[], object]) -> float:
     """Of this rank's resident memory, in MB."""
 
@@ -75,7 +82,9 @@ def compare(workload: str, folder: Path, rounds: int) -> list[str]:
     writer = dcp.FileSystemWriter(theirs, sync_files=True, overwrite=True)
     contenders = {
         "save": lambda: shardine.save(ours, state),
+        "settle": settle,
         "their save": lambda: dcp.save(state_dicts(), storage_writer=writer),
+        "settle again": settle,
         "load, cached": lambda: shardine.load(ours, state),
         "their load, cached": load_theirs,
         "forget": lambda: forget_cached(folder),
@@ -112,7 +121,7 @@ def run(rank: int, folder: Path, flags: argparse.Namespace) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--folder", default=".", help="on the disk to measure")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory(dir=arguments.folder) as scratch:

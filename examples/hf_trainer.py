@@ -12,7 +12,7 @@ from shardine.transformers import Trainer  # was: from transformers import Train
 
 NAME = "distilbert/distilgpt2"
 
-tokenizer = AutoTokenizer.from_pretrained(NAME)
+tokenizer = AutoTokenizer.from_pretrained(NAME, pad_token="<|endoftext|>")
 tokens = tokenizer(topics["specialnames"], return_tensors="pt", verbose=False).input_ids[0]
 samples = [{"input_ids": row, "labels": row} for row in tokens.unfold(0, 64, 64)]
 
