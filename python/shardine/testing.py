@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.multiprocessing.spawn import ProcessException, start_processes
 
-from shardine import _C
+from shardine import _C, _dtensor
 from shardine._shard import shard
 
 __all__ = ["Parity", "compare"]
@@ -49,12 +49,10 @@ def _own_rows(model: nn.Module, shards: dict[str, int]) -> list[tuple[str, Tenso
     for name, parameter in model.named_parameters():
         local = parameter.detach()
         if isinstance(local, DTensor):
-            is_cut = local.placements[-1].is_shard()
-            shards[name] = local.device_mesh.size(local.device_mesh.ndim - 1) if is_cut else 1
+            shards[name] = _dtensor.shard_count(local)
             local = local.to_local()
-        elif (count := shards.get(name, 1)) > 1:
-            each = -(-len(local) // count)
-            local = local[each * (dist.get_rank() % count) :][:each]
+        else:
+            local = _dtensor.rows_of(local, shards.get(name, 1), dist.get_rank())
         rows.append((name, local))
     return rows
 

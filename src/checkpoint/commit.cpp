@@ -57,8 +57,8 @@ void remove_hidden(const Path& hidden, const Path& target) noexcept {
   }
 }
 
-/// The last close of a removed file frees its pages and blocks, which takes a tenth as long as
-/// writing them. A thread does that. NFS would keep such files in their folder.
+/// The last close of a removed file frees its pages and blocks, which a save need not wait for. A
+/// thread does that. NFS would keep such files in their folder.
 void remove_without_waiting(const Path& hidden, const Path& target) noexcept {
   constexpr size_t kMostHeld = 64;
   std::vector<File> held;

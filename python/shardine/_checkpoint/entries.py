@@ -37,8 +37,8 @@ def shard_of(tensor: Tensor, where: str) -> "_C.Shard":
             f"[shardine.checkpoint] '{where}' holds a DTensor placed as {tensor.placements}, and "
             "only rows can be sharded. Use torch.distributed.checkpoint."
         )
-    shards = 1 if inner.is_replicate() else mesh.size(mesh.ndim - 1)
-    return _C.Shard(tensor._local_tensor, tensor.shape, group_of(mesh), mesh.size() // shards)
+    replicas = mesh.size() // _dtensor.shard_count(tensor)
+    return _C.Shard(tensor._local_tensor, tensor.shape, group_of(mesh), replicas)
 
 
 def shaped_like(rows: Tensor, model: Tensor) -> Tensor:
@@ -47,6 +47,16 @@ def shaped_like(rows: Tensor, model: Tensor) -> Tensor:
     if not local.is_meta and (rows.device != local.device or not local.is_contiguous()):
         rows = torch.empty_like(local, dtype=rows.dtype, requires_grad=False).copy_(rows)
     return _dtensor.wrap_like(rows, model) if isinstance(model, DTensor) else rows
+
+
+def take_shaped(loaded: "_C.Loaded", present: list[Tensor]) -> list[Tensor]:
+    """The tensors of the loaded value, each shaped like the program's own wherever it has one."""
+    read = loaded.take_tensors()[::-1]
+    tensors = []
+    while read:  # each is dropped as it is replaced
+        rows, like = read.pop()
+        tensors.append(rows if like is None else shaped_like(rows, present[like]))
+    return tensors
 
 
 def class_name(thing: object) -> str:
@@ -170,11 +180,7 @@ class ObjectEntry(Entry):
         return encoder.encode(self._get(), self.name)
 
     def prepare(self, loaded: "_C.Loaded") -> None:
-        tensors = [
-            rows if like is None else shaped_like(rows, self.tensors[like])
-            for rows, like in loaded.take_tensors()
-        ]
-        state = decode(json.loads(loaded.value), tensors)
+        state = decode(json.loads(loaded.value), take_shaped(loaded, self.tensors))
         if state is not None or self.kind != "random":
             self._before.append(copy.deepcopy(self._get()))
             self._put(state)

@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor
 
 from shardine import _C, _dtensor
 from shardine._checkpoint import hugging_face
-from shardine._checkpoint.entries import Copies, Entry, local_of, shaped_like
+from shardine._checkpoint.entries import Copies, Entry, local_of, take_shaped
 from shardine._checkpoint.values import Encoder, decode
 from shardine._parameters import ShardedParameter
 from shardine._unit import state_of
@@ -109,10 +109,7 @@ class ModelEntry(Entry):
         if self._is_in_place:
             self._copies.take(loaded, self.tensors)
             return
-        tensors = [
-            rows if like is None else shaped_like(rows, self.tensors[like])
-            for rows, like in loaded.take_tensors()
-        ]
+        tensors = take_shaped(loaded, self.tensors)
         state = self.model.state_dict()
         self._before = copy.deepcopy(state)
         for name, value in json.loads(loaded.value).items():

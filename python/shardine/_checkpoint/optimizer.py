@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate
 
 from shardine import _C
-from shardine._checkpoint.entries import Entry, class_name, shaped_like
+from shardine._checkpoint.entries import Entry, class_name, take_shaped
 from shardine._checkpoint.values import Encoder, decode
 from shardine.optim._base import EXECUTION, Optimizer, parameters_of
 
@@ -62,12 +62,7 @@ class OptimizerEntry(Entry):
     def prepare(self, loaded: "_C.Loaded") -> None:
         optimizer = self._optimizer
         parameters = parameters_of(optimizer.param_groups)
-        read = loaded.take_tensors()[::-1]
-        tensors = []
-        while read:  # each is dropped as it is replaced
-            rows, like = read.pop()
-            tensors.append(rows if like is None else shaped_like(rows, parameters[like]))
-        saved = decode(json.loads(loaded.value), tensors)
+        saved = decode(json.loads(loaded.value), take_shaped(loaded, parameters))
         states = {
             index: {key: _beside(value, parameters[index]) for key, value in state.items()}
             for index, state in enumerate(saved["state"])
