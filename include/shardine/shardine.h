@@ -12,6 +12,7 @@
 #include <shardine/policies.h>
 #include <shardine/shard.h>
 #include <shardine/sharded.h>
+#include <shardine/summary.h>
 #include <shardine/train/parity.h>
 #include <shardine/train/trainer.h>
 #include <shardine/unit.h>

@@ -15,6 +15,7 @@ void bind_optimizer(py::module_& module);
 void bind_gradients(py::module_& module);
 void bind_parameter(py::module_& module);
 void bind_unit(py::module_& module);
+void bind_summary(py::module_& module);
 void bind_checkpoint(py::module_& module);
 void bind_parity(py::module_& module);
 

@@ -22,6 +22,7 @@ PYBIND11_MODULE(_C, module) {        // NOLINT
   bind_gradients(module);
   bind_parameter(module);
   bind_unit(module);
+  bind_summary(module);
   bind_checkpoint(module);
   bind_parity(module);
 }

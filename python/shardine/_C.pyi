@@ -206,3 +206,37 @@ class Parity:
     def __bool__(self) -> bool: ...
 
 def parity_of(ranks: list[tuple[_Record, _Record]], /) -> Parity: ...
+
+class Summary:
+    forwards: int
+    backwards: int
+    steps: int
+    check_seconds: float
+    gather_seconds: float
+    reduce_seconds: float
+    step_seconds: float
+    wait_seconds: float
+    bytes_sent: int
+    bytes_received: int
+    host_bytes: int
+    device_bytes: int
+    def __sub__(self, earlier: Summary) -> Summary: ...
+
+def summary() -> Summary: ...
+
+class PlannedJob:
+    def __init__(
+        self,
+        *,
+        parameters: float,
+        units: int,
+        tensors: int,
+        hosts: int,
+        ranks: int,
+        bandwidth: float,
+        param_bytes: int,
+        reduce_bytes: int,
+        states: int,
+        shares_memory: bool,
+    ) -> None: ...
+    def estimate(self) -> list[dict[str, Any]]: ...

@@ -10,6 +10,7 @@ from shardine import _version_check  # noqa: F401  # before anything loads the e
 
 from shardine import optim
 from shardine._build import VERSION as __version__  # noqa: N811
+from shardine._C import Summary, summary
 from shardine._clip import clip_grad_norm_, clip_grad_value_
 from shardine._grad_scaler import GradScaler
 
@@ -60,6 +61,7 @@ __all__ = [
     "MixedPrecisionPolicy",
     "OffloadPolicy",
     "Saving",
+    "Summary",
     "__version__",
     "async_save",
     "clip_grad_norm_",
@@ -75,6 +77,7 @@ __all__ = [
     "register_fsdp_forward_method",
     "save",
     "shard",
+    "summary",
 ]
 
 if not TYPE_CHECKING:

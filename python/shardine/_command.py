@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from shardine import _C, __version__, _doctor
+from shardine import _C, __version__, _doctor, _plan
 
 _Report = dict[str, Any]
 _EXIT_CODES = """exit status: 0 if all is well, 1 for a damaged or missing checkpoint or any other
@@ -124,6 +124,24 @@ def _show_doctor(report: _Report, _: argparse.Namespace) -> None:
     )
 
 
+def _show_plan(report: _Report, _: argparse.Namespace) -> None:
+    print("A model, not a measurement. Memory leaves out activations; traffic is per step.\n")
+    rows = [("", "memory/rank", "of it shards", "sent/rank", "messages", "leaves a host", "in")]
+    for name, each in report["strategies"].items():
+        rows.append(
+            (
+                name,
+                _size(each["shard_bytes"] + each["buffer_bytes"]),
+                _size(each["shard_bytes"]),
+                _size(each["sent_bytes"]),
+                f"{each['messages']:,.0f}",
+                _size(each["link_bytes"]),
+                f"{each['link_seconds']:.2f} s",
+            )
+        )
+    _print_table(rows)
+
+
 def _byte_count(text: str) -> int:
     if not (text.isdecimal() and 0 < int(text) < 2**63):
         raise argparse.ArgumentTypeError(f"expected a positive number of bytes, got {text!r}")
@@ -133,7 +151,7 @@ def _byte_count(text: str) -> int:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         "shardine",
-        description="Checkpoints, and the state of this installation.",
+        description="Checkpoints, plans for jobs, and the state of this installation.",
         epilog=_EXIT_CODES,
     )
     parser.add_argument("--version", action="version", version=f"shardine {__version__}")
@@ -163,6 +181,8 @@ def _parser() -> argparse.ArgumentParser:
     export.add_argument("--max-file-bytes", type=_byte_count, default=5_000_000_000, metavar="N")
     summary = "show versions, instruction set, transports and devices"
     command("doctor", summary, lambda _: _doctor.examine(), _show_doctor)
+    summary = "estimate each strategy's memory and traffic"
+    _plan.add_arguments(command("plan", summary, _plan.estimate, _show_plan))
     return parser
 
 

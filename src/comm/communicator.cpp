@@ -1,7 +1,9 @@
 #include "comm/communicator.h"
 
+#include "device/activity.h"
 #include "device/memory.h"
 
+#include <algorithm>
 #include <array>
 #include <tuple>
 
@@ -28,6 +30,14 @@ at::Tensor make_header(const Site& site, std::string_view body, bool failed) {
   body.copy(header.body.data(), header.body.size() - (failed ? 1 : 0));
   at::Tensor bytes = host_bytes(sizeof(Header));
   std::memcpy(bytes.mutable_data_ptr(), &header, sizeof(Header));
+  return bytes;
+}
+
+int64_t bytes_in(const std::vector<Message>& messages) {
+  int64_t bytes = 0;
+  for (const Message& message : messages) {
+    bytes += message.bytes.numel();
+  }
   return bytes;
 }
 
@@ -145,6 +155,33 @@ void Communicator::refuse(const std::string& text) {
   throw Error(text);
 }
 
+std::vector<at::Tensor> Communicator::exchange_long_bodies(const Site& site,
+                                                           const std::vector<at::Tensor>& headers,
+                                                           std::string_view own) {
+  std::vector<at::Tensor> bodies(size_);
+  if (std::ranges::all_of(headers,
+                          [](const auto& bytes) { return header_in(bytes).holds_body(); })) {
+    return bodies;
+  }
+  wait(site, post(site, [&](Transfer& transfer) {
+         for (int rank = 0; rank < size_; ++rank) {
+           if (const Header& header = header_in(headers[rank]); !header.holds_body()) {
+             bodies[rank] = host_bytes(header.body_size);
+           }
+         }
+         if (bodies[rank_].defined()) {
+           own.copy(static_cast<char*>(bodies[rank_].mutable_data_ptr()), own.size());
+         }
+         for (int peer = 0; peer < size_; ++peer) {
+           if (peer != rank_) {
+             transfer.sends.push_back({peer, bodies[rank_]});
+             transfer.receives.push_back({peer, bodies[peer]});
+           }
+         }
+       }));
+  return bodies;
+}
+
 std::vector<std::string> Communicator::meet(const Site& site, std::string_view body) {
   if (size_ == 1) {
     ++meetings_;
@@ -155,23 +192,7 @@ std::vector<std::string> Communicator::meet(const Site& site, std::string_view b
   last_headers_ = headers;
   check_agreement(site, headers);
 
-  std::vector<at::Tensor> long_bodies(size_);
-  wait(site, post(site, [&](Transfer& transfer) {
-         for (int rank = 0; rank < size_; ++rank) {
-           if (const Header& header = header_in(headers[rank]); !header.holds_body()) {
-             long_bodies[rank] = host_bytes(header.body_size);
-           }
-         }
-         if (long_bodies[rank_].defined()) {
-           body.copy(static_cast<char*>(long_bodies[rank_].mutable_data_ptr()), body.size());
-         }
-         for (int peer = 0; peer < size_; ++peer) {
-           if (peer != rank_) {
-             transfer.sends.push_back({peer, long_bodies[rank_]});
-             transfer.receives.push_back({peer, long_bodies[peer]});
-           }
-         }
-       }));
+  const std::vector<at::Tensor> long_bodies = exchange_long_bodies(site, headers, body);
 
   std::vector<std::string> bodies;
   bodies.reserve(size_);
@@ -207,6 +228,8 @@ Transport::Ticket Communicator::post(const Site& site, c10::function_ref<void(Tr
   await(site, [&](Clock::time_point deadline) {
     Transfer transfer;
     plan(transfer);
+    add_to(Count::kBytesSent, bytes_in(transfer.sends));
+    add_to(Count::kBytesReceived, bytes_in(transfer.receives));
     Transfer on_device;
     for (const auto messages : {&Transfer::sends, &Transfer::receives}) {
       std::erase_if(transfer.*messages, [&](const Message& message) {
@@ -226,6 +249,7 @@ Transport::Ticket Communicator::post(const Site& site, c10::function_ref<void(Tr
 }
 
 void Communicator::wait(const Site& site, Transport::Ticket ticket) {
+  const ActivityScope waiting(Activity::kWait);
   await(site, [&](Clock::time_point deadline) { transport_->wait(ticket, deadline); });
 }
 

@@ -89,6 +89,10 @@ class Communicator {
  private:
   std::vector<at::Tensor> post_header(const Site& site, const at::Tensor& header);
   void check_agreement(const Site& site, const std::vector<at::Tensor>& headers);
+  /// The bodies that did not fit their headers, by rank.
+  std::vector<at::Tensor> exchange_long_bodies(const Site& site,
+                                               const std::vector<at::Tensor>& headers,
+                                               std::string_view own);
   [[noreturn]] void give_up(const Site& site, const Unreachable& problem);
   void break_off(const std::string& cause);
 

@@ -2,6 +2,7 @@
 
 #include "comm/collectives.h"
 #include "comm/sum.h"
+#include "device/activity.h"
 #include "device/memory.h"
 
 #include <algorithm>
@@ -57,6 +58,8 @@ void MessageReducer::step(const Site& site, size_t first_new) {
   if (jobs_.empty()) {
     return;
   }
+  const std::string unit = jobs_.back().reduction.unit;
+  const ActivityScope reducing(Activity::kReduce, unit);
   communicator_.wait(site, ticket_);
   streams_.wait(Role::kReduce, streams_.mark(Role::kCompute));
   {

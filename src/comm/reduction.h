@@ -7,6 +7,7 @@
 
 #include <cstddef>
 #include <functional>
+#include <string>
 
 namespace shardine::detail {
 
@@ -24,6 +25,8 @@ struct Reduction {
   /// Where the sum goes, on that device or on the host. Called once, and only if some rank has a
   /// gradient.
   std::function<Target()> target;
+  /// Its unit's name, for the profiler.
+  std::string unit;
 
   [[nodiscard]] Range bytes(int rank) const { return cut.bytes(rank, c10::elementSize(dtype)); }
   /// The start of `rank`'s rows in this rank's gradient; null if it has none.

@@ -2,6 +2,8 @@
 
 #include <c10/util/Exception.h>
 
+#include <array>
+#include <iomanip>
 #include <sstream>
 
 namespace shardine::detail {
@@ -9,6 +11,16 @@ namespace shardine::detail {
 std::string summary_of(const std::exception& error) {
   const auto* from_torch = dynamic_cast<const c10::Error*>(&error);
   return from_torch != nullptr ? from_torch->what_without_backtrace() : error.what();
+}
+
+std::string readable_bytes(int64_t bytes) {
+  constexpr std::array kUnits{" B", " kB", " MB", " GB", " TB"};
+  size_t unit = 0;
+  auto value = static_cast<double>(bytes);
+  for (; value >= 1000 && unit + 1 < kUnits.size(); ++unit) {
+    value /= 1000;
+  }
+  return c10::str(std::fixed, std::setprecision(unit == 0 ? 0 : 1), value, kUnits[unit]);
 }
 
 std::string join_parts(std::initializer_list<std::string_view> parts) {

@@ -28,6 +28,9 @@ inline void require(std::string_view where, bool holds, const char* rule, double
 /// An exception's text without the C++ stack trace that torch appends.
 std::string summary_of(const std::exception& error);
 
+/// "1.5 MB"
+std::string readable_bytes(int64_t bytes);
+
 /// FNV-1a: the same on every rank, which `std::hash` does not promise.
 inline uint64_t hash_of(std::string_view bytes, uint64_t hash = 0xcbf29ce484222325) {
   for (const char byte : bytes) {

@@ -25,13 +25,17 @@ double private_memory() { return bytes_listed("/proc/self/status", {"RssAnon:"})
 double shared_memory() { return bytes_listed("/proc/self/smaps_rollup", {"Pss_Shmem:"}); }
 
 double private_memory_in_use() {
-#ifdef __GLIBC__
-  ::malloc_trim(0);  // or what was freed earlier would be used again unseen
-#endif
+  return_freed_memory();  // or it would be used again unseen
   return private_memory();
 }
 
 }  // namespace
+
+void return_freed_memory() {
+#ifdef __GLIBC__
+  ::malloc_trim(0);
+#endif
+}
 
 double proportional_memory() {
   return bytes_listed("/proc/self/smaps_rollup", {"Pss_Anon:", "Pss_Shmem:"});

@@ -10,6 +10,9 @@ namespace shardine::detail {
 /// A page that several processes map counts in part, so that the ranks' figures add up.
 double proportional_memory();
 
+/// Gives the system what this process has freed and its allocator still keeps.
+void return_freed_memory();
+
 /// The most by which it has risen since this was made.
 class PeakMemory {
  public:

@@ -4,6 +4,7 @@
 #include <ATen/EmptyTensor.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_like.h>
+#include <c10/core/CachingDeviceAllocator.h>
 
 #include <utility>
 
@@ -47,6 +48,14 @@ at::Tensor new_like(const at::Tensor& model, at::ScalarType dtype) {
 
 at::DataPtr pinned_memory(size_t bytes, at::Device device) {
   return at::globalContext().getPinnedMemoryAllocator(device.type())->allocate(bytes);
+}
+
+int64_t allocated_on(at::Device device) {
+  auto* allocator = dynamic_cast<c10::DeviceAllocator*>(c10::GetAllocator(device.type()));
+  constexpr auto kAllPools = static_cast<size_t>(c10::CachingAllocator::StatType::AGGREGATE);
+  return allocator != nullptr && allocator->initialized()
+             ? allocator->getDeviceStats(device.index()).allocated_bytes[kAllPools].current
+             : 0;
 }
 
 bool can_reuse_like(const at::Tensor& tensor, const at::Tensor& model) {

@@ -43,6 +43,9 @@ at::Tensor new_like(const at::Tensor& model, at::ScalarType dtype);
 /// Host memory that `device` can copy from and to without the host's help.
 at::DataPtr pinned_memory(size_t bytes, at::Device device);
 
+/// The bytes of the tensors on an accelerator, if its allocator counts them; else 0.
+int64_t allocated_on(at::Device device);
+
 /// Whether no other tensor sees this one's memory, and it is laid out as `model`.
 bool can_reuse_like(const at::Tensor& tensor, const at::Tensor& model);
 

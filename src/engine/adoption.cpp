@@ -1,6 +1,7 @@
 #include "engine/adoption.h"
 
 #include "comm/collectives.h"
+#include "device/host_memory.h"
 #include "engine/distribute.h"
 #include "engine/edits.h"
 
@@ -145,7 +146,9 @@ void place_anew(Communicator& communicator, Exchange& exchange, const Site& site
   for (size_t i = 0; i < moved.size(); ++i) {
     moved[i]->set_layout(formats[i]);
   }
+  return_freed_memory();  // the weights as they were built
   exchange.place(site, moved);
+  return_freed_memory();  // and the shards as they were
   communicator.meet(site);
   // Ranks that initialized their shards at random drew different values.
   copy_first_replica(communicator, site, moved);

@@ -1,12 +1,51 @@
+#include "device/activity.h"
 #include "engine/engine.h"
 #include "engine/graph.h"
 
 #include <c10/util/ScopeExit.h>
 
 #include <algorithm>
+#include <limits>
 #include <set>
 
 namespace shardine::detail {
+namespace {
+
+/// Those whose gradients are to be reduced.
+Parameters in_reverse_order_of_use(const Parameters& parameters) {
+  Parameters order(parameters.rbegin(), parameters.rend());
+  std::erase_if(order, [](const auto& parameter) {
+    return !parameter->syncs() || !parameter->whole().requires_grad();
+  });
+  std::ranges::stable_sort(order, std::greater(), &Parameter::first_use);
+  return order;
+}
+
+/// Those that get no gradient come last. Empty if the running backward cannot be foreseen.
+Parameters in_order_of_arrival(const Parameters& parameters) {
+  const auto arrivals = foresee_gradients();
+  std::vector<std::pair<std::optional<uint64_t>, size_t>> places;
+  for (size_t index = 0; !arrivals.empty() && index < parameters.size(); ++index) {
+    const auto found = arrivals.find(parameters[index]->whole().unsafeGetTensorImpl());
+    places.emplace_back(found != arrivals.end() ? std::optional(found->second) : std::nullopt,
+                        index);
+  }
+  std::ranges::sort(places, std::greater());
+  Parameters order;
+  order.reserve(places.size());
+  for (const auto& [arrival, index] : places) {
+    order.push_back(parameters[index]);
+  }
+  return order;
+}
+
+std::vector<uint64_t> ids_of(const Parameters& parameters) {
+  std::vector<uint64_t> ids(parameters.size());
+  std::ranges::transform(parameters, ids.begin(), &Parameter::id);
+  return ids;
+}
+
+}  // namespace
 
 void Engine::begin_backward() {
   if (pins_ == Pins::kNeeded && !c10::GradMode::is_enabled()) {
@@ -24,6 +63,8 @@ void Engine::begin_backward() {
 }
 
 void Engine::open_backward() {
+  const ActivityScope checking(Activity::kCheck, "backward");
+  add_to(Count::kBackwards);
   begin_pass(Pass::kBackward, {"backward", "a backward"});
   or_abort([&] {
     living_ = registry_.living();
@@ -45,28 +86,41 @@ void Engine::open_backward() {
 }
 
 void Engine::agree_on_order() {
-  Parameters order(living_.rbegin(), living_.rend());
-  std::erase_if(order, [](const auto& parameter) {
-    return !parameter->syncs() || !parameter->whole().requires_grad();
-  });
-  std::ranges::stable_sort(order, std::greater(), &Parameter::first_use);
-  std::vector<uint64_t> ids;
-  ids.reserve(order.size());
-  for (const auto& parameter : order) {
-    ids.push_back(parameter->id);
+  const Parameters by_use = in_reverse_order_of_use(living_);
+  const Parameters foreseen = in_order_of_arrival(by_use);
+  const std::vector<std::string> bodies = exchange_.open_backward(
+      site_, join_parts({pack(ids_of(by_use)), std::to_string(hash_of(pack(ids_of(foreseen))))}),
+      living_);
+  is_foreseen_ = !foreseen.empty() && std::ranges::count(bodies, bodies[0]) == std::ssize(bodies);
+  if (is_foreseen_) {
+    to_reduce_.assign(foreseen.begin(), foreseen.end());
+    return;
   }
   // The lists differ when a garbage collector has freed an old model on some ranks only.
-  const std::vector<std::string> lists = exchange_.open_backward(site_, pack(ids), living_);
-  ids = unpack<uint64_t>(lists[0]);
-  for (const std::string& list : lists) {
-    if (list != lists[0]) {
-      std::vector<uint64_t> theirs = unpack<uint64_t>(list);
+  std::vector<uint64_t> ids = unpack<uint64_t>(split_parts(bodies[0])[0]);
+  for (const std::string& body : bodies) {
+    if (body != bodies[0]) {
+      std::vector<uint64_t> theirs = unpack<uint64_t>(split_parts(body)[0]);
       std::ranges::sort(theirs);
       std::erase_if(ids, [&](uint64_t id) { return !std::ranges::binary_search(theirs, id); });
     }
   }
   for (const uint64_t id : ids) {
     to_reduce_.push_back(registry_.at(id));
+  }
+}
+
+void Engine::note_gradient(Parameter& parameter) {
+  const std::scoped_lock lock(mutex_);
+  if (pass_ == Pass::kNone) {
+    begin_backward();  // it usually opens at an output, but this one has come another way
+  }
+  parameter.arrived_in = passes_;
+  if (pass_ == Pass::kForward) {
+    has_inner_backward_ = true;
+  } else if (pass_ == Pass::kBackward && is_foreseen_) {
+    offer_complete(std::numeric_limits<uint64_t>::max());
+    exchange_.poll(site_);
   }
 }
 
@@ -85,7 +139,7 @@ void Engine::reach(const std::shared_ptr<Call>& call) {
     return !earlier->is_held;
   });
   if (pass_ == Pass::kBackward) {
-    offer_first_used_after(call->unit->last_end);
+    offer_complete(call->unit->last_end);
   }
   // Calls that return the same tensor are reached from the inside out.
   std::shared_ptr<Call> innermost = call;
@@ -106,8 +160,11 @@ void Engine::reach(const std::shared_ptr<Call>& call) {
   }
 }
 
-void Engine::offer_first_used_after(uint64_t time) {
-  for (; !to_reduce_.empty() && to_reduce_.front()->first_use >= time; to_reduce_.pop_front()) {
+void Engine::offer_complete(uint64_t time) {
+  const auto is_complete = [&](const Parameter& parameter) {
+    return parameter.first_use >= time || (is_foreseen_ && parameter.arrived_in == passes_);
+  };
+  for (; !to_reduce_.empty() && is_complete(*to_reduce_.front()); to_reduce_.pop_front()) {
     exchange_.offer(to_reduce_.front()->reduction(group_.size()));
   }
 }
@@ -163,8 +220,9 @@ void Engine::end_backward() {
   if (pass_ != Pass::kBackward) {
     return;
   }
+  const ActivityScope checking(Activity::kCheck, "backward");
   or_abort([&] {
-    offer_first_used_after(0);
+    offer_complete(0);
     reduce_latecomers();
   });
   const Parameters parameters = living_;

@@ -9,16 +9,6 @@
 namespace shardine::detail {
 namespace {
 
-std::string readable(int64_t bytes) {
-  constexpr std::array kUnits{" B", " kB", " MB", " GB", " TB"};
-  size_t unit = 0;
-  auto value = static_cast<double>(bytes);
-  for (; value >= 1000 && unit + 1 < kUnits.size(); ++unit) {
-    value /= 1000;
-  }
-  return c10::str(std::fixed, std::setprecision(unit == 0 ? 0 : 1), value, kUnits[unit]);
-}
-
 struct Totals {
   int64_t elements = 0;
   int64_t bytes = 0;
@@ -86,15 +76,15 @@ std::string describe_units(const std::shared_ptr<Unit>& root) {
   row("unit", "parameters", "whole");
   for (const auto& unit : units) {
     const Totals totals = totals_of(unit->parameters, 0);
-    row(unit->name, totals.elements, readable(totals.bytes));
+    row(unit->name, totals.elements, readable_bytes(totals.bytes));
   }
   const Totals all = totals_of(parameters, 0);
-  row("total", all.elements, readable(all.bytes));
+  row("total", all.elements, readable_bytes(all.bytes));
 
   const auto holdings = [&](int rank) {
     const Totals totals = totals_of(parameters, rank);
-    return c10::str(readable(totals.own_bytes), " of weights, ",
-                    readable(totals.own_trainable_bytes), " of gradients");
+    return c10::str(readable_bytes(totals.own_bytes), " of weights, ",
+                    readable_bytes(totals.own_trainable_bytes), " of gradients");
   };
   for (int first = 0, last = 0; first < group.size(); first = ++last) {
     const std::string text = holdings(first);

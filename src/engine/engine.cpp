@@ -1,5 +1,6 @@
 #include "engine/engine.h"
 
+#include "device/activity.h"
 #include "engine/adoption.h"
 #include "engine/edits.h"
 #include "engine/graph.h"
@@ -88,17 +89,9 @@ void Engine::end_pass() {
   exchange_.end_pass(was_backward);
 }
 
-// A backward usually opens at an output. This catches one that comes another way.
-void Engine::note_gradient() {
-  const std::scoped_lock lock(mutex_);
-  if (pass_ == Pass::kNone) {
-    begin_backward();
-  } else if (pass_ == Pass::kForward) {
-    has_inner_backward_ = true;
-  }
-}
-
 void Engine::open(const std::shared_ptr<Unit>& root, Refresh refresh) {
+  const std::string name = root->name;  // a refresh may rename it
+  const ActivityScope checking(Activity::kCheck, name);
   refresh();
   const Units tree = tree_of(root);
   const Parameters parameters = parameters_of(tree);
@@ -111,9 +104,10 @@ void Engine::open(const std::shared_ptr<Unit>& root, Refresh refresh) {
     if (pass_ == Pass::kBackward) {
       living_.push_back(parameter);
     }
-    after_gradient_of(parameter->whole(), [weak = weak_from_this()] {
-      if (const auto self = weak.lock()) {
-        self->note_gradient();
+    after_gradient_of(parameter->whole(), [weak = weak_from_this(), of = std::weak_ptr(parameter)] {
+      const auto self = weak.lock();
+      if (const auto arrived = of.lock(); self && arrived) {
+        self->note_gradient(*arrived);
       }
     });
   }
@@ -169,6 +163,7 @@ void Engine::move_to(const Unit& unit) {
 }
 
 void Engine::hold(Call& call, const std::weak_ptr<Unit>& next) {
+  const ActivityScope gathering(Activity::kGather, call.unit->name);
   move_to(*call.unit);
   const auto upcoming = next.lock();
   exchange_.fetch(site_, call.parameters, upcoming ? upcoming->parameters : Parameters());
@@ -205,6 +200,7 @@ void Engine::unshard(const std::shared_ptr<Unit>& root, const Units& units, Refr
     if (root->opened_in != passes_ && (pass_ != Pass::kBackward || root->opened_in == 0)) {
       open(root, refresh);
     }
+    const ActivityScope gathering(Activity::kGather, root->name);
     Parameters parameters = parameters_of(units);
     exchange_.fetch(site_, parameters, {});
     exchange_.watch(parameters, Watch::kUser);

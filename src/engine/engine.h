@@ -11,6 +11,10 @@
 // that one ended is through: its wholes can go, and its gradients are complete. Gradients are
 // reduced in the reverse order of first use, which all ranks share. That order is only a forecast,
 // made to save memory: whatever arrives after its turn is reduced when the backward ends.
+//
+// Most graphs tell more: when each gradient arrives. If all ranks foresee the same, gradients are
+// reduced in that order, each as it arrives. It is then still in the cache, and so is its memory
+// when autograd takes it for the next.
 
 #include "comm/communicator.h"
 #include "engine/exchange.h"
@@ -77,7 +81,6 @@ class Engine : public std::enable_shared_from_this<Engine> {
   /// mask does, they go into the shards, and the model ends as it would unsharded. Otherwise all
   /// throw.
   void settle_edits(Parameters edited);
-  void note_gradient();
 
   // forward.cpp
   void begin_forward(const std::shared_ptr<Unit>& unit);
@@ -94,7 +97,10 @@ class Engine : public std::enable_shared_from_this<Engine> {
   void open_backward();
   void agree_on_order();
   void reach(const std::shared_ptr<Call>& call);
-  void offer_first_used_after(uint64_t time);
+  void note_gradient(Parameter& parameter);
+  /// Offers, in order, the gradients that were foreseen and have arrived, and those of parameters
+  /// that were first used at `time` or later.
+  void offer_complete(uint64_t time);
   void reduce_latecomers();
   void end_backward();
   void reshard_trained_units();
@@ -128,6 +134,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
   std::vector<std::weak_ptr<Unit>> kept_;       ///< not resharded after their forward
   std::vector<std::weak_ptr<Unit>> unsharded_;
   std::deque<std::shared_ptr<Parameter>> to_reduce_;
+  bool is_foreseen_ = false;
   Pins pins_ = Pins::kNone;
 };
 

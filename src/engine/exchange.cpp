@@ -3,13 +3,6 @@
 #include <algorithm>
 
 namespace shardine::detail {
-namespace {
-
-// Staging sends a rank's rows to each replica of them. With more replicas than this, summing in
-// stages moves fewer bytes.
-constexpr int kMostStagedReplicas = 4;
-
-}  // namespace
 
 struct Exchange::Request {
   bool is_through = false;
@@ -101,6 +94,12 @@ void Exchange::offer(Reduction reduction) {
     staged_->offer(std::move(reduction));
   } else {
     messages_.offer(std::move(reduction));
+  }
+}
+
+void Exchange::poll(const Site& site) {
+  if (is_staging_ && staged_) {
+    staged_->poll(site);
   }
 }
 

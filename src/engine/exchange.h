@@ -20,6 +20,10 @@
 
 namespace shardine::detail {
 
+/// Staging sends a rank's rows to each replica of them. With more replicas than this, summing in
+/// stages moves fewer bytes.
+constexpr int kMostStagedReplicas = 4;
+
 /// How weights and gradients travel between ranks. The schedule above it is the same for all ways.
 ///
 /// A pass runs from a meeting to `close`. Within it ranks may fetch different things, but must
@@ -39,6 +43,8 @@ class Exchange {
   std::vector<std::string> open_backward(const Site& site, std::string_view body,
                                          const Parameters& parameters);
   void offer(Reduction reduction);
+  /// Moves offered reductions along, as far as that takes no waiting.
+  void poll(const Site& site);
   /// Returns once the memory of `needed` is there. Meanwhile starts on `next`, moves offered
   /// reductions along, and may free wholes that nothing holds.
   void fetch(const Site& site, const Parameters& needed, const Parameters& next);

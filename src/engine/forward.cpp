@@ -1,3 +1,4 @@
+#include "device/activity.h"
 #include "engine/edits.h"
 #include "engine/engine.h"
 #include "engine/graph.h"
@@ -26,6 +27,7 @@ std::shared_ptr<Call> Engine::enter(const std::shared_ptr<Unit>& unit, Refresh r
     // A unit that this forward has not opened may be stale, or freed on another rank.
     const auto next = unit->next_in_forward.lock();
     hold(*call, next && next->opened_in == passes_ ? next : nullptr);
+    const ActivityScope checking(Activity::kCheck, unit->name);
     exchange_.watch(call->parameters, call->watch());
     stack_.push_back(call);
   };
@@ -47,6 +49,7 @@ void Engine::begin_forward(const std::shared_ptr<Unit>& unit) {
     }
   }
   begin_pass(Pass::kForward, {"forward", "the forward of unit '" + unit->name + "'"});
+  add_to(Count::kForwards);
   trace_.clear();
   has_inner_backward_ = false;
   last_entered_.reset();
@@ -74,6 +77,7 @@ void Engine::note_entry(Call& call) {
 
 void Engine::leave(const std::shared_ptr<Call>& call, std::span<at::Tensor> outputs) {
   const std::scoped_lock lock(mutex_);
+  const ActivityScope checking(Activity::kCheck, call->unit->name);
   try {
     collect_edits(call->parameters, call->watch());
     follow_outputs(call, outputs);

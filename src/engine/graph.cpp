@@ -10,7 +10,9 @@
 #include <torch/csrc/autograd/functions/accumulate_grad.h>
 #include <torch/csrc/autograd/graph_task.h>
 
+#include <algorithm>
 #include <cstddef>
+#include <limits>
 #include <thread>
 
 namespace shardine::detail {
@@ -108,6 +110,17 @@ const autograd::GraphTask& running_backward() {
 #pragma GCC diagnostic pop
 }
 
+/// Python's nodes are of a class that only libtorch_python knows, so this goes by the type's name.
+bool is_builtin(const autograd::Node& node) {
+  const std::string_view type = typeid(node).name();
+  return type.starts_with("N5torch8autograd") && type.find("Node") == std::string_view::npos;
+}
+
+/// Accumulators alone have the largest sequence number, so that they run as soon as they can.
+bool is_accumulator(const autograd::Node& node) {
+  return node.sequence_nr() == std::numeric_limits<uint64_t>::max();
+}
+
 bool is_made_since(const at::TensorBase& tensor, uint64_t first_node) {
   return tensor.grad_fn() && tensor.grad_fn()->sequence_nr() >= first_node;
 }
@@ -156,6 +169,34 @@ void at_end_of_backward(std::function<void()> done, std::function<void()> failed
       [outcome = std::make_shared<Outcome>(std::move(done), std::move(failed))] {
         outcome->succeed();
       });
+}
+
+std::unordered_map<const c10::TensorImpl*, uint64_t> foresee_gradients() {
+  if (!in_backward() || !running_backward().exec_info_.empty()) {
+    return {};
+  }
+  std::unordered_map<const c10::TensorImpl*, uint64_t> arrivals;
+  const auto visit = [&](const autograd::Node* node) {
+    if (is_accumulator(*node)) {
+      return true;
+    }
+    for (const autograd::Edge& edge : node->next_edges()) {
+      if (const auto* leaf = edge.function && is_accumulator(*edge.function)
+                                 ? dynamic_cast<autograd::AccumulateGrad*>(edge.function.get())
+                                 : nullptr) {
+        uint64_t& last =
+            arrivals.try_emplace(leaf->variable.unsafeGetTensorImpl(), node->sequence_nr())
+                .first->second;
+        last = std::min(last, node->sequence_nr());
+      }
+    }
+    return is_builtin(*node);
+  };
+  if (!std::ranges::all_of(running_backward().graph_roots_, visit) ||
+      !std::ranges::all_of(running_backward().nodes_in_graph_, visit)) {
+    arrivals.clear();
+  }
+  return arrivals;
 }
 
 bool has_hidden_graph(const at::Tensor& output) {

@@ -8,6 +8,7 @@
 #include <functional>
 #include <memory>
 #include <string>
+#include <unordered_map>
 
 namespace shardine::detail {
 
@@ -27,6 +28,11 @@ void after_gradient_of(const at::Tensor& leaf, std::function<void()> arrived);
 
 /// Calls `done` when the running backward ends, or `failed`, perhaps twice, if it or `done` throws.
 void at_end_of_backward(std::function<void()> done, std::function<void()> failed);
+
+/// For each leaf of the running backward, the sequence number of the node after which its gradient
+/// arrives, once and complete; larger numbers come first. It is empty where that cannot be known:
+/// with `inputs=`, or with a node of the user's own, which may run a backward inside itself.
+std::unordered_map<const c10::TensorImpl*, uint64_t> foresee_gradients();
 
 /// Whether a transform such as vmap or forward-mode AD is wrapping or extending this output, so
 /// that it has a graph that its `grad_fn` does not show.

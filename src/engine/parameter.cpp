@@ -39,6 +39,7 @@ Parameter::~Parameter() { lock(); }
 
 void Parameter::rename(std::string name, const std::string& unit) {
   name_ = std::move(name);
+  unit_ = unit;
   title_ =
       unit.empty() ? c10::str("'", name_, "'") : c10::str("'", name_, "' of unit '", unit, "'");
   locked_text_ =
@@ -157,8 +158,10 @@ void Parameter::follow_handle() {
   // A forward freezes the whole, and C++ users may freeze either of the two.
   const at::Tensor& changed = handle.requires_grad() != requires_grad_ ? handle : whole_;
   requires_grad_ = changed.requires_grad();
-  whole_.set_requires_grad(requires_grad_);
-  handle.set_requires_grad(requires_grad_);
+  if (whole_.requires_grad() != handle.requires_grad()) {
+    whole_.set_requires_grad(requires_grad_);
+    handle.set_requires_grad(requires_grad_);
+  }
   if (!handle.is_inference()) {
     variable::set_version_counter(whole_, variable::version_counter(handle));
   }
@@ -273,7 +276,8 @@ Reduction Parameter::reduction(int ranks) {
           .device = device_,
           .scale = 1.0 / gradient_divisor.value_or(ranks),
           .gradient = take_gradient(),
-          .target = [self = shared_from_this()] { return self->gradient_target(); }};
+          .target = [self = shared_from_this()] { return self->gradient_target(); },
+          .unit = unit_};
 }
 
 Reduction::Target Parameter::gradient_target() {

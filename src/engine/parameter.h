@@ -117,6 +117,8 @@ class Parameter : public std::enable_shared_from_this<Parameter> {
   /// When the latest outermost forward first needed it, and which forward that was.
   uint64_t first_use = 0;
   uint64_t last_pass = 0;
+  /// The latest pass in which a gradient arrived.
+  uint64_t arrived_in = 0;
   bool syncs_gradient = true;
   std::optional<double> gradient_divisor;
   /// Its unit is not resharded between this forward and backward.
@@ -143,6 +145,7 @@ class Parameter : public std::enable_shared_from_this<Parameter> {
   at::Tensor take_gradient();
 
   std::string name_;
+  std::string unit_;
   std::string title_;
   std::string locked_text_;
   Policy policy_;

@@ -80,6 +80,14 @@ void SharedWeights::place(const Site& site, const Parameters& parameters) {
     arena->members.push_back(parameter);
     offset += Ring::padded(bytes);
   }
+  // Each rank makes some of the huge pages, which spreads them over the NUMA nodes; then all map
+  // them. That is done last, or the memory of all weights would be taken before any is freed.
+  const int shards = parameters[0]->cut().shards();
+  communicator_.meet(site);
+  arena->shards->use_huge_pages(communicator_.rank() % shards, shards);
+  communicator_.meet(site);
+  arena->shards->use_huge_pages();
+  arena->wholes->use_huge_pages();
 }
 
 Descriptor SharedWeights::share_file(const Site& site, const Cut& cut, int64_t size) {

@@ -1,5 +1,6 @@
 #include "optim/step.h"
 
+#include "device/activity.h"
 #include "device/memory.h"
 #include "optim/aten/executor.h"
 #include "optim/checks.h"
@@ -172,6 +173,8 @@ std::string_view name_of(Implementation implementation) {
 }
 
 at::Tensor run_step(const StepRequest& step) {
+  const ActivityScope stepping(Activity::kStep, step.rule.traits.name);
+  add_to(Count::kSteps);
   const c10::NoGradGuard no_grad;
   std::vector<Plan> plans;
   plans.reserve(step.groups.size());

@@ -1,12 +1,18 @@
 #include "comm/shared/mapping.h"
 
+#include <c10/util/ScopeExit.h>
+
 #include <fcntl.h>
 #include <sys/mman.h>
 
 #include <array>
+#include <memory>
 
 namespace shardine::detail {
 namespace {
+
+constexpr size_t kHugePage = 2 << 20;
+constexpr int kCollapse = 25;  // MADV_COLLAPSE, which glibc names only from 2.37 on
 
 // An entry of /proc/self/pagemap. A page that this process copied on write is present or swapped,
 // and no longer a page of the file.
@@ -26,12 +32,27 @@ Descriptor make_memory_file(size_t bytes) {
 
 Mapping::Mapping(const Descriptor& file, size_t bytes, Writes writes) : bytes_(bytes) {
   const int flags = writes == Writes::kShared ? MAP_SHARED : MAP_PRIVATE | MAP_NORESERVE;
-  void* data = ::mmap(nullptr, bytes, PROT_READ | PROT_WRITE, flags, file.get(), 0);
+  // A huge page needs an address that is aligned as its place in the file is.
+  size_t room = bytes + kHugePage;
+  reserved_ = ::mmap(nullptr, room, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  checked(reserved_ == MAP_FAILED ? -1 : 0, "map shared memory");
+  auto undo = c10::make_scope_exit([&] { ::munmap(reserved_, bytes + kHugePage); });
+  void* data = reserved_;
+  std::align(kHugePage, bytes, data, room);
+  data = ::mmap(data, bytes, PROT_READ | PROT_WRITE, flags | MAP_FIXED, file.get(), 0);
   checked(data == MAP_FAILED ? -1 : 0, "map shared memory");
+  undo.release();
   data_ = static_cast<std::byte*>(data);
 }
 
-Mapping::~Mapping() { ::munmap(data_, bytes_); }
+Mapping::~Mapping() { ::munmap(reserved_, bytes_ + kHugePage); }
+
+void Mapping::use_huge_pages(int part, int parts) const {
+  const size_t pages = bytes_ / kHugePage;
+  for (size_t page = pages * part / parts; page < pages * (part + 1) / parts; ++page) {
+    ::madvise(data_ + (page * kHugePage), kHugePage, kCollapse);
+  }
+}
 
 std::vector<Range> Mapping::written() const {
   const int64_t page_size = ::sysconf(_SC_PAGESIZE);

@@ -33,7 +33,12 @@ class Mapping {
   /// Makes written pages follow the file again.
   void discard(Range range) const;
 
+  /// Asks the kernel to back and map the `part`-th of `parts` stretches with huge pages, which
+  /// spare matrix products their TLB misses. Kernels before 6.1 decline, and so may any other.
+  void use_huge_pages(int part = 0, int parts = 1) const;
+
  private:
+  void* reserved_;
   std::byte* data_;
   size_t bytes_;
 };

@@ -9,7 +9,8 @@
 namespace shardine::detail {
 
 /// A bounded stream of bytes in shared memory, from one process to one other. The writer alone
-/// moves `written` and `mark`, the reader alone moves `read`. Zeroed memory is an empty ring.
+/// moves `written`, `origin` and `mark`, the reader alone moves `read`. Zeroed memory is an empty
+/// ring.
 class Ring {
  public:
   /// Positions advance in whole cache lines, so every element lies aligned and in one piece.
@@ -32,6 +33,13 @@ class Ring {
   void commit(int64_t bytes) const {
     counters_->written.fetch_add(padded(bytes), std::memory_order_release);
   }
+  /// Writer: if all has been read, goes on at the start of the memory, which is in the cache.
+  void rewind() const {
+    const int64_t at = counters_->written.load(std::memory_order_relaxed);
+    if (counters_->read.load(std::memory_order_acquire) == at) {
+      counters_->origin.store(at, std::memory_order_relaxed);  // the next commit publishes it
+    }
+  }
   /// Writer: declares all that was written so far to be of no use.
   void mark() const { counters_->mark.store(counters_->written.load()); }
 
@@ -48,13 +56,15 @@ class Ring {
  private:
   struct Counters {
     alignas(kLine) std::atomic<int64_t> written;
+    std::atomic<int64_t> origin;  ///< a position that lies at the start of the memory
     std::atomic<int64_t> mark;
     alignas(kLine) std::atomic<int64_t> read;
   };
   static_assert(sizeof(Counters) == 2 * kLine && std::atomic<int64_t>::is_always_lock_free);
 
   [[nodiscard]] std::span<std::byte> stretch(int64_t position, int64_t bytes) const {
-    const int64_t offset = position % capacity_;
+    const int64_t offset =
+        (position - counters_->origin.load(std::memory_order_relaxed)) % capacity_;
     return {data_ + offset, static_cast<size_t>(std::min(bytes, capacity_ - offset))};
   }
 

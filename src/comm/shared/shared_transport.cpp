@@ -1,6 +1,7 @@
 #include "comm/shared/shared_transport.h"
 
 #include "comm/shared/doorbell.h"
+#include "device/activity.h"
 
 #include <array>
 #include <thread>
@@ -10,9 +11,6 @@ namespace {
 
 using namespace std::chrono_literals;
 
-// A rank's staging area holds the gradients of a typical unit, so that it rarely waits for a peer
-// that is a little behind, and still fits a last-level cache.
-constexpr int64_t kStagingPerRank = 16 << 20;
 constexpr int64_t kMessagesPerRank = 1 << 20;
 // Waking from a futex costs about as much as a typical wait; yielding keeps the spin harmless
 // when there are more ranks than cores.
@@ -137,6 +135,7 @@ void SharedTransport::drive(c10::function_ref<std::optional<int>()> work,
     if (!awaited) {
       return;
     }
+    const ActivityScope waiting(Activity::kWait);
     const auto idle_since = Clock::now();
     while (bell.rings() == rings && Clock::now() - idle_since < kSpin) {
       std::this_thread::yield();

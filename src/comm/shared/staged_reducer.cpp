@@ -1,6 +1,7 @@
 #include "comm/shared/staged_reducer.h"
 
 #include "comm/sum.h"
+#include "device/activity.h"
 
 #include <cstring>
 
@@ -9,6 +10,8 @@ namespace {
 
 // Rows are published in pieces, so that an owner that waits can sum while the rest is copied.
 constexpr int64_t kPiece = 512 << 10;
+// Smaller gradients, such as biases, wait for a larger one and travel with it.
+constexpr int64_t kWorthPolling = 16 << 10;
 
 }  // namespace
 
@@ -52,11 +55,22 @@ void StagedReducer::offer(Reduction reduction) {
   offered_.push_back(std::move(reduction));
 }
 
+void StagedReducer::poll(const Site& site) {
+  if (!offered_.empty() && offered_.back().bytes(0).size >= kWorthPolling) {
+    run(site, std::nullopt);
+  }
+}
+
 void StagedReducer::advance(const Site& site) { run(site, transport_.staging(0, 1).capacity()); }
 
 void StagedReducer::finish(const Site& site) { run(site, 0); }
 
-void StagedReducer::run(const Site& site, int64_t bytes_left_to_receive) {
+void StagedReducer::run(const Site& site, std::optional<int64_t> bytes_left_to_receive) {
+  if (offered_.empty()) {
+    return;
+  }
+  const std::string unit = offered_.back().unit;
+  const ActivityScope reducing(Activity::kReduce, unit);
   bool summoned = false;
   const auto work = [&]() -> std::optional<int> {
     std::optional<int> awaited;
@@ -69,6 +83,9 @@ void StagedReducer::run(const Site& site, int64_t bytes_left_to_receive) {
       awaited = late;
     }
     drop_finished();
+    if (!bytes_left_to_receive) {
+      return std::nullopt;
+    }
     summoned = awaited && transport_.is_summoned(communicator_.meetings() + 1);
     return summoned ? std::nullopt : awaited;
   };
@@ -81,6 +98,7 @@ void StagedReducer::run(const Site& site, int64_t bytes_left_to_receive) {
 std::optional<int> StagedReducer::send(int peer) {
   const Ring ring = transport_.staging(rank_, peer);
   for (Cursor& cursor = sent_[peer]; cursor.index < offered_.size();) {
+    ring.rewind();
     const std::span<std::byte> room = ring.room();
     if (room.empty()) {
       return peer;
@@ -93,6 +111,7 @@ std::optional<int> StagedReducer::send(int peer) {
       std::memcpy(room.data(), reduction.rows_for(peer) + cursor.done, bytes);
       ring.commit(bytes);
       cursor.done += bytes;
+      add_to(Count::kBytesSent, bytes);
     } else {
       room[0] = static_cast<std::byte>(used);
       ring.commit(Ring::kLine);
@@ -172,6 +191,7 @@ std::optional<int> StagedReducer::sum_piece(const Reduction& reduction) {
     transport_.wake(peer);
   }
   summed_.done += bytes;
+  add_to(Count::kBytesReceived, bytes * std::ssize(senders_));
   return std::nullopt;
 }
 

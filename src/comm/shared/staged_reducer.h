@@ -26,6 +26,8 @@ class StagedReducer {
   void after_opening() const;
 
   void offer(Reduction reduction);
+  /// After an offer: does what it can without waiting, while that gradient is still in the cache.
+  void poll(const Site& site);
   /// Works until no other rank can come to wait for this one: its own rows are staged, and those
   /// that it has yet to receive fit the rings. The program may then block in a collective of its
   /// own.
@@ -47,7 +49,8 @@ class StagedReducer {
   std::optional<int> sum();
   std::optional<int> start_sum(const Reduction& reduction);
   std::optional<int> sum_piece(const Reduction& reduction);
-  void run(const Site& site, int64_t bytes_left_to_receive);
+  /// Without a number it does not wait.
+  void run(const Site& site, std::optional<int64_t> bytes_left_to_receive);
   void drop_finished();
   [[nodiscard]] int64_t incoming_bytes(const Reduction& reduction) const;
 

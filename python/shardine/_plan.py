@@ -1,0 +1,54 @@
+"""The arguments and the table of `shardine plan`."""
+
+import argparse
+from typing import Any
+
+from shardine import _C
+
+_MULTIPLES = {"k": 1e3, "m": 1e6, "b": 1e9, "t": 1e12}
+_BYTES_OF = {"fp32": 4, "bf16": 2, "fp16": 2}
+_TENSORS_PER_UNIT = 12  # a transformer block's
+
+
+def _parameter_count(text: str) -> float:
+    multiple = _MULTIPLES.get(text[-1:].lower())
+    try:
+        return float(text[:-1]) * multiple if multiple else float(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"expected 124M, 7B or 1.5e9, got {text!r}") from None
+
+
+def _count(text: str) -> int:
+    if not (text.isdecimal() and len(text) <= 9):
+        raise argparse.ArgumentTypeError(f"expected a whole number below 1e9, got {text!r}")
+    return int(text)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("parameters", type=_parameter_count, help="the model's size, such as 124M or 7B")
+    add("--ranks", type=_count, required=True, help="on all hosts together")
+    add("--hosts", type=_count, default=1, help="default: 1")
+    add("--bandwidth", type=float, default=10.0, help="of a host's link, in Gbit/s; default: 10")
+    add("--units", type=_count, default=32, help="default: 32")
+    add("--tensors", type=_count, help=f"of the model; default: {_TENSORS_PER_UNIT} per unit")
+    add("--param-dtype", choices=_BYTES_OF, default="fp32", help="default: fp32")
+    add("--reduce-dtype", choices=_BYTES_OF, default="fp32", help="default: fp32")
+    add("--states", type=_count, default=2, help="the optimizer's per weight; default: Adam's 2")
+    add("--no-shared-memory", action="store_true", help="as on accelerators")
+
+
+def estimate(flags: argparse.Namespace) -> dict[str, Any]:
+    job = _C.PlannedJob(
+        parameters=flags.parameters,
+        units=flags.units,
+        tensors=_TENSORS_PER_UNIT * flags.units if flags.tensors is None else flags.tensors,
+        hosts=flags.hosts,
+        ranks=flags.ranks,
+        bandwidth=flags.bandwidth * 1e9 / 8,
+        param_bytes=_BYTES_OF[flags.param_dtype],
+        reduce_bytes=_BYTES_OF[flags.reduce_dtype],
+        states=flags.states,
+        shares_memory=not flags.no_shared_memory,
+    )
+    return {"strategies": {row.pop("strategy"): row for row in job.estimate()}}

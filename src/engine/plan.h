@@ -1,0 +1,40 @@
+#pragma once
+
+// A model of what the engine holds and sends, for `shardine plan`. It takes all units to be of one
+// size and the shards to be fp32, and leaves out activations, which no strategy changes.
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+namespace shardine::detail {
+
+struct PlannedJob {
+  double parameters;
+  int64_t units;
+  int64_t tensors;
+  int64_t hosts;
+  int64_t ranks;     ///< in all
+  double bandwidth;  ///< of a host's link, in bytes per second each way
+  int param_bytes;   ///< of an element of a whole
+  int reduce_bytes;  ///< of an element of a gradient that travels
+  int64_t states;    ///< the optimizer's tensors per parameter
+  bool shares_memory;
+};
+
+/// Memory is per rank, and traffic per step.
+struct Estimate {
+  std::string strategy;
+  double shard_bytes;   ///< weights, gradients and optimizer state
+  double buffer_bytes;  ///< wholes, and gradients on their way
+  double sent_bytes;    ///< by a rank
+  double link_bytes;    ///< that leave a host
+  double link_seconds;
+  double messages;  ///< from a rank
+};
+
+/// For each strategy, and for hybrid with a replica on each host where that differs from them.
+/// Throws `std::invalid_argument` for a job that cannot be.
+std::vector<Estimate> estimate(const PlannedJob& job);
+
+}  // namespace shardine::detail
