@@ -182,4 +182,6 @@ def _check_parameter(name: str, tensor: Tensor) -> None:
         raise unsupported(f"'{name}' being a DTensor of another mesh or placement")
     if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
         raise unsupported(f"the tensor subclass {type(tensor).__name__} of '{name}'")
+    if tensor.grad_dtype not in (None, tensor.dtype):
+        raise unsupported(f"the grad_dtype {tensor.grad_dtype} of '{name}'")
     _C.check_shardable(name, tensor)

@@ -183,7 +183,12 @@ def load_pretrained(
     """
     reshard_models([model])
     entry = ModelEntry("model", model)
-    rename = rename or (lambda key: hugging_face.name_in(entry.model, entry.names, key))
+    if rename is None:
+        renamed = hugging_face.renaming(entry.model)
+
+        def rename(key: str) -> str | None:
+            return hugging_face.name_in(entry.model, entry.names, key, renamed(key))
+
     return _fill(_group(mesh, alone), path, lambda: [entry], strict, False, rename)
 
 

@@ -4,7 +4,7 @@ import contextlib
 import copy
 import re
 import tempfile
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -68,14 +68,39 @@ def adapter_configuration(model: Any) -> dict[str, str]:
         return {"adapter_config.json": Path(folder, "adapter_config.json").read_text("utf-8")}
 
 
-def name_in(model: Any, names: Container[str], key: str) -> str | None:
+def renaming(model: Any) -> Callable[[str], str]:
+    """transformers keeps the published names in files, and renames many as it loads them."""
+    if not is_pretrained(model):
+        return str
+    try:
+        from transformers import core_model_loading as loading
+        from transformers.conversion_mapping import get_model_conversion_mapping
+    except ImportError:  # before version 5
+        return str
+    # It looks its rules up by the name of the class.
+    unsharded: Any = object.__new__(getattr(model, "_unsharded_class", type(model)))
+    vars(unsharded).update(vars(model))
+    rules = get_model_conversion_mapping(unsharded)
+    renamings = [rule for rule in rules if isinstance(rule, loading.WeightRenaming)]
+    converters = [rule for rule in rules if isinstance(rule, loading.WeightConverter)]
+
+    def renamed(key: str) -> str:
+        name, converter = loading.rename_source_key(key, renamings, converters)
+        return key if converter else str(name)  # a converter changes values too
+
+    return renamed
+
+
+def name_in(model: Any, names: Container[str], key: str, renamed: str) -> str | None:
     """The model's name for a key of pretrained weights, or None for one that it ignores."""
-    if key in names or not is_pretrained(model):
+    if not is_pretrained(model):
         return key
     for old, new in _OLD_NAMES.items():
-        key = key.replace(old, new)
+        renamed = renamed.replace(old, new)
     prefix = f"{model.base_model_prefix}."
-    candidates = (key, prefix + key, key.removeprefix(prefix))
+    candidates = [
+        name for each in (renamed, key) for name in (each, prefix + each, each.removeprefix(prefix))
+    ]
     if name := next((name for name in candidates if name in names), None):
         return name
     # Buffers that were once saved, and are now computed.

@@ -85,9 +85,11 @@ std::optional<Job> job_from_environment() {
     return served_by_rank_0(job_of("PMI_RANK", "PMI_SIZE"), on_one_host ? "127.0.0.1" : "",
                             on_one_host ? std::to_string(::getppid()) : "");
   }
-  // A batch script has SLURM_PROCID but no step, and an interactive shell is a step of one task.
-  // Neither has started the ranks.
-  if (environment("SLURM_STEP_NUM_TASKS").value_or("1") != "1") {
+  // A batch script has SLURM_PROCID but no step. An interactive shell is the first task of a step,
+  // whose others have ended. Neither has started the ranks.
+  const bool is_from_shell = environment("SLURM_PTY_PORT") && ::isatty(STDIN_FILENO) != 0 &&
+                             value("SLURM_TASK_PID") != std::to_string(::getpid());
+  if (environment("SLURM_STEP_NUM_TASKS").value_or("1") != "1" && !is_from_shell) {
     return served_by_rank_0(job_of("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
                             first_host(value("SLURM_STEP_NODELIST")),
                             value("SLURM_JOB_ID") + "." + value("SLURM_STEP_ID"));

@@ -5,10 +5,12 @@ import copy
 import pytest
 import torch
 import torch.distributed as dist
+import transformers as hf
 from torch.testing import assert_close
 
 import hugging_face
 import shardine
+from checkpoints import barrier
 from programs import ROOT, TORCHRUN, run
 from ranks import ON_CPU, on_ranks
 from reference import assert_reference, sharded, unsharded
@@ -111,3 +113,26 @@ def test_the_example_fine_tunes_and_saves_a_model(tmp_path):
         for name in ("base", "tuned")
     )
     assert 0 < (base - tuned).abs().max() < 0.01
+
+
+@on_ranks(2, transports=("shared",))
+def test_published_names_that_transformers_renames_are_loaded():
+    def build(seed):
+        torch.manual_seed(seed)
+        sizes = {"hidden_size": 16, "intermediate_size": 8, "num_attention_heads": 2}
+        return hf.ViTForImageClassification(hf.ViTConfig(num_hidden_layers=2, **sizes))
+
+    build(0).save_pretrained("published")
+    barrier()
+    shardine.load_pretrained(model := shardine.shard(build(1)), "published")
+    shardine.export(model, "exported")
+    shardine.load_pretrained(model := build(1), "exported")
+    assert_close(model.state_dict(), build(0).state_dict(), rtol=0, atol=0)
+
+
+@on_ranks(1, transports=("shared",))
+def test_a_dtype_for_gradients_is_refused_and_not_dropped():
+    model = torch.nn.Linear(2, 2).bfloat16()
+    model.weight.grad_dtype = torch.float32
+    with pytest.raises(NotImplementedError, match="grad_dtype torch.float32 of 'weight'"):
+        shardine.fully_shard(model)
