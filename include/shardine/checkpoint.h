@@ -1,5 +1,6 @@
 #pragma once
 
+#include <shardine/detail/variable.h>
 #include <shardine/optim/grad_scaler.h>
 #include <shardine/optim/schedule.h>
 #include <shardine/sharded.h>
@@ -17,36 +18,13 @@
 namespace shardine {
 
 namespace detail {
-
 class PendingSave;
-
-using Plain =
-    std::variant<bool, int64_t, double, std::string, std::vector<int64_t>, std::vector<double>>;
-
-template <typename T>
-using PlainOf = std::conditional_t<
-    std::integral<T> && !std::same_as<T, bool>, int64_t,
-    std::conditional_t<std::floating_point<T>, double,
-                       std::conditional_t<std::convertible_to<T, std::string>, std::string, T>>>;
-
-template <typename T>
-concept IsPlain = requires(const T& value) { Plain(std::in_place_type<PlainOf<T>>, value); };
-
-/// One of the user's variables. Without `assign` it is a constant, which can only be saved.
-struct Variable {
-  std::function<Plain()> get;
-  /// Whether the value fits the variable's type. Only with `is_real` is it assigned.
-  std::function<bool(const Plain&, bool is_real)> assign = {};
-};
-
+struct StateAccess;
 }  // namespace detail
 
 /// Something that a checkpoint holds. It refers to the thing, which must outlive it.
 class Stateful {
  public:
-  using Target = std::variant<ShardedModel, const torch::nn::Module*, optim::Optimizer*,
-                              GradScaler*, optim::Schedule*, Shard, detail::Variable>;
-
   // NOLINTBEGIN(*-explicit-constructor)
   Stateful(const ShardedModel& model) : target_(model) {}
   /// A module that is not sharded.
@@ -81,9 +59,11 @@ class Stateful {
             }}) {}
   // NOLINTEND(*-explicit-constructor)
 
-  [[nodiscard]] const Target& target() const { return target_; }
-
  private:
+  friend struct detail::StateAccess;
+  using Target = std::variant<ShardedModel, const torch::nn::Module*, optim::Optimizer*,
+                              GradScaler*, optim::Schedule*, Shard, detail::Variable>;
+
   Target target_;
 };
 
@@ -114,7 +94,6 @@ class Saving {
  public:
   /// One that is done.
   Saving() = default;
-  explicit Saving(std::shared_ptr<detail::PendingSave> pending) : pending_(std::move(pending)) {}
   Saving(Saving&&) noexcept = default;
   Saving& operator=(Saving&& other) noexcept {
     std::swap(pending_, other.pending_);
@@ -128,6 +107,9 @@ class Saving {
   void wait() const;
 
  private:
+  friend struct detail::StateAccess;
+  explicit Saving(std::shared_ptr<detail::PendingSave> pending) : pending_(std::move(pending)) {}
+
   std::shared_ptr<detail::PendingSave> pending_;
 };
 

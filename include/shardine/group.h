@@ -21,7 +21,6 @@ class Group {
  public:
   /// A group of one.
   Group();
-  explicit Group(std::shared_ptr<detail::Communicator> communicator);
 
   [[nodiscard]] int rank() const;
   [[nodiscard]] int size() const;
@@ -39,8 +38,11 @@ class Group {
   /// Collective: the tensor of rank `from`. All ranks pass the same shape and dtype.
   [[nodiscard]] at::Tensor broadcast(const at::Tensor& tensor, int from = 0) const;
 
-  [[nodiscard]] detail::Communicator& communicator() const { return *communicator_; }
   bool operator==(const Group&) const = default;
+
+  // Not part of the API: only the library's own code knows this type.
+  explicit Group(std::shared_ptr<detail::Communicator> communicator);
+  [[nodiscard]] detail::Communicator& communicator() const { return *communicator_; }
 
  private:
   std::shared_ptr<detail::Communicator> communicator_;

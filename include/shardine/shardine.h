@@ -1,5 +1,8 @@
 #pragma once
 
+// The whole API. Nothing in `shardine::detail` is part of it, and of `shardine::optim::rules` only
+// the options are.
+
 #include <shardine/autocast.h>
 #include <shardine/checkpoint.h>
 #include <shardine/error.h>

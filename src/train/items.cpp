@@ -5,6 +5,7 @@
 #include "device/storage_lock.h"
 #include "optim/loss_scale.h"
 #include "train/optimizer_item.h"
+#include "train/state_access.h"
 
 #include <c10/util/overloaded.h>
 
@@ -161,7 +162,7 @@ Group group_of_state(const State& state, const std::optional<Group>& chosen) {
             [](const ShardedModel& model) { return model.group(); },
             [](const Shard& shard) { return shard.group(); },
             [](optim::Optimizer* optimizer) { return optimizer->parameters()[0].group(); }),
-        stateful.target());
+        StateAccess::target(stateful));
     if (group.size() > 1) {
       return group;
     }
@@ -171,7 +172,7 @@ Group group_of_state(const State& state, const std::optional<Group>& chosen) {
 
 void reshard_models(const State& state) {
   for (const auto& [name, stateful] : state) {
-    if (const auto* model = std::get_if<ShardedModel>(&stateful.target())) {
+    if (const auto* model = std::get_if<ShardedModel>(&StateAccess::target(stateful))) {
       model->reshard();
     }
   }
@@ -200,14 +201,14 @@ Item item_of(const NamedStateful& entry) {
                  },
                  [&](const Shard& shard) { item.value = item.add(shard); },
                  [&](const Variable& variable) { item.value = json_of(variable.get()); }),
-             entry.stateful.target());
+             StateAccess::target(entry.stateful));
   return item;
 }
 
 std::function<void()> prepare_change(const NamedStateful& entry, Loaded loaded) {
   try {
     return std::visit([&](const auto& target) { return change_of(target, item_of(entry), loaded); },
-                      entry.stateful.target());
+                      StateAccess::target(entry.stateful));
   } catch (const Fault& fault) {
     throw Fault(in_quotes(entry.name), " does not fit: ", fault.what());
   }

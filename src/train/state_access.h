@@ -1,5 +1,6 @@
 #pragma once
 
+#include <shardine/checkpoint.h>
 #include <shardine/optim/schedule.h>
 #include <shardine/sharded.h>
 
@@ -7,6 +8,9 @@ namespace shardine::detail {
 
 /// What checkpoints and the Trainer need of the public classes, and users do not.
 struct StateAccess {
+  static const Stateful::Target& target(const Stateful& stateful) { return stateful.target_; }
+  static Saving saving(std::shared_ptr<PendingSave> pending) { return Saving(std::move(pending)); }
+
   // These check saved state, and return the change, which cannot fail.
 
   /// The optimizer keeps those tensors that lie as it needs them.

@@ -90,16 +90,19 @@ class Optimizer {
   void move_state_to_host();
 
  protected:
-  explicit Optimizer(std::string_view rule);
   Optimizer(Optimizer&&) noexcept;
   Optimizer& operator=(Optimizer&&) noexcept;
+
+ private:
+  template <template <typename> typename>
+  friend class OptimizerOf;
+  friend class shardine::GradScaler;
+  friend struct detail::StateAccess;
+
+  explicit Optimizer(std::string_view rule);
   void add_parameters(const Parameters& parameters, std::span<const double> options);
   [[nodiscard]] virtual std::vector<double> flat_options(size_t group) const = 0;
   virtual void set_flat_options(size_t group, std::span<const double> values) = 0;
-
- private:
-  friend class shardine::GradScaler;
-  friend struct detail::StateAccess;
   /// Checks the state, and returns the change, which cannot fail.
   std::function<void()> prepare_load(const StateDict& dict, bool keeps_tensors);
   void step(const detail::Unscaling& unscaling);
@@ -110,7 +113,8 @@ class Optimizer {
   std::unique_ptr<Impl> impl_;
 };
 
-/// The optimizer of one rule. Its options and equations are in `shardine/optim/rules/`.
+/// The optimizer of one rule of the table in `rules.h`, which gives it its name: `SGD`, `AdamW` and
+/// so on. Its options and equations are in `shardine/optim/rules/`.
 template <template <typename> typename Rule>
 class OptimizerOf : public Optimizer {
  public:
@@ -132,7 +136,7 @@ class OptimizerOf : public Optimizer {
   [[nodiscard]] double lr(size_t group) const override { return groups_.at(group).lr; }
   void set_lr(size_t group, double lr) override { groups_.at(group).lr = lr; }
 
- protected:
+ private:
   [[nodiscard]] std::vector<double> flat_options(size_t group) const override {
     return detail::flatten_options(groups_.at(group));
   }
@@ -140,7 +144,6 @@ class OptimizerOf : public Optimizer {
     groups_.at(group) = detail::unflatten_options<Options>(values);
   }
 
- private:
   std::deque<Options> groups_;
 };
 

@@ -27,8 +27,6 @@ struct SummedLoss {
 /// What a step function can ask and do.
 class Step {
  public:
-  explicit Step(detail::Stepper& stepper) : stepper_(&stepper) {}
-
   [[nodiscard]] bool is_training() const;
   /// Of several optimizers, the index of the one whose loss is wanted.
   [[nodiscard]] size_t turn() const;
@@ -46,6 +44,9 @@ class Step {
   bool step(optim::Optimizer& optimizer) const;
 
  private:
+  friend class detail::Stepper;
+  explicit Step(detail::Stepper& stepper) : stepper_(&stepper) {}
+
   detail::Stepper* stepper_;
 };
 

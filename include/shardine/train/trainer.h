@@ -12,12 +12,16 @@ class Interrupted : public Error {
 };
 
 /// `optimizer`, or `{first, second}`.
-struct Optimizers {
+class Optimizers {
+ public:
   template <std::derived_from<optim::Optimizer>... Each>
     requires(sizeof...(Each) > 0)
-  Optimizers(Each&... each) : list{&each...} {}  // NOLINT(*-explicit-constructor)
+  Optimizers(Each&... each) : list_{&each...} {}  // NOLINT(*-explicit-constructor)
 
-  std::vector<optim::Optimizer*> list;
+ private:
+  template <typename>
+  friend class Trainer;
+  std::vector<optim::Optimizer*> list_;
 };
 
 /// The training loop. Every method is collective, and an error on one rank throws on all.
@@ -49,13 +53,13 @@ class Trainer {
   /// before it changes a weight or a checkpoint.
   template <typename Function, typename BatchType>
   Progress fit(const Optimizers& optimizers, Function function, const Loader<BatchType>& training) {
-    return detail::fit_task(setting(), optimizers.list, task(function, training), nullptr);
+    return detail::fit_task(setting(), optimizers.list_, task(function, training), nullptr);
   }
   template <typename Function, typename BatchType>
   Progress fit(const Optimizers& optimizers, Function function, const Loader<BatchType>& training,
                const Loader<BatchType>& validation) {
     const detail::Task held_out = task(function, validation);
-    return detail::fit_task(setting(), optimizers.list, task(function, training), &held_out);
+    return detail::fit_task(setting(), optimizers.list_, task(function, training), &held_out);
   }
 
   /// "val_loss" and what the step logs. Each sample counts once, whatever the loader's options.
