@@ -47,7 +47,7 @@ void run(const shardine::Group& world, const Flags& flags, std::string& text) {
                              .folder = flags.out,
                              .checkpoint_every = 100,
                              .log_every = std::clamp(flags.steps / 20, 1, 100),
-                             .unit = "tokens"});
+                             .count_name = "tokens"});
   shardine::optim::AdamW optimizer(trainer.parameters(),
                                    {.lr = 3e-3, .betas = {0.9, 0.99}, .weight_decay = 0.1});
 

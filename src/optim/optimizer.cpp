@@ -191,7 +191,7 @@ StateDict Optimizer::state_dict() const {
   StateDict dict;
   for (size_t group = 0; group < param_group_count(); ++group) {
     StateDict::ParamGroup& saved = dict.param_groups.emplace_back();
-    saved.parameters = impl_->group_sizes[group];
+    saved.size = impl_->group_sizes[group];
     const std::vector<double> values = flat_options(group);
     for (const detail::Field& field : impl_->rule.fields) {
       const auto part = std::span(values).subspan(field.offset, field.width());
@@ -216,7 +216,7 @@ void Optimizer::load_state_dict(const StateDict& dict) {
 std::function<void()> Optimizer::prepare_load(const StateDict& dict, bool keeps_tensors) {
   Impl& self = *impl_;
   if (!std::ranges::equal(dict.param_groups, self.group_sizes, {},
-                          &StateDict::ParamGroup::parameters) ||
+                          &StateDict::ParamGroup::size) ||
       dict.state.size() != self.members.size()) {
     throw std::invalid_argument(
         error_text("optim", "the saved state has ", dict.state.size(), " parameters in ",

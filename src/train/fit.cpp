@@ -221,14 +221,14 @@ class Fit {
                {proportional_memory(), std::exchange(busy_, {}).count()});
     const double rate = std::exchange(counted_, 0) * group_.size() / sums[1];
     metrics.insert({{"lr", progress_.metrics["lr"]},
-                    {options_.unit + "_per_second", rate},
+                    {options_.count_name + "_per_second", rate},
                     {"memory_mb", sums[0] / 1e6}});
     if (stepper_.scaler().is_enabled()) {
       metrics.emplace("loss_scale", stepper_.scaler().get_scale());
     }
     record(metrics);
     display_.report(progress_.step, last_step(), shown,
-                    c10::str(std::llround(rate), " ", options_.unit, "/s  ",
+                    c10::str(std::llround(rate), " ", options_.count_name, "/s  ",
                              std::llround(sums[0] / 1e6), " MB"));
   }
 

@@ -46,7 +46,7 @@ void describe_optimizer(const optim::Optimizer& optimizer, Item& item) {
     for (const Field& field : rule_named(optimizer.name()).fields) {
       options[field.name] = option_value(field, group.options.at(field.name));
     }
-    item.value["param_groups"].push_back({{"size", group.parameters}, {"options", options}});
+    item.value["param_groups"].push_back({{"size", group.size}, {"options", options}});
   }
   for (size_t index = 0; index < dict.state.size(); ++index) {
     const Shard parameter = item.tensors[index];

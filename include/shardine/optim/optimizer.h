@@ -43,7 +43,8 @@ namespace optim {
 /// An optimizer's options and this rank's state, under the names that `torch.optim` uses.
 struct StateDict {
   struct ParamGroup {
-    size_t parameters = 0;
+    /// How many parameters it has.
+    size_t size = 0;
     /// A pair has two numbers, a flag is 0 or 1, and an absent value is NaN.
     std::map<std::string, std::vector<double>> options;
   };

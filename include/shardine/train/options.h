@@ -54,8 +54,8 @@ struct TrainerOptions {
   int64_t log_every = 50;
   /// Whether rank 0 shows progress on standard output: a bar on a terminal, else a line a report.
   bool progress = true;
-  /// What a loss counts, for the rate that is shown.
-  std::string unit = "samples";
+  /// What a loss counts, for the rate that is shown and logged: "samples_per_second".
+  std::string count_name = "samples";
 
   std::vector<std::shared_ptr<Callback>> callbacks = {};
 };
