@@ -1,78 +1,21 @@
 #include "optim/gradients.h"
 
-#include "comm/collectives.h"
-#include "device/memory.h"
-#include "optim/cpu/fused.h"
-#include "optim/grid/executor.h"
-
-#include <shardine/optim/clip.h>
+#include "comm/text.h"
 
 #include <ATen/OpMathType.h>
 #include <ATen/ops/_foreach_mul.h>
-#include <ATen/ops/linalg_vector_norm.h>
-#include <ATen/ops/scalar_tensor.h>
-#include <ATen/ops/stack.h>
 #include <c10/core/GradMode.h>
 
 #include <algorithm>
-#include <cmath>
 #include <unordered_set>
 
-namespace shardine {
-namespace detail {
+namespace shardine::detail {
 namespace {
-
-/// Collective: each rank's `values`, folded in the order of ranks.
-template <typename Fold>
-std::vector<double> fold_over(const Group& group, const std::vector<double>& values,
-                              const Fold& fold) {
-  const Site site{"norm", c10::str("the norm of gradients, in ", values.size(), " parts")};
-  std::vector<double> result;
-  for (const std::string& body : group.communicator().meet(site, pack(values))) {
-    std::vector<double> theirs = unpack<double>(body);
-    for (size_t i = 0; i < result.size(); ++i) {
-      theirs[i] = fold(result[i], theirs[i]);
-    }
-    result = std::move(theirs);
-  }
-  return result;
-}
-
-/// The p-norm as a fold over powers. NaN wins, as in torch.
-struct Norm {
-  double type;
-
-  [[nodiscard]] bool is_power() const { return std::isfinite(type) && type != 0; }
-  [[nodiscard]] double nothing() const { return type == -INFINITY ? INFINITY : 0; }
-  [[nodiscard]] double raise(double norm) const { return is_power() ? std::pow(norm, type) : norm; }
-  [[nodiscard]] double root(double power) const {
-    return is_power() ? std::pow(power, 1 / type) : power;
-  }
-  double operator()(double a, double b) const {
-    if (std::isfinite(type) || std::isnan(a) || std::isnan(b)) {
-      return a + b;
-    }
-    return type > 0 ? std::max(a, b) : std::min(a, b);
-  }
-};
 
 /// Autograd can leave zeros that have no memory.
 bool is_writable(const at::Tensor& gradient) {
   return gradient.defined() && !gradient._is_zerotensor();
 }
-
-at::Tensor norm_by_aten(const at::Tensor& gradient, double type) {
-  const c10::NoGradGuard no_grad;
-  if (gradient._is_zerotensor()) {
-    return at::scalar_tensor(0, at::kDouble);
-  }
-  const at::Tensor values = gradient.is_sparse() ? gradient.coalesce().values() : gradient;
-  return at::linalg_vector_norm(values, type, std::nullopt, false,
-                                values.is_complex() ? at::kComplexDouble : at::kDouble);
-}
-
-// Keeps a norm of zero from dividing by it.
-constexpr double kNormEpsilon = 1e-6;
 
 }  // namespace
 
@@ -113,105 +56,6 @@ void Gradients::add(const Shard& parameter) {
   const Group& group = parameter.group();
   add(parameter.local().grad(), parameter.local(), &group,
       group.rank() < group.size() / parameter.replicas());
-}
-
-at::Tensor Gradients::local_sum_of_squares(size_t group, bool counts) const {
-  thread_local std::vector<const at::Tensor*> fused;
-  fused.clear();
-  std::vector<const at::Tensor*> on_grid;
-  std::vector<at::Tensor> sums;
-  double on_host = 0;
-  for (const Item& item : items_) {
-    const at::Tensor& gradient = *item.gradient;
-    if (item.group != group || item.counts != counts || !gradient.defined() ||
-        gradient.numel() == 0) {
-      continue;
-    }
-    if (has_kernel(gradient)) {
-      fused.push_back(&gradient);
-    } else if (gradient.device() == device_ && has_grid_kernel(gradient)) {
-      on_grid.push_back(&gradient);
-    } else if (const at::Tensor sum = norm_by_aten(gradient, 2).square(); sum.is_cpu()) {
-      on_host += sum.item<double>();
-    } else {
-      sums.push_back(sum.to(device_));
-    }
-  }
-  on_host += fused_sum_of_squares(fused);
-  if (!on_grid.empty()) {
-    sums.push_back(squares_on_grid(on_grid));
-  }
-  const PlainTensorScope plain;
-  return sums.empty() ? at::scalar_tensor(on_host, at::device(device_).dtype(at::kDouble))
-                      : at::stack(sums).sum().add(on_host);
-}
-
-at::Tensor Gradients::sum_of_squares() const {
-  std::vector<at::Tensor> sums;
-  for (const bool counts : {true, false}) {
-    for (size_t group = 0; group < groups_.size(); ++group) {
-      sums.push_back(local_sum_of_squares(group, counts));
-    }
-  }
-  const PlainTensorScope plain;
-  if (sums.empty()) {
-    return at::scalar_tensor(0, at::kDouble);
-  }
-  if (groups_.size() == 1 && !groups_[0]) {
-    return sums[0];
-  }
-  // Replicas, and tensors that the user keeps out of sharding, count once. They should be alike on
-  // all ranks, but can overflow on a single one: zero times their sum tells the others.
-  const at::Tensor overflow = at::stack(sums).sum().mul(0);
-  const Site site{"norm", c10::str("the norm of gradients on ", device_.type())};
-  at::Tensor total;
-  for (size_t index = 0; index < groups_.size(); ++index) {
-    at::Tensor pair = at::stack({sums[index], overflow});
-    if (const std::optional<Group>& group = groups_[index]) {
-      pair = gather_small(group->communicator(), site, pair).sum(0);
-    }
-    total = total.defined() ? total.add(pair) : pair;
-  }
-  return total[0].masked_fill(total[1].isnan().logical_and(total[0].isfinite()), INFINITY);
-}
-
-at::Tensor Gradients::rounded(const at::Tensor& norm) const {
-  return norm.to(norm_dtype()).to(at::kDouble);
-}
-
-std::vector<double> Gradients::norms_by_parameter(size_t group, double type) const {
-  const Norm norm{type};
-  std::vector<double> powers;
-  for (const Item& item : items_) {
-    if (item.group == group) {
-      const bool has_values = item.counts && item.gradient->defined() && item.gradient->numel() > 0;
-      powers.push_back(has_values ? norm.raise(norm_by_aten(*item.gradient, type).item<double>())
-                                  : norm.nothing());
-    }
-  }
-  const std::optional<Group>& holders = groups_[group];
-  return holders ? fold_over(*holders, powers, norm) : powers;
-}
-
-at::Tensor Gradients::norm(double type) const {
-  if (type == 2) {
-    const at::Tensor sum = sum_of_squares();
-    const PlainTensorScope plain;
-    return rounded(sum.sqrt());
-  }
-  const Norm norm{type};
-  double total = norm.nothing();
-  for (size_t group = 0; group < groups_.size(); ++group) {
-    for (const double power : norms_by_parameter(group, type)) {
-      // torch takes the norm of the parameters' norms, which differs only for p = 0.
-      total = norm(total, type == 0 ? static_cast<double>(power != 0) : power);
-    }
-  }
-  const bool has_any =
-      std::ranges::any_of(items_, [](const Item& item) { return item.gradient->defined(); });
-  const PlainTensorScope plain;
-  return rounded(
-      at::scalar_tensor(has_any ? norm.root(total) : 0, at::device(device_).dtype(at::kDouble)));
 }
 
 void Gradients::scale(const at::Tensor& factor) const {
@@ -263,43 +107,4 @@ bool Gradients::has_dtype(at::ScalarType dtype) const {
   });
 }
 
-double clip_factor(double norm, double max_norm) {
-  const double factor = max_norm / (norm + kNormEpsilon);
-  return factor > 1 ? 1 : factor;
-}
-
-at::Tensor clip_factor(const at::Tensor& norm, double max_norm) {
-  const PlainTensorScope plain;
-  return at::scalar_tensor(max_norm, norm.options()).div(norm.add(kNormEpsilon)).clamp_max(1);
-}
-
-at::Tensor clip_to_norm(const Gradients& gradients, double max_norm, double type,
-                        bool error_if_nonfinite) {
-  if (!(max_norm >= 0) || std::isnan(type)) {
-    throw std::invalid_argument(
-        error_text("clip", "expected a max_norm of 0 or more and a number for norm_type, got ",
-                   max_norm, " and ", type, "."));
-  }
-  at::Tensor norm = gradients.norm(type);
-  if (error_if_nonfinite && !std::isfinite(norm.item<double>())) {
-    throw Error(error_text("clip", "the total norm of order ", type, " is non-finite (",
-                           norm.item<double>(), "), so the gradients ",
-                           "cannot be clipped. Skip this step, or pass error_if_nonfinite=False."));
-  }
-  gradients.scale(clip_factor(norm, max_norm));
-  return norm;
-}
-
-}  // namespace detail
-
-double clip_grad_norm_(const Parameters& parameters, double max_norm, const ClipOptions& options) {
-  return detail::clip_to_norm(detail::Gradients(parameters.shards), max_norm, options.norm_type,
-                              options.error_if_nonfinite)
-      .item<double>();
-}
-
-void clip_grad_value_(const Parameters& parameters, double clip_value) {
-  detail::Gradients(parameters.shards).clamp(clip_value);
-}
-
-}  // namespace shardine
+}  // namespace shardine::detail

@@ -23,8 +23,8 @@ class Gradients {
            bool counts);
   void add(const Shard& parameter);
 
-  // These return a double scalar: on an accelerator if any parameter is, and without waiting for
-  // it.
+  // norm.cpp. These return a double scalar: on an accelerator if any parameter is, and without
+  // waiting for it.
 
   /// Collective: the sum of the squares of all elements. It is the same on all ranks, and finite
   /// only if every element of every replica is.
@@ -55,6 +55,8 @@ class Gradients {
   at::Device device_ = at::kCPU;
   bool is_double_ = false;
 };
+
+// clip.cpp
 
 /// The factor that clips gradients of this norm, as torch has it.
 double clip_factor(double norm, double max_norm);

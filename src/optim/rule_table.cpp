@@ -110,6 +110,10 @@ void check_bound(const RuleRow& rule, const Field& field, size_t place, double v
 
 }  // namespace
 
+size_t RuleRow::offset_of(std::string_view name) const {
+  return std::ranges::find(fields, name, &Field::name)->offset;
+}
+
 void RuleRow::check(Options options) const {
   for (const Field& field : fields) {
     for (size_t place = 0; place < field.width(); ++place) {
@@ -124,7 +128,7 @@ void RuleRow::check(Options options) const {
 
 void RuleRow::check_saved(Options options) const {
   std::vector<double> values(options.begin(), options.end());
-  double& lr = values[std::ranges::find(fields, std::string_view("lr"), &Field::name)->offset];
+  double& lr = values[offset_of("lr")];
   lr = std::abs(lr);
   check(values);
 }

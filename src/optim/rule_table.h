@@ -51,6 +51,8 @@ struct RuleRow {
   void (*update_tensors)(std::span<const Value> options, optim::rules::Progress progress,
                          Value& param, const Value& grad, optim::rules::State<Value>& state);
 
+  /// In the flat options, of a field that the rule has.
+  [[nodiscard]] size_t offset_of(std::string_view name) const;
   /// Throws `std::invalid_argument` for a bad hyperparameter, in the words that torch uses.
   void check(Options options) const;
   /// The same for saved options, whose learning rate a schedule may have taken below zero.

@@ -17,9 +17,7 @@ std::function<void()> StateAccess::prepare(optim::Schedule& schedule,
 }
 
 void StateAccess::set_max_grad_norm(optim::Optimizer& optimizer, double norm) {
-  const std::vector<Field>& fields = rule_named(optimizer.name()).fields;
-  const size_t offset =
-      std::ranges::find(fields, std::string_view("max_grad_norm"), &Field::name)->offset;
+  const size_t offset = rule_named(optimizer.name()).offset_of("max_grad_norm");
   for (size_t group = 0; group < optimizer.param_group_count(); ++group) {
     std::vector<double> options = optimizer.flat_options(group);
     options[offset] = norm;
