@@ -1,8 +1,6 @@
-#include "checkpoint/commit.h"
 #include "comm/communicator.h"
-#include "device/host_memory.h"
-#include "train/log/display.h"
-#include "train/log/journal.h"
+#include "train/log/reporter.h"
+#include "train/run_folder.h"
 #include "train/session.h"
 #include "train/state_access.h"
 #include "train/stop_signal.h"
@@ -133,36 +131,27 @@ class Fit {
       StateAccess::set_max_grad_norm(*optimizers_[i], *options_.max_grad_norm);
     }
     saved_at_ = progress_.step;
-    if (group_.rank() == 0 && !options_.folder.empty()) {
-      journal_.emplace(options_.folder, progress_.step);
-    }
+    reporter_.start();
     for (const auto& callback : options_.callbacks) {
       callback->on_start(progress_);
     }
   }
 
   void resume() {
-    std::string found;
-    if (group_.rank() == 0) {
-      found = latest_checkpoint(options_.folder / "checkpoints").value_or("");
-      found = join_parts(
-          {found, as_error("fit", [&] { return find_checkpoint(best_path()); }) ? "best" : ""});
-    }
-    const auto paths =
-        split_parts(group_.communicator().meet({"fit", "the search for a checkpoint"}, found)[0]);
-    if (!paths[0].empty()) {
+    const EarlierRun earlier = find_earlier_run(options_.folder, group_);
+    if (!earlier.latest.empty()) {
       std::string data;
-      load(paths[0], {{"trainer.data", data}}, {.group = group_});
+      load(earlier.latest, {{"trainer.data", data}}, {.group = group_});
       if (data != data_) {
-        throw Error(error_text("fit", paths[0], " is of a run on ", data, ", and this one has ",
+        throw Error(error_text("fit", earlier.latest, " is of a run on ", data, ", and this one has ",
                                data_, ". Use another folder for other data."));
       }
-      load(paths[0], state());
-      display_.say(c10::str("resumed from ", paths[0]));
+      load(earlier.latest, state());
+      reporter_.display().say(c10::str("resumed from ", earlier.latest));
     }
     // It may be newer than the checkpoint that the run goes on from.
-    if (!paths[1].empty()) {
-      load(best_path(), {{"trainer.best", best_}}, {.group = group_});
+    if (earlier.has_best) {
+      load(best_path(options_.folder), {{"trainer.best", best_}}, {.group = group_});
     }
     if (taken_ >= split_.epoch_size()) {  // drop_last on other ranks
       taken_ = 0;
@@ -190,7 +179,7 @@ class Fit {
       shares.push_back(share_of(training_, split_, setting_, progress_.epoch, taken_));
     }
     const double lr = optimizers_[0]->lr(0);
-    counted_ += stepper_.train(progress_.step + 1, shares, training_.is_manual);
+    const double counted = stepper_.train(progress_.step + 1, shares, training_.is_manual);
     ++progress_.step;
     if (taken_ >= split_.epoch_size()) {
       taken_ = 0;
@@ -199,45 +188,14 @@ class Fit {
     for (optim::Schedule& schedule : schedules_) {
       schedule.step();
     }
-    busy_ += Clock::now() - start;
+    reporter_.add_step(counted, Clock::now() - start);
     progress_.metrics["lr"] = lr;
     if (progress_.step % options_.log_every == 0) {
-      report_training();
+      reporter_.report_training(stepper_, last_step());
     }
-    display_.advance(progress_.step, last_step());
+    reporter_.display().advance(progress_.step, last_step());
     for (const auto& callback : options_.callbacks) {
       callback->on_step(progress_);
-    }
-  }
-
-  void report_training() {
-    if (busy_.count() == 0) {
-      return;
-    }
-    Metrics metrics = stepper_.means().take(group_, "");
-    const Metrics shown = metrics;
-    const std::vector<double> sums =
-        summed(group_, "the use of memory and time",
-               {proportional_memory(), std::exchange(busy_, {}).count()});
-    const double rate = std::exchange(counted_, 0) * group_.size() / sums[1];
-    metrics.insert({{"lr", progress_.metrics["lr"]},
-                    {options_.count_name + "_per_second", rate},
-                    {"memory_mb", sums[0] / 1e6}});
-    if (stepper_.scaler().is_enabled()) {
-      metrics.emplace("loss_scale", stepper_.scaler().get_scale());
-    }
-    record(metrics);
-    display_.report(progress_.step, last_step(), shown,
-                    c10::str(std::llround(rate), " ", options_.count_name, "/s  ",
-                             std::llround(sums[0] / 1e6), " MB"));
-  }
-
-  void record(const Metrics& metrics) {
-    for (const auto& [name, value] : metrics) {
-      progress_.metrics[name] = value;
-    }
-    if (journal_) {
-      journal_->add(progress_.step, progress_.epoch, metrics);
     }
   }
 
@@ -248,15 +206,14 @@ class Fit {
   }
 
   void validate() {
-    report_training();
+    reporter_.report_training(stepper_, last_step());
     const std::optional<Metrics> metrics = measure();
     if (!metrics) {
       return;
     }
     validated_at_ = progress_.step;
     saved_at_ = -1;
-    record(*metrics);
-    display_.announce(progress_.step, last_step(), *metrics);
+    reporter_.report_validation(*metrics, last_step());
     // One that only ends a fit must not change how a resumed run goes on.
     if (is_turn_to_validate()) {
       for (size_t i = 0; i < schedules_.size() && options_.plateau; ++i) {
@@ -272,51 +229,29 @@ class Fit {
     if (!options_.folder.empty() && wants_best) {
       if (const double score = options_.monitor.score(*metrics); score < best_) {
         best_ = score;
-        save_to(best_path(), std::nullopt);
+        save_to(best_path(options_.folder), std::nullopt);
       }
     }
     has_measured_ = true;
   }
 
-  [[nodiscard]] Path best_path() const { return options_.folder / "best"; }
-  [[nodiscard]] Path step_path() const {
-    return options_.folder / "checkpoints" / c10::str("step-", progress_.step);
-  }
-
   void save_step() {
     if (!options_.folder.empty() && std::exchange(saved_at_, progress_.step) != progress_.step) {
-      save_to(step_path(), options_.keep);
+      save_to(step_path(options_.folder, progress_.step), options_.keep);
     }
   }
 
-  /// A finite loss can have a gradient that is not, and such weights must not replace good ones.
   void save_to(const Path& path, std::optional<int64_t> keep) {
-    std::string spoilt;
-    for (const auto& [name, shard] : setting_.model.named_parameters()) {
-      if (spoilt.empty() && shard.local().requires_grad() &&
-          !shard.local().isfinite().all().item<bool>()) {
-        spoilt = name;
-      }
-    }
-    for (const std::string& name :
-         group_.communicator().meet({"fit", "the check of the weights"}, spoilt)) {
-      if (!name.empty()) {
-        group_.communicator().refuse(
-            error_text("fit", "'", name, "' is not finite after step ", progress_.step,
-                       ". No checkpoint was changed. Check the data, or lower the learning rate."));
-      }
-    }
+    check_finite_weights(setting_.model, progress_.step);
     save(path, state(), {.keep = keep});
   }
 
   Progress finish(bool is_signalled) {
-    report_training();
+    reporter_.report_training(stepper_, last_step());
     if (validation_ != nullptr && !has_measured_ && !is_signalled) {  // an earlier run did the rest
       progress_.metrics.merge(measure().value_or(Metrics()));
     }
-    if (journal_) {
-      journal_->draw();
-    }
+    reporter_.finish();
     if (is_signalled) {
       group_.barrier();
       throw Interrupted(error_text("fit", "stopped by a signal after step ", progress_.step,
@@ -349,11 +284,7 @@ class Fit {
   int64_t saved_at_ = 0;
   bool has_measured_ = false;
   std::optional<StopSignal> signal_;
-  std::optional<Journal> journal_;
-  Display display_{group_.rank() == 0 && options_.progress};
-  // Since the last report.
-  double counted_ = 0;
-  std::chrono::duration<double> busy_{};
+  Reporter reporter_{options_, group_, progress_};
 };
 
 }  // namespace

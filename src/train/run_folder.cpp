@@ -1,0 +1,52 @@
+#include "train/run_folder.h"
+
+#include "checkpoint/commit.h"
+#include "comm/communicator.h"
+
+#include <shardine/checkpoint.h>
+
+namespace shardine::detail {
+namespace {
+
+constexpr const char* kStepsFolder = "checkpoints";
+
+}  // namespace
+
+Path best_path(const Path& folder) { return folder / "best"; }
+
+Path step_path(const Path& folder, int64_t step) {
+  return folder / kStepsFolder / c10::str("step-", step);
+}
+
+EarlierRun find_earlier_run(const Path& folder, const Group& group) {
+  std::string found;
+  if (group.rank() == 0) {
+    const std::string latest = latest_checkpoint(folder / kStepsFolder).value_or("");
+    const auto best = as_error("fit", [&] { return find_checkpoint(best_path(folder)); });
+    found = join_parts({latest, best ? "best" : ""});
+  }
+  const std::vector<std::string> parts =
+      split_parts(group.communicator().meet({"fit", "the search for a checkpoint"}, found)[0]);
+  return {.latest = parts[0], .has_best = !parts[1].empty()};
+}
+
+void check_finite_weights(const ShardedModel& model, int64_t step) {
+  Communicator& communicator = model.group().communicator();
+  std::string spoilt;
+  for (const auto& [name, shard] : model.named_parameters()) {
+    if (spoilt.empty() && shard.local().requires_grad() &&
+        !shard.local().isfinite().all().item<bool>()) {
+      spoilt = name;
+    }
+  }
+  for (const std::string& name :
+       communicator.meet({"fit", "the check of the weights"}, spoilt)) {
+    if (!name.empty()) {
+      communicator.refuse(
+          error_text("fit", "'", name, "' is not finite after step ", step,
+                     ". No checkpoint was changed. Check the data, or lower the learning rate."));
+    }
+  }
+}
+
+}  // namespace shardine::detail

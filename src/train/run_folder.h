@@ -1,0 +1,28 @@
+#pragma once
+
+// The checkpoints in the folder of a fit.
+
+#include "checkpoint/files.h"
+
+#include <shardine/sharded.h>
+
+#include <string>
+
+namespace shardine::detail {
+
+Path best_path(const Path& folder);
+Path step_path(const Path& folder, int64_t step);
+
+struct EarlierRun {
+  std::string latest;  ///< the path of its newest checkpoint, or empty
+  bool has_best;
+};
+
+/// Collective: what rank 0 finds in the folder.
+EarlierRun find_earlier_run(const Path& folder, const Group& group);
+
+/// Collective: throws unless the trained weights are finite. A finite loss can have a gradient that
+/// is not, and such weights must not replace good ones.
+void check_finite_weights(const ShardedModel& model, int64_t step);
+
+}  // namespace shardine::detail
