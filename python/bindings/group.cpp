@@ -1,9 +1,9 @@
 #include "bindings.h"
+#include "comm/communicator.h"
 #include "comm/connect.h"
+#include "comm/cut.h"
 #include "engine/choose_units.h"
 #include "engine/distribute.h"
-
-#include "comm/communicator.h"
 
 #include <pybind11/chrono.h>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
@@ -71,6 +71,11 @@ void bind_group(py::module_& module) {
       },
       WithoutGil());
   module.def("check_shardable", &detail::check_shardable);
+  module.def("rows_of", [](const at::Tensor& whole, int shards, int rank) {
+    const detail::Cut cut(whole.sizes(), shards);
+    const detail::Range rows = cut.rows(rank);
+    return cut.is_replicated() ? whole : whole.narrow(0, rows.begin, rows.size);
+  });
 
   py::class_<detail::ModuleFacts>(module, "ModuleFacts")
       .def(py::init<std::string, int64_t, bool, bool, bool, bool, bool, std::vector<size_t>>(),

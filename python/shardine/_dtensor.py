@@ -54,18 +54,10 @@ def shard_count(tensor: DTensor) -> int:
     return 1 if tensor.placements[-1].is_replicate() else mesh.size(mesh.ndim - 1)
 
 
-def rows_of(whole: Tensor, shards: int, rank: int) -> Tensor:
-    """The view that `rank` would own, were each run of `shards` ranks to hold the whole."""
-    if shards == 1:
-        return whole
-    each = -(-len(whole) // shards)
-    return whole[each * (rank % shards) :][:each]
-
-
 def own_rows(whole: Tensor, model: DTensor) -> Tensor:
     """The view of a whole tensor that this rank would own, were it cut by rows as `model` is."""
     mesh = model.device_mesh
-    return rows_of(whole, shard_count(model), mesh.get_local_rank(mesh.ndim - 1))
+    return _C.rows_of(whole, shard_count(model), mesh.get_local_rank(mesh.ndim - 1))
 
 
 def align_gradient(parameter: DTensor) -> DTensor:

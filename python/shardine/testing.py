@@ -52,7 +52,7 @@ def _own_rows(model: nn.Module, shards: dict[str, int]) -> list[tuple[str, Tenso
             shards[name] = _dtensor.shard_count(local)
             local = local.to_local()
         else:
-            local = _dtensor.rows_of(local, shards.get(name, 1), dist.get_rank())
+            local = _C.rows_of(local, shards.get(name, 1), dist.get_rank())
         rows.append((name, local))
     return rows
 
