@@ -1,8 +1,8 @@
 """Sharded data-parallel training and one-pass optimizers."""
 
-import importlib
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from importlib import import_module as _import_module
+from pathlib import Path as _Path
+from typing import TYPE_CHECKING
 
 from shardine import _version_check  # noqa: F401  # before anything loads the extension
 
@@ -17,8 +17,10 @@ from shardine._grad_scaler import GradScaler
 if TYPE_CHECKING:
     from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy
 
+    from shardine import testing
     from shardine._checkpoint import (
         Saving,
+        UnmatchedKeys,
         async_save,
         export,
         latest_checkpoint,
@@ -31,7 +33,7 @@ if TYPE_CHECKING:
     from shardine._shard import describe, shard
 
 #: For CMake's `CMAKE_PREFIX_PATH`: where `find_package(shardine)` finds the C++ library.
-cmake_prefix_path = str(Path(__file__).parent)
+cmake_prefix_path = str(_Path(__file__).parent)
 
 # These import torch's distributed tensors, which takes a second that optimizers alone do not need.
 _LAZY = {
@@ -44,6 +46,7 @@ _LAZY = {
     "describe": "shardine._shard",
     "shard": "shardine._shard",
     "Saving": "shardine._checkpoint",
+    "UnmatchedKeys": "shardine._checkpoint",
     "async_save": "shardine._checkpoint",
     "export": "shardine._checkpoint",
     "latest_checkpoint": "shardine._checkpoint",
@@ -62,6 +65,7 @@ __all__ = [
     "OffloadPolicy",
     "Saving",
     "Summary",
+    "UnmatchedKeys",
     "__version__",
     "async_save",
     "clip_grad_norm_",
@@ -78,16 +82,20 @@ __all__ = [
     "save",
     "shard",
     "summary",
+    "testing",
 ]
 
 if not TYPE_CHECKING:
 
-    def __getattr__(name: str) -> Any:
+    def __getattr__(name: str) -> object:
         if name in _LAZY_MODULES:
-            return importlib.import_module(f"shardine.{name}")
+            return _import_module(f"shardine.{name}")
         if name not in _LAZY:
             raise AttributeError(f"module 'shardine' has no attribute '{name}'")
-        return getattr(importlib.import_module(_LAZY[name]), name)
+        return getattr(_import_module(_LAZY[name]), name)
 
     def __dir__() -> list[str]:
         return __all__
+
+
+del TYPE_CHECKING

@@ -3,10 +3,8 @@
 A class here is only a signature. Its equations are in `include/shardine/optim/rules/`.
 """
 
-# the constructors pass their arguments on as locals()
-
-from torch import Tensor
-from torch.optim.optimizer import ParamsT
+from torch import Tensor as _Tensor
+from torch.optim.optimizer import ParamsT as _Params
 
 from shardine import _C
 from shardine.optim._base import Optimizer
@@ -26,7 +24,7 @@ __all__ = [
     "Rprop",
 ]
 
-_Number = float | Tensor
+_Number = float | _Tensor
 
 
 class SGD(Optimizer):
@@ -36,7 +34,7 @@ class SGD(Optimizer):
 
     def __init__(
         self,
-        params: ParamsT,
+        params: _Params,
         lr: _Number = 1e-3,
         momentum: float = 0,
         dampening: float = 0,
@@ -60,7 +58,7 @@ class Adam(Optimizer):
 
     def __init__(
         self,
-        params: ParamsT,
+        params: _Params,
         lr: _Number = 1e-3,
         betas: tuple[_Number, _Number] = (0.9, 0.999),
         eps: float = 1e-8,
@@ -86,7 +84,7 @@ class AdamW(Optimizer):
 
     def __init__(
         self,
-        params: ParamsT,
+        params: _Params,
         lr: _Number = 1e-3,
         betas: tuple[_Number, _Number] = (0.9, 0.999),
         eps: float = 1e-8,
@@ -112,7 +110,7 @@ class NAdam(Optimizer):
 
     def __init__(
         self,
-        params: ParamsT,
+        params: _Params,
         lr: _Number = 2e-3,
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
@@ -137,7 +135,7 @@ class RAdam(Optimizer):
 
     def __init__(
         self,
-        params: ParamsT,
+        params: _Params,
         lr: _Number = 1e-3,
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
@@ -161,7 +159,7 @@ class Adamax(Optimizer):
 
     def __init__(
         self,
-        params: ParamsT,
+        params: _Params,
         lr: _Number = 2e-3,
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
@@ -184,7 +182,7 @@ class Adagrad(Optimizer):
 
     def __init__(
         self,
-        params: ParamsT,
+        params: _Params,
         lr: _Number = 1e-2,
         lr_decay: float = 0,
         weight_decay: float = 0,
@@ -208,7 +206,7 @@ class Adadelta(Optimizer):
 
     def __init__(
         self,
-        params: ParamsT,
+        params: _Params,
         lr: _Number = 1.0,
         rho: float = 0.9,
         eps: float = 1e-6,
@@ -231,7 +229,7 @@ class RMSprop(Optimizer):
 
     def __init__(
         self,
-        params: ParamsT,
+        params: _Params,
         lr: _Number = 1e-2,
         alpha: float = 0.99,
         eps: float = 1e-8,
@@ -256,7 +254,7 @@ class Rprop(Optimizer):
 
     def __init__(
         self,
-        params: ParamsT,
+        params: _Params,
         lr: _Number = 1e-2,
         etas: tuple[float, float] = (0.5, 1.2),
         step_sizes: tuple[float, float] = (1e-6, 50),
@@ -278,7 +276,7 @@ class ASGD(Optimizer):
 
     def __init__(
         self,
-        params: ParamsT,
+        params: _Params,
         lr: _Number = 1e-2,
         lambd: float = 1e-4,
         alpha: float = 0.75,
