@@ -11,6 +11,8 @@
 #include <ATen/ops/scalar_tensor.h>
 #include <c10/util/ScopeExit.h>
 
+#include <cmath>
+
 namespace shardine::python {
 namespace {
 
@@ -48,14 +50,21 @@ class Rule {
     }
   }
 
-  /// The options that a saved group may lack, with their defaults.
+  /// Every option with its default: the rule's own, and then those that all rules have.
+  [[nodiscard]] py::dict defaults() const {
+    py::dict defaults;
+    for (const Field& field : row_.fields) {
+      defaults[field.name] = default_of(field);
+    }
+    return defaults;
+  }
+
+  /// Those that a saved group may lack.
   [[nodiscard]] py::dict flags() const {
     py::dict flags;
     for (const Field& field : row_.fields) {
-      if (field.kind == Field::Kind::kFlag) {
-        flags[field.name] = row_.defaults[field.offset] != 0;
-      } else if (field.is_optional()) {
-        flags[field.name] = py::none();
+      if (field.kind == Field::Kind::kFlag || field.is_optional()) {
+        flags[field.name] = default_of(field);
       }
     }
     return flags;
@@ -169,6 +178,17 @@ class Rule {
   }
 
  private:
+  [[nodiscard]] py::object default_of(const Field& field) const {
+    const double value = row_.defaults[field.offset];
+    if (field.kind == Field::Kind::kPair) {
+      return py::make_tuple(value, row_.defaults[field.offset + 1]);
+    }
+    if (field.is_optional() && std::isnan(value)) {
+      return py::none();
+    }
+    return field.is_flag() ? py::cast(value != 0) : py::cast(value);
+  }
+
   [[nodiscard]] detail::Settings settings_of(py::handle group) const {
     return read_settings(row_, group);
   }
@@ -231,12 +251,20 @@ void bind_optimizer(py::module_& module) {
   py::class_<detail::Unscaling>(module, "Unscaling").def(py::init());
   py::class_<Rule>(module, "Rule")
       .def(py::init<const std::string&>())
+      .def("defaults", &Rule::defaults)
       .def("flags", &Rule::flags)
       .def("check", &Rule::check)
       .def("check_saved", &Rule::check_saved)
       .def("implementation", &Rule::implementation)
       .def("step", &Rule::step)
       .def("fitted", &Rule::fitted);
+  module.def("rule_names", [] {
+    py::list names;
+    for (const detail::RuleRow& row : detail::rule_table()) {
+      names.append(row.traits.name);
+    }
+    return names;
+  });
   module.def("forget_master",
              [](py::handle parameter) { detail::forget_master(Lender().local(parameter)); });
   module.def("instruction_set", [] { return detail::best_kernels().instruction_set; });

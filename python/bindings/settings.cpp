@@ -24,7 +24,7 @@ class SettingsReader {
     const py::object value = group_[field.name];
     if (field.is_optional() && value.is_none()) {
       settings.values.push_back(NAN);
-    } else if (field.kind == Kind::kFlag || field.kind == Kind::kOptionalFlag) {
+    } else if (field.is_flag()) {
       settings.values.push_back(py::bool_(value) ? 1 : 0);
     } else if (field.kind != Kind::kPair) {
       read_number(field, value, "");

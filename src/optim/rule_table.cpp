@@ -45,7 +45,8 @@ template <template <typename> typename Rule>
 struct Erased {
   using Host = Rule<double>;
   using Options = typename Host::Options;
-  static_assert(sizeof(Host) <= sizeof(Update::coefficients) && std::is_trivially_copyable_v<Host>);
+  static_assert(sizeof(Host) <= sizeof(Update::coefficients) && std::is_trivially_copyable_v<Host>,
+                "A rule's members must be plain numbers and flags that fit Update::coefficients.");
 
   static Plan plan(std::span<const double> values) {
     const auto options = unflatten_options<Options>(values);

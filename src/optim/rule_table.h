@@ -23,6 +23,7 @@ struct Field {
   [[nodiscard]] bool is_optional() const {
     return kind == Kind::kOptionalNumber || kind == Kind::kOptionalFlag;
   }
+  [[nodiscard]] bool is_flag() const { return kind == Kind::kFlag || kind == Kind::kOptionalFlag; }
   [[nodiscard]] size_t width() const { return kind == Kind::kPair ? 2 : 1; }
 };
 

@@ -15,8 +15,7 @@ Json option_value(const Field& field, const std::vector<double>& numbers) {
   if (field.is_optional() && std::isnan(numbers[0])) {
     return nullptr;
   }
-  const bool is_flag = field.kind == Field::Kind::kFlag || field.kind == Field::Kind::kOptionalFlag;
-  return is_flag ? Json(numbers[0] != 0) : number_value(numbers[0]);
+  return field.is_flag() ? Json(numbers[0] != 0) : number_value(numbers[0]);
 }
 
 void add_numbers(const Json& value, const Loaded& loaded, std::vector<double>& numbers) {

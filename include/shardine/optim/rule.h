@@ -5,7 +5,8 @@
 // hyperparameters. It has
 //
 //   kTraits                  its name, and the names of its state as torch.optim has them
-//   Options                  an aggregate, whose `each` lists the hyperparameters with their bounds
+//   Options                  an aggregate with an `lr`, whose `each` lists the hyperparameters with
+//                            their bounds; a `check` may refuse combinations of them
 //   initial(options)         how the state starts
 //   Rule(options, progress)  the coefficients of one parameter's step, worked out on the host
 //   update(param, grad, state)   a template over `V`, the type of the elements; it is
@@ -15,6 +16,8 @@
 // list of tensors. Both mix with plain numbers in + - * /, and have sqrt; `S` has pow, and `V` has
 // abs, maximum, minimum and by_sign. The gradient arrives unscaled, clipped, and negated for
 // `maximize`.
+//
+// Kernels are compiled into the library, so a rule works only as a row of the table in `rules.h`.
 
 #include <array>
 #include <cmath>

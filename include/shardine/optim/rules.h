@@ -12,7 +12,7 @@
 #include <shardine/optim/rules/rprop.h>
 #include <shardine/optim/rules/sgd.h>
 
-/// The table of rules. Every executor, and each class in `shardine::optim`, is made from it.
+/// The table of rules. Every executor is made from it, and each optimizer of both languages.
 // clang-format off
 #define SHARDINE_RULES(ROW) \
   ROW(SGD)                  \

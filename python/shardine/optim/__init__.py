@@ -1,6 +1,7 @@
 """torch.optim's optimizers, with its signatures and state dicts, each in one pass over memory.
 
-A class here is only a signature. Its equations are in `include/shardine/optim/rules/`.
+A class here is only torch's signature. Its equations are in `include/shardine/optim/rules/`, and a
+rule that torch does not have needs no class here.
 """
 
 from torch import Tensor as _Tensor
@@ -8,6 +9,7 @@ from torch.optim.optimizer import ParamsT as _Params
 
 from shardine import _C
 from shardine.optim._base import Optimizer
+from shardine.optim._from_rule import class_from_rule as _class_from_rule
 
 __all__ = [
     "ASGD",
@@ -291,3 +293,9 @@ class ASGD(Optimizer):
         master_weights: bool = False,
     ) -> None:
         super().__init__(params, locals())
+
+
+for _name in _C.rule_names():
+    if _name not in __all__:
+        globals()[_name] = _class_from_rule(_name)
+        __all__ += [_name]
