@@ -12,6 +12,7 @@
 
 namespace shardine::detail {
 
+/// Python has one more, "object", for anything else that loads its own state.
 namespace kinds {
 /// Its value is the object of its tensors by name.
 inline constexpr const char* kModel = "model";
@@ -20,8 +21,6 @@ inline constexpr const char* kModel = "model";
 inline constexpr const char* kOptimizer = "optimizer";
 inline constexpr const char* kScaler = "scaler";
 inline constexpr const char* kSchedule = "schedule";
-/// Anything else that loads its own state.
-inline constexpr const char* kObject = "object";
 /// The user's own. Its tensors are filled in place, as a model's are.
 inline constexpr const char* kValue = "value";
 /// A rank gets only what the same rank saved.

@@ -2,6 +2,7 @@
 
 #include "checkpoint/commit.h"
 #include "checkpoint/crc.h"
+#include "checkpoint/item.h"
 #include "checkpoint/values.h"
 #include "device/memory.h"
 #include "device/threads.h"
@@ -127,7 +128,7 @@ Source Source::of_weights(const Path& path) {
   for (const auto& [key, tensor] : manifest.tensors) {
     weights[key] = {{kTensorTag, key}};
   }
-  manifest.items[kWeights] = {"model", "", std::move(weights)};
+  manifest.items[kWeights] = {kinds::kModel, "", std::move(weights)};
   return {*file, is_index ? whole.parent_path() : Path(), std::move(manifest)};
 }
 
