@@ -215,8 +215,7 @@ void Optimizer::load_state_dict(const StateDict& dict) {
 
 std::function<void()> Optimizer::prepare_load(const StateDict& dict, bool keeps_tensors) {
   Impl& self = *impl_;
-  if (!std::ranges::equal(dict.param_groups, self.group_sizes, {},
-                          &StateDict::ParamGroup::size) ||
+  if (!std::ranges::equal(dict.param_groups, self.group_sizes, {}, &StateDict::ParamGroup::size) ||
       dict.state.size() != self.members.size()) {
     throw std::invalid_argument(
         error_text("optim", "the saved state has ", dict.state.size(), " parameters in ",

@@ -45,7 +45,8 @@ UnmatchedKeys fill_state(const State& state, LoadRequest request) {
       std::ranges::copy(loaded[i].missing, std::back_inserter(unmatched.missing_keys));
       std::ranges::copy(loaded[i].unexpected, std::back_inserter(unmatched.unexpected_keys));
       // A schedule sets learning rates, which an optimizer that is loaded too has as they were.
-      const bool is_schedule = std::holds_alternative<optim::Schedule*>(StateAccess::target(state[i].stateful));
+      const bool is_schedule =
+          std::holds_alternative<optim::Schedule*>(StateAccess::target(state[i].stateful));
       changes.insert(is_schedule ? changes.begin() : changes.end(),
                      prepare_change(state[i], std::move(loaded[i])));
     }
@@ -67,7 +68,8 @@ void save(const std::filesystem::path& path, const State& state, const SaveOptio
 Saving async_save(const std::filesystem::path& path, const State& state,
                   const SaveOptions& options) {
   const detail::SaveRequest request = detail::save_request(path, state, options);
-  return detail::StateAccess::saving(detail::start_saving_items(request, request.group.communicator().twin));
+  return detail::StateAccess::saving(
+      detail::start_saving_items(request, request.group.communicator().twin));
 }
 
 Saving::~Saving() {

@@ -143,8 +143,9 @@ class Fit {
       std::string data;
       load(earlier.latest, {{"trainer.data", data}}, {.group = group_});
       if (data != data_) {
-        throw Error(error_text("fit", earlier.latest, " is of a run on ", data, ", and this one has ",
-                               data_, ". Use another folder for other data."));
+        throw Error(error_text("fit", earlier.latest, " is of a run on ", data,
+                               ", and this one has ", data_,
+                               ". Use another folder for other data."));
       }
       load(earlier.latest, state());
       reporter_.display().say(c10::str("resumed from ", earlier.latest));

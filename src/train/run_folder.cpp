@@ -39,8 +39,7 @@ void check_finite_weights(const ShardedModel& model, int64_t step) {
       spoilt = name;
     }
   }
-  for (const std::string& name :
-       communicator.meet({"fit", "the check of the weights"}, spoilt)) {
+  for (const std::string& name : communicator.meet({"fit", "the check of the weights"}, spoilt)) {
     if (!name.empty()) {
       communicator.refuse(
           error_text("fit", "'", name, "' is not finite after step ", step,
