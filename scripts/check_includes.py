@@ -17,6 +17,7 @@ PUBLIC = {
         "detail/unit_module.h",
         "policies.h",
         "sharded.h",
+        "summary.h",
         "unit.h",
     ],
     "optim": ["detail/options.h", "optim"],
