@@ -5,6 +5,7 @@
 
 #include <c10/core/DeviceGuard.h>
 #include <c10/core/Event.h>
+#include <c10/cuda/CUDAGraphsC10Utils.h>
 #include <c10/cuda/CUDAStream.h>
 #include <nccl.h>
 
@@ -18,16 +19,29 @@ namespace shardine::detail {
 namespace {
 
 constexpr std::chrono::milliseconds kNcclWatchInterval{200};
+constexpr std::chrono::milliseconds kNcclPollInterval{1};
 
-void check_nccl(ncclResult_t status, const char* action, const char* remedy = "") {
+std::string nccl_error_text(ncclResult_t status, const char* action, const char* remedy = "") {
+  if (status == ncclInProgress) {
+    return error_text("nccl", "could not ", action, " before the deadline. Another rank has ended ",
+                      "or is stuck; see its output, and restart the job.");
+  }
+  return error_text("nccl", "could not ", action, ": ", ncclGetErrorString(status), ". ",
+                    ncclGetLastError(nullptr), " Set NCCL_DEBUG=WARN to see more.", remedy);
+}
+
+void check_nccl(ncclResult_t status, const char* action) {
   if (status != ncclSuccess) {
-    throw Error(error_text("nccl", "could not ", action, ": ", ncclGetErrorString(status), ". ",
-                           ncclGetLastError(nullptr), " Set NCCL_DEBUG=WARN to see more.", remedy));
+    throw Error(nccl_error_text(status, action));
   }
 }
 
 /// A kernel that waits for a dead rank never ends, and nor does a host that waits for it. So a
 /// thread watches each transfer's deadline, and aborts the communicator when one is missed.
+///
+/// NCCL also waits for other ranks on the host: to start, and in the first transfer to each peer.
+/// No other thread may abort such a call, so the communicator is non-blocking, and the caller
+/// polls.
 class NcclLink final : public DeviceLink {
  public:
   NcclLink(Communicator& communicator, const Site& site, at::Device device) : device_(device) {
@@ -38,9 +52,13 @@ class NcclLink final : public DeviceLink {
       }
     });
     id = unpack<ncclUniqueId>(communicator.meet(site, pack(std::vector{id}))[0]).at(0);
-    const c10::DeviceGuard guard(device_);
-    check_nccl(ncclCommInitRank(&nccl_, communicator.size(), id, communicator.rank()),
-               "connect the GPUs", " Ranks that share a GPU need SHARDINE_THROUGH_HOST=1.");
+    communicator.await(site, [&](Clock::time_point deadline) {
+      const c10::DeviceGuard guard(device_);
+      ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+      config.blocking = 0;
+      finish(ncclCommInitRankConfig(&nccl_, communicator.size(), id, communicator.rank(), &config),
+             deadline, "connect the GPUs", " Ranks that share a GPU need SHARDINE_THROUGH_HOST=1.");
+    });
     watcher_ = std::thread([this] { watch(); });
   }
 
@@ -51,9 +69,11 @@ class NcclLink final : public DeviceLink {
     }
     stop_requested_.notify_one();
     watcher_.join();
-    if (!is_aborted_.exchange(true)) {
-      ncclCommAbort(nccl_);  // unlike ncclCommDestroy, it waits for no other rank
+    // The host runs ahead of the GPU, and an abort would cut off what other ranks still await.
+    while (!is_aborted_ && !has_failed() && !pending_.empty()) {
+      std::this_thread::sleep_for(kNcclPollInterval);
     }
+    abort();  // ncclCommDestroy would wait for the other ranks of this host, with no deadline
   }
 
   [[nodiscard]] std::string name() const override { return "NCCL"; }
@@ -66,7 +86,7 @@ class NcclLink final : public DeviceLink {
     check_nccl(ncclGroupStart(), "start a transfer");
     ncclResult_t status = ncclSuccess;
     const auto note = [&](ncclResult_t result) {
-      status = status == ncclSuccess ? result : status;
+      status = status == ncclSuccess || status == ncclInProgress ? result : status;
     };
     for (const auto& [peer, bytes] : transfer.sends) {
       note(ncclSend(bytes.const_data_ptr(), bytes.nbytes(), ncclUint8, peer, nccl_, stream));
@@ -75,7 +95,7 @@ class NcclLink final : public DeviceLink {
       note(ncclRecv(bytes.mutable_data_ptr(), bytes.nbytes(), ncclUint8, peer, nccl_, stream));
     }
     note(ncclGroupEnd());
-    check_nccl(status, "queue a transfer");
+    finish(status, deadline, "queue a transfer");  // only then is the kernel on the stream
     pending_.emplace_back(c10::Event(c10::kCUDA), deadline).first.record(stream);
   }
 
@@ -98,19 +118,44 @@ class NcclLink final : public DeviceLink {
     }
   }
 
+  [[nodiscard]] ncclResult_t state() const {
+    ncclResult_t state = ncclSuccess;
+    const ncclResult_t asked = ncclCommGetAsyncError(nccl_, &state);
+    return asked == ncclSuccess ? state : asked;
+  }
+
+  /// Waits for the call that returned `status`. If it fails, it aborts and throws.
+  void finish(ncclResult_t status, Clock::time_point deadline, const char* action,
+              const char* remedy = "") {
+    // Queueing takes far less than a sleep; connecting takes seconds.
+    const Clock::time_point spin_until = Clock::now() + kNcclPollInterval;
+    while (status == ncclInProgress && Clock::now() < deadline) {
+      if (Clock::now() < spin_until) {
+        std::this_thread::yield();
+      } else {
+        std::this_thread::sleep_for(kNcclPollInterval);
+      }
+      status = state();
+    }
+    if (status != ncclSuccess) {
+      const std::string text = nccl_error_text(status, action, remedy);
+      abort();
+      throw Error(text);
+    }
+  }
+
   [[nodiscard]] bool has_failed() {
     try {
       const c10::DeviceGuard guard(device_);
+      // Or the query would spoil a CUDA graph that another thread is capturing.
+      const c10::cuda::CUDAStreamCaptureModeGuard own_thread(cudaStreamCaptureModeThreadLocal);
       while (!pending_.empty() && pending_.front().first.query()) {
         pending_.pop_front();
       }
     } catch (const std::exception&) {
       return true;
     }
-    ncclResult_t status = ncclSuccess;
-    return !pending_.empty() &&
-           (Clock::now() >= pending_.front().second ||
-            ncclCommGetAsyncError(nccl_, &status) != ncclSuccess || status != ncclSuccess);
+    return !pending_.empty() && (Clock::now() >= pending_.front().second || state() != ncclSuccess);
   }
 
   void watch() {
