@@ -8,10 +8,10 @@ except ModuleNotFoundError as error:
         "[shardine.lightning] this needs Lightning: pip install 'shardine[lightning]'."
     ) from error
 
-from shardine.lightning import fabric
+from shardine.lightning import fabric  # noqa: F401
 from shardine.lightning._checkpoints import load_from_checkpoint
 from shardine.lightning._strategy import ShardineStrategy
 
-__all__ = ["ShardineStrategy", "fabric", "load_from_checkpoint"]
+__all__ = ["ShardineStrategy", "load_from_checkpoint"]
 
 StrategyRegistry.register("shardine", ShardineStrategy, "Sharded training", override=True)

@@ -48,7 +48,7 @@ def local_path(path: Any, storage_options: Any = None) -> Path:
             f"[shardine.lightning] checkpoints go to a folder that all ranks see, with no "
             f"storage_options, got '{path}'. Save there, and upload the folder."
         )
-    return Path(os.fspath(path).removeprefix("file://"))
+    return Path(os.fspath(path).removeprefix("file://")).expanduser()
 
 
 def is_ours(path: Any) -> bool:

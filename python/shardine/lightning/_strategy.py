@@ -10,7 +10,12 @@ from typing import Any, cast
 import torch
 import torch.distributed as dist
 from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.callbacks import BaseFinetuning, WeightAveraging
+from lightning.pytorch.callbacks import (
+    BaseFinetuning,
+    ModelPruning,
+    StochasticWeightAveraging,
+    WeightAveraging,
+)
 from lightning.pytorch.plugins.precision import Precision
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.trainer.states import TrainerFn
@@ -23,6 +28,7 @@ from shardine._clip import clip_grad_norm_, clip_grad_value_
 from shardine._options import NO_MIXED_PRECISION, NO_OFFLOAD
 from shardine._unit import UnitState, state_of
 from shardine.lightning import _checkpoints, _common
+from shardine.lightning._requeue import Requeue
 
 
 class _ClipsShards(Precision):
@@ -88,10 +94,20 @@ class ShardineStrategy(DDPStrategy):
         self._weights_only = weights_only
         self._while_gathered = contextlib.ExitStack()
         self._loaded_from: Path | None = None
+        self._requeue: Requeue | None = None
 
     @property
     def _module(self) -> LightningModule:
         return cast("LightningModule", self.lightning_module)
+
+    def _roots(self) -> list[nn.Module]:
+        """The module, and the averages that callbacks keep of it."""
+        averages = [
+            each._average_model.module
+            for each in cast("Any", self._module.trainer).callbacks
+            if isinstance(each, WeightAveraging) and each._average_model is not None
+        ]
+        return [self._module, *averages]
 
     @contextlib.contextmanager
     def tensor_init_context(self, empty_init: bool | None = None) -> Iterator[None]:
@@ -105,7 +121,7 @@ class ShardineStrategy(DDPStrategy):
     def setup(self, trainer: Trainer) -> None:
         _common.check_checkpoint_io(self.checkpoint_io)
         for callback in trainer.callbacks:  # type: ignore[attr-defined]
-            if type(callback).__name__ in {"StochasticWeightAveraging", "ModelPruning"}:
+            if isinstance(callback, StochasticWeightAveraging | ModelPruning):
                 raise ValueError(
                     f"[shardine.lightning] {type(callback).__name__} replaces parameters, which "
                     "sharding cannot follow. Use WeightAveraging, or prune before fit()."
@@ -119,12 +135,7 @@ class ShardineStrategy(DDPStrategy):
         self.precision_plugin = plugin
         if self._layer_sync and state_of(module) is None:
             self._layer_sync.apply(module)
-        averages = [
-            each._average_model.module
-            for each in trainer.callbacks  # type: ignore[attr-defined]
-            if isinstance(each, WeightAveraging) and each._average_model is not None
-        ]
-        for root in (module, *averages):
+        for root in self._roots():
             plugin.convert_module(root)
             # A manual step is no forward, so each part that it may call must gather for itself.
             parts = () if module.automatic_optimization else _callable_parts(root)
@@ -134,10 +145,14 @@ class ShardineStrategy(DDPStrategy):
             for optimizer in self.optimizers:
                 _integration.follow_sharding(optimizer)
         self.setup_precision_plugin()
+        self._requeue = Requeue(trainer)
 
     def teardown(self) -> None:
         self._while_gathered.close()
         super(DDPStrategy, self).teardown()
+
+    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:  # noqa: ARG002
+        cast("Requeue", self._requeue).serve()
 
     def _as_forward(self, step: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         return cast("UnitState", state_of(self._module)).run(step, args, kwargs)
@@ -167,7 +182,8 @@ class ShardineStrategy(DDPStrategy):
         with torch.inference_mode(False):
             dist.all_gather_object(theirs, list(counts))
             if theirs.count(theirs[0]) < len(theirs) or math.inf in counts:
-                self._while_gathered.enter_context(_integration.gathered(self._module))
+                for root in self._roots():  # an average swaps its weights with the module's
+                    self._while_gathered.enter_context(_integration.gathered(root))
 
     def on_validation_start(self) -> None:
         trainer = self._module.trainer

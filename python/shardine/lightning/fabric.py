@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from lightning.fabric.strategies import STRATEGY_REGISTRY, DDPStrategy
 from lightning.fabric.strategies.strategy import _BackwardSyncControl
+from lightning_utilities import apply_to_collection
 from torch import Tensor, nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, OffloadPolicy
 from torch.optim import Optimizer
@@ -25,12 +26,28 @@ __all__ = ["ShardineStrategy"]
 _STEPS = ("training_step", "validation_step", "test_step", "predict_step", "generate")
 
 
+class _Wrapper(nn.Module):
+    """Only if a strategy wraps a module does Fabric run its steps, and the methods given to
+    `mark_forward_method`, through its forward and in Fabric's precision."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self.module = module
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.module(*args, **kwargs)
+
+
+def _unwrapped(nest: Any) -> Any:
+    return apply_to_collection(nest, _Wrapper, lambda wrapper: wrapper.module)
+
+
 class _SyncControl(_BackwardSyncControl):
     def __init__(self, sharding: _integration.Sharding) -> None:
         self._sharding = sharding
 
     def no_backward_sync(self, module: nn.Module, enabled: bool) -> Any:
-        return self._sharding.accumulating(module if enabled else None)
+        return self._sharding.accumulating(_unwrapped(module) if enabled else None)
 
 
 class ShardineStrategy(DDPStrategy):
@@ -74,7 +91,7 @@ class ShardineStrategy(DDPStrategy):
         for name in _STEPS:
             if hasattr(module, name):
                 register_fsdp_forward_method(module, name)
-        return module
+        return _Wrapper(module)
 
     def setup_optimizer(self, optimizer: Optimizer) -> Optimizer:
         _integration.follow_sharding(optimizer)
@@ -108,7 +125,7 @@ class ShardineStrategy(DDPStrategy):
         storage_options: Any = None,
         filter: dict[str, Callable[[str, Any], bool]] | None = None,  # noqa: A002
     ) -> None:
-        state = dict(state)
+        state = dict(_unwrapped(state))
         for name, keeps in (filter or {}).items():
             members = (
                 state[name].state_dict() if hasattr(state[name], "state_dict") else state[name]
@@ -121,6 +138,10 @@ class ShardineStrategy(DDPStrategy):
     ) -> dict[str, Any]:
         """Returns the plain values that `state` does not ask for; with no state, everything."""
         path = self.broadcast(path)
+        if isinstance(state, dict):
+            state.update(_unwrapped(state))  # in place, since Fabric reads the plain values there
+        else:
+            state = _unwrapped(state)
         if not _common.is_ours(path):
             rest = super().load_checkpoint(path, state, strict, *args, **kwargs)
             for each in state.values() if isinstance(state, dict) else [state]:

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import signal
 import sys
 from pathlib import Path
 
@@ -9,7 +10,7 @@ import lightning
 import pytest
 import torch
 import torch.distributed as dist
-from lightning.fabric.plugins.environments import LightningEnvironment
+from lightning.fabric.plugins.environments import LightningEnvironment, SLURMEnvironment
 from lightning.pytorch.accelerators import CPUAccelerator
 from lightning.pytorch.callbacks import (
     EarlyStopping,
@@ -19,6 +20,7 @@ from lightning.pytorch.callbacks import (
 )
 from lightning.pytorch.plugins import AsyncCheckpointIO, MixedPrecision
 from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.trainer.connectors import signal_connector
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.data import DataLoader
@@ -102,14 +104,14 @@ class Late(Model):
                 super().build()
 
 
-def new_trainer(strategy="shardine", plugins=(), **options):
+def new_trainer(strategy="shardine", plugins=(), environment=Joined, **options):
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
     settings = {"max_epochs": 2, "accelerator": "cpu", "enable_checkpointing": False, **quiet}
     return lightning.Trainer(
         strategy=strategy,
         devices=dist.get_world_size(),
-        plugins=[Joined(), *plugins],
+        plugins=[environment(), *plugins],
         **settings | options,
     )
 
@@ -243,6 +245,43 @@ def test_an_average_resumes_from_a_name_that_differs_by_rank():
     assert_close(run_with("shardine", 2, run_with("shardine", 1)[1])[0], run_with("ddp", 2)[0])
 
 
+@on_ranks(2, transports=SHARED)
+def test_an_average_is_validated_on_a_loader_of_unknown_length():
+    class Stream(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return iter(DATA[:4])
+
+    results = []
+    for strategy in ("ddp", "shardine"):
+        trainer = new_trainer(strategy, max_epochs=1, callbacks=[EMAWeightAveraging(decay=0.5)])
+        trainer.fit(model := Model(), loader(), loader(Stream()))
+        results.append((trainer.callback_metrics["score"], weights(model)))
+    assert_close(*results)
+
+
+@on_ranks(2, transports=SHARED)
+def test_slurms_signal_saves_and_requeues_wherever_it_finds_each_rank():
+    class Signalled(Model):
+        def training_step(self, x):
+            if (self.global_step, rank()) == (1, 0):
+                signal.raise_signal(signal.SIGUSR1)
+            return super().training_step(x)
+
+        def on_train_batch_end(self, *_):
+            if (self.global_step, rank()) == (3, 1):
+                signal.raise_signal(signal.SIGUSR1)
+
+    expected = fitted(Model(), max_steps=2)
+    os.environ.update(SLURM_JOB_ID="7", SLURM_NTASKS="2", SLURM_NTASKS_PER_NODE="2")
+    os.environ.update(SLURM_NODEID="0", SLURM_PROCID=str(rank()), SLURM_LOCALID=str(rank()))
+    commands = []
+    signal_connector.call = commands.append
+    fitted(Signalled(), environment=SLURMEnvironment, max_epochs=1)
+    assert commands == ([["scontrol", "requeue", "7"]] if rank() == 0 else [])
+    assert [path.name for path in Path().glob("hpc*")] == ["hpc_ckpt_1.ckpt"]
+    assert_equal(fitted(Model(seed=1), environment=SLURMEnvironment, max_steps=2), expected)
+
+
 class Scaled(Block):
     def __init__(self):
         super().__init__()
@@ -280,8 +319,9 @@ class HeadOnly(Model):
 def test_hooks_may_edit_a_checkpoint_and_a_hyperparameter_is_never_pickled():
     trained = fitted(model := HeadOnly())
     model.hparams["loss"] = nn.MSELoss()
+    os.environ["HOME"] = str(Path.cwd())
     with pytest.warns(UserWarning, match="'loss' is not saved"):
-        model.trainer.save_checkpoint("head.ckpt", weights_only=True)
+        model.trainer.save_checkpoint("~/head.ckpt", weights_only=True)
     fresh = weights(model := HeadOnly(seed=1))
     new_trainer().test(model, loader(), "head.ckpt", verbose=False)
     assert_equal(weights(model), {k: (trained if "head" in k else fresh)[k] for k in fresh})
@@ -295,13 +335,16 @@ def test_what_cannot_work_is_refused_before_training():
         def configure_optimizers(self):
             return torch.optim.LBFGS(self.parameters())
 
+    class Averaging(StochasticWeightAveraging):
+        pass
+
     for action, message in [
         (lambda: ShardineStrategy("zero3"), "unknown strategy"),
         (lambda: ShardineStrategy(static_graph=True), "static_graph.* for DDP"),
         (lambda: ShardineStrategy(start_method="spawn"), "torchrun"),
         (lambda: fitted(Model(), ShardineStrategy(shards=2)), "must divide the 1 ranks"),
         (lambda: fitted(Model(), plugins=[AsyncCheckpointIO()]), "Leave the plugin out"),
-        (lambda: fitted(Model(), callbacks=[StochasticWeightAveraging(0.1)]), "WeightAveraging"),
+        (lambda: fitted(Model(), callbacks=[Averaging(0.1)]), "WeightAveraging"),
         (lambda: fitted(Quasi()), "LBFGS needs whole"),
     ]:
         with pytest.raises((TypeError, ValueError), match=message):
@@ -392,6 +435,29 @@ def test_fabric_follows_its_ddp_and_resumes():
     assert_close(train("shardine", 4, "shardine-2"), expected)
     assert_close(train("shardine", 4, "ddp-2"), expected)
     assert Path("shardine-2").is_dir()
+
+
+@on_ranks(2, transports=SHARED)
+def test_fabric_runs_steps_and_marked_methods_as_forwards_in_its_precision():
+    class Marked(Model):
+        def embed(self, x):
+            return nn.functional.linear(self.body(x), self.head.weight)
+
+    results = []
+    for strategy in ("ddp", "shardine"):
+        fabric = lightning.Fabric(
+            accelerator="cpu",
+            strategy=strategy,
+            devices=2,
+            precision="bf16-mixed",
+            plugins=[Joined()],
+        )
+        fabric.launch()
+        model = fabric.setup(Marked())
+        model.mark_forward_method("embed")
+        with torch.no_grad():
+            results.append([model.training_step(DATA), model.embed(DATA)])
+    assert_equal(*results)
 
 
 def test_the_example_runs_under_lightnings_own_launcher(tmp_path):
