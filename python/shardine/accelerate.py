@@ -37,10 +37,17 @@ def _is_launched() -> bool:
 
 def _save_pretrained(model: Any, save_directory: Any, *args: Any, **kwargs: Any) -> None:
     """Collective, unless it is given a whole state dict."""
-    if kwargs.get("state_dict") is None:
-        _checkpoint.export(model, save_directory)
-    else:
+    if kwargs.get("state_dict") is not None:
         type(model).save_pretrained(model, save_directory, *args, **kwargs)
+        return
+    for name in ("push_to_hub", "variant", "selected_adapters"):
+        if kwargs.get(name):
+            raise ValueError(
+                f"[shardine.accelerate] save_pretrained takes {name} only with a whole model. "
+                "Leave it out, or pass state_dict=accelerator.get_state_dict(model)."
+            )
+    most = convert_file_size_to_int(kwargs.get("max_shard_size", "5GB"))
+    _checkpoint.export(model, save_directory, max_file_bytes=most)
 
 
 class Accelerator(accelerate.Accelerator):  # type: ignore[misc]

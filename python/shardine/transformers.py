@@ -16,6 +16,7 @@ from shardine.accelerate import _SUBFOLDER, Accelerator
 try:
     import transformers
     from transformers.dynamic_module_utils import custom_object_save
+    from transformers.integrations import DVCLiveCallback, WandbCallback
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(
         "[shardine.transformers] this needs transformers: pip install 'shardine[huggingface]'."
@@ -29,6 +30,7 @@ def _check_arguments(args: Any) -> None:
         ("fsdp", "Shardine does the sharding"),
         ("deepspeed", "Shardine does the sharding"),
         ("auto_find_batch_size", "ranks would retry alone; set the batch size"),
+        ("enable_jit_checkpoint", "each rank would save at its own moment; set save_steps"),
         ("save_on_each_node", "all ranks must share the output folder"),
     ):
         if getattr(args, name, None):
@@ -38,6 +40,30 @@ def _check_arguments(args: Any) -> None:
             "[shardine.transformers] one process sees several GPUs, and would use DataParallel. "
             "Launch one for each with torchrun."
         )
+
+
+def _check_callback(callback: Any) -> None:
+    """When training ends, these two save through a plain Trainer that only rank 0 makes."""
+    if (isinstance(callback, WandbCallback) and callback._log_model.is_enabled) or (
+        isinstance(callback, DVCLiveCallback) and callback._log_model is True
+    ):
+        raise ValueError(
+            f"[shardine.transformers] {type(callback).__name__} would save the model on one rank, "
+            "which has only a shard. Turn its logging of models off, and upload what save_model "
+            "writes."
+        )
+
+
+def _save_code(model: Any, folder: Path) -> None:
+    """Of a model that has its own. This enters its classes in the configuration."""
+    if not hugging_face.is_pretrained(model):
+        return
+    # The sharded class has another name.
+    unsharded = object.__new__(getattr(model, "_unsharded_class", type(model)))
+    for each in (unsharded, model.config):
+        if each._auto_class is not None:
+            folder.mkdir(parents=True, exist_ok=True)
+            custom_object_save(each, folder, config=model.config)
 
 
 def _load_weights(model: Any, folder: str) -> None:
@@ -74,6 +100,8 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             strategy, shards, reshard_after_forward, mp_policy, offload_policy
         )
         super().__init__(*args, **kwargs)
+        for callback in self.callback_handler.callbacks if self.args.world_size > 1 else ():
+            _check_callback(callback)
 
     def create_accelerator_and_postprocess(self) -> None:
         _check_arguments(self.args)
@@ -84,7 +112,8 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
 
     def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
         # Sharding moves each rank's part of the trained one, and no device need hold the whole.
-        if model is not getattr(self, "model", model):
+        # While `model_init` makes the first, the Trainer has none yet.
+        if getattr(self, "model", None) not in (None, model):
             super()._move_model_to_device(model, device)
 
     @staticmethod
@@ -102,13 +131,13 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """Collective."""
         folder = Path(self.args.output_dir if output_dir is None else output_dir)
+        if self.args.should_save:
+            _save_code(self.model, folder)
         _checkpoint.export(self.model, folder)
         if self.args.should_save:
             processor = self.processing_class or getattr(self.data_collator, "tokenizer", None)
             if processor is not None:
                 processor.save_pretrained(folder)
-            if getattr(self.model, "_auto_class", None):  # a model with code of its own
-                custom_object_save(self.model, folder)
             torch.save(self.args, folder / "training_args.bin")
         self.accelerator.wait_for_everyone()
         if self.args.push_to_hub and not _internal_call:

@@ -1,6 +1,9 @@
 """Hugging Face's Trainer and Accelerate, beside their own DDP."""
 
+import importlib
+import json
 import os
+import sys
 from pathlib import Path
 
 import accelerate
@@ -11,6 +14,7 @@ import torch.distributed as dist
 import transformers as hf
 from torch.testing import assert_close
 from torch.utils.data import DataLoader
+from transformers.integrations.integration_utils import WandbCallback, WandbLogModel
 
 import shardine
 from checkpoints import barrier
@@ -75,6 +79,43 @@ def test_an_adapter_that_was_added_in_place_is_saved_as_one():
     torch.manual_seed(0)
     opened = peft.PeftModel.from_pretrained(gpt2(), "out").get_base_model()
     assert_close(weights(opened), weights(trainer.model), rtol=0, atol=0)
+
+
+OWN_CODE = """
+import transformers as hf
+
+class Config(hf.GPT2Config):
+    model_type = "own"
+
+class Model(hf.GPT2LMHeadModel):
+    config_class = Config
+
+Config.register_for_auto_class()
+Model.register_for_auto_class("AutoModelForCausalLM")
+"""
+
+
+@on_ranks(2, transports=SHARED)
+def test_a_model_from_model_init_is_not_moved_whole_and_is_saved_with_its_code():
+    as_under_torchrun()
+    if dist.get_rank() == 0:
+        Path("own.py").write_text(OWN_CODE)
+    barrier()
+    sys.path.append(str(Path.cwd()))
+    own = importlib.import_module("own")
+
+    def build():
+        with torch.device("meta"):  # from where a move raises
+            return own.Model(own.Config(vocab_size=51, n_embd=16, n_layer=1, n_head=2))
+
+    trainer = new_trainer(Trainer, lambda: None, "out", {"model_init": build}, max_steps=1)
+    trainer.train()
+    trainer.save_model()
+    assert json.loads(Path("out/config.json").read_text())["auto_map"] == {
+        "AutoConfig": "own.Config",
+        "AutoModelForCausalLM": "own.Model",
+    }
+    assert Path("out/own.py").read_text() == OWN_CODE
 
 
 @pytest.mark.parametrize("build", [gpt2, lora])
@@ -150,6 +191,12 @@ def test_what_cannot_work_is_refused_before_training():
     as_under_torchrun()
     with pytest.raises(ValueError, match="leave auto_find_batch_size out"):
         new_trainer(Trainer, gpt2, "out", auto_find_batch_size=True)
+    with pytest.raises(ValueError, match="leave enable_jit_checkpoint out"):
+        new_trainer(Trainer, gpt2, "out", enable_jit_checkpoint=True)
+    uploader = object.__new__(WandbCallback)  # its constructor wants wandb
+    uploader._log_model = WandbLogModel("end")
+    with pytest.raises(ValueError, match="WandbCallback would save the model on one rank"):
+        new_trainer(Trainer, gpt2, "out", {"callbacks": [uploader]})
     with pytest.raises(ValueError, match="optim='adafactor' cannot step shards"):
         new_trainer(Trainer, gpt2, "out", optim="adafactor").train()
     if not torch.accelerator.is_available():
@@ -198,8 +245,12 @@ def test_a_plain_accelerate_loop_follows_ddp_and_resumes():
         is_main_process=accelerator.is_main_process,
         state_dict=accelerator.get_state_dict(model),
     )
+    model.save_pretrained("in parts", max_shard_size="20KB")
+    assert Path("in parts/model.safetensors.index.json").exists()
+    with pytest.raises(ValueError, match="push_to_hub"):
+        model.save_pretrained("pushed", push_to_hub=True)
     barrier()
-    for folder in ("saved", "by hand"):
+    for folder in ("saved", "by hand", "in parts"):
         assert_close(
             weights(hf.AutoModelForCausalLM.from_pretrained(Path(folder))), trained, rtol=0, atol=0
         )
