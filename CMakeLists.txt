@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.25)
-project(shardine VERSION 0.1.0 LANGUAGES CXX)
+project(shardine VERSION 0.1.0 LANGUAGES NONE)
 
 option(SHARDINE_EXAMPLES "Build the examples and benchmarks" ${PROJECT_IS_TOP_LEVEL})
 option(SHARDINE_TESTS "Build the C++ tests" OFF)
@@ -7,9 +7,7 @@ option(SHARDINE_PYTHON "Build the Python extension" OFF)
 option(SHARDINE_CHECKPOINTS "Build checkpoints and the Trainer, which need nlohmann-json" ON)
 set(SHARDINE_CUDA AUTO CACHE STRING "Build the CUDA plugin: ON, OFF, or AUTO where nvcc and torch allow")
 
-if(NOT CMAKE_SYSTEM_NAME STREQUAL "Linux")
-  message(FATAL_ERROR "Shardine runs on Linux only: it needs memfd, futex and pidfd.")
-endif()
+include(cmake/platform.cmake)
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
 endif()
@@ -23,6 +21,11 @@ add_compile_options($<$<COMPILE_LANG_AND_ID:CXX,GNU>:-Wno-maybe-uninitialized>)
 
 list(APPEND CMAKE_MODULE_PATH "${PROJECT_SOURCE_DIR}/cmake")
 find_package(ShardineTorch 2.11 REQUIRED)
+if(SKBUILD)
+  # A wheel travels, so the file names in its error messages leave out this machine's folders.
+  add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-ffile-prefix-map=${PROJECT_SOURCE_DIR}=shardine>"
+                      "$<$<COMPILE_LANGUAGE:CXX>:-ffile-prefix-map=${ShardineTorch_PREFIX}=torch>")
+endif()
 
 add_subdirectory(src)
 include(cmake/install.cmake)

@@ -52,7 +52,7 @@ find_package_handle_standard_args(
   REQUIRED_VARS ShardineTorch_PREFIX
   VERSION_VAR ShardineTorch_VERSION
   REASON_FAILURE_MESSAGE
-    "Install torch with pip or conda, or pass -DSHARDINE_TORCH_ROOT=<the LibTorch folder>.")
+    "Install torch 2.11 or later with pip or conda, or pass -DSHARDINE_TORCH_ROOT=<the LibTorch folder>.")
 
 if(ShardineTorch_FOUND AND NOT TARGET shardine::torch)
   add_library(shardine::torch INTERFACE IMPORTED GLOBAL)
