@@ -8,6 +8,14 @@ else()
   check_language(CUDA)
   if(NOT CMAKE_CUDA_COMPILER)
     set(missing "a working nvcc")
+  else()
+    if(NOT CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
+      set(CMAKE_CUDA_ARCHITECTURES 75) # with PTX, which the driver compiles for any later GPU
+    endif()
+    enable_language(CUDA)
+    if(NOT "cuda_std_20" IN_LIST CMAKE_CUDA_COMPILE_FEATURES)
+      set(missing "C++20 from nvcc, which takes nvcc 12 and CMake 3.25.2, or later")
+    endif()
   endif()
 endif()
 if(missing AND SHARDINE_CUDA STREQUAL "AUTO")
@@ -16,11 +24,6 @@ if(missing AND SHARDINE_CUDA STREQUAL "AUTO")
 elseif(missing)
   message(FATAL_ERROR "SHARDINE_CUDA is on, and needs ${missing}.")
 endif()
-
-if(NOT CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
-  set(CMAKE_CUDA_ARCHITECTURES 75) # with PTX, which the driver compiles for any later GPU
-endif()
-enable_language(CUDA)
 
 add_library(shardine_cuda MODULE src/optim/cuda/kernels.cu src/optim/cuda/launchers.cpp)
 set_target_properties(shardine_cuda PROPERTIES LIBRARY_OUTPUT_DIRECTORY "$<TARGET_FILE_DIR:shardine>"
