@@ -9,7 +9,6 @@ from pydoc_data.topics import topics
 
 import torch
 import torch.distributed as dist
-from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import shardine
@@ -59,10 +58,7 @@ sample = model.eval().generate(
 show(repr(tokenizer.decode(sample[0])))
 
 if flags.output:
-    state = get_model_state_dict(
-        model, options=StateDictOptions(full_state_dict=True, cpu_offload=True)
-    )
+    shardine.export(model, flags.output)  # on every rank; from_pretrained opens the result
     if dist.get_rank() == 0:
-        model.save_pretrained(flags.output, state_dict=state)
         tokenizer.save_pretrained(flags.output)
 dist.destroy_process_group()
