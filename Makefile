@@ -11,7 +11,7 @@ BIN := .venv/bin
 CONFIGURE = $(BIN)/cmake -S . -B build -G Ninja --log-level=WARNING -DCMAKE_EXPORT_COMPILE_COMMANDS=ON \
 	-DCMAKE_MAKE_PROGRAM="$$PWD/$(BIN)/ninja" -DPython_EXECUTABLE="$$PWD/$(BIN)/python"
 
-.PHONY: build demo test check format bench fuzz clean
+.PHONY: build demo test check format bench sanitize tsan try-install fuzz clean
 
 build:
 	@NEEDS_HEADERS=1 scripts/setup build
@@ -48,15 +48,17 @@ format:
 	@scripts/setup check
 	@scripts/check --fix
 
+# Some of them: make bench ONLY="training memory"
 bench: build
-	@scripts/setup test
-	build/benchmarks/bench_training
-	build/benchmarks/bench_trainer
-	$(BIN)/python benchmarks/optimizers.py
-	$(BIN)/python benchmarks/training.py
-	$(BIN)/python benchmarks/memory.py
-	$(BIN)/python benchmarks/checkpoints.py
-	$(BIN)/python benchmarks/integrations.py
+	@scripts/setup test bench
+	@$(BIN)/python benchmarks/run_all.py $(if $(ONLY),--only $(ONLY))
+
+sanitize tsan:
+	@scripts/setup build
+	@JOBS=$(JOBS) scripts/sanitize $@
+
+try-install:
+	scripts/try-install $(ARGS)
 
 fuzz:
 	@scripts/setup build

@@ -8,7 +8,6 @@ import time
 import warnings
 from collections.abc import Callable
 from pathlib import Path
-from statistics import median
 from typing import Any
 
 import torch
@@ -17,8 +16,9 @@ import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
+import results
 import shardine
-from turns import ratio, take_turns
+from turns import ratio_spread, shown, spread, take_turns
 
 #: Blocks, and the rows and columns of each block's one weight.
 WORKLOADS = {"large": (24, 4096, 1024), "many": (100, 64, 64), "more": (1000, 64, 64)}
@@ -65,7 +65,7 @@ def peak_rise(action: Callable[[], object]) -> float:
     return read("VmHWM") - before
 
 
-def compare(workload: str, folder: Path, rounds: int) -> list[str]:
+def compare(workload: str, folder: Path, rounds: int) -> dict[str, Any]:
     state = new_state(*WORKLOADS[workload])
     model, optimizer = state.values()
     ours, theirs = folder / "shardine", folder / "dcp"
@@ -94,15 +94,27 @@ def compare(workload: str, folder: Path, rounds: int) -> list[str]:
     peaks = {name: peak_rise(contenders[name]) for name in ("save", "load, cached")}
     times = take_turns(contenders, rounds, fence=dist.barrier)
     size = sum(path.stat().st_size for path in ours.iterdir())
-    lines = [f"{workload}: {WORKLOADS[workload][0]} weights with AdamW, {size / 1e6:.0f} MB"]
-    for name in ("save", "load, cached", "load, from disk"):
-        own, other = times[name], times[f"their {name}"]
-        lines.append(
-            f"  {name:16} DCP {median(other):7.0f} ms   Shardine {median(own):6.0f} ms "
-            f"({min(own):.0f} to {max(own):.0f})   {ratio(other, own):5.2f}x"
-            + (f"   memory +{peaks[name]:.0f} MB" if name in peaks else "")
+    operations = {
+        name: {
+            "dcp_ms": spread(times[f"their {name}"]),
+            "ms": spread(times[name]),
+            "speedup": ratio_spread(times[f"their {name}"], times[name]),
+            "memory_mb": peaks.get(name),
+        }
+        for name in ("save", "load, cached", "load, from disk")
+    }
+    return {"weights": WORKLOADS[workload][0], "size_mb": size / 1e6, "operations": operations}
+
+
+def report(workload: str, figures: dict[str, Any]) -> None:
+    print("{}: {weights} weights with AdamW, {size_mb:.0f} MB".format(workload, **figures))
+    for name, row in figures["operations"].items():
+        print(
+            f"  {name:16} DCP {shown(row['dcp_ms']):>20} ms   Shardine {shown(row['ms']):>20} ms"
+            f"{row['speedup']['median']:7.2f}x"
+            + ("" if row["memory_mb"] is None else f"   memory +{row['memory_mb']:.0f} MB"),
+            flush=True,
         )
-    return lines
 
 
 def run(rank: int, folder: Path, flags: argparse.Namespace) -> None:
@@ -110,10 +122,11 @@ def run(rank: int, folder: Path, flags: argparse.Namespace) -> None:
     torch.set_num_threads(1)
     dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=2)
     for workload in flags.workloads:
-        lines = compare(workload, folder / workload, flags.rounds)
+        figures = compare(workload, folder / workload, flags.rounds)
         dist.barrier()
         if rank == 0:
-            print(*lines, sep="\n", flush=True)
+            report(workload, figures)
+            results.write(f"checkpoints-{workload}", figures)
             shutil.rmtree(folder / workload)
     dist.destroy_process_group()
 

@@ -23,11 +23,12 @@ from lightning.pytorch.strategies import DDPStrategy
 from torch import Tensor
 from torch.utils.data import DataLoader
 
+import results
 import shardine.accelerate
 import shardine.lightning
 import shardine.transformers
-from host import run_watched
-from turns import ratio
+from host import run_ranks, run_watched
+from turns import ratio, ratio_spread, spread
 
 NAME = "distilbert/distilgpt2"
 STEPS, CONTEXT = 8, 128
@@ -135,12 +136,10 @@ def side_by_side(train: Callable[..., None], rows: Tensor) -> list[Any]:
     """Speeds drift on shared machines, so the two jobs live at once and take turns."""
     context = multiprocessing.get_context("fork")
     turns = [[context.Semaphore(0) for _ in range(2)] for _ in range(2)]
-    results = [context.SimpleQueue() for _ in range(2)]
+    queues = [context.SimpleQueue() for _ in range(2)]
 
     def run(is_ours: bool) -> None:
-        results[is_ours].put(
-            run_watched(functools.partial(timed, train, is_ours, rows, turns), watches=False)[0]
-        )
+        queues[is_ours].put(run_ranks(functools.partial(timed, train, is_ours, rows, turns)))
 
     jobs = [context.Process(target=run, args=(is_ours,)) for is_ours in (False, True)]
     for job in jobs:
@@ -149,7 +148,7 @@ def side_by_side(train: Callable[..., None], rows: Tensor) -> list[Any]:
         job.join()
     if any(job.exitcode for job in jobs):
         raise RuntimeError("a job failed")
-    return [result.get() for result in results]
+    return [queue.get() for queue in queues]
 
 
 def main() -> None:
@@ -164,6 +163,7 @@ def main() -> None:
     tokens = hf.AutoTokenizer.from_pretrained(NAME)(topics["specialnames"], return_tensors="pt")
     rows = tokens.input_ids[0].unfold(0, CONTEXT, CONTEXT)[: 2 * STEPS]
     print(f"{'':12}{'DDP: ms':>8}{'MB':>6}{'Shardine: ms':>14}{'MB':>6}  speed-up  gap in loss")
+    figures = {}
     for train in (with_lightning, with_trainer, with_accelerate):
         (losses, theirs), (our_losses, ours) = side_by_side(train, rows)
         peaks = [
@@ -171,11 +171,21 @@ def main() -> None:
             for is_ours in (False, True)
         ]
         gap = max(abs(a - b) for a, b in zip(losses, our_losses, strict=True))
+        name = train.__name__.removeprefix("with_")
+        figures[name] = {
+            "ddp_ms": spread([1000 * each for each in theirs]),
+            "ms": spread([1000 * each for each in ours]),
+            "speedup": ratio_spread(theirs, ours),
+            "ddp_mb": peaks[0],
+            "mb": peaks[1],
+            "gap_in_loss": gap,
+        }
         print(
-            f"{train.__name__.removeprefix('with_'):12}{median(theirs) * 1000:8.0f}{peaks[0]:6.0f}"
+            f"{name:12}{median(theirs) * 1000:8.0f}{peaks[0]:6.0f}"
             f"{median(ours) * 1000:14.0f}{peaks[1]:6.0f}{ratio(theirs, ours):10.2f}{gap:13.1e}",
             flush=True,
         )
+    results.write("integrations", figures)
 
 
 if __name__ == "__main__":

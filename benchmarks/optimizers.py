@@ -4,12 +4,14 @@ import argparse
 import contextlib
 import inspect
 from statistics import geometric_mean, median
+from typing import Any
 
 import torch
 from torch import Tensor
 
+import results
 import shardine
-from turns import ratio, take_turns
+from turns import ratio, ratio_spread, spread, take_turns
 
 NAMES = [
     "SGD",
@@ -64,7 +66,15 @@ def new_parameters(workload: str) -> list[Tensor]:
     return parameters
 
 
-def compare(name: str, workload: str, parameters: list[Tensor]) -> float:
+def figures_of(times: dict[str, list[float]]) -> dict[str, Any]:
+    return {
+        "torch_ms": spread(times["torch"]),
+        "ms": spread(times["ours"]),
+        "speedup": ratio_spread(times["torch"], times["ours"]),
+    }
+
+
+def compare(name: str, workload: str, parameters: list[Tensor]) -> dict[str, Any]:
     options = {"lr": 1e-4, **({"momentum": 0.9} if name == "SGD" else {})}
     modes = {"loop": {"foreach": False}, "foreach": {"foreach": True}}
     if "fused" in inspect.signature(getattr(torch.optim, name)).parameters:
@@ -93,24 +103,25 @@ def compare(name: str, workload: str, parameters: list[Tensor]) -> float:
         repeats,
         fence,
     )
-    speedup = ratio(times["torch"], times["ours"])
+    row = figures_of(times) | {"torch_mode": best}
     line = f"  {name:9}{best:9}{median(times['torch']):9.2f}{median(times['ours']):10.2f}"
-    line += f"{speedup:8.2f}x"
+    line += f"{row['speedup']['median']:8.2f}x"
     if workload == "large":
         # A step reads the gradient, and reads and writes the parameter and each state tensor.
         passes = 3 + 2 * sum(state.dim() > 0 for state in optimizer.state[parameters[0]].values())
         moved = passes * sum(parameter.nbytes for parameter in parameters)
         share = ratio(times["probe"], times["ours"]) * moved / (2 * probe.nbytes)
+        row["bandwidth_share"] = share
         line += f"{moved / median(times['ours']) / 1e6:8.1f}{share:10.0%}"
         if rated := rated_bandwidth():
             line += f"{moved / median(times['ours']) * 1e3 / rated:6.0%} of the card's (aim: 85%)"
     if optimizer.implementation != "fused":
         line += f"  (Shardine ran {optimizer.implementation})"
     print(line, flush=True)
-    return speedup
+    return row
 
 
-def compare_scaled_steps(parameters: list[Tensor]) -> None:
+def compare_scaled_steps(parameters: list[Tensor]) -> dict[str, Any]:
     """torch unscales and clips in place, so each turn starts from fresh gradients, untimed."""
     optimizers = {
         "torch": torch.optim.AdamW(parameters, lr=1e-4, fused=True),
@@ -138,6 +149,7 @@ def compare_scaled_steps(parameters: list[Tensor]) -> None:
         f"  unscale, check, clip and AdamW: torch {median(times['torch']):.1f} ms, "
         f"Shardine {median(times['ours']):.1f} ms, {ratio(times['torch'], times['ours']):.2f}x"
     )
+    return figures_of(times)
 
 
 def main() -> None:
@@ -151,19 +163,22 @@ def main() -> None:
     torch.set_num_threads(2)
     torch.manual_seed(0)
     print(f"torch {torch.__version__}, {shardine._C.instruction_set()}")
+    figures: dict[str, Any] = {}
     for workload in flags.workloads:
         parameters = new_parameters(workload)
         print(
             f"{workload:11}torch's   torch ms  Shardine speed-up"
             + ("    GB/s  of probe" if workload == "large" else "")
         )
-        speedups = {name: compare(name, workload, parameters) for name in flags.optimizers}
-        averaged = [name for name in speedups if workload == "small" or name not in NAMES[:4]]
+        rules = {name: compare(name, workload, parameters) for name in flags.optimizers}
+        own = figures[workload] = {"rules": rules}
+        averaged = [name for name in rules if workload == "small" or name not in NAMES[:4]]
         if averaged:
-            mean = geometric_mean(speedups[name] for name in averaged)
-            print(f"  geometric mean of {len(averaged)}: {mean:.2f}x")
+            own["mean"] = geometric_mean(rules[name]["speedup"]["median"] for name in averaged)
+            print(f"  geometric mean of {len(averaged)}: {own['mean']:.2f}x")
         if workload == "large":
-            compare_scaled_steps(parameters)
+            own["scaled_step"] = compare_scaled_steps(parameters)
+    results.write("optimizers" if flags.device == "cpu" else f"optimizers-{flags.device}", figures)
 
 
 if __name__ == "__main__":

@@ -1,138 +1,129 @@
-"""A training step from Python, beside DDP, FSDP2, and forward and backward alone, on 2 ranks."""
+"""A training step beside DDP, FSDP2, and forward and backward alone, on 2 ranks of one host."""
 
 import argparse
-import tempfile
-from collections.abc import Callable
-from statistics import median, quantiles
-from typing import NamedTuple
+import contextlib
+import functools
+import os
+import socket
+import subprocess
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
-from torch.distributed import fsdp
-from torch.distributed.device_mesh import init_device_mesh
-from torch.nn import functional
 
+import results
 import shardine
-from turns import ratio, take_turns
+from host import import_everything, run_ranks
+from turns import ratio_spread, shown, spread, take_turns
+from workloads import COMPUTE, CONTENDERS, STRATEGIES, WORKLOADS, Workload, new_model, new_step
+
+IN_CPP = {"C++, compute alone": "alone", "C++": "shardine", "C++, by hand": "by-hand"}
+PEERS = ["DDP", "FSDP2", "FSDP2, no reshard"]
+ACTIVITIES = ["check", "gather", "reduce", "step", "wait"]
 
 
-class Workload(NamedTuple):
-    width: int
-    layers: int
-    vocabulary: int
-    batch: int
-    context: int
+class Run(NamedTuple):
+    workload: str
+    contenders: list[str]
     rounds: int
     steps_per_round: int
+    shares_memory: bool = True
 
 
-WORKLOADS = {
-    "wide": Workload(512, 8, 8192, 1, 128, rounds=15, steps_per_round=2),
-    "deep": Workload(128, 24, 512, 1, 32, rounds=25, steps_per_round=4),
-    "busy": Workload(512, 8, 8192, 4, 256, rounds=5, steps_per_round=1),
+RUNS = {
+    "wide": Run("wide", [COMPUTE, "Shardine", *PEERS, *IN_CPP], 21, 1),
+    "deep": Run("deep", [COMPUTE, "Shardine", "Shardine, torch's AdamW", *PEERS, *IN_CPP], 25, 3),
+    "busy": Run("busy", [COMPUTE, "Shardine", *PEERS], 9, 1),
+    "gloo": Run("wide", [COMPUTE, "Shardine", "Shardine, no reshard", *PEERS], 15, 1, False),
+    "strategies": Run("wide", ["Shardine", "Shardine, torch's AdamW", *STRATEGIES, "DDP"], 15, 1),
 }
-CONTENDERS = [
-    "compute alone",
-    "Shardine",
-    "Shardine, torch's AdamW",
-    "zero2",
-    "zero1",
-    "ddp",
-    "DDP",
-    "FSDP2",
-    "FSDP2, no reshard",
-]
 
 
-class Block(nn.Module):
-    def __init__(self, width: int) -> None:
-        super().__init__()
-        self.attention_norm = nn.LayerNorm(width)
-        self.qkv = nn.Linear(width, 3 * width)
-        self.projection = nn.Linear(width, width)
-        self.mlp_norm = nn.LayerNorm(width)
-        self.up = nn.Linear(width, 4 * width)
-        self.down = nn.Linear(4 * width, width)
+@contextlib.contextmanager
+def cpp_rank(workload: Workload) -> Iterator[Callable[[str], float]]:
+    """Starts this rank's twin in C++, with the same weights, which takes a step when it is told."""
+    shardine.export(new_model(workload), "weights")
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = torch.tensor(free.getsockname()[1])
+    dist.broadcast(port, 0)
+    with subprocess.Popen(
+        [results.ROOT / "build/benchmarks/bench_training", "weights", *map(str, workload)],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        text=True,
+        env=os.environ | {"MASTER_PORT": str(port.item())},
+    ) as twin:
 
-    def forward(self, x: Tensor) -> Tensor:
-        heads = self.qkv(self.attention_norm(x)).unflatten(2, (3, -1, 64)).permute(2, 0, 3, 1, 4)
-        attended = functional.scaled_dot_product_attention(*heads, is_causal=True)
-        x = x + self.projection(attended.transpose(1, 2).flatten(2))
-        return x + self.down(functional.gelu(self.up(self.mlp_norm(x))))
+        def step(contender: str) -> float:
+            print(contender, file=twin.stdin, flush=True)
+            return float(twin.stdout.readline())
 
-
-class Gpt(nn.Module):
-    def __init__(self, workload: Workload) -> None:
-        super().__init__()
-        self.tokens = nn.Embedding(workload.vocabulary, workload.width)
-        self.positions = nn.Embedding(workload.context, workload.width)
-        self.blocks = nn.Sequential(*(Block(workload.width) for _ in range(workload.layers)))
-        self.norm = nn.LayerNorm(workload.width)
-        self.head = nn.Linear(workload.width, workload.vocabulary, bias=False)
-
-    def forward(self, tokens: Tensor) -> Tensor:
-        x = self.tokens(tokens) + self.positions(torch.arange(tokens.size(1)))
-        return self.head(self.norm(self.blocks(x)))
+        yield step
 
 
-def new_step(name: str, workload: Workload, losses: dict[str, float]) -> Callable[[], None]:
-    torch.manual_seed(0)
-    model: nn.Module = Gpt(workload)
-    if name == "DDP":
-        model = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
-    elif name in {"zero2", "zero1", "ddp"}:
-        shardine.shard(model, name)
-    elif name != "compute alone":
-        mesh = init_device_mesh("cpu", (dist.get_world_size(),))
-        options = {"reshard_after_forward": False} if name == "FSDP2, no reshard" else {}
-        for unit in [*model.blocks, model]:
-            (shardine if name.startswith("Shardine") else fsdp).fully_shard(
-                unit, mesh=mesh, **options
-            )
-    optimizer = (
-        shardine.optim if name in {"Shardine", "zero2", "zero1", "ddp"} else torch.optim
-    ).AdamW(model.parameters(), lr=1e-5, fused=True)
-    torch.manual_seed(1 + dist.get_rank())
-    tokens, targets = torch.randint(workload.vocabulary, (2, workload.batch, workload.context))
-
-    def step() -> None:
-        loss = functional.cross_entropy(model(tokens).flatten(0, 1), targets.flatten())
-        loss.backward()
-        if name != "compute alone":
-            optimizer.step()
-        optimizer.zero_grad()
-        losses[name] = loss.item()
-
-    return step
+def time_inside(step: Callable[[], float], steps: int) -> dict[str, float]:
+    before = shardine.summary()
+    for _ in range(steps):
+        step()
+    spent = shardine.summary() - before
+    return {name: getattr(spent, f"{name}_seconds") * 1000 / steps for name in ACTIVITIES}
 
 
-def run(rank: int, store: str, names: list[str], contenders: list[str]) -> None:
-    torch.set_num_threads(1)
-    dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=2)
-    for name in names:
-        workload = WORKLOADS[name]
-        losses: dict[str, float] = {}
-        steps = {contender: new_step(contender, workload, losses) for contender in contenders}
-        times = take_turns(steps, workload.rounds, workload.steps_per_round, dist.barrier)
-        if rank == 0:
-            print(f"{name}, 2 ranks, {workload.rounds} rounds, torch {torch.__version__}")
-            print(f"{'ms/step':>35}{'quartiles':>15}{'/ Shardine':>12}{'last loss':>11}")
-            for contender, values in times.items():
-                low, _, high = quantiles(values)
-                print(
-                    f"  {contender:24}{median(values):9.1f}{low:8.1f}{high:7.1f}"
-                    f"{ratio(values, times['Shardine']):12.2f}{losses[contender]:11.4f}",
-                    flush=True,
-                )
-    dist.destroy_process_group()
+def measure(run: Run) -> dict[str, Any]:
+    os.environ["SHARDINE_SHARED_MEMORY"] = str(int(run.shares_memory))
+    workload = WORKLOADS[run.workload]
+    losses: dict[str, float] = {}
+    with contextlib.ExitStack() as stack:
+        in_cpp = stack.enter_context(cpp_rank(workload)) if IN_CPP.keys() & run.contenders else None
+        steps = {
+            name: functools.partial(in_cpp, IN_CPP[name])
+            if name in IN_CPP
+            else new_step(name, workload)
+            for name in run.contenders
+        }
+        noting = {name: lambda name=name: losses.update({name: steps[name]()}) for name in steps}
+        times = take_turns(noting, run.rounds, run.steps_per_round, dist.barrier)
+    contenders = {
+        name: {
+            "ms": spread(values),
+            "ratio": ratio_spread(values, times["Shardine"]),
+            "loss": losses[name],
+        }
+        for name, values in times.items()
+    }
+    inside = time_inside(steps["Shardine"], 5 * run.steps_per_round)
+    return {"rounds": run.rounds, "contenders": contenders, "ms_inside": inside}
+
+
+def report(name: str, figures: dict[str, Any]) -> None:
+    print(f"{name}, {figures['rounds']} rounds")
+    print(f"{'ms (quartiles)':>50}{'/ Shardine':>22}{'last loss':>11}")
+    ours = figures["contenders"]["Shardine"]["loss"]
+    for contender, row in figures["contenders"].items():
+        print(
+            f"  {contender:24}{shown(row['ms']):>24}{shown(row['ratio'], 2):>22}{row['loss']:11.4f}"
+        )
+        if COMPUTE not in contender and abs(row["loss"] - ours) > 1e-3:
+            raise RuntimeError(f"{contender} ended on another loss than Shardine.")
+    print("  in Shardine, ms:", *(f"{key} {ms:.1f}" for key, ms in figures["ms_inside"].items()))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--runs", nargs="+", choices=RUNS, default=list(RUNS))
+    parser.add_argument("--contenders", nargs="+", choices=[*CONTENDERS, *IN_CPP])
+    parser.add_argument("--rounds", type=int)
+    flags = parser.parse_args()
+    import_everything()
+    for name in flags.runs:
+        run = RUNS[name]._replace(rounds=flags.rounds or RUNS[name].rounds)
+        if flags.contenders:
+            run = run._replace(contenders=list(dict.fromkeys(["Shardine", *flags.contenders])))
+        figures = run_ranks(functools.partial(measure, run))
+        report(name, figures)
+        results.write(f"training-{name}", figures)
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=["wide", "deep"])
-    parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=CONTENDERS)
-    flags = parser.parse_args()
-    chosen = [name for name in CONTENDERS if name in {"Shardine", *flags.contenders}]
-    with tempfile.TemporaryDirectory() as folder:
-        torch.multiprocessing.spawn(run, (f"{folder}/store", flags.workloads, chosen), 2)
+    main()

@@ -27,3 +27,17 @@ def take_turns(
 
 def ratio(slow: list[float], fast: list[float]) -> float:
     return statistics.median(a / b for a, b in zip(slow, fast, strict=True))
+
+
+def spread(values: list[float]) -> dict[str, float]:
+    """The median and the quartiles."""
+    low, median, high = statistics.quantiles(values, method="inclusive")
+    return {"median": median, "low": low, "high": high}
+
+
+def ratio_spread(slow: list[float], fast: list[float]) -> dict[str, float]:
+    return spread([a / b for a, b in zip(slow, fast, strict=True)])
+
+
+def shown(figure: dict[str, float], digits: int = 0) -> str:
+    return "{median:.{d}f} ({low:.{d}f} to {high:.{d}f})".format(d=digits, **figure)

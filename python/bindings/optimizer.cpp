@@ -267,6 +267,11 @@ void bind_optimizer(py::module_& module) {
   });
   module.def("forget_master",
              [](py::handle parameter) { detail::forget_master(Lender().local(parameter)); });
+  module.def("drop_gradients", [](const py::iterable& parameters) {
+    for (const py::handle parameter : parameters) {
+      const at::Tensor dropped = std::exchange(tensor_of(parameter).mutable_grad(), {});
+    }
+  });
   module.def("instruction_set", [] { return detail::best_kernels().instruction_set; });
 }
 

@@ -187,9 +187,12 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    flags = _parser().parse_args(arguments)
+    parser = _parser()
+    flags = parser.parse_args(arguments)
     try:
         report, has_run = flags.run(flags), True
+    except argparse.ArgumentError as error:
+        parser.error(str(error))
     except (RuntimeError, ValueError, OSError) as error:
         report, has_run = {"faults": [str(error)]}, False
     except KeyboardInterrupt:

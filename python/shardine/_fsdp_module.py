@@ -158,7 +158,7 @@ class FSDPModule(torch_fsdp.FSDPModule):
 
 _TORCH_GLOBALS = torch_fsdp.register_fsdp_forward_method.__globals__
 
-# These tune how FSDP2 schedules or allocates, and never change a result.
+# These tune how FSDP2 schedules or allocates, or ask for what Shardine always does.
 _HINTS = {
     "set_allocate_memory_from_process_group_for_comm",
     "set_force_sum_reduction_for_comms",

@@ -51,4 +51,7 @@ def estimate(flags: argparse.Namespace) -> dict[str, Any]:
         states=flags.states,
         shares_memory=not flags.no_shared_memory,
     )
-    return {"strategies": {row.pop("strategy"): row for row in job.estimate()}}
+    try:
+        return {"strategies": {row.pop("strategy"): row for row in job.estimate()}}
+    except ValueError as error:
+        raise argparse.ArgumentError(None, str(error)) from None

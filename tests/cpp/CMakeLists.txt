@@ -36,3 +36,11 @@ endforeach()
 
 # Jobs that go wrong on purpose. tests/python/test_launch.py runs them.
 shardine_test_program(faults ../support/faults.cpp)
+
+# It links only the two lowest parts, so that `make tsan` builds no more.
+add_executable(protocol_tests ../support/protocol.cpp)
+target_compile_options(protocol_tests PRIVATE -O0)
+target_link_libraries(protocol_tests PRIVATE shardine_device shardine_comm shardine_internals
+                                             GTest::gtest_main ${CMAKE_DL_LIBS})
+target_link_options(protocol_tests PRIVATE LINKER:--wrap=mmap,--wrap=munmap)
+add_test(NAME protocol COMMAND protocol_tests)

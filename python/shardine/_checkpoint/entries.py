@@ -62,7 +62,7 @@ def take_shaped(loaded: "_C.Loaded", present: list[Tensor]) -> list[Tensor]:
 def class_name(thing: object) -> str:
     """That of the library's class which it derives from, so that a subclass can take its state."""
     for cls in type(thing).__mro__:
-        if cls.__module__.startswith(("torch.optim.", "shardine.optim")):
+        if f"{cls.__module__}.".startswith(("torch.optim.", "shardine.optim.")):
             return (
                 type(thing).__name__
                 if cls.__name__.endswith(("Optimizer", "Scheduler"))

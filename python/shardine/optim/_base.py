@@ -132,6 +132,15 @@ class Optimizer(torch.optim.Optimizer):
         self._grad_norm = self._rule.step(self.param_groups, self.state, self._unscaling)
         return loss
 
+    @torch._disable_dynamo
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """As torch's, but without a Python object for each gradient that it drops."""
+        parameters = parameters_of(self.param_groups)
+        if set_to_none and not torch.overrides.has_torch_function(parameters):
+            _C.drop_gradients(parameters)
+        else:
+            super().zero_grad(set_to_none)
+
     def _can_unscale(self) -> bool:
         """Whether nothing but our own step will read the gradients."""
         hooks = (
