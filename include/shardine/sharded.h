@@ -60,13 +60,23 @@ class ShardedModel {
   std::shared_ptr<State> state_;
 };
 
+template <typename Module>
+class Sharded;
+
+/// Collective: shards a module, in place, across `group`. It may be a module holder, a `shared_ptr`
+/// or a TorchScript module. All ranks start from rank 0's weights and buffers. Those on the meta
+/// device become NaN, for `load` or `load_pretrained` to fill.
+///
+/// Submodules that `unit` wrapped are units, and the root takes the other parameters. If any
+/// rank passes a bad option, or ranks pass different ones, all throw and nothing has changed.
+template <typename Module>
+[[nodiscard]] Sharded<detail::Pointee<Module>> shard(Module module, const Group& group,
+                                                     const ShardOptions& options = {});
+
 /// A sharded module. Call it as a function; every rank must make the same calls.
 template <typename Module>
 class Sharded : public ShardedModel {
  public:
-  Sharded(std::shared_ptr<Module> module, const Group& group, const ShardOptions& options)
-      : ShardedModel(*module, group, options), module_(std::move(module)) {}
-
   /// The module's forward.
   template <typename... Arguments>
   auto operator()(Arguments&&... arguments) const {
@@ -87,18 +97,19 @@ class Sharded : public ShardedModel {
   [[nodiscard]] Module& module() const { return *module_; }
 
  private:
+  template <typename Holder>
+  friend Sharded<detail::Pointee<Holder>> shard(Holder module, const Group& group,
+                                                const ShardOptions& options);
+
+  Sharded(std::shared_ptr<Module> module, const Group& group, const ShardOptions& options)
+      : ShardedModel(*module, group, options), module_(std::move(module)) {}
+
   std::shared_ptr<Module> module_;
 };
 
-/// Collective: shards a module, in place, across `group`. It may be a module holder, a `shared_ptr`
-/// or a TorchScript module. All ranks start from rank 0's weights and buffers. Those on the meta
-/// device become NaN, for `load` or `load_pretrained` to fill.
-///
-/// Submodules that `unit` wrapped are units, and the root takes the other parameters. If any
-/// rank passes a bad option, or ranks pass different ones, all throw and nothing has changed.
 template <typename Module>
-[[nodiscard]] Sharded<detail::Pointee<Module>> shard(Module module, const Group& group,
-                                                     const ShardOptions& options = {}) {
+Sharded<detail::Pointee<Module>> shard(Module module, const Group& group,
+                                       const ShardOptions& options) {
   return {detail::pointer_to(std::move(module)), group, options};
 }
 

@@ -72,9 +72,7 @@ void bind_group(py::module_& module) {
       WithoutGil());
   module.def("check_shardable", &detail::check_shardable);
   module.def("rows_of", [](const at::Tensor& whole, int shards, int rank) {
-    const detail::Cut cut(whole.sizes(), shards);
-    const detail::Range rows = cut.rows(rank);
-    return cut.is_replicated() ? whole : whole.narrow(0, rows.begin, rows.size);
+    return detail::Cut(whole.sizes(), shards).rows_of(whole, rank);
   });
 
   py::class_<detail::ModuleFacts>(module, "ModuleFacts")

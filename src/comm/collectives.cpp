@@ -11,6 +11,18 @@ at::Tensor part_of(const at::Tensor& bytes, Range range) {
                    bytes.storage_offset() + range.begin);
 }
 
+std::vector<double> fold_over(Communicator& communicator, const Site& site,
+                              const std::vector<double>& values,
+                              c10::function_ref<double(double, double)> fold) {
+  std::vector<double> result;
+  for (const std::string& body : communicator.meet(site, pack(values))) {
+    std::vector<double> theirs = unpack<double>(body);
+    std::ranges::transform(result, theirs, theirs.begin(), fold);
+    result = std::move(theirs);
+  }
+  return result;
+}
+
 void plan_gather(const Communicator& communicator, const Cut& cut, const at::Tensor& whole,
                  Transfer& transfer) {
   const auto rows_of = [&](int owner) {

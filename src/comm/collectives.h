@@ -27,6 +27,12 @@ void broadcast_in_place(Communicator& communicator, const Site& site, at::Tensor
 /// and type of device.
 at::Tensor gather_small(Communicator& communicator, const Site& site, const at::Tensor& own);
 
+/// A meeting: each of the `values`, folded over the ranks in order. The site's topic must fix how
+/// many they are.
+std::vector<double> fold_over(Communicator& communicator, const Site& site,
+                              const std::vector<double>& values,
+                              c10::function_ref<double(double, double)> fold);
+
 /// Plans that each rank which holds a replica with this one gets the others' rows of `whole`.
 void plan_gather(const Communicator& communicator, const Cut& cut, const at::Tensor& whole,
                  Transfer& transfer);

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <c10/util/ArrayRef.h>
+#include <ATen/core/Tensor.h>
 #include <c10/util/accumulate.h>
 
 #include <algorithm>
@@ -38,6 +38,11 @@ class Cut {
     const int64_t each = (shape_[0] + shards_ - 1) / shards_;
     const int64_t begin = std::min(each * (rank % shards_), shape_[0]);
     return {.begin = begin, .size = std::min(each, shape_[0] - begin)};
+  }
+
+  /// Those rows of a whole, as a view.
+  [[nodiscard]] at::Tensor rows_of(const at::Tensor& whole, int rank) const {
+    return is_replicated() ? whole : whole.narrow(0, rows(rank).begin, rows(rank).size);
   }
 
   /// The bytes of those rows, in memory whose outermost dimension is dim 0.

@@ -42,7 +42,7 @@ at::Tensor Shard::whole() const {
   at::Tensor whole;
   communicator.prepare(site, [&] {
     whole = at::empty(shape_, local_.scalar_type());
-    whole.narrow(0, cut.rows(rank).begin, cut.rows(rank).size).copy_(local_);
+    cut.rows_of(whole, rank).copy_(local_);
   });
   communicator.meet(site);
   communicator.wait(site, communicator.post(site, [&](Transfer& transfer) {

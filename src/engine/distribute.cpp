@@ -123,9 +123,7 @@ at::Tensor scatter_rows(const Group& group, const Policy& policy, const at::Tens
                              tensor.options().device(device));
   };
   const auto rows_of = [&](int owner, at::Device device) {
-    const Range rows = cut.rows(owner);
-    return empty_rows(owner, device)
-        .copy_(tensor.dim() == 0 ? tensor : tensor.narrow(0, rows.begin, rows.size));
+    return empty_rows(owner, device).copy_(cut.rows_of(tensor, owner));
   };
   at::Tensor own;
   communicator.wait(sharding_site(), communicator.post(sharding_site(), [&](Transfer& transfer) {

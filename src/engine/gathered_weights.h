@@ -3,7 +3,7 @@
 #include "comm/communicator.h"
 #include "device/streams.h"
 #include "engine/edits.h"
-#include "engine/parameter.h"
+#include "engine/registry.h"
 
 #include <span>
 #include <vector>

@@ -14,7 +14,6 @@
 #include "engine/binding.h"
 #include "engine/policy.h"
 
-#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -174,19 +173,6 @@ class Parameter : public std::enable_shared_from_this<Parameter> {
 };
 
 using Parameters = std::vector<std::shared_ptr<Parameter>>;
-
-/// The adopted parameters of a group, by id.
-class Registry {
- public:
-  void add(const std::shared_ptr<Parameter>& parameter) { by_id_[parameter->id] = parameter; }
-  /// Throws if this rank no longer has it.
-  [[nodiscard]] std::shared_ptr<Parameter> at(uint64_t id) const;
-  /// In order of id.
-  Parameters living();
-
- private:
-  std::map<uint64_t, std::weak_ptr<Parameter>> by_id_;
-};
 
 /// Strides for `shape` in that format. Dim 0 is outermost in all of them, so rows are contiguous.
 std::vector<int64_t> strides_for(at::IntArrayRef shape, at::MemoryFormat format);

@@ -17,22 +17,6 @@
 namespace shardine::detail {
 namespace {
 
-/// Collective: each rank's `values`, folded in the order of ranks.
-template <typename Fold>
-std::vector<double> fold_over(const Group& group, const std::vector<double>& values,
-                              const Fold& fold) {
-  const Site site{"norm", c10::str("the norm of gradients, in ", values.size(), " parts")};
-  std::vector<double> result;
-  for (const std::string& body : group.communicator().meet(site, pack(values))) {
-    std::vector<double> theirs = unpack<double>(body);
-    for (size_t i = 0; i < result.size(); ++i) {
-      theirs[i] = fold(result[i], theirs[i]);
-    }
-    result = std::move(theirs);
-  }
-  return result;
-}
-
 /// The p-norm as a fold over powers. NaN wins, as in torch.
 struct Norm {
   double type;
@@ -138,7 +122,8 @@ std::vector<double> Gradients::norms_by_parameter(size_t group, double type) con
     }
   }
   const std::optional<Group>& holders = groups_[group];
-  return holders ? fold_over(*holders, powers, norm) : powers;
+  const Site site{"norm", c10::str("the norm of gradients, in ", powers.size(), " parts")};
+  return holders ? fold_over(holders->communicator(), site, powers, norm) : powers;
 }
 
 at::Tensor Gradients::norm(double type) const {

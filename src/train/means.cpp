@@ -1,17 +1,13 @@
 #include "train/means.h"
 
-#include "comm/communicator.h"
+#include "comm/collectives.h"
 
 namespace shardine::detail {
 
-std::vector<double> summed(const Group& group, const char* topic, std::vector<double> numbers) {
-  const std::vector<std::string> bodies =
-      group.communicator().meet({"fit", c10::str(topic, " (", numbers.size(), ")")}, pack(numbers));
-  std::ranges::fill(numbers, 0);
-  for (const std::string& body : bodies) {
-    std::ranges::transform(numbers, unpack<double>(body), numbers.begin(), std::plus());
-  }
-  return numbers;
+std::vector<double> summed(const Group& group, const char* topic,
+                           const std::vector<double>& numbers) {
+  const Site site{"fit", c10::str(topic, " (", numbers.size(), ")")};
+  return fold_over(group.communicator(), site, numbers, std::plus());
 }
 
 void Means::add(const std::string& name, double sum, double count) {

@@ -8,7 +8,8 @@
 namespace shardine::detail {
 
 /// Collective: each number summed over the ranks, with the same bits on all.
-std::vector<double> summed(const Group& group, const char* topic, std::vector<double> numbers);
+std::vector<double> summed(const Group& group, const char* topic,
+                           const std::vector<double>& numbers);
 
 /// Weighted means by name, of this rank until they are taken.
 class Means {

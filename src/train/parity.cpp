@@ -32,10 +32,9 @@ RunRecord record_run(const Group& world, const CompareOptions& options, const Sh
   run(own, [&, is_first = true](const ShardedModel& model) mutable {
     std::vector<std::pair<std::string, at::Tensor>> rows;
     for (const auto& [name, shard] : model.named_parameters()) {
-      const Range range = Cut(shard.shape(), shards).rows(world.rank());
       const at::Tensor local = shard.local().detach();
-      rows.emplace_back(name, cut_of(shard).shards() == 1 && local.dim() > 0
-                                  ? local.narrow(0, range.begin, range.size)
+      rows.emplace_back(name, cut_of(shard).is_replicated()
+                                  ? Cut(shard.shape(), shards).rows_of(local, world.rank())
                                   : local);
     }
     recorder.observe(rows);
