@@ -30,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--ranks", type=_count, required=True, help="on all hosts together")
     add("--hosts", type=_count, default=1, help="default: 1")
     add("--bandwidth", type=float, default=10.0, help="of a host's link, in Gbit/s; default: 10")
-    add("--units", type=_count, default=32, help="default: 32")
+    add("--units", type=_count, default=32, help="the root among them; default: 32")
     add("--tensors", type=_count, help=f"of the model; default: {_TENSORS_PER_UNIT} per unit")
     add("--param-dtype", choices=_BYTES_OF, default="fp32", help="default: fp32")
     add("--reduce-dtype", choices=_BYTES_OF, default="fp32", help="default: fp32")

@@ -17,7 +17,8 @@ WIDTH, LAYERS = 512, 6
 
 
 def new_step(strategy="full", **options):
-    model = nn.Sequential(*(nn.Sequential(nn.Linear(WIDTH, WIDTH)) for _ in range(LAYERS)))
+    blocks = (nn.Sequential(nn.Linear(WIDTH, WIDTH)) for _ in range(LAYERS))
+    model = nn.Sequential(*blocks, nn.Linear(WIDTH, WIDTH))  # the last is the root's
     optimizer = shardine.optim.AdamW(shardine.shard(model, strategy, **options).parameters())
 
     def step():
@@ -109,9 +110,9 @@ def check_traffic(planned):
     [(2, 1, "shared"), (4, 1, "shared"), (2, 1, "gloo"), (4, 2, "gloo")],
 )
 def test_the_plan_foretells_the_bytes_of_each_strategy(capsys, ranks, hosts, transport):
-    flags = ["--ranks", ranks, "--hosts", hosts, "--units", LAYERS]
+    flags = ["--ranks", ranks, "--hosts", hosts, "--units", LAYERS + 1]
     flags += ["--no-shared-memory"] * (transport == "gloo")
-    planned = plan(capsys, LAYERS * WIDTH * (WIDTH + 1), *flags)
+    planned = plan(capsys, (LAYERS + 1) * WIDTH * (WIDTH + 1), *flags)
     assert len(planned) == 3 + hosts
     run_ranks(check_traffic, {"planned": planned}, ranks, transport)
 
