@@ -42,10 +42,7 @@ class Layout {
   [[nodiscard]] Estimate estimate(std::string_view name) const {
     const double among_shards = ((gathers() * wholes_) + gradients_) * (shards_ - 1) / shards_;
     const double sent = among_shards + among_replicas();
-    // A replica lies on one host, or else a rank's bytes go to all other ranks alike.
-    const double leaving = job_.hosts == 1          ? 0
-                           : shards_ == neighbours_ ? among_replicas()
-                                                    : sent * (ranks_ - neighbours_) / (ranks_ - 1);
+    const double leaving = job_.hosts == 1 ? 0 : leaving_the_host(sent);
     return {.strategy = std::string(name),
             .shard_bytes =
                 job_.parameters * sizeof(float) * (2 + static_cast<double>(job_.states)) / shards_,
@@ -63,7 +60,15 @@ class Layout {
 
   /// How often a step gathers a weight. The root's stay for the backward.
   [[nodiscard]] double gathers() const {
-    return shares_weights_ ? 0 : frees_wholes_ ? 2 - share_of(1) : 1;
+    if (shares_weights_) {
+      return 0;
+    }
+    return frees_wholes_ ? 2 - share_of(1) : 1;
+  }
+
+  /// A replica lies on one host, or else a rank's bytes go to all other ranks alike.
+  [[nodiscard]] double leaving_the_host(double sent) const {
+    return shards_ == neighbours_ ? among_replicas() : sent * (ranks_ - neighbours_) / (ranks_ - 1);
   }
 
   [[nodiscard]] double among_replicas() const {
