@@ -23,7 +23,8 @@ using PlainOf = std::conditional_t<
                        std::conditional_t<std::convertible_to<T, std::string>, std::string, T>>>;
 
 template <typename T>
-concept IsPlain = requires(const T& value) { Plain(std::in_place_type<PlainOf<T>>, value); };
+concept IsPlain = std::is_arithmetic_v<T> || std::convertible_to<T, std::string> ||
+                  std::same_as<T, std::vector<int64_t>> || std::same_as<T, std::vector<double>>;
 
 /// One of the user's variables. Without `assign` it is a constant, which can only be saved.
 struct Variable {
