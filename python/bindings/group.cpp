@@ -2,6 +2,7 @@
 #include "comm/communicator.h"
 #include "comm/connect.h"
 #include "comm/cut.h"
+#include "comm/shared/mapping.h"
 #include "engine/choose_units.h"
 #include "engine/distribute.h"
 
@@ -70,6 +71,9 @@ void bind_group(py::module_& module) {
         return detail::fresh_store(store, {rank, size, detail::timeout_from_environment(timeout)});
       },
       WithoutGil());
+  module.def("try_shared_memory", [] {
+    const detail::Mapping page(detail::make_memory_file(1), 1, detail::Mapping::Writes::kShared);
+  });
   module.def("check_shardable", &detail::check_shardable);
   module.def("rows_of", [](const at::Tensor& whole, int shards, int rank) {
     return detail::Cut(whole.sizes(), shards).rows_of(whole, rank);

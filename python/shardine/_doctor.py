@@ -64,9 +64,7 @@ def examine() -> dict[str, Any]:
             "threads": torch.get_num_threads(),
         },
         "transports": {
-            "shared_memory": _attempt(
-                lambda: os.close(os.memfd_create("shardine")), faults, "shared memory"
-            ),
+            "shared_memory": _attempt(_C.try_shared_memory, faults, "shared memory"),
             "gloo": "built in" if dist.is_gloo_available() else "missing",
             "cuda_plugin": "built" if has_plugin else "not built",
             "torch_nccl": "built in" if dist.is_nccl_available() else "missing",

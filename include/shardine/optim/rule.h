@@ -7,7 +7,7 @@
 //   kTraits                  its name, and the names of its state as torch.optim has them
 //   Options                  an aggregate with an `lr`, whose `each` lists the hyperparameters with
 //                            their bounds; a `check` may refuse combinations of them
-//   initial(options)         how the state starts
+//   initial(options)         how the state starts; a tensor that gets no value is not kept
 //   Rule(options, progress)  the coefficients of one parameter's step, worked out on the host
 //   update(param, grad, state)   a template over `V`, the type of the elements; it is
 //                            constexpr, which lets an accelerator's kernel call it
