@@ -8,13 +8,13 @@ from pathlib import Path
 
 #: With the minutes that each takes on 2 cores.
 BENCHMARKS = {
-    "training": 9,
-    "memory": 3,
-    "growth": 5,
+    "training": 10,
+    "memory": 2,
+    "growth": 8,
     "network": 4,
-    "largest": 9,
+    "largest": 14,
     "trainer": 2,
-    "optimizers": 5,
+    "optimizers": 3,
     "checkpoints": 3,
     "integrations": 4,
 }
