@@ -46,9 +46,9 @@ def forget_cached(folder: Path) -> None:
         os.close(descriptor)
 
 
-def settle() -> None:
+def settle(seconds: float) -> None:
     """So that neither pays for freeing the other's old files."""
-    time.sleep(0.5)
+    time.sleep(seconds)
     os.sync()
 
 
@@ -65,7 +65,7 @@ def peak_rise(action: Callable[[], object]) -> float:
     return read("VmHWM") - before
 
 
-def compare(workload: str, folder: Path, rounds: int) -> dict[str, Any]:
+def compare(workload: str, folder: Path, rounds: int, pause: float) -> dict[str, Any]:
     state = new_state(*WORKLOADS[workload])
     model, optimizer = state.values()
     ours, theirs = folder / "shardine", folder / "dcp"
@@ -81,15 +81,16 @@ def compare(workload: str, folder: Path, rounds: int) -> dict[str, Any]:
 
     writer = dcp.FileSystemWriter(theirs, sync_files=True, overwrite=True)
     contenders = {
+        "settle": lambda: settle(pause),
         "save": lambda: shardine.save(ours, state),
-        "settle": settle,
+        "settle again": lambda: settle(pause),
         "their save": lambda: dcp.save(state_dicts(), storage_writer=writer),
-        "settle again": settle,
-        "load, cached": lambda: shardine.load(ours, state),
-        "their load, cached": load_theirs,
         "forget": lambda: forget_cached(folder),
         "load, from disk": lambda: shardine.load(ours, state),
+        "load, cached": lambda: shardine.load(ours, state),
+        "forget again": lambda: forget_cached(folder),
         "their load, from disk": load_theirs,
+        "their load, cached": load_theirs,
     }
     peaks = {name: peak_rise(contenders[name]) for name in ("save", "load, cached")}
     times = take_turns(contenders, rounds, fence=dist.barrier)
@@ -122,7 +123,7 @@ def run(rank: int, folder: Path, flags: argparse.Namespace) -> None:
     torch.set_num_threads(1)
     dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=2)
     for workload in flags.workloads:
-        figures = compare(workload, folder / workload, flags.rounds)
+        figures = compare(workload, folder / workload, flags.rounds, flags.pause)
         dist.barrier()
         if rank == 0:
             report(workload, figures)
@@ -134,7 +135,8 @@ def run(rank: int, folder: Path, flags: argparse.Namespace) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--pause", type=float, default=0.5, help="seconds before each save")
     parser.add_argument("--folder", default=".", help="on the disk to measure")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory(dir=arguments.folder) as scratch:

@@ -15,7 +15,7 @@ BENCHMARKS = {
     "largest": 14,
     "trainer": 2,
     "optimizers": 3,
-    "checkpoints": 3,
+    "checkpoints": 4,
     "integrations": 4,
 }
 

@@ -81,9 +81,11 @@ void File::write(int64_t offset, std::string_view bytes) {
     offset += count;
     bytes_held_back_ += count;
   }
-  // The disk then works while the rest is copied. It is only a hint: `sync` reports any error.
+  // The disk then works while the rest is copied, and pages that it has taken are used again, so a
+  // save does not fill the page cache. Both are only hints: `sync` reports any error.
   if (bytes_held_back_ >= int64_t{16} << 20) {
     ::sync_file_range(descriptor_.get(), 0, 0, SYNC_FILE_RANGE_WRITE);
+    ::posix_fadvise(descriptor_.get(), 0, 0, POSIX_FADV_DONTNEED);
     bytes_held_back_ = 0;
   }
 }
