@@ -2,6 +2,7 @@
 #include "comm/communicator.h"
 #include "comm/connect.h"
 #include "comm/cut.h"
+#include "comm/launch/job_store.h"
 #include "comm/shared/mapping.h"
 #include "engine/choose_units.h"
 #include "engine/distribute.h"
@@ -64,13 +65,24 @@ void bind_group(py::module_& module) {
           WithoutGil());
   module.def("check_distinct_memory",
              [](const NamedTensors& tensors) { detail::check_distinct_memory(named(tensors)); });
-  module.def(
-      "fresh_store",
-      [](const c10::intrusive_ptr<c10d::Store>& store, int rank, int size,
-         std::chrono::milliseconds timeout) {
-        return detail::fresh_store(store, {rank, size, detail::timeout_from_environment(timeout)});
-      },
-      WithoutGil());
+  using detail::Job;
+  py::class_<Job>(module, "Job")
+      .def(py::init<>())
+      .def_readwrite("rank", &Job::rank)
+      .def_readwrite("size", &Job::size)
+      .def_readwrite("local_rank", &Job::local_rank)
+      .def_readwrite("local_size", &Job::local_size)
+      .def_readwrite("host", &Job::host)
+      .def_readwrite("port", &Job::port)
+      .def_readwrite("serves_store", &Job::serves_store)
+      .def_readwrite("is_on_one_host", &Job::is_on_one_host)
+      .def(
+          "open_store",
+          [](const Job& job, std::chrono::milliseconds timeout) {
+            return detail::open_store(job, detail::timeout_from_environment(timeout));
+          },
+          WithoutGil());
+  module.def("job_from_environment", &detail::job_from_environment);
   module.def("try_shared_memory", [] {
     const detail::Mapping page(detail::make_memory_file(1), 1, detail::Mapping::Writes::kShared);
   });

@@ -1,7 +1,6 @@
 """Shardine's own connection for each of the program's meshes."""
 
 import contextlib
-import os
 import weakref
 from collections.abc import Iterator
 from datetime import timedelta
@@ -12,6 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.utils.weak import WeakIdKeyDictionary
 
 from shardine import _C
+from shardine._job import start_process_group
 
 _Ranks = tuple[int, ...]
 
@@ -34,13 +34,7 @@ def group_of(mesh: DeviceMesh) -> _C.Group:
 def world() -> _C.Group:
     """All ranks. As FSDP2 does, it starts the default process group if the program has not."""
     if not dist.is_initialized():
-        if "RANK" in os.environ:
-            # After a restart torchrun's store still has the old ranks' addresses, and Gloo hangs.
-            store, rank, size = next(dist.rendezvous("env://"))
-            store = _C.fresh_store(store, rank, size, dist.default_pg_timeout)
-            dist.init_process_group("gloo", store=store, rank=rank, world_size=size)
-        else:
-            dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        start_process_group()
     ranks = tuple(range(dist.get_world_size()))
     return _groups.get(_default_group(), {}).get(ranks) or _connect(ranks, _default_group())
 

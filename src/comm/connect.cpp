@@ -169,11 +169,11 @@ Group connect(const c10::intrusive_ptr<c10d::Store>& store, const Membership& me
   }
 
   if (rank == 0) {
-    store->set("job", random_name());
+    store->set("token", random_name());
   }
-  const auto neighbours = std::make_shared<Neighbours>(lobby.get(0, "job"), rank, size);
-  lobby.share("listening", "yes");
-  neighbours->connect();
+  const std::string name = random_name();
+  const auto neighbours = std::make_shared<Neighbours>(name, lobby.get(0, "token"), rank, size);
+  neighbours->connect(lobby.share("listening", name));
   lobby.share("connected", "yes");
   neighbours->accept();
   const std::vector<int> near = neighbours->ranks();

@@ -21,8 +21,8 @@ Descriptor make_socket() {
 }
 
 struct SocketName {
-  SocketName(const std::string& job, int rank) {
-    const std::string name = c10::str('\0', "shardine-", job, "-", rank);
+  explicit SocketName(const std::string& suffix) {
+    const std::string name = c10::str('\0', "shardine-", suffix);
     address.sun_family = AF_UNIX;
     size = static_cast<socklen_t>(offsetof(sockaddr_un, sun_path) +
                                   name.copy(address.sun_path, sizeof(address.sun_path)));
@@ -49,10 +49,10 @@ struct FilePacket {
 
 }  // namespace
 
-Neighbours::Neighbours(std::string job, int rank, int size)
-    : job_(std::move(job)), rank_(rank), size_(size), listener_(make_socket()) {
-  const SocketName name(job_, rank_);
-  checked(::bind(listener_.get(), name.get(), name.size), "bind a Unix socket");
+Neighbours::Neighbours(const std::string& name, std::string token, int rank, int size)
+    : token_(std::move(token)), rank_(rank), size_(size), listener_(make_socket()) {
+  const SocketName address(name);
+  checked(::bind(listener_.get(), address.get(), address.size), "bind a Unix socket");
   checked(::listen(listener_.get(), SOMAXCONN), "listen on a Unix socket");
 }
 
@@ -62,12 +62,13 @@ Neighbours::~Neighbours() {
   }
 }
 
-void Neighbours::connect() {
+void Neighbours::connect(const std::vector<std::string>& names) {
+  const std::string greeting = pack<int>({rank_}) + token_;
   for (int rank = 0; rank < rank_; ++rank) {
     Descriptor socket = make_socket();
-    const SocketName name(job_, rank);
+    const SocketName name(names[rank]);
     if (::connect(socket.get(), name.get(), name.size) == 0 &&
-        ::send(socket.get(), &rank_, sizeof(rank_), kQuietly) == sizeof(rank_)) {
+        ::send(socket.get(), greeting.data(), greeting.size(), kQuietly) == std::ssize(greeting)) {
       add(rank, std::move(socket));
     }
   }
@@ -75,9 +76,13 @@ void Neighbours::connect() {
 
 void Neighbours::accept() {
   while (Descriptor socket{::accept4(listener_.get(), nullptr, nullptr, SOCK_CLOEXEC)}) {
-    int rank = -1;
-    if (::recv(socket.get(), &rank, sizeof(rank), MSG_DONTWAIT) == sizeof(rank) && rank > rank_ &&
-        rank < size_) {
+    std::string greeting(sizeof(int) + token_.size(), '\0');
+    const bool has_token =
+        ::recv(socket.get(), greeting.data(), greeting.size(), MSG_DONTWAIT) ==
+            std::ssize(greeting) &&
+        greeting.ends_with(token_);
+    if (const int rank = unpack<int>(greeting.substr(0, sizeof(int)))[0];
+        has_token && rank > rank_ && rank < size_) {
       add(rank, std::move(socket));
     }
   }

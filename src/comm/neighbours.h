@@ -14,16 +14,19 @@ namespace shardine::detail {
 /// Who is a neighbour is found by trying to connect. The sockets are in the abstract namespace, so
 /// they leave no file. A socket alone cannot tell that a rank died, since its forked children keep
 /// it open; the pidfd can.
+///
+/// Any process can list the sockets' names. So a name is published only once it is bound, and a
+/// caller counts as a rank only if it brings the group's token.
 class Neighbours {
  public:
-  /// Starts to listen. `job` is a name that only the ranks of this group know.
-  Neighbours(std::string job, int rank, int size);
+  /// Starts to listen under `name`. Only the ranks of this group know the `token`.
+  Neighbours(const std::string& name, std::string token, int rank, int size);
   Neighbours(const Neighbours&) = delete;
   Neighbours& operator=(const Neighbours&) = delete;
   ~Neighbours();
 
-  /// Call once every rank listens.
-  void connect();
+  /// Call once every rank listens, with their names by rank.
+  void connect(const std::vector<std::string>& names);
   /// Call once every rank has connected.
   void accept();
   /// This rank and its neighbours, in order.
@@ -50,7 +53,7 @@ class Neighbours {
   };
   void add(int rank, Descriptor socket);
 
-  std::string job_;
+  std::string token_;
   int rank_;
   int size_;
   Descriptor listener_;

@@ -35,6 +35,8 @@ class Descriptor {
 
   [[nodiscard]] int get() const { return fd_; }
   explicit operator bool() const { return fd_ >= 0; }
+  /// Hands it to another owner.
+  int release() { return std::exchange(fd_, -1); }
 
  private:
   int fd_ = -1;

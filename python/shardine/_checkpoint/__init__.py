@@ -56,7 +56,7 @@ def _finish_saving() -> None:
 
 
 def _group(mesh: DeviceMesh | None, alone: bool) -> _C.Group:
-    if alone or not (mesh is not None or dist.is_initialized() or "RANK" in os.environ):
+    if alone or not (mesh is not None or dist.is_initialized() or _C.job_from_environment()):
         return _C.Group()
     return _groups.world() if mesh is None else _groups.group_of(mesh)
 

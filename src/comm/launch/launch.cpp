@@ -2,13 +2,9 @@
 
 #include "comm/communicator.h"
 #include "comm/connect.h"
-#include "comm/launch/job.h"
+#include "comm/launch/job_store.h"
 #include "comm/launch/watcher.h"
 #include "comm/posix.h"
-
-#include <torch/csrc/distributed/c10d/FileStore.hpp>
-#include <torch/csrc/distributed/c10d/HashStore.hpp>
-#include <torch/csrc/distributed/c10d/TCPStore.hpp>
 
 #include <atomic>
 #include <future>
@@ -20,21 +16,6 @@ namespace detail {
 namespace {
 
 constexpr int kMostLocalRanks = 1024;
-
-c10::intrusive_ptr<c10d::Store> open_store(const Job& job, std::chrono::milliseconds timeout) {
-  if (job.size == 1) {
-    return c10::make_intrusive<c10d::HashStore>();
-  }
-  if (!job.store_file.empty()) {
-    return c10::make_intrusive<c10d::FileStore>(job.store_file, job.size);
-  }
-  c10d::TCPStoreOptions options;
-  options.port = static_cast<uint16_t>(job.port);
-  options.isServer = job.serves_store;
-  options.waitWorkers = false;
-  options.timeout = timeout;
-  return c10::make_intrusive<c10d::TCPStore>(job.host, options);
-}
 
 /// Whether this rank is the first of its job to report a failure. If the store does not say in
 /// time, its host is in trouble too, and a second report is better than none.
@@ -60,7 +41,7 @@ int run_rank(const Job& job, std::chrono::milliseconds timeout,
   Group world;  // outlives the report, so that no rank can take this one's leaving for the cause
   try {
     const Membership membership{.rank = job.rank, .size = job.size, .timeout = timeout};
-    store = fresh_store(open_store(job, timeout), membership);
+    store = open_store(job, timeout);
     world = connect(store, membership);
     world.communicator().twin = [=, twin = std::optional<Group>()]() mutable {
       return twin ? *twin : twin.emplace(connect(fresh_store(store, membership), membership));

@@ -1,5 +1,6 @@
 #include "comm/launch/watcher.h"
 
+#include "comm/launch/process.h"
 #include "comm/shared/mapping.h"
 
 #include <fcntl.h>
@@ -12,7 +13,6 @@
 #include <chrono>
 #include <csignal>
 #include <filesystem>
-#include <fstream>
 #include <iostream>
 #include <map>
 #include <thread>
@@ -55,15 +55,6 @@ class StopSignals {
   std::array<struct sigaction, kSignals.size()> previous_{};
 };
 
-std::vector<std::string> own_arguments() {
-  std::ifstream file("/proc/self/cmdline");
-  std::vector<std::string> arguments;
-  for (std::string argument; std::getline(file, argument, '\0');) {
-    arguments.push_back(argument);
-  }
-  return arguments;
-}
-
 std::vector<std::string> environment_of(int rank, int ranks, const Descriptor& store) {
   std::vector<std::string> variables{c10::str("SHARDINE_RANK=", rank),
                                      c10::str("SHARDINE_RANKS=", ranks),
@@ -104,7 +95,7 @@ class Ranks {
   }
 
   void start(int rank, int ranks, const Descriptor& store) {
-    std::vector<std::string> arguments = own_arguments();
+    std::vector<std::string> arguments = arguments_of(::getpid());
     std::vector<std::string> variables = environment_of(rank, ranks, store);
     const std::vector<char*> argv = pointers_to(arguments);
     const std::vector<char*> envp = pointers_to(variables);

@@ -1,0 +1,22 @@
+"""Starts torch's default process group for the job that a launcher made this process part of."""
+
+import os
+from datetime import timedelta
+
+import torch.distributed as dist
+
+from shardine import _C
+
+
+def start_process_group(
+    job: _C.Job | None = None, backend: str = "gloo", timeout: timedelta | None = None
+) -> None:
+    """Collective. Without `job` it is the one in the environment, or else this process alone."""
+    job = job or _C.job_from_environment() or _C.Job()
+    store = job.open_store(timeout or dist.default_pg_timeout)
+    if job.is_on_one_host:
+        # Gloo would listen on the address of the host's name. Later subgroups read this too.
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    dist.init_process_group(
+        backend, store=store, rank=job.rank, world_size=job.size, timeout=timeout
+    )
