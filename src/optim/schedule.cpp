@@ -1,6 +1,6 @@
 #include <shardine/optim/schedule.h>
 
-#include "comm/text.h"
+#include "comm/communicator.h"
 
 #include <shardine/error.h>
 
@@ -25,6 +25,22 @@ double share_of(double done, double all) { return all > 0 ? std::clamp(done / al
 
 double along_cosine(double from, double to, double share) {
   return to + ((from - to) * (1 + std::cos(std::numbers::pi * share)) / 2);
+}
+
+/// Collective on shards. If ranks saw different numbers, their learning rates would diverge.
+double mean_over_ranks(const Optimizer& optimizer, double metric) {
+  for (const Shard& shard : optimizer.parameters()) {
+    if (const Group& group = shard.group(); group.size() > 1) {
+      const std::vector<std::string> all =
+          group.communicator().meet({"schedule", "a report to a plateau"}, detail::pack<double>({metric}));
+      double sum = 0;
+      for (const std::string& theirs : all) {
+        sum += detail::unpack<double>(theirs)[0];
+      }
+      return std::ranges::count(all, all[0]) == group.size() ? metric : sum / group.size();
+    }
+  }
+  return metric;
 }
 
 }  // namespace
@@ -133,7 +149,7 @@ void Schedule::report(double metric) {
     throw Error(detail::error_text(
         "schedule", "this schedule has no plateau to report to. Pass one to its constructor."));
   }
-  const double score = plateau_->maximize ? -metric : metric;
+  const double score = mean_over_ranks(*optimizer_, plateau_->maximize ? -metric : metric);
   const double best = state_.best.value_or(INFINITY);
   if (score < (state_.best ? best - (std::abs(best) * plateau_->threshold) : best)) {
     state_.best = score;

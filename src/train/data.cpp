@@ -7,6 +7,7 @@
 #include <sys/mman.h>
 
 #include <bit>
+#include <regex>
 
 namespace shardine {
 namespace detail {
@@ -39,6 +40,32 @@ uint64_t permuted(uint64_t index, uint64_t size, uint64_t key) {
 
 [[noreturn]] void refuse_data(const auto&... why) {
   throw std::invalid_argument(error_text("data", why...));
+}
+
+/// The length of the header, if it is a `.npy` file. Throws unless it holds `dtype`, row by row.
+std::optional<int64_t> checked_numpy_header(const File& file, const Path& path,
+                                            c10::ScalarType dtype) {
+  // The magic string, a version of two bytes, and the length of a Python dict that follows.
+  if (file.size() < 12 || file.read(0, 6) != "\x93NUMPY") {
+    return std::nullopt;
+  }
+  const int64_t start = file.read(6, 1) == "\x01" ? 10 : 12;
+  const int64_t length = unpack<uint32_t>(file.read(8, start - 8) + std::string(2, '\0'))[0];
+  constexpr int64_t kLongest = 4096;  // a header of plain integers has about 120 bytes
+  const std::string dict = file.read(start, std::min({length, kLongest, file.size() - start}));
+  const size_t width = c10::elementSize(dtype);
+  const std::string expected =
+      c10::str(width == 1 ? "|" : "<", c10::isSignedType(dtype) ? "i" : "u", width);
+  std::smatch found;
+  std::regex_search(dict, found, std::regex(R"('descr': *'([<>|=]\w+)')"));
+  if (found.str(1) != expected) {
+    throw Fault(path.string(), " is a NumPy file of dtype '", found.str(1), "', and ", dtype,
+                " is '", expected, "'. Pass the file's dtype");
+  }
+  if (std::regex_search(dict, std::regex("'fortran_order': *True"))) {
+    throw Fault(path.string(), " is a NumPy file in Fortran order. Save it in C order");
+  }
+  return start + length;
 }
 
 }  // namespace
@@ -116,9 +143,12 @@ at::Tensor map_tokens(const std::filesystem::path& path, c10::ScalarType dtype,
   return as_error("data", [&] {
     const File file = File::open(path);
     const int64_t size = file.size();
-    if (header_bytes == 0 && size >= 6 && file.read(0, 6) == "\x93NUMPY") {
-      throw Fault(path.string(),
-                  " is a NumPy file. Pass the length of its header, which is usually 128");
+    if (const std::optional<int64_t> length = checked_numpy_header(file, path, dtype)) {
+      if (header_bytes != 0 && header_bytes != *length) {
+        throw Fault(path.string(), " is a NumPy file with a header of ", *length, " bytes, not ",
+                    header_bytes, ". Leave header_bytes out");
+      }
+      header_bytes = *length;
     }
     if (size <= header_bytes || size % width != 0) {
       throw Fault(path.string(), " has ", size, " bytes, which are not a header of ", header_bytes,

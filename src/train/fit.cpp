@@ -1,5 +1,6 @@
 #include "comm/communicator.h"
 #include "train/log/reporter.h"
+#include "train/pending_gradients.h"
 #include "train/run_folder.h"
 #include "train/session.h"
 #include "train/state_access.h"
@@ -148,6 +149,7 @@ class Fit {
                                ". Use another folder for other data."));
       }
       load(earlier.latest, state());
+      load_pending_gradients(earlier.latest, optimizers_, group_);
       reporter_.display().say(c10::str("resumed from ", earlier.latest));
     }
     // It may be newer than the checkpoint that the run goes on from.
@@ -244,7 +246,9 @@ class Fit {
 
   void save_to(const Path& path, std::optional<int64_t> keep) {
     check_finite_weights(setting_.model, progress_.step);
-    save(path, state(), {.keep = keep});
+    State all = state();
+    add_pending_gradients(all, optimizers_);
+    save(path, all, {.keep = keep});
   }
 
   Progress finish(bool is_signalled) {

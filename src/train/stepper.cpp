@@ -90,8 +90,12 @@ StepResult Stepper::call(const Share& share) {
   return share.run(step);
 }
 
+std::string Stepper::name_of_loss(size_t turn) const {
+  return optimizers_.size() > 1 ? c10::str("loss_", turn) : "loss";
+}
+
 Stepper::Logged Stepper::loss_of(const StepResult& result) const {
-  const std::string name = optimizers_.size() > 1 ? c10::str("loss_", turn_) : "loss";
+  const std::string name = name_of_loss(turn_);
   const auto samples = static_cast<double>(share_->samples);
   Logged loss{name, {}, samples, samples};
   if (const auto* summed_loss = std::get_if<SummedLoss>(&result)) {
@@ -101,6 +105,20 @@ Stepper::Logged Stepper::loss_of(const StepResult& result) const {
     loss.value = std::get<at::Tensor>(result);
   }
   check_scalar(loss.value, name);
+  const auto is_a_loss = [&](const Logged& logged) {
+    for (size_t turn = 0; logged.is_users && turn < std::max<size_t>(optimizers_.size(), 1);
+         ++turn) {
+      if (logged.name == name_of_loss(turn)) {
+        return true;
+      }
+    }
+    return false;
+  };
+  if (const auto clash = std::ranges::find_if(logged_, is_a_loss); clash != logged_.end()) {
+    throw std::invalid_argument(error_text("fit", "the step logs '", clash->name,
+                                           "', which is the Trainer's name for the loss that the "
+                                           "step returns. Log it under another name."));
+  }
   return loss;
 }
 
@@ -259,7 +277,7 @@ void Step::log(const std::string& name, const at::Tensor& mean, std::optional<do
   detail::check_scalar(mean, name);
   const auto samples = static_cast<double>(stepper_->share_->samples);
   const double weight = samples > 0 ? detail::checked_count(count.value_or(samples), name) : 0;
-  stepper_->logged_.push_back({name, mean.detach().clone(), weight, weight});
+  stepper_->logged_.push_back({name, mean.detach().clone(), weight, weight, /*is_users=*/true});
 }
 
 void Step::backward(const at::Tensor& loss, bool retain_graph) const {

@@ -46,9 +46,11 @@ class Stepper {
     at::Tensor value;
     double factor;  ///< turns it into a sum
     double count;
+    bool is_users = false;  ///< from `Step::log`
   };
 
   StepResult call(const Share& share);
+  [[nodiscard]] std::string name_of_loss(size_t turn) const;
   Logged loss_of(const StepResult& result) const;
   double take_turn(std::span<const Share> shares);
   void backward(const at::Tensor& loss, double weight, bool retain_graph);

@@ -75,7 +75,7 @@ class Schedule {
 
   /// Call it after each step of the optimizer.
   void step();
-  /// Tells the plateau of a metric. Every rank must pass the same value.
+  /// Tells the plateau of a metric. On shards it is collective, and takes the mean over the ranks.
   void report(double metric);
 
   [[nodiscard]] const StateDict& state_dict() const { return state_; }

@@ -134,6 +134,7 @@ class Tokens {
 
 /// A file of little-endian integers, after `header_bytes` of anything else, as a 1-D tensor. It is
 /// mapped and not read, so it may be larger than memory. The file must not shrink meanwhile.
+/// A `.npy` file needs no `header_bytes`, and is refused unless it holds `dtype`.
 [[nodiscard]] at::Tensor map_tokens(const std::filesystem::path& path, c10::ScalarType dtype,
                                     int64_t header_bytes = 0);
 

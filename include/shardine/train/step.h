@@ -32,7 +32,8 @@ class Step {
   [[nodiscard]] size_t turn() const;
 
   /// Adds to a metric. `mean` is over `count` things, or else over the batch's samples. In
-  /// validation the name gets "val_" before it.
+  /// validation the name gets "val_" before it. A step that returns a loss may not log under that
+  /// loss's name: "loss", or "loss_0" and so on with several optimizers.
   void log(const std::string& name, double mean, std::optional<double> count = {}) const;
   void log(const std::string& name, const at::Tensor& mean, std::optional<double> count = {}) const;
 
