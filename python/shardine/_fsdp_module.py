@@ -265,7 +265,7 @@ def _explaining(method: Callable[..., Any]) -> Callable[..., Any]:
 
 @functools.cache
 def sharded_class(cls: type[nn.Module]) -> type[nn.Module]:
-    # Libraries look a model's class up by its module and qualified name.
+    # Libraries branch on the name of a model's class, and look it up by module and qualified name.
     members: dict[str, Any] = {
         "_unsharded_class": cls,
         "__module__": cls.__module__,
@@ -279,4 +279,4 @@ def sharded_class(cls: type[nn.Module]) -> type[nn.Module]:
             name.startswith("_") or hasattr(nn.Module, name) or hasattr(FSDPModule, name)
         ):
             members[name] = _explaining(method)
-    return type(f"FSDP{cls.__name__}", (FSDPModule, cls), members)
+    return type(cls.__name__, (FSDPModule, cls), members)

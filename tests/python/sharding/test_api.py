@@ -70,7 +70,7 @@ def test_the_docs_name_every_method_that_is_only_a_hint():
 def test_methods_work_or_raise():
     model = sharded(mlp).model
     assert isinstance(model, torch_fsdp.FSDPModule)
-    assert type(model).__name__ == "FSDPNet"
+    assert type(model).__name__ == "Net"
     model.set_modules_to_forward_prefetch([model.first])
     with pytest.raises(TypeError):
         model.set_is_last_backward()
