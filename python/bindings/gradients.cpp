@@ -70,6 +70,12 @@ void bind_gradients(py::module_& module) {
                return self.prepare_step(optimizer.ptr(), gradients, is_folded);
              });
            })
+      .def("finish_step",
+           [](LossScale& self, py::handle optimizer, const py::list& parameters) {
+             with_gradients(parameters, [&](const Gradients& gradients) {
+               self.finish_step(optimizer.ptr(), gradients);
+             });
+           })
       .def("update", &LossScale::update);
 }
 

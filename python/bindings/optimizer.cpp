@@ -86,8 +86,9 @@ class Rule {
     return detail::name_of(slowest);
   }
 
-  at::Tensor step(const py::list& groups, const py::dict& state,
-                  const detail::Unscaling& unscaling) const {
+  /// The norm that clips is over `clipped` if they are given, else over those of the groups.
+  at::Tensor step(const py::list& groups, const py::dict& state, const detail::Unscaling& unscaling,
+                  const std::optional<std::vector<py::handle>>& clipped) const {
     // Kept between steps for their memory.
     thread_local std::vector<detail::Entry> entries;
     thread_local std::vector<py::handle> parameters;
@@ -115,8 +116,9 @@ class Rule {
         }
       }
     }
-    for (size_t index = 0; clips && index < parameters.size(); ++index) {
-      lender.add_gradient(gradients, parameters[index]);
+    const std::vector<py::handle>& in_norm = clipped ? *clipped : parameters;
+    for (size_t index = 0; clips && index < in_norm.size(); ++index) {
+      lender.add_gradient(gradients, in_norm[index]);
     }
 
     at::Tensor norm;

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from shardine import _C
-from shardine.optim._base import Optimizer, parameters_of
+from shardine.optim._base import Optimizer, distinct_parameters
 
 _KEYS = ("scale", "growth_factor", "backoff_factor", "growth_interval", "_growth_tracker")
 
@@ -17,7 +17,6 @@ _VALID = (1.0, 2.0, 0.5, 2000, 0)
 class GradScaler(torch.amp.GradScaler):
     """`torch.amp.GradScaler`, for any device and for shards, where all ranks agree on an overflow.
 
-    A Shardine optimizer unscales inside its step, so without `unscale_` its gradients stay scaled.
     The scale lives on the host, so `device` has no effect.
     """
 
@@ -48,7 +47,7 @@ class GradScaler(torch.amp.GradScaler):
     def unscale_(self, optimizer: torch.optim.Optimizer) -> None:
         """Unscales the gradients in place, for code that reads them before the step."""
         if self._enabled:
-            self._core.unscale(optimizer, parameters_of(optimizer.param_groups))
+            self._core.unscale(optimizer, distinct_parameters(optimizer.param_groups))
 
     def step(self, optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> Any:
         """Calls `optimizer.step`, unless a gradient overflowed on any rank."""
@@ -59,20 +58,19 @@ class GradScaler(torch.amp.GradScaler):
         folding = (
             optimizer if isinstance(optimizer, Optimizer) and optimizer._can_unscale() else None
         )
-        unscaling = self._core.prepare_step(
-            optimizer, parameters_of(optimizer.param_groups), folding is not None
-        )
-        if unscaling is None:
-            if isinstance(optimizer, Optimizer):
-                optimizer._grad_norm = None
-            return None
-        if folding is None:
-            return optimizer.step(*args, **kwargs)
-        folding._unscaling = unscaling
+        parameters = distinct_parameters(optimizer.param_groups)
+        unscaling = self._core.prepare_step(optimizer, parameters, folding is not None)
         try:
-            return folding.step(*args, **kwargs)
+            if unscaling is None:
+                if isinstance(optimizer, Optimizer):
+                    optimizer._grad_norm = None
+                return None
+            if folding is not None:
+                folding._unscaling = unscaling
+            return optimizer.step(*args, **kwargs)
         finally:
-            del folding._unscaling
+            vars(optimizer).pop("_unscaling", None)
+            self._core.finish_step(optimizer, parameters)
 
     def update(self, new_scale: float | Tensor | None = None) -> None:
         """Adjusts the scale, or sets it. Call it once all optimizers have stepped."""

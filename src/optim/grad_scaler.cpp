@@ -36,6 +36,9 @@ bool GradScaler::step(optim::Optimizer& optimizer) {
   } else {
     optimizer.skip_step();
   }
+  if (scale_) {
+    scale_->finish_step(&optimizer, optimizer.gradients());
+  }
   return unscaling.has_value();
 }
 

@@ -81,7 +81,8 @@ std::optional<Unscaling> LossScale::prepare_step(const void* optimizer, const Gr
   if (!records_.contains(optimizer) && is_folded) {
     const auto sum_of_squares = gradients.sum_of_squares().item<double>();
     unscaling = {.factor = as_float(1 / state_.scale), .sum_of_squares = sum_of_squares};
-    records_[optimizer].has_overflow = !std::isfinite(sum_of_squares * unscaling.factor);
+    records_[optimizer] = {.has_overflow = !std::isfinite(sum_of_squares * unscaling.factor),
+                           .is_scaled = true};
   } else if (!records_.contains(optimizer)) {
     unscale(optimizer, gradients);
   }
@@ -90,6 +91,12 @@ std::optional<Unscaling> LossScale::prepare_step(const void* optimizer, const Gr
     throw Error(error_text("scaler", "step() has already been called since the last update()."));
   }
   return record.has_overflow ? std::nullopt : std::optional(unscaling);
+}
+
+void LossScale::finish_step(const void* optimizer, const Gradients& gradients) {
+  if (std::exchange(records_.at(optimizer).is_scaled, false)) {
+    gradients.scale(at::scalar_tensor(as_float(1 / state_.scale), at::kDouble));
+  }
 }
 
 void LossScale::update(std::optional<double> new_scale) {

@@ -26,6 +26,8 @@ class LossScale {
   /// one that cannot, `is_folded` is false and the gradients are unscaled here.
   std::optional<Unscaling> prepare_step(const void* optimizer, const Gradients& gradients,
                                         bool is_folded);
+  /// Leaves the gradients unscaled, as torch does, if the step only read them so.
+  void finish_step(const void* optimizer, const Gradients& gradients);
   /// Ends an iteration, and moves the scale or sets it.
   void update(std::optional<double> new_scale);
   [[nodiscard]] bool has_overflow(const void* optimizer) const;
@@ -36,6 +38,7 @@ class LossScale {
   struct Record {
     bool has_overflow = false;
     bool has_stepped = false;
+    bool is_scaled = false;  ///< the gradients still are
   };
 
   GradScaler::StateDict state_{};

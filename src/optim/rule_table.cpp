@@ -75,10 +75,19 @@ struct Erased {
     return progress;
   }
 
-  static void update_tensors(std::span<const Value> values, rules::Progress progress, Value& param,
-                             const Value& grad, rules::State<Value>& state) {
-    Rule<Value>(unflatten_options<typename Rule<Value>::Options>(values), progress)
-        .update(param, grad, state);
+  static bool update_tensors(std::span<const Value> values, rules::ProgressOf<Value>& progress,
+                             Value& param, const Value& grad, rules::State<Value>& state) {
+    const auto options = unflatten_options<typename Rule<Value>::Options>(values);
+    if constexpr (requires { Rule<Value>(options, progress); }) {
+      Rule<Value>(options, progress).update(param, grad, state);
+      return true;
+    } else {
+      rules::Progress numbers{progress.step, {}, progress.has_new_state};
+      std::ranges::transform(progress.scalars, numbers.scalars.begin(),
+                             [](const Value& scalar) { return value_of(scalar); });
+      Rule<Value>(options, numbers).update(param, grad, state);
+      return false;
+    }
   }
 
   static RuleRow row(size_t index) {

@@ -49,7 +49,8 @@ struct RuleRow {
   void (*check_together)(Options options);
   /// Fills in the update's coefficients, and returns the progress after it.
   optim::rules::Progress (*prepare)(Update& update);
-  void (*update_tensors)(std::span<const Value> options, optim::rules::Progress progress,
+  /// Advances the progress only if the rule differentiates its scalars, and returns whether it does.
+  bool (*update_tensors)(std::span<const Value> options, optim::rules::ProgressOf<Value>& progress,
                          Value& param, const Value& grad, optim::rules::State<Value>& state);
 
   /// In the flat options, of a field that the rule has.

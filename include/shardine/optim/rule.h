@@ -69,13 +69,17 @@ struct Initial {
 };
 
 /// Where one parameter stands. A rule's constructor advances `scalars`.
-struct Progress {
+template <typename S>
+struct ProgressOf {
   double step = 0;  ///< 1 in the first
-  std::array<double, kMostScalars> scalars = {};
+  std::array<S, kMostScalars> scalars = {};
   bool has_new_state = false;
 
-  bool operator==(const Progress&) const = default;
+  bool operator==(const ProgressOf&) const = default;
 };
+
+/// For a rule whose `scalars` need no derivative, or that has none.
+using Progress = ProgressOf<double>;
 
 template <typename V>
 using State = std::array<V, kMostState>;

@@ -4,6 +4,8 @@ A class here is only torch's signature. Its equations are in `include/shardine/o
 rule that torch does not have needs no class here.
 """
 
+from typing import Any as _Any
+
 from torch import Tensor as _Tensor
 from torch.optim.optimizer import ParamsT as _Params
 
@@ -103,6 +105,11 @@ class AdamW(Optimizer):
     ) -> None:
         # torch's AdamW keeps this key, which lets its Adam load the state.
         super().__init__(params, {**locals(), "decoupled_weight_decay": True})
+
+    def __setstate__(self, state: dict[str, _Any]) -> None:
+        super().__setstate__(state)
+        for group in self.param_groups:  # they may come from Adam's state dict
+            group["decoupled_weight_decay"] = True
 
 
 class NAdam(Optimizer):

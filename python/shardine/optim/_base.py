@@ -1,5 +1,6 @@
 """What all optimizers share: torch's bookkeeping around the C++ step."""
 
+import collections
 import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any, ClassVar, Literal, overload
@@ -20,6 +21,23 @@ _ADDED_LATER = ("momentum", "initial_accumulator_value", "eps")
 
 def parameters_of(groups: Groups) -> list[Tensor]:
     return [parameter for group in groups for parameter in group["params"]]
+
+
+def distinct_parameters(groups: Groups) -> list[Tensor]:
+    return list({id(parameter): parameter for parameter in parameters_of(groups)}.values())
+
+
+def _rounds(groups: Groups) -> list[Groups]:
+    """torch steps a parameter as often as its group lists it. No round has one twice."""
+    rounds: list[Groups] = []
+    for index, group in enumerate(groups):
+        counts = collections.Counter[int]()
+        for parameter in group["params"]:
+            if counts[id(parameter)] == len(rounds):
+                rounds.append([{**each, "params": []} for each in groups])
+            rounds[counts[id(parameter)]][index]["params"].append(parameter)
+            counts[id(parameter)] += 1
+    return rounds
 
 
 def parameter_names(groups: Groups) -> list[str]:
@@ -68,6 +86,7 @@ class Optimizer(torch.optim.Optimizer):
 
     _grad_norm: Tensor | None = None
     _keeps_loaded = False
+    _has_repeats = False
 
     def __init__(self, params: ParamsT, arguments: dict[str, Any]) -> None:
         """`arguments` are the locals of a subclass's constructor."""
@@ -97,11 +116,10 @@ class Optimizer(torch.optim.Optimizer):
         if isinstance(param_group, dict):
             self._check({**self.defaults, **param_group})
         super().add_param_group(param_group)
-        if len(set(param_group["params"])) != len(param_group["params"]):
-            self.param_groups.pop()
-            raise ValueError(
-                "[shardine.optim] a parameter group lists a parameter twice. List each once."
-            )
+        self._has_repeats |= len(set(param_group["params"])) != len(param_group["params"])
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_has_repeats": self._has_repeats}
 
     @property
     def grad_norm(self) -> float | None:
@@ -129,7 +147,11 @@ class Optimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        self._grad_norm = self._rule.step(self.param_groups, self.state, self._unscaling)
+        rounds, clipped = [self.param_groups], None
+        if self._has_repeats:
+            rounds, clipped = _rounds(self.param_groups), distinct_parameters(self.param_groups)
+        for groups in rounds:
+            self._grad_norm = self._rule.step(groups, self.state, self._unscaling, clipped)
         return loss
 
     @torch._disable_dynamo

@@ -45,6 +45,21 @@ std::vector<Value> options_of(const Settings& settings) {
   return options;
 }
 
+/// The progress before the step. A recorded step has one parameter, and its scalars may have a graph.
+optim::rules::ProgressOf<Value> progress_of(const Update& update) {
+  optim::rules::ProgressOf<Value> progress{update.progress.step, {}, update.progress.has_new_state};
+  for (size_t i = 0; i < kMostScalars; ++i) {
+    const at::Tensor& scalar = *update.entry->scalars[i];
+    progress.scalars[i] = update.progress.scalars[i];
+    if (c10::GradMode::is_enabled() && scalar.defined() && scalar.requires_grad()) {
+      // Its memory has the value after the step already, so it adds only its graph.
+      progress.scalars[i] =
+          progress.scalars[i] + Value(std::vector{scalar.sub(scalar.detach()).reshape({})});
+    }
+  }
+  return progress;
+}
+
 void run_batch(const RuleRow& rule, std::span<const Update> batch) {
   const auto listed = [&](const auto& pick) {
     std::vector<at::Tensor> tensors;
@@ -80,7 +95,14 @@ void run_batch(const RuleRow& rule, std::span<const Update> batch) {
       state[i] = Value(listed([&](const Entry& entry) { return for_arithmetic(*entry.state[i]); }));
     }
   }
-  rule.update_tensors(options_of(*first.settings), first.progress, param, grad, state);
+  optim::rules::ProgressOf<Value> progress = progress_of(first);
+  if (rule.update_tensors(options_of(*first.settings), progress, param, grad, state)) {
+    for (size_t i = 0; i < kMostScalars; ++i) {
+      if (!progress.scalars[i].is_constant()) {
+        first.entry->scalars[i]->copy_(progress.scalars[i].tensors()[0]);
+      }
+    }
+  }
   write([](const Entry& entry) { return *entry.param; }, param);
   if (first.entry->master->defined()) {
     write([](const Entry& entry) { return *entry.master; }, param);

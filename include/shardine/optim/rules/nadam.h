@@ -36,7 +36,7 @@ class NAdam {
 
   static Initial initial(const Options& /*options*/) { return {.state = {0, 0}, .scalars = {1}}; }
 
-  NAdam(const Options& options, Progress& progress)
+  NAdam(const Options& options, ProgressOf<S>& progress)
       : correction_(1 / sqrt(1 - pow(options.betas[1], progress.step))),
         eps_(options.eps),
         first_(options.betas[0]),
@@ -49,7 +49,7 @@ class NAdam {
     const S next = mu(progress.step + 1);
     step_of_grad_ = options.lr * (1 - mu(progress.step)) / (1 - product);
     step_of_m_ = options.lr * next / (1 - (product * next));
-    progress.scalars[0] = value_of(product);
+    progress.scalars[0] = product;
   }
 
   template <typename V>
