@@ -1,6 +1,7 @@
 #include "engine/parameter.h"
 
 #include "device/memory.h"
+#include "engine/unfilled.h"
 #include "tensors.h"
 
 namespace shardine::python {
@@ -13,11 +14,7 @@ namespace {
 class ModuleBinding final : public detail::Binding {
  public:
   ModuleBinding(py::object handle, py::object whole, py::object guard)
-      : handle_(std::move(handle)),
-        whole_(std::move(whole)),
-        guard_(std::move(guard)),
-        last_rows_(local_of(this->handle()).getIntrusivePtr()),
-        last_storage_(this->handle().storage()) {}
+      : handle_(std::move(handle)), whole_(std::move(whole)), guard_(std::move(guard)) {}
 
   ~ModuleBinding() override {
     // The last owner may be a graph that another thread frees, or a static at exit.
@@ -54,16 +51,6 @@ class ModuleBinding final : public detail::Binding {
   void forget_last_gradient() override {
     const py::gil_scoped_acquire gil;
     last_gradient_ = py::object();
-  }
-
-  // It gives the wrapper the other's empty storage, and leaves the local tensor as it was.
-  bool has_lost_an_assignment() override {
-    const at::Tensor rows = local_of(handle());
-    const bool is_lost = rows.unsafeGetTensorImpl() == last_rows_._unsafe_get_target() &&
-                         !handle().storage().is_alias_of(last_storage_);
-    last_rows_ = rows.getIntrusivePtr();
-    last_storage_ = handle().storage();
-    return is_lost;
   }
 
   void show_whole() override {
@@ -138,8 +125,6 @@ class ModuleBinding final : public detail::Binding {
   py::object guard_;
   py::object last_gradient_;
   std::vector<Slot> slots_;
-  c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl> last_rows_;
-  c10::Storage last_storage_;
 };
 
 }  // namespace
@@ -158,8 +143,16 @@ void bind_parameter(py::module_& module) {
              dynamic_cast<ModuleBinding&>(self.binding())
                  .add_slot(std::move(parameters), std::move(key), hooks);
            })
+      .def("watch_old_views",
+           [](Parameter& self, const at::Tensor& original) {
+             self.old_views = detail::OldViews(original, self.binding().handle());
+           })
+      .def_readwrite("is_renormed", &Parameter::is_renormed)
+      .def_readwrite("may_be_unfilled", &Parameter::may_be_unfilled)
       .def_readwrite("syncs_gradient", &Parameter::syncs_gradient)
       .def_readwrite("gradient_divisor", &Parameter::gradient_divisor);
+  module.def("mark_unfilled", &detail::mark_unfilled);
+  module.def("is_unfilled", &detail::is_unfilled);
 }
 
 }  // namespace shardine::python

@@ -2,6 +2,8 @@
 
 #include "comm/text.h"
 
+#include <shardine/error.h>
+
 namespace shardine::python {
 
 const at::Tensor& tensor_of(py::handle object) {
@@ -61,12 +63,15 @@ const at::Tensor& Lender::local_gradient(py::handle parameter) {
     return keep(gradient);
   }
   py::object wrapper = py::cast(gradient);
-  if (local_object(wrapper)) {
-    const py::object own = wrapper.attr(spec);
-    const py::object expected = parameter.attr(spec);
-    if (!own.is(expected) && !own.attr(placements).equal(expected.attr(placements))) {
-      wrapper = dtensor_helpers().attr("align_gradient")(parameter);
-    }
+  if (!local_object(wrapper)) {
+    throw Error(detail::error_text(
+        "optim", "a gradient is not reduced yet: it is this rank's own, of the full tensor. Run a ",
+        "backward with gradient sync on before clipping or stepping."));
+  }
+  const py::object own = wrapper.attr(spec);
+  const py::object expected = parameter.attr(spec);
+  if (!own.is(expected) && !own.attr(placements).equal(expected.attr(placements))) {
+    wrapper = dtensor_helpers().attr("align_gradient")(parameter);
   }
   return local(wrapper);
 }

@@ -1,5 +1,6 @@
 #include "engine/describe.h"
 #include "engine/engine.h"
+#include "engine/input_copy.h"
 #include "tensors.h"
 
 #include <unordered_set>
@@ -7,8 +8,8 @@
 namespace shardine::python {
 namespace {
 
-/// The identity of every submodule and parameter below some modules. It holds no references: a
-/// parameter in it is kept alive by its unit.
+/// The identity of every submodule, parameter and buffer's name below some modules. It holds no
+/// references: a parameter in it is kept alive by its unit.
 class Fingerprint {
  public:
   Fingerprint() = default;
@@ -23,6 +24,7 @@ class Fingerprint {
  private:
   void add(py::handle module, std::unordered_set<const PyObject*>& seen) {
     static PyObject* const parameters = interned("_parameters");
+    static PyObject* const buffers = interned("_buffers");
     static PyObject* const children = interned("_modules");
     objects_.insert(objects_.end(), {module.ptr(), Py_TYPE(module.ptr())});
     if (module.is_none() || !seen.insert(module.ptr()).second) {
@@ -30,6 +32,11 @@ class Fingerprint {
     }
     for_each_value(module.attr(parameters),
                    [&](py::handle parameter) { objects_.push_back(parameter.ptr()); });
+    if (const py::object mapping = module.attr(buffers); PyDict_Check(mapping.ptr())) {
+      for (const auto item : py::reinterpret_borrow<py::dict>(mapping)) {
+        objects_.push_back(item.first.ptr());
+      }
+    }
     for_each_value(module.attr(children), [&](py::handle child) { add(child, seen); });
   }
 
@@ -50,11 +57,17 @@ struct PythonUnit {
   bool is_bound = false;
 
   /// `state` is the unit's `shardine._unit.UnitState`.
-  void refresh(py::handle state) const {
+  [[nodiscard]] detail::Buffers refresh(py::handle state) const {
     const py::gil_scoped_acquire gil;
     if (!is_bound || fingerprint != Fingerprint(state.attr("modules"))) {
       state.attr("refresh")();
     }
+    detail::Buffers buffers;
+    for (const py::handle entry : state.attr("persistent_buffers")()) {
+      auto [name, tensor, is_training] = entry.cast<std::tuple<std::string, at::Tensor, bool>>();
+      buffers.push_back({std::move(name), std::move(tensor), is_training});
+    }
+    return buffers;
   }
 };
 
@@ -74,6 +87,9 @@ void bind_unit(py::module_& module) {
             }
             return std::nullopt;
           });
+  py::class_<detail::InputCopy>(module, "InputCopy")
+      .def(py::init<at::Tensor, at::Tensor>())
+      .def("write_back", &detail::InputCopy::write_back);
   py::class_<PythonUnit>(module, "Unit")
       .def(py::init([](const Group& group) {
         return PythonUnit{.unit = std::make_shared<detail::Unit>(
@@ -99,10 +115,16 @@ void bind_unit(py::module_& module) {
            [](const PythonUnit& self, const detail::Policy& policy) {
              self.unit->shards_after_forward = policy.shards_after_forward;
            })
+      .def("set_broadcast_buffers",
+           [](const PythonUnit& self, bool on) { self.unit->buffer_schedule.follows_ddp = on; })
+      .def("with_reduced_gradients",
+           [](const PythonUnit& self, const py::function& action) {
+             Engine::with_reduced_gradients(detail::tree_of(self.unit), [&] { action(); });
+           })
       .def(
           "enter",
           [](const PythonUnit& self, py::handle state) {
-            return self.unit->engine->enter(self.unit, [&] { self.refresh(state); });
+            return self.unit->engine->enter(self.unit, [&] { return self.refresh(state); });
           },
           WithoutGil())
       .def(
@@ -122,7 +144,7 @@ void bind_unit(py::module_& module) {
       .def(
           "unshard",
           [](const PythonUnit& self, py::handle state) {
-            self.unit->engine->unshard(self.unit, {self.unit}, [&] { self.refresh(state); });
+            self.unit->engine->unshard(self.unit, {self.unit}, [&] { return self.refresh(state); });
           },
           WithoutGil())
       .def(

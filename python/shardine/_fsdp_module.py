@@ -119,9 +119,11 @@ class FSDPModule(torch_fsdp.FSDPModule):
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
         self.reshard()
-        result = self._as_plain_module()._apply(*args, **kwargs)
+        self._shardine.core.with_reduced_gradients(
+            lambda: self._as_plain_module()._apply(*args, **kwargs)
+        )
         self._shardine.core.free_memory()
-        return result
+        return self
 
     def _save_to_state_dict(self, *args: Any, **kwargs: Any) -> None:
         self.reshard()

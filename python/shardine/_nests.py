@@ -8,7 +8,6 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 _LEAVES = (
@@ -25,7 +24,7 @@ _LEAVES = (
 )
 
 
-def _attributes(value: object, in_objects: bool) -> dict[str, Any]:
+def attributes_of(value: object, in_objects: bool) -> dict[str, Any]:
     if not in_objects and not dataclasses.is_dataclass(value):
         return {}
     found = dict(getattr(value, "__dict__", ()))
@@ -46,35 +45,39 @@ def _parts(value: object, in_objects: bool) -> Iterator[Any]:
         )  # sizes stay on the host
     elif isinstance(value, tuple | list | deque | set | frozenset):
         yield from value
-    yield from _attributes(value, in_objects).values()
+    yield from attributes_of(value, in_objects).values()
 
 
-def tensors_in(output: object, in_objects: bool = True) -> list[Tensor]:
-    """Each tensor once, from any nest of containers, dataclasses and plain objects."""
-    found = []
+def members_of(nest: object, in_objects: bool = True) -> Iterator[Any]:
+    """Each tensor, container, dataclass and plain object of a nest, once."""
     seen = set()
-    waiting = [output]
+    waiting = [nest]
     while waiting:
         value = waiting.pop()
         if isinstance(value, _LEAVES) or id(value) in seen:
             continue
         seen.add(id(value))
-        if isinstance(value, Tensor):
-            found.append(value)
-        else:
+        yield value
+        if not isinstance(value, Tensor):
             waiting.extend(_parts(value, in_objects))
-    return found
 
 
-def replace_tensors(output: Any, replacements: dict[int, Any], in_objects: bool = True) -> Any:
-    """The output with some tensors replaced, by id. Only what holds one is copied."""
+def tensors_in(nest: object, in_objects: bool = True) -> list[Tensor]:
+    return [value for value in members_of(nest, in_objects) if isinstance(value, Tensor)]
+
+
+def replace_members(output: Any, replacements: dict[int, Any], in_objects: bool = True) -> Any:
+    """The nest with some members replaced, by id.
+
+    Only what holds one is copied, and each mutable copy is added to `replacements`.
+    """
     if id(output) in replacements:
         return replacements[id(output)]
-    if not any(id(tensor) in replacements for tensor in tensors_in(output, in_objects)):
+    if not any(id(member) in replacements for member in members_of(output, in_objects)):
         return output
 
     def replaced(part: Any) -> Any:
-        return replace_tensors(part, replacements, in_objects)
+        return replace_members(part, replacements, in_objects)
 
     if isinstance(output, tuple | set | frozenset):
         make: Callable[..., Any] = getattr(output, "_make", type(output))
@@ -83,19 +86,6 @@ def replace_tensors(output: Any, replacements: dict[int, Any], in_objects: bool 
     if isinstance(output, dict | list | deque):
         for key, part in list(output.items() if isinstance(output, dict) else enumerate(output)):
             result[key] = replaced(part)
-    for name, part in _attributes(output, in_objects).items():
+    for name, part in attributes_of(output, in_objects).items():
         object.__setattr__(result, name, replaced(part))
     return result
-
-
-def converted(nest: Any, dtype: torch.dtype | None, device: torch.device | None = None) -> Any:
-    """The nest with its floating-point tensors cast, and all moved.
-
-    Plain objects are left alone: a copy of a cache would not be the caller's any more.
-    """
-    changes = {}
-    for tensor in tensors_in(nest, in_objects=False):
-        new = tensor.to(device=device, dtype=dtype if tensor.is_floating_point() else None)
-        if new is not tensor:
-            changes[id(tensor)] = new
-    return replace_tensors(nest, changes, in_objects=False) if changes else nest

@@ -73,6 +73,8 @@ class Options:
     reshard_after_forward: bool | int | None
     mp_policy: MixedPrecisionPolicy
     offload_policy: OffloadPolicy
+    #: DDP's option. Unset, ranks take rank 0's buffers for evaluation only.
+    broadcast_buffers: bool | None = None
 
     def __post_init__(self) -> None:
         _check_type(self.strategy, str)

@@ -94,6 +94,7 @@ def shard_parameter(original: Tensor, options: Options) -> ShardedParameter:
     rows = options.group.scatter_rows(policy, original)
     handle = _dtensor.wrap(rows, original.shape, options.mesh, options.placements_for(rows))
     sharded = _successors[original] = ShardedParameter(_as_parameter(handle, original), policy)
+    sharded.core.watch_old_views(original)
     # These were written for a whole gradient, and see this rank's, as under DDP.
     for hook in (original._backward_hooks or {}).values():
         sharded.whole.register_hook(hook)

@@ -24,11 +24,13 @@ def shard(
     mp_policy: MixedPrecisionPolicy = NO_MIXED_PRECISION,
     offload_policy: OffloadPolicy = NO_OFFLOAD,
     ignored_params: Iterable[nn.Parameter] | None = None,
+    broadcast_buffers: bool = True,
 ) -> _Module:
     """Collective: makes a unit of each of the model's blocks and of the model, and returns it.
 
     `strategy` says what is kept as shards: nothing ("ddp"), the optimizer's state ("zero1"), the
-    gradients too ("zero2"), or also the weights ("full"). The other options are `fully_shard`'s.
+    gradients too ("zero2"), or also the weights ("full"). `broadcast_buffers` is DDP's: a forward
+    starts from rank 0's persistent buffers. The other options are `fully_shard`'s.
 
     Blocks are the classes in Hugging Face's `_no_split_modules`, and repeated modules. A model with
     neither is cut by size. Units that it has already stay. `describe` shows the result.
@@ -37,7 +39,14 @@ def shard(
     with failing_together(group_of(mesh)):
         if not isinstance(model, nn.Module):
             raise TypeError(f"[shardine.shard] expected a module, got {model!r:.100}.")
-        options = Options(mesh, strategy, reshard_after_forward, mp_policy, offload_policy)
+        options = Options(
+            mesh,
+            strategy,
+            reshard_after_forward,
+            mp_policy,
+            offload_policy,
+            bool(broadcast_buffers),
+        )
         ignored = set(ignored_params or ())
         everything = UnitState(_fully_shard.outermost(model), options, set(ignored))
     _fully_shard.check_model(everything)

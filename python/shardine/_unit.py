@@ -10,9 +10,11 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from shardine import _C
-from shardine._nests import converted, replace_tensors, tensors_in
+from shardine._casts import CastInputs, cast_output
+from shardine._nests import replace_members, tensors_in
 from shardine._options import Options
 from shardine._parameters import ShardedParameter, is_sharded_with
+from shardine._unreduced import watch_steps
 
 _IGNORED = "_shardine_ignored"
 
@@ -47,6 +49,7 @@ class UnitState:
         self.set_options(options)
         self.parameters: list[ShardedParameter] = []
         self.children: list[UnitState] = []
+        self._buffer_slots: list[tuple[str, weakref.ref[nn.Module], str]] = []
         #: After meta-device initialization, rank 0's buffers are sent at the first forward.
         self.awaits_buffers = False
         self.running = 0
@@ -78,6 +81,7 @@ class UnitState:
     def set_options(self, options: Options) -> None:
         self.options = options
         self.core.set_policy(options.policy)
+        self.core.set_broadcast_buffers(options.broadcast_buffers is True)
         precision = options.mp_policy
         self._input_dtype = precision.param_dtype if precision.cast_forward_inputs else None
         self._converts_inputs = bool(self._input_dtype) or options.mesh.device_type != "cpu"
@@ -85,6 +89,8 @@ class UnitState:
 
     def set_gradient_options(self, **options: Any) -> None:
         self._gradient_options.update(options)
+        if not self._gradient_options["syncs_gradient"]:
+            watch_steps()
         for parameter in self.parameters:
             for name, value in self._gradient_options.items():
                 setattr(parameter.core, name, value)
@@ -136,6 +142,8 @@ class UnitState:
             if parameter not in parameters:
                 parameter.rename(slot.name, name)
             parameters[parameter] = None
+            if isinstance(slot.module, nn.Embedding | nn.EmbeddingBag) and slot.module.max_norm:
+                parameter.core.is_renormed = True
             parameter.core.add_slot(
                 slot.module._parameters, slot.key, slot.module._forward_pre_hooks
             )
@@ -149,9 +157,37 @@ class UnitState:
         for child in self.children:
             child.bind()
         self.set_gradient_options()
+        self._list_buffers()
         self.core.bind(
             name, [parameter.core for parameter in parameters], [child.core for child in children]
         )
+
+    def _list_buffers(self) -> None:
+        """A module with an ignored parameter is each rank's own, and so are its buffers."""
+        slots = [
+            (_joined(path, key), weakref.ref(module), key)
+            for path, module, state in self.walk()
+            if state is self and _IGNORED not in module.__dict__
+            for key in module._buffers
+            if key not in module._non_persistent_buffers_set
+        ]
+        slots += [slot for child in self.children for slot in child._buffer_slots]
+        left_out = {
+            name
+            for module in self.modules
+            for name in getattr(module, "_ddp_params_and_buffers_to_ignore", ())
+        }
+        self._buffer_slots = [slot for slot in slots if slot[0] not in left_out]
+
+    def persistent_buffers(self) -> list[tuple[str, Tensor, bool]]:
+        """For the engine: those that may take rank 0's values, each with its module's mode."""
+        return [
+            (name, tensor, module.training)
+            for name, reference, key in self._buffer_slots
+            if self.options.broadcast_buffers is not False
+            and (module := reference()) is not None
+            and (tensor := module._buffers.get(key)) is not None
+        ]
 
     def _adopt(self, slot: Slot) -> ShardedParameter:
         if not is_sharded_with(slot.tensor, self.options):
@@ -161,7 +197,10 @@ class UnitState:
                 "model before fully_shard(), call fully_shard() on the new submodule, or copy "
                 "values into the sharded parameter."
             )
-        return ShardedParameter(cast("DTensor", slot.tensor), self.options.policy_for(slot.tensor))
+        policy = self.options.policy_for(slot.tensor)
+        parameter = ShardedParameter(cast("DTensor", slot.tensor), policy)
+        parameter.core.may_be_unfilled |= self.awaits_buffers  # a copy of a model built on meta
+        return parameter
 
     def share_buffers(self) -> None:
         """Collective: every rank takes rank 0's, on the device that the unit computes on."""
@@ -213,7 +252,7 @@ class UnitState:
         self.running -= 1
         after = self.core.leave(call, before)
         copies = {id(old): new for old, new in zip(before, after, strict=True) if old is not new}
-        return replace_tensors(output, copies) if copies else output
+        return replace_members(output, copies) if copies else output
 
     @torch.compiler.disable
     def _fail(self, call: _C.Call, error: BaseException) -> None:
@@ -223,23 +262,30 @@ class UnitState:
         )
 
     @torch.compiler.disable
-    def _converted(self, nest: Any, dtype: torch.dtype | None, call: _C.Call | None = None) -> Any:
-        return converted(nest, dtype, call.device_for_inputs if call else None)
+    def _cast_inputs(self, nest: Any, call: _C.Call | None) -> tuple[CastInputs, Any]:
+        inputs = CastInputs(nest, self._input_dtype, call.device_for_inputs if call else None)
+        return inputs, inputs.nest
+
+    @torch.compiler.disable
+    def _cast_output(self, output: Any, inputs: CastInputs | None) -> Any:
+        output = inputs.write_back(output) if inputs else output
+        return cast_output(output, self._output_dtype) if self._output_dtype else output
 
     def run(
         self, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
         """Calls `forward` as a forward of this unit."""
         if self.is_bypassed:
-            args, kwargs = self._converted((args, kwargs), self._input_dtype)
-            return self._converted(forward(*args, **kwargs), self._output_dtype)
+            casts, (args, kwargs) = self._cast_inputs((args, kwargs), None)
+            return self._cast_output(forward(*args, **kwargs), casts)
         call = self._enter()
         try:
+            inputs = None
             if self._converts_inputs:
-                args, kwargs = self._converted((args, kwargs), self._input_dtype, call)
+                inputs, (args, kwargs) = self._cast_inputs((args, kwargs), call)
             output = forward(*args, **kwargs)
-            if self._output_dtype:
-                output = self._converted(output, self._output_dtype)
+            if inputs or self._output_dtype:
+                output = self._cast_output(output, inputs)
         except BaseException as error:
             self._fail(call, error)
             raise

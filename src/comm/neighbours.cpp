@@ -77,10 +77,9 @@ void Neighbours::connect(const std::vector<std::string>& names) {
 void Neighbours::accept() {
   while (Descriptor socket{::accept4(listener_.get(), nullptr, nullptr, SOCK_CLOEXEC)}) {
     std::string greeting(sizeof(int) + token_.size(), '\0');
-    const bool has_token =
-        ::recv(socket.get(), greeting.data(), greeting.size(), MSG_DONTWAIT) ==
-            std::ssize(greeting) &&
-        greeting.ends_with(token_);
+    const bool has_token = ::recv(socket.get(), greeting.data(), greeting.size(), MSG_DONTWAIT) ==
+                               std::ssize(greeting) &&
+                           greeting.ends_with(token_);
     if (const int rank = unpack<int>(greeting.substr(0, sizeof(int)))[0];
         has_token && rank > rank_ && rank < size_) {
       add(rank, std::move(socket));

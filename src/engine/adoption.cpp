@@ -19,10 +19,6 @@ bool has_moved(const Parameter& parameter, int rank) {
     throw Error(error_text("forward", "the weight ", parameter.title(), " is on the meta device. ",
                            "Call to_empty() and initialize or load the model first."));
   }
-  if (parameter.binding().has_lost_an_assignment()) {
-    throw Error(error_text("forward", "`.data = ...` did not change the weight ", parameter.title(),
-                           ": on a DTensor it has no effect. Write `.data.copy_(...)` instead."));
-  }
   // Our optimizers bump the counter of the local rows, DTensor operations that of the wrapper.
   if (const at::Tensor& handle = parameter.binding().handle();
       !handle.is_inference() && !shard.is_inference()) {
@@ -82,7 +78,8 @@ uint64_t digest_of_model(const Parameters& parameters) {
 
 /// Which parameters must be placed anew, because of what any rank has.
 std::vector<bool> meet_and_compare(Communicator& communicator, const Site& site,
-                                   const Parameters& parameters) {
+                                   const Parameters& parameters, std::string_view own_body,
+                                   std::vector<std::string>& bodies) {
   std::vector<uint64_t> moved;
   std::string replicas;
   for (size_t index = 0; index < parameters.size(); ++index) {
@@ -101,13 +98,14 @@ std::vector<bool> meet_and_compare(Communicator& communicator, const Site& site,
 
   std::vector<std::vector<std::string>> reports;
   for (const std::string& body :
-       communicator.meet(site, join_parts({model, pack(moved), replicas}))) {
+       communicator.meet(site, join_parts({model, pack(moved), replicas, own_body}))) {
     if (reports.emplace_back(split_parts(body))[0] != model) {
       explain_difference(communicator, site, parameters);
     }
   }
   std::vector<bool> is_moved(parameters.size());
   for (const auto& report : reports) {
+    bodies.push_back(report[3]);
     for (const uint64_t index : unpack<uint64_t>(report[1])) {
       is_moved[index] = true;
     }
@@ -160,9 +158,11 @@ void place_anew(Communicator& communicator, Exchange& exchange, const Site& site
 
 }  // namespace
 
-Parameters meet_and_adopt(Communicator& communicator, Exchange& exchange, const Site& site,
-                          const Parameters& parameters) {
-  const std::vector<bool> is_moved = meet_and_compare(communicator, site, parameters);
+Adoption meet_and_adopt(Communicator& communicator, Exchange& exchange, const Site& site,
+                        const Parameters& parameters, std::string_view body) {
+  Adoption adoption;
+  const std::vector<bool> is_moved =
+      meet_and_compare(communicator, site, parameters, body, adoption.bodies);
   Parameters moved;
   Parameters unchecked;  // scalars that the host could compare only by waiting for their device
   for (size_t index = 0; index < parameters.size(); ++index) {
@@ -177,7 +177,7 @@ Parameters meet_and_adopt(Communicator& communicator, Exchange& exchange, const 
     copy_first_replica(communicator, site, unchecked);
   }
   if (moved.empty()) {
-    return {};
+    return adoption;
   }
   place_anew(communicator, exchange, site, moved);
   for (const auto& parameter : moved) {
@@ -189,7 +189,8 @@ Parameters meet_and_adopt(Communicator& communicator, Exchange& exchange, const 
   for (const auto& parameter : moved) {
     parameter->id = id++;
   }
-  return moved;
+  adoption.added = std::move(moved);
+  return adoption;
 }
 
 }  // namespace shardine::detail

@@ -6,13 +6,20 @@
 
 namespace shardine::detail {
 
+struct Adoption {
+  /// The new parameters, which now have an id.
+  Parameters added;
+  /// Each rank's `body`.
+  std::vector<std::string> bodies;
+};
+
 /// The meeting that opens a forward.
 ///
 /// A cast, `to_empty`, a load with `assign` or a copy gives a shard other memory, and may do so on
 /// some ranks only. All ranks place such a parameter anew, as they do one that is new or a scalar
-/// whose replicas differ. Returns the new ones, which now have an id. Throws on all ranks if their
-/// parameters differ.
-Parameters meet_and_adopt(Communicator& communicator, Exchange& exchange, const Site& site,
-                          const Parameters& parameters);
+/// whose replicas differ. Throws on all ranks if their parameters differ.
+/// `body` is brought along for the caller.
+Adoption meet_and_adopt(Communicator& communicator, Exchange& exchange, const Site& site,
+                        const Parameters& parameters, std::string_view body);
 
 }  // namespace shardine::detail

@@ -72,7 +72,13 @@ void Engine::open_backward() {
       parameter->binding().expect_gradients();
       parameter->follow_handle();
       cut_stale_link(parameter->whole(), parameter->binding().handle());
+      if (parameter->shows_an_edit()) {  // a recomputation must see it, as it would unsharded
+        Exchange::forget_stale({parameter});
+        Exchange::publish(*parameter);
+        parameter->expect_no_edit();
+      }
     }
+    hide_unreduced(living_);
     agree_on_order();
     // Held throughout, these also serve tensors that left their forward as no output. None is
     // gathered for that: it may be of a model that another rank has freed by now.
@@ -112,6 +118,9 @@ void Engine::agree_on_order() {
 
 void Engine::note_gradient(Parameter& parameter) {
   const std::scoped_lock lock(mutex_);
+  if (pass_ != Pass::kBackward) {
+    hide_unreduced({parameter.shared_from_this()}, /*has_grown=*/true);
+  }
   if (pass_ == Pass::kNone) {
     begin_backward();  // it usually opens at an output, but this one has come another way
   }

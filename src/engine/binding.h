@@ -21,11 +21,11 @@ class Binding {
   /// hold it: users keep gradients across `zero_grad`.
   [[nodiscard]] virtual at::Tensor new_gradient() = 0;
 
+  /// The handle's `.grad` while this gradient of the unsharded parameter waits to be reduced.
+  [[nodiscard]] virtual at::Tensor stand_in_for(const at::Tensor& unreduced) { return unreduced; }
+
   /// Frees what `new_gradient` keeps to use again.
   virtual void forget_last_gradient() = 0;
-
-  /// Whether `handle.data = ...` has been tried since the last call, and cannot have worked.
-  virtual bool has_lost_an_assignment() { return false; }
 
   /// The module starts and stops computing with the whole.
   virtual void show_whole() {}

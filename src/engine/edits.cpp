@@ -50,11 +50,11 @@ void refuse_different_edits(Communicator& communicator, const Site& site,
                             const std::vector<std::string>& lines) {
   if (const Difference difference = first_difference(lines); difference.rank != 0) {
     const std::string& line = difference.first.empty() ? difference.theirs : difference.first;
-    communicator.refuse(
-        error_text(site.operation, "the weight ", line.substr(line.find(' ') + 1),
-                   " was edited in ", site.topic, ", and rank 0 and rank ", difference.rank,
-                   " left different values in it. Make the same edit on every ",
-                   "rank, edit the shard between steps, or leave this weight unsharded."));
+    communicator.refuse(error_text(site.operation, "the weight ", line.substr(line.find(' ') + 1),
+                                   " was edited in ", site.topic, ", and rank 0 and rank ",
+                                   difference.rank,
+                                   " left different values in it. Make the same edit on every ",
+                                   "rank, or edit the shard between steps."));
   }
 }
 

@@ -4,6 +4,7 @@
 #include "engine/adoption.h"
 #include "engine/edits.h"
 #include "engine/graph.h"
+#include "engine/renorm.h"
 
 #include <c10/util/ScopeExit.h>
 
@@ -75,6 +76,7 @@ void Engine::end_pass() {
   }
   for (const auto& parameter : std::exchange(shown_, {})) {
     parameter->follow_handle();
+    parameter->expect_no_edit();
     parameter->hide();
   }
   links_.clear();
@@ -84,6 +86,7 @@ void Engine::end_pass() {
   }
   for (const auto& parameter : std::exchange(living_, {})) {
     parameter->is_kept = false;
+    parameter->show_unreduced();
   }
   communicator_.transport().set_whereabouts("");
   exchange_.end_pass(was_backward);
@@ -92,14 +95,31 @@ void Engine::end_pass() {
 void Engine::open(const std::shared_ptr<Unit>& root, Refresh refresh) {
   const std::string name = root->name;  // a refresh may rename it
   const ActivityScope checking(Activity::kCheck, name);
-  refresh();
+  Buffers buffers = refresh();
   const Units tree = tree_of(root);
   const Parameters parameters = parameters_of(tree);
   Site site = site_;
   if (!stack_.empty()) {
     site.topic += ", where it first calls unit '" + root->name + "'";
   }
-  for (const auto& parameter : meet_and_adopt(communicator_, exchange_, site, parameters)) {
+  Buffers due;
+  if (pass_ == Pass::kForward) {
+    for (const auto& parameter : parameters) {
+      parameter->check_values();
+    }
+    // What the user has cleared goes now, before this forward can add to it.
+    for (const auto& parameter : hide_unreduced(parameters)) {
+      parameter->show_unreduced();
+    }
+    if (communicator_.size() > 1) {
+      due = root->buffer_schedule.due(std::move(buffers),
+                                      std::ranges::all_of(parameters, &Parameter::syncs_gradient));
+    }
+  }
+  const Adoption adoption =
+      meet_and_adopt(communicator_, exchange_, site, parameters, report_on(due));
+  take_rank_0s_buffers(communicator_, site, due, adoption.bodies);
+  for (const auto& parameter : adoption.added) {
     registry_.add(parameter);
     if (pass_ == Pass::kBackward) {
       living_.push_back(parameter);
@@ -130,6 +150,10 @@ std::vector<std::string> Engine::close(std::string_view body) {
   exchange_.check_late_edits(/*may_postpone=*/pass_ == Pass::kForward &&
                              c10::GradMode::is_enabled());
   Parameters edited = exchange_.edited();
+  std::ranges::copy_if(shown_, std::back_inserter(edited), [&](const auto& parameter) {
+    return parameter->is_renormed && parameter->is_alias() && parameter->shows_an_edit() &&
+           communicator_.size() > 1;
+  });
   std::vector<std::string> bodies =
       exchange_.close(site_, join_parts({edited.empty() ? "" : "1", body}));
   bool has_edits = false;
@@ -146,13 +170,20 @@ std::vector<std::string> Engine::close(std::string_view body) {
 
 void Engine::settle_edits(Parameters edited) {
   std::ranges::sort(edited, {}, &Parameter::id);
+  if (pass_ != Pass::kUnshard) {
+    for (const auto& parameter : merge_renormed_rows(communicator_, site_, registry_, edited)) {
+      Exchange::note_written(*parameter);
+      Exchange::forget_stale({parameter});
+    }
+  }
   std::string lines;
   for (const auto& parameter : edited) {
     lines += edit_line(*parameter);
   }
   refuse_different_edits(communicator_, site_, communicator_.meet(site_, lines));
   for (const auto& parameter : edited) {
-    exchange_.keep_edit(*parameter);
+    parameter->keep_edit(communicator_.rank());
+    Exchange::note_written(*parameter);
   }
   communicator_.meet(site_);  // every owner has written before any rank reads
 }
@@ -278,6 +309,16 @@ void Engine::free_memory(const Units& units) {
       parameter->memory.reset();
     }
   }
+}
+
+void Engine::with_reduced_gradients(const Units& units, c10::function_ref<void()> action) {
+  const Parameters hidden = hide_unreduced(parameters_of(units));
+  const auto show = c10::make_scope_exit([&] {
+    for (const auto& parameter : hidden) {
+      parameter->show_unreduced();
+    }
+  });
+  action();
 }
 
 void Engine::discard_unreduced(const Units& units) {

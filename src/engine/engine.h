@@ -36,7 +36,8 @@ namespace shardine::detail {
 class Engine : public std::enable_shared_from_this<Engine> {
  public:
   /// Lets a front end bring the parameters of a unit's tree up to date, before a pass opens it.
-  using Refresh = c10::function_ref<void()>;
+  /// It returns the buffers of that tree.
+  using Refresh = c10::function_ref<Buffers()>;
 
   explicit Engine(Group group);
   /// The engine of a group. It lives as long as its units.
@@ -56,6 +57,8 @@ class Engine : public std::enable_shared_from_this<Engine> {
   void reshard(const Units& units);
   /// Drops the gradients that these units have not reduced yet.
   static void discard_unreduced(const Units& units);
+  /// Runs `action` while the handles of these units show their reduced gradients alone.
+  static void with_reduced_gradients(const Units& units, c10::function_ref<void()> action);
   /// After a move: frees what these units still hold on an accelerator that their shards are not
   /// on.
   static void free_memory(const Units& units);
@@ -79,7 +82,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
   void collect_edits(const Parameters& parameters, Watch how);
   /// Collective, once some rank has edited a whole. If all made the same edits, as a clamp or a
   /// mask does, they go into the shards, and the model ends as it would unsharded. Otherwise all
-  /// throw.
+  /// throw, unless it is an embedding that has renormed the rows that it looked up.
   void settle_edits(Parameters edited);
 
   // forward.cpp

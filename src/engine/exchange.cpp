@@ -182,8 +182,7 @@ Parameters Exchange::edited() {
   return edited;
 }
 
-void Exchange::keep_edit(Parameter& parameter) const {
-  parameter.keep_edit(communicator_.rank());
+void Exchange::note_written(const Parameter& parameter) {
   SharedWeights::publish(parameter);
   GatheredWeights::note_settled(parameter);
 }

@@ -64,8 +64,8 @@ class Exchange {
   void check_late_edits(bool may_postpone) { gathered_.late_edits().check(may_postpone); }
   /// The wholes that this rank has edited.
   Parameters edited();
-  /// Writes the edit of a whole into its shard.
-  void keep_edit(Parameter& parameter) const;
+  /// An edit has gone into this shard.
+  static void note_written(const Parameter& parameter);
   /// Wholes follow their shards again, and those that nothing needs are freed.
   void end_pass(bool was_backward);
 

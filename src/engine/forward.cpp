@@ -163,7 +163,7 @@ bool Engine::close_forward() {
   for (const auto& parameter : shown_) {
     parameter->absorb_assignment();
     // No exchange looks at an alias, whose replicas an edit could part for good.
-    if (parameter->is_alias() && communicator_.size() > 1 &&
+    if (parameter->is_alias() && !parameter->is_renormed && communicator_.size() > 1 &&
         (parameter->shows_an_edit() ||
          (parameter->cut().shape().empty() && parameter->device().is_cpu()))) {
       aliases += edit_line(*parameter);

@@ -93,10 +93,25 @@ class AccumulateWhole final : public autograd::AccumulateGrad {
                      title_, ". Call backward(), with inputs= if you like, and read its .grad."));
     }
     AccumulateGrad::apply(std::move(gradients));
+    skip_hooked_handle();
     return variable_list(1);
   }
 
  private:
+  /// Its hooks would be called for the gradient that does not come. The edge has done its work
+  /// in this backward, and another through the same graph needs it again.
+  void skip_hooked_handle() {
+    const auto* next = dynamic_cast<autograd::AccumulateGrad*>(next_edge(0).function.get());
+    if (next == nullptr || (autograd::impl::hooks(next->variable).empty() &&
+                            !autograd::impl::post_acc_grad_hooks(next->variable))) {
+      return;
+    }
+    const auto restore = [self = getptr(), edge = std::exchange(next_edges()[0], {})] {
+      self->next_edges()[0] = edge;
+    };
+    at_end_of_backward(restore, restore);
+  }
+
   std::string title_;
 };
 
@@ -214,11 +229,7 @@ std::shared_ptr<void> link_to_handle(const at::Tensor& whole, const at::Tensor& 
         whole, decltype(autograd::AutogradMeta::grad_accumulator_)(accumulator));
   }
   if (accumulator->num_outputs() == 1) {
-    // Hooks on the handle would be called for the gradient that does not come.
-    const bool has_hooks =
-        !autograd::impl::hooks(handle).empty() || autograd::impl::post_acc_grad_hooks(handle);
-    accumulator->next_edges()[0] =
-        has_hooks ? autograd::Edge() : autograd::impl::gradient_edge(handle);
+    accumulator->next_edges()[0] = autograd::impl::gradient_edge(handle);
   }
   return std::make_shared<NodePointer>(std::move(accumulator));
 }

@@ -3,6 +3,8 @@
 #include "comm/collectives.h"
 #include "device/memory.h"
 #include "device/storage_lock.h"
+#include "engine/random_fills.h"
+#include "engine/unfilled.h"
 
 #include <ATen/ops/empty_strided.h>
 #include <c10/util/strides.h>
@@ -31,6 +33,7 @@ Parameter::Parameter(std::string name, at::IntArrayRef shape, const Policy& poli
       binding_(std::move(binding)),
       requires_grad_(whole_.requires_grad()) {
   rename(std::move(name), "");
+  may_be_unfilled = shard().is_meta();
   whole_.mutable_grad().reset();
   set_layout(at::MemoryFormat::Contiguous);
 }
@@ -50,6 +53,17 @@ void Parameter::rename(std::string name, const std::string& unit) {
                  "depends on, or put the read between unshard() and reshard().");
   if (storage_ && holds_ == 0 && !is_pinned_) {
     lock();
+  }
+}
+
+void Parameter::check_values() {
+  old_views.check(binding_->handle(), title_);
+  if (may_be_unfilled) {
+    const at::Tensor local = shard();
+    if (is_unfilled(local)) {
+      refuse_unfilled("the weight " + title_);
+    }
+    may_be_unfilled = local.is_meta();
   }
 }
 
@@ -114,10 +128,10 @@ void Parameter::place(at::DataPtr target) {
       storage.set_data_ptr(std::move(moved.storage().mutable_data_ptr()));
       storage.set_resizable(false);
     } else {
-      local.set_data(moved);
+      replace_data(local, moved);
     }
   } else if (!lies_as_shard(local)) {
-    local.set_data(at::empty_strided(local.sizes(), strides_, local.options()).copy_(local));
+    replace_data(local, at::empty_strided(local.sizes(), strides_, local.options()).copy_(local));
   }
   rows_ = bytes_of(local);
   placed_at_ = local.const_data_ptr();
@@ -307,6 +321,7 @@ void Parameter::deliver_gradient() {
   if (!incoming_.defined()) {
     return;
   }
+  old_views.lock(title_);
   const c10::NoGradGuard no_grad;
   at::Tensor gradient = std::exchange(incoming_, {});
   const at::Tensor& handle = binding_->handle();
@@ -327,7 +342,48 @@ void Parameter::deliver_gradient() {
   }
 }
 
+void Parameter::show_unreduced() {
+  if (!stand_in_ && has_gradient()) {
+    stand_in_.emplace(*binding_, whole_, unreduced_.defined() ? unreduced_ : whole_.grad());
+  }
+}
+
+std::optional<GradientStandIn::Fate> Parameter::hide_unreduced(bool has_grown) {
+  if (!stand_in_) {
+    return std::nullopt;
+  }
+  const GradientStandIn::Fate fate = stand_in_->remove(has_grown);
+  stand_in_.reset();
+  if (fate != GradientStandIn::Fate::kKept) {
+    discard_gradient();
+  }
+  return fate;
+}
+
+Parameters hide_unreduced(const Parameters& parameters, bool has_grown) {
+  Parameters kept;
+  std::shared_ptr<Parameter> changed;
+  for (const auto& parameter : parameters) {
+    const auto fate = parameter->hide_unreduced(has_grown);
+    if (fate == GradientStandIn::Fate::kKept) {
+      kept.push_back(parameter);
+    } else if (fate == GradientStandIn::Fate::kChanged) {
+      changed = parameter;
+    }
+  }
+  if (changed) {
+    for (const auto& parameter : kept) {
+      parameter->show_unreduced();
+    }
+    throw Error(error_text("backward", "the gradient of ", changed->title(), " was replaced or ",
+                           "edited while it was not reduced, and is lost. Change gradients after ",
+                           "a backward with gradient sync on."));
+  }
+  return kept;
+}
+
 void Parameter::discard_gradient() {
+  hide_unreduced();
   incoming_.reset();
   unreduced_.reset();
   whole_.mutable_grad().reset();

@@ -12,6 +12,8 @@
 #include "comm/cut.h"
 #include "comm/reduction.h"
 #include "engine/binding.h"
+#include "engine/gradient_stand_in.h"
+#include "engine/old_views.h"
 #include "engine/policy.h"
 
 #include <memory>
@@ -43,6 +45,9 @@ class Parameter : public std::enable_shared_from_this<Parameter> {
   [[nodiscard]] Binding& binding() const { return *binding_; }
   /// This rank's rows as the user has them now.
   [[nodiscard]] at::Tensor shard() const { return binding_->local_of(binding_->handle()); }
+
+  /// Before a forward: throws if the weight has no first values, or has lost a write.
+  void check_values();
 
   // Placement: where the engine expects the rows to be.
 
@@ -110,6 +115,11 @@ class Parameter : public std::enable_shared_from_this<Parameter> {
   void deliver_gradient();
   void forget_reduced_gradient() { incoming_.reset(); }
   void discard_gradient();
+  /// Between these the handle shows a gradient that stays on this rank. See `GradientStandIn`.
+  void show_unreduced();
+  /// Drops that gradient unless the user has kept it. `has_grown` says that autograd has just
+  /// added to it. Returns nothing if none was shown.
+  std::optional<GradientStandIn::Fate> hide_unreduced(bool has_grown = false);
 
   /// The same on all ranks; 0 until the parameter is first adopted.
   uint64_t id = 0;
@@ -120,6 +130,11 @@ class Parameter : public std::enable_shared_from_this<Parameter> {
   uint64_t arrived_in = 0;
   bool syncs_gradient = true;
   std::optional<double> gradient_divisor;
+  /// It is the weight of an embedding with `max_norm`.
+  bool is_renormed = false;
+  /// It was on the meta device, and no forward has seen its values since.
+  bool may_be_unfilled = false;
+  OldViews old_views;
   /// Its unit is not resharded between this forward and backward.
   bool is_kept = false;
 
@@ -169,10 +184,14 @@ class Parameter : public std::enable_shared_from_this<Parameter> {
   /// Earlier memory that a NumPy array may still point into.
   std::shared_ptr<std::vector<at::Tensor>> exported_;
   at::Tensor unreduced_;  ///< see `set_gradient_aside`
-  at::Tensor incoming_;   ///< the gradient that this backward sums into
+  std::optional<GradientStandIn> stand_in_;
+  at::Tensor incoming_;  ///< the gradient that this backward sums into
 };
 
 using Parameters = std::vector<std::shared_ptr<Parameter>>;
+
+/// Hides the unreduced gradients of all, and returns those that have one. Throws if one was lost.
+Parameters hide_unreduced(const Parameters& parameters, bool has_grown = false);
 
 /// Strides for `shape` in that format. Dim 0 is outermost in all of them, so rows are contiguous.
 std::vector<int64_t> strides_for(at::IntArrayRef shape, at::MemoryFormat format);

@@ -5,11 +5,15 @@
 #include "engine/describe.h"
 #include "engine/distribute.h"
 #include "engine/engine.h"
+#include "engine/module_buffers.h"
+#include "engine/random_fills.h"
 #include "engine/tensor_binding.h"
+#include "engine/unfilled.h"
 
 #include <ATen/ops/empty_strided.h>
 #include <torch/csrc/autograd/variable.h>
 #include <torch/csrc/jit/api/module.h>
+#include <torch/nn/modules/embedding.h>
 
 #include <unordered_map>
 #include <unordered_set>
@@ -23,14 +27,28 @@ struct Outline {
   std::string name;
   UnitModule* marker = nullptr;
   std::vector<NamedTensor> parameters = {};
+  /// Those of embeddings with `max_norm`.
+  std::vector<at::Tensor> renormed = {};
   std::vector<Outline> children = {};
   std::optional<Policy> policy = {};
 };
+
+template <typename Embedding>
+void note_renormed(Outline& unit, const torch::nn::Module& module) {
+  const auto* marker = dynamic_cast<const UnitModule*>(&module);
+  const auto* embedding =
+      dynamic_cast<const Embedding*>(marker != nullptr ? &marker->inner() : &module);
+  if (embedding != nullptr && embedding->options.max_norm()) {
+    unit.renormed.push_back(embedding->weight);
+  }
+}
 
 void outline_into(Outline& unit, const torch::nn::Module& module, const std::string& prefix) {
   for (const auto& item : module.named_parameters(/*recurse=*/false)) {
     unit.parameters.push_back({prefix + item.key(), item.value()});
   }
+  note_renormed<torch::nn::EmbeddingImpl>(unit, module);
+  note_renormed<torch::nn::EmbeddingBagImpl>(unit, module);
   for (const auto& child : module.named_children()) {
     const std::string name = prefix + child.key();
     auto* marker = dynamic_cast<UnitModule*>(child.value().get());
@@ -97,16 +115,37 @@ std::string check_outline(Outline& unit, const ShardOptions& options, int ranks,
   return text;
 }
 
-/// Memory for what was on the meta device. NaN shows if nothing is ever loaded into it.
+/// Memory for what was on the meta device.
 at::Tensor blank_like(const at::Tensor& meta, at::Device device) {
-  return at::empty_strided(meta.sizes(), meta.strides(), meta.options().device(device))
-      .fill_(meta.is_floating_point() ? std::numeric_limits<double>::quiet_NaN() : 0.0);
+  at::Tensor blank = at::empty_strided(meta.sizes(), meta.strides(), meta.options().device(device));
+  mark_unfilled(blank);
+  return blank;
+}
+
+std::shared_ptr<Parameter> shard_parameter(const NamedTensor& named, const Group& group,
+                                           const Policy& policy) {
+  const auto& [name, whole] = named;
+  at::Tensor rows = scatter_rows(group, policy, whole);
+  const bool has_values = !rows.is_meta();
+  rows = has_values ? rows : blank_like(rows, policy.home());
+  rows.set_requires_grad(whole.requires_grad());
+  OldViews old_views(whole, rows);
+  if (whole.is_meta()) {  // this memory is replaced before it is touched
+    leave_meta_device(whole,
+                      at::empty_strided(whole.sizes(), whole.strides(), whole.scalar_type()));
+  }
+  auto parameter = std::make_shared<Parameter>(name, whole.sizes(), policy, whole,
+                                               std::make_unique<TensorBinding>(name, rows, whole));
+  parameter->may_be_unfilled = !has_values;
+  parameter->old_views = std::move(old_views);
+  draw_as_full_tensor(rows, parameter->cut(), group.rank());
+  return parameter;
 }
 
 void move_in_place(const at::Tensor& tensor, at::Device device) {
   if (tensor.defined() && tensor.device() != device) {
     const c10::NoGradGuard no_grad;
-    tensor.set_data(tensor.to(device));
+    replace_data(tensor, tensor.to(device));
   }
 }
 
@@ -166,21 +205,15 @@ struct ShardedModel::State {
     for (const auto& [name, whole] : outline.parameters) {
       auto& parameter = built[whole.unsafeGetTensorImpl()];
       if (!parameter) {
-        at::Tensor rows = detail::scatter_rows(group, policy, whole);
-        rows = rows.is_meta() ? detail::blank_like(rows, policy.home()) : rows;
-        rows.set_requires_grad(whole.requires_grad());
-        if (whole.is_meta()) {  // this memory is replaced before it is touched
-          detail::leave_meta_device(
-              whole, at::empty_strided(whole.sizes(), whole.strides(), whole.scalar_type()));
-        }
-        parameter = std::make_shared<detail::Parameter>(
-            name, whole.sizes(), policy, whole,
-            std::make_unique<detail::TensorBinding>(name, rows, whole));
+        parameter = detail::shard_parameter({name, whole}, group, policy);
         parameter->rename(name, unit->name);
       }
       if (std::ranges::find(unit->parameters, parameter) == unit->parameters.end()) {
         unit->parameters.push_back(parameter);
       }
+    }
+    for (const at::Tensor& weight : outline.renormed) {
+      built.at(weight.unsafeGetTensorImpl())->is_renormed = true;
     }
     for (const detail::Outline& child : outline.children) {
       unit->children.push_back(build(child, built));
@@ -209,16 +242,20 @@ ShardedModel::ShardedModel(torch::nn::Module& module, const Group& group,
   }
   detail::Outline outline{.name = name};
   detail::outline_into(outline, module, "");
+  auto buffers = detail::buffer_lister(module);
   state_ = std::make_shared<State>(outline, detail::listed(module.named_parameters()),
                                    detail::listed(module.named_buffers()), group, options);
+  root()->buffers = std::move(buffers);
 }
 
 ShardedModel::ShardedModel(torch::jit::Module& module, const Group& group,
                            const ShardOptions& options) {
   const detail::Outline outline{.name = "ScriptModule",
                                 .parameters = detail::listed_slots(module.named_parameters())};
+  auto buffers = detail::buffer_lister(module);
   state_ = std::make_shared<State>(outline, outline.parameters,
                                    detail::listed_slots(module.named_buffers()), group, options);
+  root()->buffers = std::move(buffers);
 }
 
 const std::shared_ptr<detail::Unit>& ShardedModel::root() const { return state_->root; }
@@ -256,7 +293,7 @@ void ShardedModel::set_requires_gradient_sync(bool on) const {
 }
 
 void ShardedModel::unshard() const {
-  root()->engine->unshard(root(), detail::tree_of(root()), [] {});
+  root()->engine->unshard(root(), detail::tree_of(root()), [] { return detail::Buffers(); });
 }
 
 void ShardedModel::reshard() const { root()->engine->reshard(detail::tree_of(root())); }
@@ -270,13 +307,15 @@ void ShardedModel::to(at::ScalarType dtype) const {
   const c10::NoGradGuard no_grad;
   const auto cast = [&](const at::Tensor& tensor) {
     if (tensor.defined() && tensor.is_floating_point() && tensor.scalar_type() != dtype) {
-      tensor.set_data(tensor.to(dtype));
+      detail::replace_data(tensor, tensor.to(dtype));
     }
   };
-  for (const auto& [name, shard] : state_->shards) {
-    cast(shard.local());
-    cast(shard.local().grad());
-  }
+  detail::Engine::with_reduced_gradients(detail::tree_of(root()), [&] {
+    for (const auto& [name, shard] : state_->shards) {
+      cast(shard.local());
+      cast(shard.local().grad());
+    }
+  });
   for (const auto& [name, buffer] : state_->buffers) {
     cast(buffer);
   }
@@ -286,10 +325,12 @@ void ShardedModel::to(at::Device device) const {
   device = detail::resolve_device(device);
   reshard();
   if (!state_->is_offloaded) {
-    for (const auto& [name, shard] : state_->shards) {
-      detail::move_in_place(shard.local(), device);
-      detail::move_in_place(shard.local().grad(), device);
-    }
+    detail::Engine::with_reduced_gradients(detail::tree_of(root()), [&] {
+      for (const auto& [name, shard] : state_->shards) {
+        detail::move_in_place(shard.local(), device);
+        detail::move_in_place(shard.local().grad(), device);
+      }
+    });
     for (const auto& [name, buffer] : state_->buffers) {
       detail::move_in_place(buffer, device);
     }

@@ -3,6 +3,7 @@
 #include "comm/shared/mapping.h"
 #include "comm/shared/ring.h"
 #include "device/memory.h"
+#include "engine/fork_guard.h"
 
 #include <algorithm>
 #include <cstring>
@@ -74,7 +75,9 @@ void SharedWeights::place(const Site& site, const Parameters& parameters) {
       cast_rows = bytes_in(arena->shards, offset + own.begin, own.size);
     } else {
       parameter->place(borrowed_memory(arena->shards->data() + offset + own.begin, arena->shards));
+      lock_in_forked_children(parameter->rows().storage());
     }
+    lock_in_forked_children(parameter->whole().storage());
     parameter->memory = bytes_in(arena->wholes, offset, bytes);
     parameter->shared = std::make_shared<SharedWhole>(SharedWhole{arena, offset, cast_rows});
     arena->members.push_back(parameter);

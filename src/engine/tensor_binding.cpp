@@ -5,6 +5,15 @@
 #include "device/storage_lock.h"
 
 namespace shardine::detail {
+namespace {
+
+at::Tensor locked_like(const at::Tensor& model, const std::string& text) {
+  const c10::Storage storage = storage_on(at::DataPtr(nullptr, model.device()), model.nbytes());
+  lock_storage(storage, text);
+  return tensor_on(storage, model.sizes(), model.strides(), model.scalar_type());
+}
+
+}  // namespace
 
 at::Tensor TensorBinding::new_gradient() {
   if (!last_gradient_.defined() || last_gradient_.use_count() > 1 ||
@@ -13,6 +22,13 @@ at::Tensor TensorBinding::new_gradient() {
     last_gradient_ = new_like(shard_, shard_.scalar_type());
   }
   return last_gradient_;
+}
+
+// A shard's gradient must have the shard's shape, so this one can only be dropped.
+at::Tensor TensorBinding::stand_in_for(const at::Tensor& /*unreduced*/) {
+  return locked_like(
+      shard_, error_text("backward", "the gradient of '", name_, "' is not reduced yet. Run a ",
+                         "backward with gradient sync on first, or drop it with zero_grad()."));
 }
 
 void TensorBinding::expect_gradients() {
@@ -29,12 +45,10 @@ void TensorBinding::rest() {
     return;
   }
   if (!trap_.defined() || trap_.dtype() != whole_.dtype() || trap_.device() != whole_.device()) {
-    const c10::Storage storage = storage_on(at::DataPtr(nullptr, whole_.device()), whole_.nbytes());
-    trap_ = tensor_on(storage, whole_.sizes(), whole_.strides(), whole_.scalar_type());
-    lock_storage(storage,
-                 error_text("gather", "the gradient of '", name_,
-                            "' was read from the module, but it is sharded. Give optimizers and ",
-                            "clipping the sharded model's parameters(), not the module's."));
+    trap_ = locked_like(
+        whole_, error_text("gather", "the gradient of '", name_,
+                           "' was read from the module, but it is sharded. Give optimizers and ",
+                           "clipping the sharded model's parameters(), not the module's."));
   }
   whole_.mutable_grad() = trap_;
   is_trap_set_ = true;

@@ -1,8 +1,10 @@
 #pragma once
 
+#include "engine/buffers.h"
 #include "engine/edits.h"
 #include "engine/parameter.h"
 
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
@@ -22,6 +24,9 @@ struct Unit {
   std::optional<int> shards_after_forward = {};
   /// For the C++ front end, which casts a unit's arguments and results.
   MixedPrecisionPolicy precision = {};
+  /// Likewise: lists the buffers of the model whose root this is.
+  std::function<Buffers()> buffers = {};
+  BufferSchedule buffer_schedule = {};
 
   // The engine's notes.
   std::optional<Parameters> unsharded = {};  ///< what is held at the user's request

@@ -21,28 +21,8 @@ c10::IValue cast_floating(const c10::IValue& value, at::ScalarType dtype) {
   if (value.isTensor()) {
     return cast_floating(value.toTensor(), std::optional(dtype));
   }
-  if (value.isTuple()) {
-    std::vector<c10::IValue> parts = value.toTupleRef().elements().vec();
-    for (c10::IValue& part : parts) {
-      part = cast_floating(part, dtype);
-    }
-    return c10::ivalue::Tuple::createNamed(std::move(parts), value.toTupleRef().type());
-  }
-  if (value.isList()) {
-    c10::impl::GenericList list = value.toList().copy();
-    for (size_t i = 0; i < list.size(); ++i) {
-      list.set(i, cast_floating(list.get(i), dtype));
-    }
-    return list;
-  }
-  if (value.isGenericDict()) {
-    c10::impl::GenericDict dict = value.toGenericDict().copy();
-    for (const auto& item : dict) {
-      item.setValue(cast_floating(item.value(), dtype));
-    }
-    return dict;
-  }
-  return value;
+  return with_parts_replaced(value,
+                             [&](const c10::IValue& part) { return cast_floating(part, dtype); });
 }
 
 /// A failed cast is a failure of the forward.
@@ -101,24 +81,8 @@ std::vector<torch::nn::AnyValue> UnitModule::_forward_populate_default_args(
   return ((*wrapped_).*DefaultArguments::kPopulate)(std::move(arguments));
 }
 
-bool casts_inputs(const Unit& unit) {
-  return unit.precision.cast_forward_inputs && unit.precision.param_dtype;
-}
-
-void cast_inputs(const Unit& unit, const std::vector<at::Tensor*>& inputs) {
-  for (at::Tensor* input : inputs) {
-    *input = cast_floating(*input, unit.precision.param_dtype);
-  }
-}
-
-void cast_inputs(const Unit& unit, c10::IValue& input) {
-  if (const auto dtype = unit.precision.param_dtype) {
-    input = cast_floating(input, *dtype);
-  }
-}
-
 std::shared_ptr<Call> enter_unit(const std::shared_ptr<Unit>& unit) {
-  return unit->engine->enter(unit, [] {});
+  return unit->engine->enter(unit, [&] { return unit->buffers ? unit->buffers() : Buffers(); });
 }
 
 void leave_unit(const std::shared_ptr<Call>& call, const std::vector<at::Tensor*>& outputs) {

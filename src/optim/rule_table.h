@@ -49,7 +49,8 @@ struct RuleRow {
   void (*check_together)(Options options);
   /// Fills in the update's coefficients, and returns the progress after it.
   optim::rules::Progress (*prepare)(Update& update);
-  /// Advances the progress only if the rule differentiates its scalars, and returns whether it does.
+  /// Advances the progress only if the rule differentiates its scalars, and returns whether it
+  /// does.
   bool (*update_tensors)(std::span<const Value> options, optim::rules::ProgressOf<Value>& progress,
                          Value& param, const Value& grad, optim::rules::State<Value>& state);
 

@@ -31,8 +31,8 @@ double along_cosine(double from, double to, double share) {
 double mean_over_ranks(const Optimizer& optimizer, double metric) {
   for (const Shard& shard : optimizer.parameters()) {
     if (const Group& group = shard.group(); group.size() > 1) {
-      const std::vector<std::string> all =
-          group.communicator().meet({"schedule", "a report to a plateau"}, detail::pack<double>({metric}));
+      const std::vector<std::string> all = group.communicator().meet(
+          {"schedule", "a report to a plateau"}, detail::pack<double>({metric}));
       double sum = 0;
       for (const std::string& theirs : all) {
         sum += detail::unpack<double>(theirs)[0];

@@ -124,7 +124,7 @@ TEST_F(Checkpoint, ExportsAndLoadsIntoModelsOnTheMetaDevice) {
       throws_with([&] { shardine::export_model(source.module(), folder); }, {"model itself"}));
 
   const auto model = sharded(linear(at::kMeta));
-  EXPECT_TRUE(model(x, 0).isnan().all().item<bool>());
+  EXPECT_TRUE(throws_with([&] { model(x, 0); }, {"meta"}));
   shardine::load_pretrained(model, folder);
   const auto plain = unsharded(linear(at::kMeta));
   shardine::load_pretrained(plain, folder);

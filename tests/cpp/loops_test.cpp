@@ -180,4 +180,39 @@ TEST(Loops, BackpropagateThroughTwoModels) {
   expect_same_weights(sharded_trainee(second), reference_trainee(expected[1]));
 }
 
+TEST(Loops, ZeroGradDiscardsABatchThatIsNotReducedYet) {
+  for (const bool has_reduced : {false, true}) {
+    for (const bool is_stock : {false, true}) {
+      expect_reference(mlp, [=](const Trainee& trainee) {
+        trainee.set_sync(has_reduced);
+        trainee.loss(0).backward();
+        trainee.set_sync(false);
+        trainee.loss(1).backward();
+        is_stock ? trainee.sgd().zero_grad() : shardine::optim::SGD(trainee.parameters).zero_grad();
+        trainee.set_sync(true);
+        trainee.loss(2).backward();
+      });
+    }
+  }
+}
+
+TEST(Loops, AnUnreducedGradientCannotBeSteppedAndGoesWithTheModulesZeroGrad) {
+  const shardine::MixedPrecisionPolicy wide{.reduce_dtype = at::kDouble};
+  for (const shardine::MixedPrecisionPolicy& policy : {shardine::MixedPrecisionPolicy(), wide}) {
+    const auto model = sharded(mlp, {.mp_policy = policy});
+    const Trainee actual = sharded_trainee(model);
+    actual.loss(0).backward();
+    actual.set_sync(false);
+    actual.loss(1).backward();
+    EXPECT_TRUE(throws_with([&] { shardine::optim::SGD(actual.parameters).step(); },
+                            {"is not reduced yet"}));
+    model.module().zero_grad();
+    actual.set_sync(true);
+    actual.loss(2).backward();
+    const Trainee expected = reference_trainee(unsharded(mlp));
+    expected.loss(2).backward();
+    expect_same_weights(actual, expected);
+  }
+}
+
 }  // namespace

@@ -333,4 +333,25 @@ TEST(Models, ShareOneCopyOfEachWeightOnAHost) {
   EXPECT_EQ(seen.storage().nbytes(), seen.nbytes());
 }
 
+TEST(Models, EvaluationUsesRank0sRunningStatistics) {
+  const auto model = shardine::shard(
+      nn::Sequential(nn::Linear(5, 7), shardine::unit(nn::BatchNorm1d(7))), world());
+  model(batch_of(0, world().rank())).sum().backward();
+  const at::Tensor own = model.module().buffers()[0].clone();
+  const at::Tensor first = world().broadcast(own);
+  EXPECT_EQ(own.equal(first), world().rank() == 0);
+  model.module().eval();
+  const at::Tensor score = model(batch_of(9, 0)).detach();
+  EXPECT_TRUE(model.module().buffers()[0].equal(first));
+  EXPECT_TRUE(score.equal(world().broadcast(score)));
+}
+
+TEST(Models, AnEmbeddingWithMaxNormTrainsAsOnTheCombinedBatch) {
+  expect_reference([](Net& net) -> Net::Forward {
+    auto table = net.add_unit("table", nn::Embedding(nn::EmbeddingOptions(9, 5).max_norm(1)));
+    return
+        [=](const at::Tensor& x, int rank) { return x * table(torch::tensor({0, 1 + rank, 8})); };
+  });
+}
+
 }  // namespace

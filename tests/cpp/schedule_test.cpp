@@ -53,4 +53,13 @@ TEST(Schedule, RefusesBadArguments) {
   EXPECT_TRUE(throws_with([&] { optim::Schedule(optimizer, {}).report(1); }, {"no plateau"}));
 }
 
+TEST(Schedule, APlateauOnShardsSeesTheMeanOverTheRanks) {
+  optim::SGD optimizer({shardine::Shard(at::ones(1), {world().size()}, world())}, {.lr = 1});
+  optim::Schedule schedule(optimizer, {}, optim::Plateau{.factor = 0.5, .patience = 0});
+  schedule.report(5);
+  // Rank 0 improves, and with any other the mean does not.
+  schedule.report(world().rank() == 0 ? 4 : 9);
+  EXPECT_EQ(optimizer.lr(0), world().size() == 1 ? 1 : 0.5);
+}
+
 }  // namespace

@@ -96,6 +96,22 @@ TEST_F(Training, ReadsWindowsOfATokenFile) {
                           {"No such file"}));
 }
 
+TEST_F(Training, ReadsANumPyFileOnlyAsItsOwnDtype) {
+  const auto path = folder / ("tokens-" + std::to_string(world().rank()) + ".npy");
+  std::filesystem::create_directories(folder);
+  std::string dict = "{'descr': '<i4', 'fortran_order': False, 'shape': (2,), }";
+  dict.resize(118, ' ');
+  std::ofstream(path) << std::string("\x93NUMPY\x01\0\x76\0", 10) << dict
+                      << std::string("\x07\0\0\0\0\0\x01\0", 8);
+  for (const int64_t header : {0, 128}) {
+    EXPECT_TRUE(
+        shardine::map_tokens(path, at::kInt, header).equal(torch::tensor({7, 65536}, at::kInt)));
+    EXPECT_TRUE(throws_with([&] { return shardine::map_tokens(path, at::kUInt16, header); },
+                            {"dtype '<i4'"}));
+  }
+  EXPECT_TRUE(throws_with([&] { return shardine::map_tokens(path, at::kInt, 64); }, {"128"}));
+}
+
 // Sample i has i % 4 tokens, so batches and ranks count differently, and some count nothing.
 TEST(Trainer, AveragesOverAllTokensOfUnevenBatchesWithClippingAndASchedule) {
   const auto token_loss = [](const at::Tensor& output, const at::Tensor& index) {
@@ -380,6 +396,36 @@ TEST(Trainer, MovesNoStateAtSetUpAndFreesTheDeviceAtTeardown) {
     EXPECT_EQ(simulated_counts().bytes_in_use, bytes_before);
   }
   EXPECT_STREQ(simulated_take_races(), "");
+}
+
+TEST(Trainer, RefusesAMetricWithTheNameOfItsLoss) {
+  auto trainer = trainer_of({});
+  shardine::optim::SGD optimizer(trainer.parameters());
+  const auto logs_loss = [&](const Batch& batch, Step& step) {
+    step.log("loss", 1.0);
+    return squares(trainer.model())(batch, step);
+  };
+  EXPECT_TRUE(throws_with([&] { trainer.fit(optimizer, logs_loss, Loader(Rows(4), {})); },
+                          {"Trainer's name for the loss"}));
+}
+
+TEST_F(Training, ACheckpointKeepsTheGradientsThatAManualStepHasLeft) {
+  const auto fit = [&](const std::string& name, int first, int last) {
+    auto trainer = trainer_of({.steps = last, .folder = folder / name});
+    shardine::optim::SGD optimizer(trainer.parameters(), {.lr = 0.1});
+    trainer.fit(
+        optimizer,
+        [&](const Batch& batch, Step& step) {
+          step.backward(squares(trainer.model())(batch, step));
+          if (++first % 2 == 0) {
+            step.step(optimizer);
+          }
+        },
+        Loader(Rows(4L * world().size()), {.batch_size = 1}));
+    return flat(trainer.parameters());
+  };
+  fit("broken", 0, 3);
+  EXPECT_TRUE(fit("broken", 3, 4).equal(fit("unbroken", 0, 4)));
 }
 
 }  // namespace

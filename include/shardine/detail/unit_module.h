@@ -24,6 +24,7 @@ class UnitModule : public torch::nn::Module {
   void to(torch::Dtype dtype, bool non_blocking = false) override;
   void to(torch::Device device, bool non_blocking = false) override;
   void pretty_print(std::ostream& stream) const override;
+  [[nodiscard]] const torch::nn::Module& inner() const { return *wrapped_; }
 
   std::optional<MixedPrecisionPolicy> mp_policy;
   /// Set once the model is sharded.

@@ -120,7 +120,8 @@ Job pmi_job() {
 /// is typed there is no task. A wrapper that is the task has a command among its arguments.
 bool is_from_interactive_shell() {
   const pid_t task = first_number({"SLURM_TASK_PID"}, 1, INT_MAX).value_or(0);
-  if (!environment("SLURM_PTY_PORT") || variable_text("SLURM_PROCID") != "0" || task == ::getpid()) {
+  if (!environment("SLURM_PTY_PORT") || variable_text("SLURM_PROCID") != "0" ||
+      task == ::getpid()) {
     return false;
   }
   const std::vector<std::string> words = arguments_of(task);
@@ -152,10 +153,11 @@ void refuse_unknown_launcher() {
   for (const char* variable : {"RANK", "PMI_RANK", "PMIX_RANK", "PALS_RANKID", "ALPS_APP_PE"}) {
     if (const std::string rank = environment(variable).value_or("0");
         rank != "0" && rank.find_first_not_of("0123456789") == std::string::npos) {
-      throw Error(error_text("launch", variable, " says that this is rank ", rank,
-                             " of a job, but no variable gives the size of that job. Set RANK, ",
-                             "WORLD_SIZE and MASTER_ADDR on every rank; to train alone, set RANK=0 ",
-                             "and WORLD_SIZE=1."));
+      throw Error(
+          error_text("launch", variable, " says that this is rank ", rank,
+                     " of a job, but no variable gives the size of that job. Set RANK, ",
+                     "WORLD_SIZE and MASTER_ADDR on every rank; to train alone, set RANK=0 ",
+                     "and WORLD_SIZE=1."));
     }
   }
 }
@@ -191,11 +193,12 @@ std::optional<Job> job_from_environment() {
     return torchrun_job();
   }
   if (environment("OMPI_COMM_WORLD_RANK")) {
-    return served_by_rank_0(job_of({"OMPI_COMM_WORLD_RANK",
-                                    "OMPI_COMM_WORLD_SIZE",
-                                    {"OMPI_COMM_WORLD_LOCAL_RANK"},
-                                    {"OMPI_COMM_WORLD_LOCAL_SIZE"}}),
-                            "", variable_text("PMIX_NAMESPACE") + variable_text("OMPI_MCA_ess_base_jobid"));
+    return served_by_rank_0(
+        job_of({"OMPI_COMM_WORLD_RANK",
+                "OMPI_COMM_WORLD_SIZE",
+                {"OMPI_COMM_WORLD_LOCAL_RANK"},
+                {"OMPI_COMM_WORLD_LOCAL_SIZE"}}),
+        "", variable_text("PMIX_NAMESPACE") + variable_text("OMPI_MCA_ess_base_jobid"));
   }
   const bool has_pmi = environment("PMI_RANK") && environment("PMI_SIZE");
   // srun may set PMI's variables too, and its own say more.

@@ -45,7 +45,8 @@ std::vector<Value> options_of(const Settings& settings) {
   return options;
 }
 
-/// The progress before the step. A recorded step has one parameter, and its scalars may have a graph.
+/// The progress before the step. A recorded step has one parameter, and its scalars may have a
+/// graph.
 optim::rules::ProgressOf<Value> progress_of(const Update& update) {
   optim::rules::ProgressOf<Value> progress{update.progress.step, {}, update.progress.has_new_state};
   for (size_t i = 0; i < kMostScalars; ++i) {

@@ -6,7 +6,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed import fsdp
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from torch.distributed.tensor import Replicate, Shard
+from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.testing import assert_close
 
 import shardine
@@ -75,7 +75,7 @@ def test_strategies_keep_what_they_say():
         optimizer = shardine.optim.Adam(trainee.model.parameters())
         trainee.set_sync(False)
         trainee.loss(0).backward()
-        assert (weight.grad is not None) == (strategy == "zero2")
+        assert isinstance(weight.grad, DTensor) == (strategy == "zero2")
         trainee.set_sync(True)
         trainee.loss(1).backward()
         optimizer.step()

@@ -1,0 +1,88 @@
+#include "engine/buffers.h"
+
+#include "comm/collectives.h"
+#include "device/memory.h"
+#include "engine/edits.h"
+
+#include <algorithm>
+#include <unordered_map>
+
+namespace shardine::detail {
+namespace {
+
+struct BufferReport {
+  uint64_t key;
+  int64_t checksum;  ///< 0 on an accelerator, which the host must not wait for
+};
+
+bool is_running_statistic(const Buffer& buffer) {
+  const std::string_view key = std::string_view(buffer.name).substr(buffer.name.rfind('.') + 1);
+  return key == "running_mean" || key == "running_var" || key == "num_batches_tracked";
+}
+
+/// What is left out has no memory of its own to write to.
+bool can_take_values(const at::Tensor& tensor) {
+  return tensor.defined() && tensor.layout() == at::kStrided && !tensor.is_meta() &&
+         !tensor.is_nested() && tensor.numel() > 0 && tensor.is_non_overlapping_and_dense() &&
+         !tensor.key_set().has_any(c10::python_ks) && tensor.has_storage();
+}
+
+uint64_t key_of(const Buffer& buffer) {
+  const at::Tensor& tensor = buffer.tensor;
+  const std::vector<int64_t> kind{static_cast<int64_t>(tensor.scalar_type()),
+                                  static_cast<int64_t>(tensor.device().type())};
+  return hash_of(buffer.name + pack(tensor.sizes().vec()) + pack(tensor.strides().vec()) +
+                 pack(kind));
+}
+
+}  // namespace
+
+Buffers BufferSchedule::due(Buffers buffers, bool syncs_gradients) {
+  const bool is_training = std::ranges::any_of(buffers, &Buffer::is_training);
+  const bool is_after_training = std::exchange(has_trained_, is_training) && !is_training;
+  const bool is_after_step =
+      std::exchange(was_synced_step_, c10::GradMode::is_enabled() && syncs_gradients);
+  std::erase_if(buffers, [&](const Buffer& buffer) {
+    const bool is_due = is_running_statistic(buffer)
+                            ? !buffer.is_training
+                            : is_after_training || (follows_ddp && is_after_step);
+    return !is_due || !can_take_values(buffer.tensor);
+  });
+  return buffers;
+}
+
+std::string report_on(const Buffers& due) {
+  std::vector<BufferReport> reports;
+  reports.reserve(due.size());
+  for (const Buffer& buffer : due) {
+    reports.push_back({.key = key_of(buffer),
+                       .checksum = buffer.tensor.is_cpu()
+                                       ? checksum_of(bytes_of(buffer.tensor)).item<int64_t>()
+                                       : 0});
+  }
+  return pack(reports);
+}
+
+void take_rank_0s_buffers(Communicator& communicator, const Site& site, const Buffers& due,
+                          const std::vector<std::string>& reports) {
+  std::unordered_map<uint64_t, std::vector<int64_t>> checksums;
+  for (const std::string& report : reports) {
+    for (const auto& [key, checksum] : unpack<BufferReport>(report)) {
+      checksums[key].push_back(checksum);
+    }
+  }
+  std::vector<at::Tensor> different;
+  for (const Buffer& buffer : due) {
+    const std::vector<int64_t>& all = checksums.at(key_of(buffer));
+    if (all.size() == reports.size() &&
+        (!buffer.tensor.is_cpu() || std::ranges::count(all, all[0]) != std::ssize(all))) {
+      communicator.connect_device(site, buffer.tensor.device());
+      different.push_back(buffer.tensor);
+    }
+  }
+  if (!different.empty()) {
+    broadcast_in_place(communicator, site, different, 0);
+  }
+}
+
+}  // namespace shardine::detail

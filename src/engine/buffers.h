@@ -1,0 +1,53 @@
+#pragma once
+
+// Note [Buffers]
+// Ranks train on different data, so their buffers drift apart, and a checkpoint or an export has
+// rank 0's. A forward therefore begins by giving rank 0's values to the buffers that are due:
+//
+// - A norm's running statistics, when the norm is in eval mode. A norm that trains does not read
+//   them, so this gives DDP's result without traffic at every step.
+// - Any other buffer, in the first eval forward after training. If the model follows DDP, also
+//   after every forward that recorded a graph with gradient sync on.
+//
+// A buffer whose shape differs between ranks is each rank's own.
+
+#include "comm/communicator.h"
+
+#include <ATen/core/Tensor.h>
+
+#include <string>
+#include <vector>
+
+namespace shardine::detail {
+
+struct Buffer {
+  std::string name;
+  at::Tensor tensor;
+  /// The mode of its module.
+  bool is_training;
+};
+
+using Buffers = std::vector<Buffer>;
+
+/// Which buffers of one model are due.
+class BufferSchedule {
+ public:
+  /// Call it once for each outermost forward.
+  Buffers due(Buffers buffers, bool syncs_gradients);
+
+  /// DDP's `broadcast_buffers`.
+  bool follows_ddp = false;
+
+ private:
+  bool has_trained_ = false;
+  bool was_synced_step_ = false;
+};
+
+/// This rank's part of an agreement on the buffers that are due.
+std::string report_on(const Buffers& due);
+
+/// Collective: gives rank 0's values to those that all ranks have reported, unless they are equal.
+void take_rank_0s_buffers(Communicator& communicator, const Site& site, const Buffers& due,
+                          const std::vector<std::string>& reports);
+
+}  // namespace shardine::detail

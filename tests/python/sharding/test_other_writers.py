@@ -1,0 +1,140 @@
+"""Weights that something other than the optimizer writes, or still sees."""
+
+import os
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.fsdp import MixedPrecisionPolicy
+from torch.testing import assert_close
+
+import shardine
+from ranks import on_ranks
+from reference import (
+    Net,
+    Trainee,
+    assert_reference,
+    batch,
+    mlp,
+    plain_loop,
+    shard_marked,
+    sharded,
+    unit,
+    unsharded,
+    whole,
+)
+from strategies import STRATEGIES
+
+
+@on_ranks(2)
+def test_a_view_from_before_sharding_is_readable_until_the_weight_trains():
+    torch.manual_seed(0)
+    model = mlp()
+    model.head.bias.requires_grad_(False)
+    views, copies = model.state_dict(), {k: v.clone() for k, v in model.state_dict().items()}
+    trainee = Trainee(shard_marked(model))
+    trainee.loss(0)
+    assert_close(views, copies)
+    plain_loop(trainee)
+    assert_close(views["head.bias"], copies["head.bias"])
+    with pytest.raises(RuntimeError, match=r"view of the weight 'head\.weight'.* before sharding"):
+        views["head.weight"].sum()
+
+
+@on_ranks(2)
+def test_a_write_to_such_a_view_raises_at_the_next_forward():
+    model = mlp().requires_grad_(False)
+    view = model.first.weight.data
+    shard_marked(model)(batch(0, 0))
+    if dist.get_rank() == 1:
+        view.mul_(2)
+    with pytest.raises(RuntimeError, match=r"'first\.weight'.* was written"):
+        model(batch(0, 0))
+
+
+@pytest.mark.parametrize("kind", [nn.Embedding, nn.EmbeddingBag])
+@on_ranks(2, 3)
+def test_an_embedding_with_max_norm_trains_as_on_the_combined_batch(kind):
+    def body(net, x, rank):
+        rows = torch.tensor([[0, 1 + rank], [6 - rank, 0]])
+        return net.head(net.table(rows).sum(0)) + x.sum()
+
+    def build():
+        return Net(body, table=unit(kind(9, 5, max_norm=1.0)), head=nn.Linear(5, 5))
+
+    for strategy in STRATEGIES:
+        assert_reference(build, wrap=lambda model, s=strategy: shardine.shard(model, s))
+    policy = MixedPrecisionPolicy(param_dtype=torch.float64, cast_forward_inputs=False)
+    assert_reference(build, wrap=lambda model: shard_marked(model, mp_policy=policy))
+
+
+@on_ranks(2)
+def test_backward_with_inputs_reaches_a_hooked_weight_and_calls_each_hook_once():
+    def loop(trainee):
+        seen = []
+        weight = trainee.model.first.weight
+        weight.register_hook(lambda gradient: seen.append(whole(gradient).clone()))
+        trainee.model.head.bias.register_post_accumulate_grad_hook(
+            lambda parameter: seen.append(whole(parameter.grad).clone())
+        )
+        loss = trainee.loss(0)
+        for _ in range(2):
+            loss.backward(inputs=list(trainee.model.parameters()), retain_graph=True)
+        loss.backward()
+        return sorted(seen, key=torch.Tensor.dim)
+
+    assert_reference(mlp, loop)
+
+
+@on_ranks(2)
+def test_a_recomputation_sees_a_weight_that_was_written_after_the_forward():
+    def build():
+        def body(net, x, _):
+            return net.head(torch.utils.checkpoint.checkpoint(net.first, x, use_reentrant=True))
+
+        first = unit(nn.Sequential(nn.Linear(5, 7), nn.Tanh()))
+        return Net(body, first=first, head=nn.Linear(7, 5))
+
+    def loop(trainee):
+        loss = trainee.mean(lambda rank: trainee.model(batch(0, rank).requires_grad_()).sum())
+        with torch.no_grad():
+            trainee.model.first[0].weight.mul_(2)
+        loss.backward()
+
+    policy = MixedPrecisionPolicy(param_dtype=torch.float64, output_dtype=torch.float32)
+
+    def wrap(model):
+        shardine.fully_shard(model.first, mp_policy=policy, reshard_after_forward=False)
+        return shardine.fully_shard(model)
+
+    assert_reference(build, loop, wrap=wrap)
+
+
+@on_ranks(2, transports=("shared", "gloo"))
+def test_a_forked_child_never_changes_its_parents_weights():
+    trainee = sharded(mlp)
+    trainee.loss(0)
+    rows = trainee.model.first.weight.detach().to_local()
+    array = rows.numpy()
+    for write in (lambda: rows.fill_(7), lambda: array.fill(7)):
+        if (child := os.fork()) == 0:
+            try:
+                write()
+            finally:
+                os._exit(0)
+        os.waitpid(child, 0)
+    assert_close(whole(trainee.model.first.weight), unsharded(mlp).model.first.weight)
+
+
+@on_ranks(2, transports=("shared",))
+def test_a_forked_child_that_reads_shared_weights_is_told_why_it_cannot():
+    trainee = sharded(mlp)
+    trainee.loss(0)
+    if (child := os.fork()) == 0:
+        try:
+            trainee.model.first.weight.detach().to_local().sum()
+        except RuntimeError as error:
+            os._exit(0 if "a forked child used a weight" in str(error) else 1)
+        os._exit(2)
+    assert os.waitpid(child, 0)[1] == 0
