@@ -3,13 +3,17 @@
 import os
 from datetime import timedelta
 
+import torch
 import torch.distributed as dist
 
 from shardine import _C
 
 
 def start_process_group(
-    job: _C.Job | None = None, backend: str = "gloo", timeout: timedelta | None = None
+    job: _C.Job | None = None,
+    backend: str = "gloo",
+    timeout: timedelta | None = None,
+    device: torch.device | None = None,
 ) -> None:
     """Collective. Without `job` it is the one in the environment, or else this process alone."""
     job = job or _C.job_from_environment() or _C.Job()
@@ -18,5 +22,5 @@ def start_process_group(
         # Gloo would listen on the address of the host's name. Later subgroups read this too.
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     dist.init_process_group(
-        backend, store=store, rank=job.rank, world_size=job.size, timeout=timeout
+        backend, store=store, rank=job.rank, world_size=job.size, timeout=timeout, device_id=device
     )
