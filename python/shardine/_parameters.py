@@ -10,6 +10,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from shardine import _C, _dtensor
+from shardine._deferred import first_value
 from shardine._options import Options
 
 
@@ -91,7 +92,8 @@ def shard_parameter(original: Tensor, options: Options) -> ShardedParameter:
     if sharded is not None and sharded.handle.device_mesh == options.mesh:
         return sharded
     policy = options.policy_for(original)
-    rows = options.group.scatter_rows(policy, original)
+    is_first_rank = not any(options.mesh.get_coordinate() or ())
+    rows = options.group.scatter_rows(policy, first_value(original, is_first_rank))
     handle = _dtensor.wrap(rows, original.shape, options.mesh, options.placements_for(rows))
     sharded = _successors[original] = ShardedParameter(_as_parameter(handle, original), policy)
     sharded.core.watch_old_views(original)
