@@ -17,6 +17,7 @@ from shardine._optimizer_hooks import watch_optimizers
 from shardine._options import NO_MIXED_PRECISION, NO_OFFLOAD, Options, checked_mesh, unsupported
 from shardine._parameters import ShardedParameter, is_sharded_with, shard_parameter, successor_of
 from shardine._unit import Slot, UnitState, state_of
+from shardine._unsharded import stays_unsharded
 
 _PlacementFn = Callable[[nn.Parameter], Any]
 
@@ -66,6 +67,8 @@ def fully_shard(
     become DTensors with rank 0's values. `ignored_params` are neither sharded nor averaged.
     A 2-D mesh is (replicas, shards).
     """
+    if stays_unsharded(module):
+        return module
     mesh = checked_mesh(mesh, module)
     with failing_together(group_of(mesh)):
         if dp_mesh_dims is not None:

@@ -11,6 +11,7 @@ from shardine import _C, _fully_shard
 from shardine._groups import failing_together, group_of
 from shardine._options import NO_MIXED_PRECISION, NO_OFFLOAD, Options, checked_mesh
 from shardine._unit import UnitState, state_of
+from shardine._unsharded import stays_unsharded
 
 _Module = TypeVar("_Module", bound=nn.Module)
 
@@ -35,6 +36,8 @@ def shard(
     Blocks are the classes in Hugging Face's `_no_split_modules`, and repeated modules. A model with
     neither is cut by size. Units that it has already stay. `describe` shows the result.
     """
+    if stays_unsharded(model):
+        return model
     mesh = checked_mesh(mesh, model)
     with failing_together(group_of(mesh)):
         if not isinstance(model, nn.Module):
