@@ -256,7 +256,7 @@ def first_value(parameter: Tensor, is_wanted: bool = True) -> Tensor:
         # A second parameter in this memory could not stay tied to it, so that one gets no value.
         history = _histories.pop(parameter.untyped_storage(), None)
         vars(parameter).pop("_is_param", None)
-        parameter.__class__ = nn.Parameter
+        parameter.__class__ = nn.Parameter  # type: ignore[assignment]
         if not is_wanted or history is None or history.is_unwritten:
             return parameter
         value = Snapshot(parameter, history).value()

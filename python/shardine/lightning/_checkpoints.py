@@ -1,77 +1,101 @@
-"""Lightning's checkpoint dictionary in Shardine's format.
+"""The Trainer's checkpoint dictionary in Shardine's format.
 
-The model is the item "model", the optimizers are "optimizer.0" and so on, and the rest is the value
-"lightning".
+The weights are the item "model" and the optimizers "optimizer.0" and so on. Optimizer states that a
+hook has changed are the value "optimizer_states" instead. The rest is the value "lightning".
 """
 
-import os
-import warnings
+from collections import OrderedDict
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
-import torch
 from lightning.pytorch import LightningModule
-from lightning.pytorch.core.saving import _load_state
-from lightning.pytorch.utilities.migration.utils import _pl_migrate_checkpoint
+from torch import Tensor, nn
+from torch.optim import Optimizer
 
-from shardine import _checkpoint
 from shardine._checkpoint.entries import local_of
-from shardine._checkpoint.values import Encoder
+from shardine.lightning._folder import Folder, LazyDict, Unread, Weights
+from shardine.lightning._values import plain, plain_checkpoint, restored_checkpoint
 
-_Module = TypeVar("_Module", bound=LightningModule)
+# Of the state dict, what the item "model" does not keep.
+_LAYOUT = "state_dict_layout"
 
 
-def _is_unedited(saved: Mapping[str, Any], module: LightningModule) -> bool:
-    """`on_save_checkpoint` may have dropped or replaced tensors."""
-    own = module.state_dict()
-    return saved.keys() == own.keys() and all(
-        local_of(own[key]).untyped_storage() is local_of(tensor).untyped_storage()
-        for key, tensor in saved.items()
-        if isinstance(tensor, torch.Tensor)
+def is_same(first: Any, second: Any) -> bool:
+    """Whether two state dicts hold equal values and the very same tensors."""
+    if isinstance(first, Tensor) and isinstance(second, Tensor):
+        first, second = local_of(first), local_of(second)
+        return first is second or (
+            first.dtype == second.dtype
+            and first.untyped_storage() is second.untyped_storage()
+            and first.storage_offset() == second.storage_offset()
+            and first.shape == second.shape
+            and first.stride() == second.stride()
+        )
+    if isinstance(first, Mapping) and isinstance(second, Mapping):
+        return first.keys() == second.keys() and all(is_same(first[k], second[k]) for k in first)
+    if isinstance(first, list | tuple) and isinstance(second, list | tuple):
+        return len(first) == len(second) and all(map(is_same, first, second))
+    is_scalar = isinstance(first, int | float | str) and type(first) is type(second)
+    return first is second or (is_scalar and first == second)
+
+
+def is_stored_as_is(state: Any, optimizer: Optimizer) -> bool:
+    """Whether the optimizer's own item would hold exactly that state."""
+    own = optimizer.state_dict()
+    return (
+        own.keys() == {"state", "param_groups"}
+        and all(isinstance(key, int) for key in own["state"])
+        and is_same(state, own)
     )
 
 
-def _storable(hyperparameters: Mapping[str, Any]) -> dict[str, Any]:
-    kept = {}
-    for name, value in hyperparameters.items():
-        try:
-            Encoder().encode(value, name)
-            kept[name] = value
-        except TypeError:
-            warnings.warn(
-                f"[shardine.lightning] the hyperparameter '{name}' is not saved, since it would "
-                "need a pickle. Pass it to load_from_checkpoint, and name it in "
-                "save_hyperparameters(ignore=...).",
-                stacklevel=2,
-            )
-    return kept
+def model_item(weights: Any, model: nn.Module) -> Any:
+    """A hook or a filter may have dropped or replaced tensors."""
+    return model if is_same(weights, model.state_dict()) else Weights(weights)
 
 
 def state_to_save(
-    checkpoint: Mapping[str, Any], module: LightningModule, optimizers: Sequence[Any]
+    checkpoint: Mapping[str, Any], module: LightningModule, optimizers: Sequence[Optimizer]
 ) -> dict[str, Any]:
-    rest = dict(checkpoint)
-    weights = rest.pop("state_dict")
-    state = {"model": module if _is_unedited(weights, module) else weights, "lightning": rest}
-    if rest.get("optimizer_states"):
+    rest, state = dict(checkpoint), {}
+    if isinstance(weights := rest.get("state_dict"), Mapping):
+        state["model"] = model_item(rest.pop("state_dict"), module)
+        metadata = {key: dict(each) for key, each in getattr(weights, "_metadata", {}).items()}
+        rest[_LAYOUT] = {"keys": list(weights), "metadata": metadata}
+    if saved := rest.get("optimizer_states"):
         rest["optimizer_states"] = []  # its presence tells Lightning that a fit can resume
-        state["optimizer"] = list(optimizers)
-    for prefix in ("", "datamodule_"):
-        rest.pop(f"{prefix}hparams_type", None)
-        if (key := f"{prefix}hyper_parameters") in rest:
-            rest[key] = _storable(rest[key])
-    return state
+        if len(saved) == len(optimizers) and all(map(is_stored_as_is, saved, optimizers)):
+            state["optimizer"] = list(optimizers)
+        else:
+            state["optimizer_states"] = plain(saved)
+    return {**state, "lightning": plain_checkpoint(rest)}
 
 
-def load_from_checkpoint(
-    cls: type[_Module], path: str | os.PathLike[str], *, strict: bool | None = None, **kwargs: Any
-) -> _Module:
-    """`cls.load_from_checkpoint` for Shardine's format: a whole module on the CPU, in one process.
+class Checkpoint(LazyDict):
+    """What Lightning and its hooks see of a folder. The weights and the optimizer states are read
+    in full if something asks for them, and otherwise each rank can read only its shards."""
 
-    `kwargs` replace saved hyperparameters.
-    """
-    state: dict[str, Any] = {"model": None, "lightning": None}
-    _checkpoint.load(path, state, alone=True)
-    checkpoint = _pl_migrate_checkpoint(state["lightning"] | {"state_dict": state["model"]})
-    checkpoint.setdefault(cls.CHECKPOINT_HYPER_PARAMS_KEY, {}).update(kwargs)
-    return _load_state(cls, checkpoint, strict=strict, **kwargs)  # type: ignore[return-value]
+    def __init__(self, path: Any) -> None:
+        self.folder = folder = Folder(path)
+        super().__init__(restored_checkpoint(folder.read_plain("lightning")))
+        self._layout = self.pop(_LAYOUT, {"keys": [], "metadata": {}})
+        self.optimizer_items: list[str] = []
+        while (name := f"optimizer.{len(self.optimizer_items)}") in folder.kinds:
+            self.optimizer_items.append(name)
+        if "model" in folder.kinds:
+            self["state_dict"] = Unread(lambda: self._as_state_dict(folder.read("model")))
+        if self.optimizer_items:
+            self["optimizer_states"] = Unread(lambda: list(map(folder.read, self.optimizer_items)))
+        elif "optimizer_states" in folder.kinds:
+            self["optimizer_states"] = Unread(lambda: folder.read("optimizer_states"))
+
+    def read_shards(self, model: nn.Module) -> None:
+        """Collective: for the hooks of a model that no rank can hold in full."""
+        self["state_dict"] = self._as_state_dict(self.folder.read_shards("model", model))
+
+    def _as_state_dict(self, weights: Mapping[str, Any]) -> dict[str, Any]:
+        state: Any = OrderedDict((key, None) for key in self._layout["keys"] if key in weights)
+        state.update(weights)
+        if self._layout["metadata"]:
+            state._metadata = self._layout["metadata"]
+        return state  # type: ignore[no-any-return]

@@ -1,30 +1,106 @@
 """What the Trainer's strategy and Fabric's share."""
 
-import os
-from pathlib import Path
+import contextlib
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 from lightning.fabric.plugins import TorchCheckpointIO
-from lightning.fabric.utilities.cloud_io import _is_local_file_protocol
 from lightning.fabric.utilities.device_dtype_mixin import _update_properties
-from torch import nn
+from torch import Tensor, nn
+from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.distributed.tensor import DTensor
 
-from shardine import _C
-from shardine._integration import Sharding
-from shardine._meta_init import initialize
+from shardine import _integration
+from shardine._checkpoint.entries import local_of
+from shardine._checkpoint.model import leave_meta_device
+from shardine._deferred import deferring_weights, fill_unsharded
+from shardine._grad_scaler import GradScaler
 from shardine._unit import state_of
+from shardine.lightning._checkpoints import is_same
+
+_BUILT_IN_FULL = "_shardine_was_built_in_full"
 
 
-def set_up(roots: list[nn.Module], sharding: Sharding, device: torch.device) -> None:
+class Wrapper(nn.Module):
+    """Stands where DDP's wrapper would. Only with one does Lightning run a step, or a method given
+    to `mark_forward_method`, as a call of the module."""
+
+    def __init__(self, module: nn.Module, sharding: _integration.Sharding) -> None:
+        super().__init__()
+        self.module, self._sharding = module, sharding
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.module(*args, **kwargs)
+
+    def no_sync(self) -> contextlib.AbstractContextManager[None]:
+        return self._sharding.accumulating(self.module)
+
+
+@contextlib.contextmanager
+def building(empty_init: bool | None) -> Iterator[None]:
+    # Not on an accelerator, which need not hold the unsharded model.
+    with torch.device("cpu"), deferring_weights() if empty_init else contextlib.nullcontext():
+        yield
+
+
+def has_meta(model: nn.Module) -> bool:
+    return any(each.is_meta for each in (*model.parameters(), *model.buffers()))
+
+
+def share_buffers(model: nn.Module) -> None:
+    """Collective: a load gives each rank its own buffers back, where DDP's gives it rank 0's."""
+    for state in dict.fromkeys(filter(None, map(state_of, model.modules()))):
+        state.share_buffers()
+
+
+def fits_on_a_rank(model: nn.Module) -> bool:
+    """Whether each rank has held all its weights, and so can be given them again."""
+    if state_of(model) is not None:
+        return _BUILT_IN_FULL in vars(model)
+    return not has_meta(model) and not any(map(state_of, model.modules()))
+
+
+def put_full_tensors(model: nn.Module, weights: dict[str, Any], *_: Any) -> None:
+    """Collective: replaces the shards in a state dict, on the host. A tie stays one tensor."""
+    own = dict(model.named_parameters(remove_duplicate=False))
+    fulls: dict[int | str, Tensor] = {}
+    for key, each in weights.items():
+        if isinstance(each, DTensor):
+            tie = id(own[key]) if key in own and is_same(each, own[key]) else key
+            if tie not in fulls:
+                fulls[tie] = _integration.whole_of(each).to("cpu", copy=True)
+            weights[key] = fulls[tie]
+
+
+def _take_full_tensors(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """A pre-hook of `load_state_dict`, which cannot fill a shard or a meta tensor by itself."""
+    for key, own in (module._parameters | module._buffers).items():
+        if own is not None and isinstance(value := state.get(prefix + key), Tensor):
+            value = state[prefix + key] = _integration.cut_for(value, own)
+            if own.is_meta and not value.is_meta and own.shape == value.shape:
+                leave_meta_device(own, local_of(value))
+
+
+def set_up(roots: list[nn.Module], sharding: _integration.Sharding, device: torch.device) -> None:
     """Collective: shards them, the outermost last, and brings that one to its device."""
     model = roots[-1]
-    is_new = state_of(model) is None
+    if getattr(model, "_ddp_params_and_buffers_to_ignore", None):
+        raise ValueError(
+            "[shardine.lightning] the names in _ddp_params_and_buffers_to_ignore are for DDP. "
+            "Leave them out, and call shardine.shard(module, ignored_params=...) yourself."
+        )
+    is_new, fits = state_of(model) is None, fits_on_a_rank(model)
     sharding.apply(roots, device)
-    initialize(model)
+    fill_unsharded(model)
+    if fits:
+        vars(model)[_BUILT_IN_FULL] = True
     if not is_new and not sharding.is_offloaded and device.type != "cpu":
         model.to(device)  # after a teardown
     for module in model.modules():
+        hooks = module._load_state_dict_pre_hooks.values()
+        if not any(getattr(each, "hook", None) is _take_full_tensors for each in hooks):
+            module.register_load_state_dict_pre_hook(_take_full_tensors)
         # Metrics keep tensors that are no buffers.
         if next(module.parameters(), None) is None and not any(b.is_meta for b in module.buffers()):
             module.to(device)
@@ -32,6 +108,50 @@ def set_up(roots: list[nn.Module], sharding: Sharding, device: torch.device) -> 
             if buffer is not None and not buffer.is_meta:
                 module._buffers[key] = buffer.to(device)
     _update_properties(model, device=device)
+
+
+def reacts_to_loading(model: nn.Module) -> bool:
+    """Whether `load_state_dict` would show the saved tensors to the program's own code."""
+    for module in model.modules():
+        cls = getattr(module, "_unsharded_class", type(module))
+        hooks = module._load_state_dict_pre_hooks.values()
+        if (
+            cls.load_state_dict is not nn.Module.load_state_dict
+            or "load_state_dict" in vars(module)
+            or not cls._load_from_state_dict.__module__.startswith(("torch.", "torchmetrics."))
+            or any(getattr(each, "hook", None) is not _take_full_tensors for each in hooks)
+        ):
+            return True
+    return False
+
+
+def follow_sharding(optimizer: torch.optim.Optimizer) -> None:
+    if isinstance(optimizer, ZeroRedundancyOptimizer):
+        raise ValueError(
+            "[shardine.lightning] ZeroRedundancyOptimizer and its options are for DDP. Use the "
+            "optimizer that it wraps, whose state is sharded here."
+        )
+    _integration.follow_sharding(optimizer)
+
+
+def adapt_scaler(precision: Any) -> None:
+    if getattr(precision, "scaler", None) is None:
+        return
+    scaler = _integration.scaler_for_shards(precision.scaler)
+    if not isinstance(scaler, GradScaler):
+        raise ValueError(
+            f"[shardine.lightning] a {type(scaler).__name__} would see only this rank's part of "
+            "an overflow. Derive it from shardine.GradScaler."
+        )
+    precision.scaler = scaler
+
+
+def refuse_options_of_ddp(options: Mapping[str, Any]) -> None:
+    if options:
+        raise TypeError(
+            f"[shardine.lightning] {sorted(options)} are for DDP. Leave them out: unused "
+            "parameters need no option here."
+        )
 
 
 def check_checkpoint_io(plugin: object) -> None:
@@ -42,23 +162,6 @@ def check_checkpoint_io(plugin: object) -> None:
         )
 
 
-def local_path(path: Any, storage_options: Any = None) -> Path:
-    if storage_options is not None or not _is_local_file_protocol(path):
-        raise ValueError(
-            f"[shardine.lightning] checkpoints go to a folder that all ranks see, with no "
-            f"storage_options, got '{path}'. Save there, and upload the folder."
-        )
-    return Path(os.fspath(path).removeprefix("file://")).expanduser()
-
-
-def is_ours(path: Any) -> bool:
-    """Lightning's own checkpoints are files."""
-    return _is_local_file_protocol(path) and not local_path(path).is_file()
-
-
-def remove_checkpoint(path: Any) -> None:
-    own = local_path(path)
-    if own.is_symlink() or own.is_file():
-        own.unlink()
-    else:
-        _C.remove_checkpoint(os.fsencode(own))
+def no_code(path: Any, weights_only: bool | None) -> bool | None:
+    """Unless it is told otherwise, Lightning unpickles whatever it downloads."""
+    return True if weights_only is None and str(path).startswith("http") else weights_only

@@ -1,34 +1,38 @@
-"""The strategy for Lightning's Trainer."""
+"""The strategy for Lightning's Trainer.
+
+It keeps DDP's order: Lightning restores the module and the callbacks, the strategy shards where DDP
+would wrap, and then come the optimizers and their state.
+"""
 
 import contextlib
 import functools
-import math
+import inspect
 from collections.abc import Callable, Iterator, Mapping
-from pathlib import Path
 from typing import Any, cast
 
 import torch
-import torch.distributed as dist
-from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.callbacks import (
-    BaseFinetuning,
-    ModelPruning,
-    StochasticWeightAveraging,
-    WeightAveraging,
-)
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import ModelPruning, StochasticWeightAveraging, WeightAveraging
 from lightning.pytorch.plugins.precision import Precision
-from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.strategies import DDPStrategy, Strategy
+from lightning.pytorch.trainer.connectors.accelerator_connector import _AcceleratorConnector
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, OffloadPolicy
+from torch.optim.swa_utils import AveragedModel
 
 from shardine import _checkpoint, _integration
 from shardine._clip import clip_grad_norm_, clip_grad_value_
 from shardine._options import NO_MIXED_PRECISION, NO_OFFLOAD
 from shardine._unit import UnitState, state_of
-from shardine.lightning import _checkpoints, _common
+from shardine.lightning import _common, _environment, _folder
+from shardine.lightning._checkpoints import Checkpoint, state_to_save
+from shardine.lightning._evaluation import UnevenLoops
 from shardine.lightning._requeue import Requeue
+
+_SETTING_UP = ("setup", "configure_ddp", "_setup_model", "model_to_device")
+_HOOKS_OF_DDP = ("ddp_comm_state", "ddp_comm_hook", "ddp_comm_wrapper", "model_averaging_period")
 
 
 class _ClipsShards(Precision):
@@ -60,8 +64,7 @@ class ShardineStrategy(DDPStrategy):
     `shards` cuts each replica over that many ranks, and not over all. The other keywords are those
     of every parallel strategy, such as `timeout` and `process_group_backend`.
 
-    `weights_only` is for a checkpoint that DDP wrote. Lightning passes on no such argument of `fit`
-    to a strategy that restores after set-up.
+    `weights_only` is the default for that argument of `fit`, for a checkpoint that DDP wrote.
     """
 
     strategy_name = "shardine"
@@ -78,11 +81,8 @@ class ShardineStrategy(DDPStrategy):
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        if self._ddp_kwargs or self._ddp_comm_hook or self._model_averaging_period:
-            raise TypeError(
-                f"[shardine.lightning] {sorted(self._ddp_kwargs) or 'hooks'} are for DDP. Leave "
-                "them out: unused parameters need no option here."
-            )
+        hooks = {name: kwargs[name] for name in _HOOKS_OF_DDP if kwargs.get(name) is not None}
+        _common.refuse_options_of_ddp(self._ddp_kwargs | hooks)
         if self._start_method != "popen":
             raise ValueError(
                 "[shardine.lightning] a spawned or forked Trainer hands one rank's weights back, "
@@ -92,75 +92,133 @@ class ShardineStrategy(DDPStrategy):
             strategy, shards, reshard_after_forward, mp_policy, offload_policy
         )
         self._weights_only = weights_only
-        self._while_gathered = contextlib.ExitStack()
-        self._loaded_from: Path | None = None
+        self._uneven_loops = UnevenLoops(self._roots)
+        self._while_saving = contextlib.ExitStack()
         self._requeue: Requeue | None = None
 
     @property
     def _module(self) -> LightningModule:
         return cast("LightningModule", self.lightning_module)
 
-    def _roots(self) -> list[nn.Module]:
-        """The module, and the averages that callbacks keep of it."""
-        averages = [
-            each._average_model.module
-            for each in cast("Any", self._module.trainer).callbacks
+    @property
+    def _callbacks(self) -> list[Callback]:
+        return cast("list[Callback]", cast("Any", self._module.trainer).callbacks)
+
+    def _averages(self) -> list[AveragedModel]:
+        return [
+            each._average_model
+            for each in self._callbacks
             if isinstance(each, WeightAveraging) and each._average_model is not None
         ]
-        return [self._module, *averages]
 
-    @contextlib.contextmanager
-    def tensor_init_context(self, empty_init: bool | None = None) -> Iterator[None]:
-        # Not on an accelerator, which need not hold the whole.
-        with (
-            torch.device("meta" if empty_init else "cpu"),
-            self.precision_plugin.tensor_init_context(),
-        ):
-            yield
+    def _roots(self) -> list[nn.Module]:
+        return [self._module, *(average.module for average in self._averages())]
 
-    def setup(self, trainer: Trainer) -> None:
+    def _has_own(self, hook: str) -> bool:
+        """Whether the module, a callback or the precision plugin has the program's code there."""
+        methods = (
+            getattr(each, hook, None)
+            for each in (self._module, self.precision_plugin, *self._callbacks)
+        )
+        return any(
+            not (getattr(inspect.unwrap(method), "__module__", None) or "").startswith("lightning.")
+            for method in methods
+            if method is not None
+        )
+
+    # Setting up
+
+    @property
+    def distributed_sampler_kwargs(self) -> dict[str, Any]:
+        return {**super().distributed_sampler_kwargs, "num_replicas": self.world_size}
+
+    def setup_distributed(self) -> None:
+        self.set_world_ranks()
+        _environment.connect_ranks(self)
+        super().setup_distributed()
+
+    def setup_environment(self) -> None:
+        super().setup_environment()
         _common.check_checkpoint_io(self.checkpoint_io)
-        for callback in trainer.callbacks:  # type: ignore[attr-defined]
+        for callback in self._callbacks:
             if isinstance(callback, StochasticWeightAveraging | ModelPruning):
                 raise ValueError(
                     f"[shardine.lightning] {type(callback).__name__} replaces parameters, which "
                     "sharding cannot follow. Use WeightAveraging, or prune before fit()."
                 )
-        cast("Any", self.accelerator).setup(trainer)
-        plugin, module = self.precision_plugin, self._module
+        plugin = self.precision_plugin
+        _common.adapt_scaler(plugin)
         if not isinstance(plugin, _ClipsShards):
             plugin.__class__ = _clipping_shards(type(plugin))  # type: ignore[arg-type]
-        if hasattr(plugin, "scaler"):
-            plugin.scaler = _integration.scaler_for_shards(plugin.scaler)
         self.precision_plugin = plugin
-        if self._layer_sync and state_of(module) is None:
-            self._layer_sync.apply(module)
-        for root in self._roots():
-            plugin.convert_module(root)
-            # A manual step is no forward, so each part that it may call must gather for itself.
-            parts = () if module.automatic_optimization else _callable_parts(root)
-            _common.set_up([*dict.fromkeys(parts), root], self._sharding, self.root_device)
+
+    @contextlib.contextmanager
+    def tensor_init_context(self, empty_init: bool | None = None) -> Iterator[None]:
+        with _common.building(empty_init), self.precision_plugin.tensor_init_context():
+            yield
+
+    def setup(self, trainer: Trainer) -> None:
         if trainer.state.fn == TrainerFn.FITTING:
-            self.setup_optimizers(trainer)
-            for optimizer in self.optimizers:
-                _integration.follow_sharding(optimizer)
-        self.setup_precision_plugin()
+            super().setup(trainer)
+        else:  # DDP's would broadcast rank 0's shards
+            Strategy.setup(self, trainer)
+        loops = trainer.validate_loop, trainer.test_loop, trainer.predict_loop
+        for loop in (trainer.fit_loop.epoch_loop.val_loop, *loops):
+            self._uneven_loops.watch(loop)
         self._requeue = Requeue(trainer)
 
+    def _shard(self) -> None:
+        for root in self._roots():
+            # A manual step is no forward, so each part that it may call must gather for itself.
+            parts = () if self._module.automatic_optimization else _callable_parts(root)
+            _common.set_up([*dict.fromkeys(parts), root], self._sharding, self.root_device)
+
+    def model_to_device(self) -> None:
+        """Sharding moves each shard there."""
+
+    def _setup_model(self, model: nn.Module) -> Any:
+        self._shard()
+        is_fitting = self._module.trainer.state.fn == TrainerFn.FITTING
+        return _common.Wrapper(model, self._sharding) if is_fitting else model
+
+    def _register_ddp_hooks(self) -> None:
+        """There are none."""
+
+    def setup_optimizers(self, trainer: Trainer) -> None:
+        if not isinstance(self.model, _common.Wrapper):
+            raise TypeError(
+                f"[shardine.lightning] the configure_ddp() and _setup_model() of "
+                f"{type(self).__name__} are for DDP, and did not shard. Call those of super()."
+            )
+        super().setup_optimizers(trainer)
+        for optimizer in self.optimizers:
+            _common.follow_sharding(optimizer)
+
     def teardown(self) -> None:
-        self._while_gathered.close()
-        super(DDPStrategy, self).teardown()
+        self.model = module = self.lightning_module
+        with contextlib.ExitStack() as stack:
+            if module is not None and _common.has_meta(module):
+                # Moving it would fail, and hide the error that names the weight.
+                vars(module)["cpu"] = lambda: module
+                stack.callback(vars(module).pop, "cpu")
+            super().teardown()
+
+    # Steps
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:  # noqa: ARG002
         cast("Requeue", self._requeue).serve()
 
     def _as_forward(self, step: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        self._uneven_loops.check_shards()
+        if self.model is not self._module:  # then Lightning does it
+            return step(*args, **kwargs)
         return cast("UnitState", state_of(self._module)).run(step, args, kwargs)
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
-        if not self._module.automatic_optimization:
-            return super().training_step(*args, **kwargs)
-        return self._as_forward(super().training_step, args, kwargs)
+        if self._module.automatic_optimization:
+            return self._as_forward(super().training_step, args, kwargs)
+        with self.precision_plugin.train_step_context():  # a backward cannot run inside a forward
+            return self._module.training_step(*args, **kwargs)
 
     def validation_step(self, *args: Any, **kwargs: Any) -> Any:
         return self._as_forward(super().validation_step, args, kwargs)
@@ -173,97 +231,86 @@ class ShardineStrategy(DDPStrategy):
 
     @contextlib.contextmanager
     def block_backward_sync(self) -> Iterator[None]:
-        with self._sharding.accumulating(self._module):
+        # A gradient that is not reduced yet is not in `.grad`, where these hooks look for it.
+        is_read = self._has_own("on_after_backward") or self._has_own("backward")
+        with self._sharding.accumulating(None if is_read else self._module):
             yield
 
-    def _gather_if_uneven(self, counts: list[Any]) -> None:
-        """A sharded forward needs every rank, and Lightning splits predictions unevenly."""
-        theirs: list[Any] = [None] * self.world_size
-        with torch.inference_mode(False):
-            dist.all_gather_object(theirs, list(counts))
-            if theirs.count(theirs[0]) < len(theirs) or math.inf in counts:
-                for root in self._roots():  # an average swaps its weights with the module's
-                    self._while_gathered.enter_context(_integration.gathered(root))
-
-    def on_validation_start(self) -> None:
-        trainer = self._module.trainer
-        is_sanity = trainer.sanity_checking
-        self._gather_if_uneven(
-            trainer.num_sanity_val_batches if is_sanity else trainer.num_val_batches
-        )
-
-    def on_test_start(self) -> None:
-        self._gather_if_uneven(self._module.trainer.num_test_batches)
-
-    def on_predict_start(self) -> None:
-        self._gather_if_uneven(self._module.trainer.num_predict_batches)
-
-    def on_validation_end(self) -> None:
-        self._while_gathered.close()
-
-    def on_exception(self, exception: BaseException) -> None:  # noqa: ARG002
-        self._while_gathered.close()
-
-    @property
-    def restore_checkpoint_after_setup(self) -> bool:
-        return True
+    # Checkpoints
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
-        self._while_gathered.close()
-        return super().lightning_module_state_dict()
+        self._uneven_loops.refuse_saving()
+        weights = super().lightning_module_state_dict()
+        if self._has_own("on_save_checkpoint") and _common.fits_on_a_rank(self._module):
+            _common.put_full_tensors(self._module, weights)
+            for average in self._averages():  # the callback puts these in the weights' place
+                hook = functools.partial(_common.put_full_tensors)  # torch sets an attribute
+                self._while_saving.enter_context(average.register_state_dict_post_hook(hook))
+        return weights
 
     def save_checkpoint(
         self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None
     ) -> None:
-        state = _checkpoints.state_to_save(checkpoint, self._module, self.optimizers)
+        self._while_saving.close()
+        state = state_to_save(checkpoint, self._module, self.optimizers)
         # A name may hold a metric, which differs by rank.
-        _checkpoint.save(_common.local_path(self.broadcast(filepath), storage_options), state)
+        _checkpoint.save(_folder.local_path(self.broadcast(filepath), storage_options), state)
 
     def remove_checkpoint(self, filepath: Any) -> None:
         if self.is_global_zero:
-            _common.remove_checkpoint(filepath)
+            _folder.remove_checkpoint(filepath)
 
     def load_checkpoint(
         self, checkpoint_path: Any, weights_only: bool | None = None
     ) -> dict[str, Any]:
-        checkpoint_path = self.broadcast(checkpoint_path)
-        self._loaded_from = None
-        if _common.is_ours(checkpoint_path):
-            checkpoint = self._load_ours(checkpoint_path)
+        path = self.broadcast(checkpoint_path)
+        if _folder.is_ours(path):
+            checkpoint: dict[str, Any] = Checkpoint(path)
         else:
             weights_only = self._weights_only if weights_only is None else weights_only
-            checkpoint = super().load_checkpoint(checkpoint_path, weights_only)
-        if "current_model_state" in checkpoint:  # WeightAveraging loads these by itself
-            for key in ("state_dict", "current_model_state"):
-                checkpoint[key] = _integration.cut_state(checkpoint[key], self._module)
+            checkpoint = super().load_checkpoint(path, _common.no_code(path, weights_only))
+        if not _common.fits_on_a_rank(self._module):
+            self._shard_before_loading()
+            if self._is_unread(checkpoint, "state_dict") and self._has_own("on_load_checkpoint"):
+                cast("Checkpoint", checkpoint).read_shards(self._module)
         return checkpoint
 
-    def _load_ours(self, checkpoint_path: Any) -> dict[str, Any]:
-        module, path = self._module, _common.local_path(checkpoint_path)
-        self._loaded_from = path
-        state: dict[str, Any] = {"model": module, "lightning": None}
-        # A hook may still add keys, so with one the check waits for load_model_state_dict.
-        strict = module.strict_loading and not is_overridden("on_load_checkpoint", module)
-        missing, unexpected = _checkpoint.load(path, state, strict=strict)
-        weights = {key: each for key, each in module.state_dict().items() if key not in missing}
-        if unexpected:
-            _checkpoint.load(path, saved := {"model": None})
-            weights |= {key: cast("Any", saved["model"])[key] for key in unexpected}
-        return {**state["lightning"], "state_dict": weights}
+    def _is_unread(self, checkpoint: Mapping[str, Any], key: str) -> bool:
+        """Collective: whether no hook on any rank has looked at that entry, or replaced it."""
+        is_unread = isinstance(checkpoint, Checkpoint) and checkpoint.is_unread(key)
+        return self.reduce_boolean_decision(is_unread, all=True)
+
+    def _shard_before_loading(self) -> None:
+        self.precision_plugin.convert_module(self._module)
+        self._shard()
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
-        if self._loaded_from is None or is_overridden("on_load_checkpoint", self._module):
-            weights = _integration.cut_state(checkpoint["state_dict"], self._module)
-            self._module.load_state_dict(weights, strict)
+        # Unless some code would notice, shard first, so that each rank reads only its rows.
+        expects_plain_module = state_of(self._module) is None and (
+            any(is_overridden("on_load_checkpoint", each) for each in self._callbacks)
+            or any(is_overridden(name, self, ShardineStrategy) for name in _SETTING_UP)
+            or self._layer_sync is not None
+        )
+        is_watched = expects_plain_module or _common.reacts_to_loading(self._module)
+        if not self._is_unread(checkpoint, "state_dict") or is_watched:
+            super().load_model_state_dict(checkpoint, strict)
+            return
+        self._shard_before_loading()
+        path = cast("Checkpoint", checkpoint).folder.path
+        _checkpoint.load(path, {"model": self._module}, strict=strict)
+        _common.share_buffers(self._module)
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
-        trainer: Any = self._module.trainer
-        for callback in trainer.callbacks:
-            if isinstance(callback, BaseFinetuning):  # it had no state yet to make its groups from
-                callback.on_fit_start(trainer, self._module)
-        if self._loaded_from is not None and self.optimizers:
-            _checkpoint.load(self._loaded_from, {"optimizer": list(self.optimizers)})
+        names = getattr(checkpoint, "optimizer_items", [])
+        if self._is_unread(checkpoint, "optimizer_states") and names and self.optimizers:
+            path = cast("Checkpoint", checkpoint).folder.path
+            state = {"optimizer": list(self.optimizers[: len(names)])}
+            _checkpoint.load(path, state, random_state=False)  # as under DDP
             return
-        for optimizer, state in zip(self.optimizers, checkpoint["optimizer_states"], strict=False):
-            optimizer.load_state_dict(state)
-            _integration.follow_sharding(optimizer)
+        # Lightning's own loop would move full tensors to the device before they can be sharded.
+        for optimizer, saved in zip(self.optimizers, checkpoint["optimizer_states"], strict=False):
+            optimizer.load_state_dict(saved)
+            _common.follow_sharding(optimizer)
+
+
+_environment.find_jobs_for(ShardineStrategy, _AcceleratorConnector)

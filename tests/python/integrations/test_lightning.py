@@ -1,6 +1,5 @@
 """Lightning's Trainer and Fabric, beside their own DDP."""
 
-import logging
 import os
 import signal
 import sys
@@ -9,8 +8,7 @@ from pathlib import Path
 import lightning
 import pytest
 import torch
-import torch.distributed as dist
-from lightning.fabric.plugins.environments import LightningEnvironment, SLURMEnvironment
+from lightning.fabric.plugins.environments import SLURMEnvironment
 from lightning.pytorch.accelerators import CPUAccelerator
 from lightning.pytorch.callbacks import (
     EarlyStopping,
@@ -23,114 +21,28 @@ from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.trainer.connectors import signal_connector
 from torch import nn
 from torch.testing import assert_close
-from torch.utils.data import DataLoader
 
 import accelerator
 import shardine
 from checkpoints import barrier, rank
+from lightning_ranks import (
+    DATA,
+    Joined,
+    Late,
+    Manual,
+    Model,
+    assert_equal,
+    fitted,
+    loader,
+    new_trainer,
+    weights,
+)
 from programs import ROOT, TORCHRUN, run
 from ranks import ON_CPU, on_ranks, run_ranks
-from reference import Block, local, whole
-from shardine._meta_init import initialize
+from reference import local
 from shardine.lightning import ShardineStrategy, load_from_checkpoint
 
 SHARED = ("shared",)
-DATA = torch.randn(16, 5, generator=torch.Generator().manual_seed(0))
-
-
-class Joined(LightningEnvironment):
-    """The ranks that the test has started."""
-
-    creates_processes_externally = True
-
-    def local_rank(self):
-        return dist.get_rank()
-
-
-class Model(lightning.LightningModule):
-    def __init__(self, width=7, optimizer="torch", seed=0):
-        super().__init__()
-        self.save_hyperparameters()
-        torch.manual_seed(seed)
-        self.build()
-
-    def build(self):
-        self.body = nn.Sequential(Block(self.hparams.width), Block(self.hparams.width))
-        self.head = nn.Linear(5, 2)
-
-    def forward(self, x):
-        return self.head(self.body(x.to(self.dtype)))
-
-    def training_step(self, x):
-        return self.head(self.body(x.to(self.dtype))).float().square().mean()
-
-    def validation_step(self, x):
-        self.log("score", self(x).square().mean(), sync_dist=True)
-
-    test_step = validation_step
-
-    def configure_optimizers(self):
-        library = torch.optim if self.hparams.optimizer == "torch" else shardine.optim
-        optimizer = library.AdamW(self.parameters(), lr=0.01, eps=1e-2)
-        return [optimizer], [torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)]
-
-
-class Manual(Model):
-    automatic_optimization = False
-
-    def training_step(self, x):
-        for optimizer in self.optimizers():
-            self.toggle_optimizer(optimizer)
-            self.manual_backward(super().training_step(x))
-            optimizer.step()
-            optimizer.zero_grad()
-            self.untoggle_optimizer(optimizer)
-
-    def configure_optimizers(self):
-        return [
-            torch.optim.SGD(self.body.parameters(), lr=0.1, momentum=0.9),
-            shardine.optim.Adam(self.head.parameters(), lr=0.01),
-        ]
-
-
-class Late(Model):
-    def build(self):
-        self.body = None
-
-    def configure_model(self):
-        if self.body is None:
-            torch.manual_seed(self.hparams.seed)
-            with self.trainer.init_module(empty_init=True):
-                super().build()
-
-
-def new_trainer(strategy="shardine", plugins=(), environment=Joined, **options):
-    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
-    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
-    settings = {"max_epochs": 2, "accelerator": "cpu", "enable_checkpointing": False, **quiet}
-    return lightning.Trainer(
-        strategy=strategy,
-        devices=dist.get_world_size(),
-        plugins=[environment(), *plugins],
-        **settings | options,
-    )
-
-
-def loader(data=DATA):
-    return DataLoader(data, batch_size=2)
-
-
-def weights(model):
-    return {name: whole(each.detach()).cpu() for name, each in model.named_parameters()}
-
-
-def fitted(model, strategy="shardine", ckpt_path=None, **options):
-    new_trainer(strategy, **options).fit(model, loader(), loader(), ckpt_path=ckpt_path)
-    return weights(model)
-
-
-def assert_equal(actual, expected):
-    assert_close(actual, expected, rtol=0, atol=0)
 
 
 @on_ranks(2, transports=ON_CPU)
@@ -280,29 +192,6 @@ def test_slurms_signal_saves_and_requeues_wherever_it_finds_each_rank():
     assert commands == ([["scontrol", "requeue", "7"]] if rank() == 0 else [])
     assert [path.name for path in Path().glob("hpc*")] == ["hpc_ckpt_1.ckpt"]
     assert_equal(fitted(Model(seed=1), environment=SLURMEnvironment, max_steps=2), expected)
-
-
-class Scaled(Block):
-    def __init__(self):
-        super().__init__()
-        self.register_buffer("mask", torch.ones(3))
-        self.reset_parameters()
-
-    def reset_parameters(self):
-        nn.init.normal_(self.down.weight, std=5)
-        nn.init.zeros_(self.up.bias)
-
-
-@on_ranks(3, transports=SHARED)
-def test_a_meta_model_gets_the_values_that_building_it_would_have_drawn():
-    torch.manual_seed(0)
-    expected = weights(nn.Sequential(Scaled(), Scaled()))
-    with torch.device("meta"):
-        model = shardine.shard(nn.Sequential(Scaled(), Scaled()))
-    torch.manual_seed(rank())
-    initialize(model)
-    assert_equal(weights(model), expected)
-    assert model[0].mask.is_meta
 
 
 class HeadOnly(Model):

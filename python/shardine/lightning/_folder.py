@@ -1,0 +1,175 @@
+"""Reads the items of a checkpoint in Shardine's format as the values that Lightning expects."""
+
+import dataclasses
+import json
+import os
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from lightning.fabric.utilities.cloud_io import _is_local_file_protocol
+from torch import nn
+from torch.distributed.tensor import DTensor
+
+from shardine import _C, _checkpoint
+from shardine.lightning._values import restored
+
+
+def local_path(path: Any, storage_options: Any = None) -> Path:
+    if storage_options is not None or not _is_local_file_protocol(path):
+        raise ValueError(
+            f"[shardine.lightning] checkpoints go to a folder that all ranks see, with no "
+            f"storage_options, got '{path}'. Save there, and upload the folder."
+        )
+    return Path(os.fspath(path).removeprefix("file://")).expanduser()
+
+
+def is_ours(path: Any) -> bool:
+    """Lightning's own checkpoints are files."""
+    is_path = isinstance(path, str | os.PathLike)
+    return is_path and _is_local_file_protocol(path) and not local_path(path).is_file()
+
+
+def remove_checkpoint(path: Any) -> None:
+    own = local_path(path)
+    if own.is_symlink() or own.is_file():
+        own.unlink()
+    else:
+        _C.remove_checkpoint(os.fsencode(own))
+
+
+class Weights(nn.Module):
+    """A state dict that is saved as a model, so that `shardine export` finds it."""
+
+    def __init__(self, state: Mapping[str, Any]) -> None:
+        super().__init__()
+        self._state = state
+
+    def state_dict(self, *_: Any, **__: Any) -> Any:
+        return self._state
+
+
+@dataclasses.dataclass
+class _Receiver:
+    """A load cuts each saved tensor as the one of that name in `state` is cut."""
+
+    state: dict[str, Any]
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.state
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.state = state
+
+
+def _as_state_dict(optimizer: Mapping[str, Any]) -> dict[str, Any]:
+    """torch's form of a stored optimizer, which docs/checkpoint-format.md describes."""
+    keys = [each.get("key", f"#{index}") for index, each in enumerate(optimizer["parameters"])]
+    groups, first = [], 0
+    for group in optimizer["param_groups"]:
+        groups.append({**group["options"], "params": list(range(first, first + group["size"]))})
+        first += group["size"]
+    states = optimizer["state"]
+    return {
+        "state": {index: states[key] for index, key in enumerate(keys) if key in states},
+        "param_groups": groups,
+    }
+
+
+class Folder:
+    def __init__(self, path: Any) -> None:
+        self.path = local_path(path).absolute()
+        if not self.path.exists() and not Path(f"{self.path}.previous").exists():
+            raise FileNotFoundError(f"[shardine.lightning] there is no checkpoint at '{path}'.")
+        self._report = self._inspect()
+        #: The kind of each item, by name.
+        self.kinds: dict[str, str] = {
+            name: item["kind"]
+            for name, item in self._report["items"].items()
+            if item["kind"] != "random"
+        }
+
+    def _inspect(self) -> Any:
+        return json.loads(_C.inspect_checkpoint(os.fsencode(self.path)))
+
+    def read_plain(self, name: str) -> Any:
+        """Rank 0's value, with full tensors, as every rank gets it under DDP. Not collective."""
+        state: dict[str, Any] = {name: None}
+        _checkpoint.load(self.path, state, alone=True)
+        if self._inspect()["saved_at"] != self._report["saved_at"]:
+            raise RuntimeError(
+                f"[shardine.lightning] '{self.path}' was replaced after it was opened, and "
+                f"'{name}' had not been read yet. Load it again."
+            )
+        return state[name]
+
+    def read(self, name: str) -> Any:
+        value = self.read_plain(name)
+        return _as_state_dict(value) if self.kinds[name] == "optimizer" else restored(value)
+
+    def read_shards(self, name: str, model: nn.Module) -> dict[str, Any]:
+        """Collective: a state dict with only this rank's rows of what is sharded in the model."""
+        shapes = {key: each["shape"] for key, each in self._report["tensors"].items()}
+        receiver = _Receiver(
+            {
+                key: each
+                for key, each in model.state_dict().items()
+                if isinstance(each, DTensor)
+                and shapes.get(f"{name}.{key}") in (None, list(each.shape))
+            }
+        )
+        _checkpoint.load(self.path, {name: receiver})
+        return OrderedDict(receiver.state)
+
+
+@dataclasses.dataclass
+class Unread:
+    read: Callable[[], Any]
+
+
+class LazyDict(dict[str, Any]):
+    """Reads an `Unread` value at its first use, so that full tensors exist only if asked for."""
+
+    def is_unread(self, key: str) -> bool:
+        return isinstance(super().get(key), Unread)
+
+    def __getitem__(self, key: str) -> Any:
+        if self.is_unread(key):
+            self[key] = super().__getitem__(key).read()
+        return super().__getitem__(key)
+
+    def _read(self, *keys: str) -> None:
+        for key in filter(self.is_unread, keys):
+            self[key]
+
+    def __iter__(self) -> Iterator[str]:
+        # Without this, `dict(self)` and `{**self}` would copy the values past `__getitem__`.
+        return super().__iter__()
+
+    def get(self, key: str, default: Any = None) -> Any:
+        self._read(key)
+        return super().get(key, default)
+
+    def setdefault(self, key: str, default: Any = None) -> Any:
+        self._read(key)
+        return super().setdefault(key, default)
+
+    def pop(self, key: str, *default: Any) -> Any:
+        self._read(key)
+        return super().pop(key, *default)
+
+    def popitem(self) -> tuple[str, Any]:
+        self._read(*list(self)[-1:])
+        return super().popitem()
+
+    def values(self) -> Any:
+        self._read(*self)
+        return super().values()
+
+    def items(self) -> Any:
+        self._read(*self)
+        return super().items()
+
+    def __reduce__(self) -> Any:
+        return dict, (dict(self),)
