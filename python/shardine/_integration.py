@@ -2,23 +2,26 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy
-from torch.distributed.tensor import DTensor
 
-from shardine import _C, _dtensor, _groups
-from shardine._checkpoint.entries import shaped_like, shard_of
+from shardine import _C, _groups
+from shardine._checkpoint.unsharded import full_tensor as whole_of
+from shardine._checkpoint.unsharded import sharded_like as cut_for
+from shardine._checkpoint.unsharded import shards_of, showing
 from shardine._fsdp_module import FSDPModule
 from shardine._grad_scaler import GradScaler
 from shardine._parameters import ShardedParameter, successor_of
 from shardine._shard import shard
 from shardine._unit import state_of
+
+_SYNCS = "_shardine_syncs_gradients"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,6 +33,7 @@ class Sharding:
     reshard_after_forward: bool | int | None
     mp_policy: MixedPrecisionPolicy
     offload_policy: OffloadPolicy
+    broadcast_buffers: bool = True
 
     def __post_init__(self) -> None:
         _C.check_strategy(self.strategy)
@@ -50,6 +54,7 @@ class Sharding:
                 reshard_after_forward=self.reshard_after_forward,
                 mp_policy=self.mp_policy,
                 offload_policy=self.offload_policy,
+                broadcast_buffers=self.broadcast_buffers,
             )
 
     def _mesh(self, root: nn.Module, device: torch.device) -> DeviceMesh:
@@ -64,25 +69,25 @@ class Sharding:
         with torch.device("cpu"):
             return init_device_mesh(device.type, (size // self.shards, self.shards))
 
-    @contextlib.contextmanager
-    def accumulating(self, model: object) -> Iterator[None]:
-        """For a backward that no step follows. Where gradients are whole anyway, none travel."""
-        if not (isinstance(model, FSDPModule) and self.strategy in {"ddp", "zero1"}):
-            yield
-            return
-        model.set_requires_gradient_sync(False)
-        try:
-            yield
-        finally:
-            model.set_requires_gradient_sync(True)
+    def accumulating(self, model: object) -> contextlib.AbstractContextManager[None]:
+        """For a backward that no step follows. Where gradients are not sharded, none travel."""
+        return syncing_gradients(model if self.strategy in {"ddp", "zero1"} else None, False)
 
 
-def cut_for(value: Any, parameter: Any) -> Any:
-    """If it is the whole of something shaped as a sharded parameter, this rank's rows."""
-    is_plain = type(value) in (Tensor, nn.Parameter)
-    if isinstance(parameter, DTensor) and is_plain and value.shape == parameter.shape:
-        return shaped_like(_dtensor.own_rows(value.detach(), parameter).clone(), parameter)
-    return value
+@contextlib.contextmanager
+def syncing_gradients(model: object, is_on: bool) -> Iterator[None]:
+    """It nests, and does nothing for what is not a sharded model."""
+    if not isinstance(model, FSDPModule):
+        yield
+        return
+    before = vars(model).get(_SYNCS, True)
+    vars(model)[_SYNCS] = is_on
+    model.set_requires_gradient_sync(is_on)
+    try:
+        yield
+    finally:
+        vars(model)[_SYNCS] = before
+        model.set_requires_gradient_sync(before)
 
 
 def follow_sharding(optimizer: torch.optim.Optimizer) -> None:
@@ -90,6 +95,14 @@ def follow_sharding(optimizer: torch.optim.Optimizer) -> None:
     if isinstance(optimizer, torch.optim.LBFGS):
         raise ValueError(
             "[shardine.optim] LBFGS needs whole parameters. Use another optimizer, or plain DDP."
+        )
+    if any(
+        (cls.__module__, cls.__name__) == ("transformers.optimization", "Adafactor")
+        for cls in type(optimizer).__mro__
+    ):
+        raise ValueError(
+            "[shardine.optim] the Adafactor of transformers cannot step shards. Use another "
+            "optimizer, or plain DDP."
         )
     for group in optimizer.param_groups:
         for index, old in enumerate(group["params"]):
@@ -103,42 +116,17 @@ def follow_sharding(optimizer: torch.optim.Optimizer) -> None:
                 }
 
 
-def cut_state(state: Mapping[str, Any], model: nn.Module) -> dict[str, Any]:
-    present = model.state_dict()
-    return {key: cut_for(each, present.get(key)) for key, each in state.items()}
-
-
-def whole_of(tensor: Any) -> Any:
-    """Collective for a DTensor."""
-    return shard_of(tensor, "a parameter").whole() if isinstance(tensor, DTensor) else tensor
-
-
 @contextlib.contextmanager
 def gathered(model: nn.Module) -> Iterator[None]:
     """Collective on entry: meanwhile each rank has all weights, and its forwards are its own."""
-    states = list(filter(None, map(state_of, model.modules())))
-    slots = [slot for state in states for slot in state.slots("_parameters")]
-    wholes: dict[Tensor, nn.Parameter] = {}
-
-    def bypass(is_on: bool) -> None:
-        for state in states:
-            state.is_bypassed = is_on
-            for _, each, _ in state.walk():  # or Hugging Face's generate would keep ranks in step
-                each.__dict__["_is_fsdp_managed_module"] = not is_on
-
-    try:
-        for _, module, key, handle in slots:
-            if handle not in wholes and (known := ShardedParameter.find(handle)):
-                whole = whole_of(handle).to(known.policy.device)
-                dtype = known.policy.param_dtype if whole.is_floating_point() else None
-                wholes[handle] = nn.Parameter(whole.to(dtype or whole.dtype), requires_grad=False)
-            module._parameters[key] = wholes[handle]
-        bypass(True)
+    stand_ins = {}
+    for each in shards_of(model).values():
+        if known := ShardedParameter.find(each):
+            full = whole_of(each).to(known.policy.device)
+            dtype = known.policy.param_dtype if full.is_floating_point() else None
+            stand_ins[id(each)] = nn.Parameter(full.to(dtype or full.dtype), requires_grad=False)
+    with showing(model, stand_ins):
         yield
-    finally:
-        bypass(False)
-        for _, module, key, handle in slots:
-            module._parameters[key] = handle  # type: ignore[assignment]
 
 
 def scaler_for_shards(scaler: Any) -> Any:

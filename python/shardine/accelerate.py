@@ -1,9 +1,10 @@
 """Hugging Face's `Accelerator`, which shards the models that it prepares."""
 
-import contextlib
+import dataclasses
+import functools
 import os
 import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -11,47 +12,29 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, OffloadPolicy
 
-from shardine import _checkpoint, _integration
+from shardine import _accelerate_state, _groups, _integration
+from shardine._checkpoint import hugging_face, pretrained, unsharded
 from shardine._clip import clip_grad_norm_, clip_grad_value_
 from shardine._fsdp_module import register_fsdp_forward_method
-from shardine._meta_init import initialize
 from shardine._options import NO_MIXED_PRECISION, NO_OFFLOAD
 
 try:
     import accelerate
-    from accelerate.utils import convert_file_size_to_int
+
+    from shardine import _accelerate_job
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(
         "[shardine.accelerate] this needs Accelerate: pip install 'shardine[huggingface]'."
     ) from error
 
+hugging_face.require_recent("accelerate")
+_accelerate_job.install()
+
 __all__ = ["Accelerator"]
-
-#: In a folder of `save_state` or of the Trainer, the checkpoint of what is sharded.
-_SUBFOLDER = "shardine"
-
-
-def _is_launched() -> bool:
-    return int(os.environ.get("WORLD_SIZE", "1")) > 1
-
-
-def _save_pretrained(model: Any, save_directory: Any, *args: Any, **kwargs: Any) -> None:
-    """Collective, unless it is given a whole state dict."""
-    if kwargs.get("state_dict") is not None:
-        type(model).save_pretrained(model, save_directory, *args, **kwargs)
-        return
-    for name in ("push_to_hub", "variant", "selected_adapters"):
-        if kwargs.get(name):
-            raise ValueError(
-                f"[shardine.accelerate] save_pretrained takes {name} only with a whole model. "
-                "Leave it out, or pass state_dict=accelerator.get_state_dict(model)."
-            )
-    most = convert_file_size_to_int(kwargs.get("max_shard_size", "5GB"))
-    _checkpoint.export(model, save_directory, max_file_bytes=most)
 
 
 class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
-    """It adds the options of `shardine.shard`. `shards` cuts each replica over that many ranks."""
+    """It adds the options of `shardine.shard`. `shards` is the number of ranks in each replica."""
 
     def __init__(
         self,
@@ -66,27 +49,32 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         sharding = _integration.Sharding(
             strategy, shards, reshard_after_forward, mp_policy, offload_policy
         )
-        if _is_launched() and not torch.accelerator.is_available():
+        if _accelerate_job.job_size() > 1 and not torch.accelerator.is_available():
             kwargs.setdefault("cpu", True)  # or each process would train alone
         super().__init__(*args, **kwargs)
         self._take_over(sharding)
 
     def _take_over(self, sharding: _integration.Sharding) -> None:
         kind = self.distributed_type.value
-        if not (kind == "NO" or kind.startswith("MULTI_")) or getattr(
-            self, "parallelism_config", None
-        ):
+        if not (kind == "NO" or kind.startswith("MULTI_")) or self.parallelism_config:
             raise ValueError(
                 f"[shardine.accelerate] Shardine does the sharding, so {kind} or a "
                 "parallelism_config cannot. Take it out of the arguments and of Accelerate's "
                 "configuration, or launch with torchrun."
             )
-        if kind == "NO" and _is_launched():
+        if self.num_processes != (size := _accelerate_job.job_size()):
             raise ValueError(
-                "[shardine.accelerate] several processes were launched, and each would train "
-                "alone. Pass use_cpu=True to TrainingArguments, or cpu=True to Accelerator."
+                f"[shardine.accelerate] the job has {size} processes, and each would train "
+                "alone. Pass use_cpu=True to TrainingArguments, or cpu=True to Accelerator. If you "
+                "start the processes yourself, set RANK, LOCAL_RANK and WORLD_SIZE in each."
             )
-        self._sharding = sharding
+        ddp = self.ddp_handler or accelerate.DistributedDataParallelKwargs()
+        if ddp.comm_hook.value != "no":
+            raise ValueError(
+                "[shardine.accelerate] leave comm_hook out: it is a hook of DDP's all-reduce. To "
+                "reduce in 16 bits, pass mp_policy=MixedPrecisionPolicy(reduce_dtype=...)."
+            )
+        self._sharding = dataclasses.replace(sharding, broadcast_buffers=ddp.broadcast_buffers)
         self.scaler: Any = _integration.scaler_for_shards(self.scaler)
 
     def _shard(self, model: nn.Module) -> None:
@@ -95,11 +83,10 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
                 "[shardine.accelerate] a quantized model cannot be sharded. Load it in bf16."
             )
         self._sharding.apply([model], self.device)
-        initialize(model)
         if hasattr(model, "generate") and "generate" not in vars(model):
             register_fsdp_forward_method(model, "generate")
-        if hasattr(model, "save_pretrained"):
-            vars(model)["save_pretrained"] = types.MethodType(_save_pretrained, model)
+        if hasattr(type(model), "save_pretrained"):
+            vars(model)["save_pretrained"] = types.MethodType(pretrained.save_pretrained, model)
 
     def prepare(self, *args: Any, **kwargs: Any) -> Any:
         for model in args:  # first, for the optimizers' sake
@@ -121,6 +108,18 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
     def no_sync(self, model: nn.Module) -> Any:
         return self._sharding.accumulating(model)
 
+    @staticmethod
+    def trigger_sync_in_backward(model: nn.Module) -> Any:
+        return _integration.syncing_gradients(model, True)
+
+    def join_uneven_inputs(self, joinables: list[Any], even_batches: bool | None = None) -> Any:
+        if self.multi_device:
+            raise ValueError(
+                "[shardine.accelerate] leave join_uneven_inputs out: every rank must run every "
+                "forward. Keep even_batches on."
+            )
+        return super().join_uneven_inputs(joinables, even_batches)
+
     def clip_grad_norm_(
         self, parameters: Iterable[Tensor], max_norm: float, norm_type: float = 2
     ) -> Tensor:
@@ -131,60 +130,42 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         self.unscale_gradients()
         clip_grad_value_(parameters, clip_value)
 
-    def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> dict[str, Any]:
-        """Collective: whole tensors on the main process's host, and nothing on the others."""
-        state = (self.unwrap_model(model) if unwrap else model).state_dict(keep_vars=True)
-        wholes: dict[int, Any] = {}
-        for value in state.values():
-            if id(value) not in wholes:
-                whole = _integration.whole_of(value)
-                whole = whole.detach().cpu() if isinstance(whole, Tensor) else whole
-                wholes[id(value)] = whole if self.is_main_process else None
-        return {key: wholes[id(value)] for key, value in state.items() if self.is_main_process}
+    def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> Any:
+        """Collective: every rank gets the full tensors, on its host."""
+        if not unsharded.is_sharded(model):
+            return super().get_state_dict(model, unwrap)
+        unsharded.is_first(_groups.world(), "get_state_dict")
+        with unsharded.unsharded(model):
+            return super().get_state_dict(model, unwrap)
 
     def save_model(
-        self,
-        model: nn.Module,
-        save_directory: str | os.PathLike[str],
-        max_shard_size: int | str = "10GB",
-        safe_serialization: bool = True,
+        self, model: nn.Module, save_directory: str | os.PathLike[str], *args: Any, **kwargs: Any
     ) -> None:
-        """Collective: `shardine.export`."""
-        if not safe_serialization:
-            raise ValueError(
-                "[shardine.accelerate] only safetensors are written. Leave the option out."
-            )
-        most = convert_file_size_to_int(max_shard_size)
-        _checkpoint.export(model, save_directory, max_file_bytes=most)
+        """Collective. It adds the files with which `from_pretrained` opens the folder."""
+        original = functools.partial(super().save_model, model, save_directory, *args, **kwargs)
+        inner = self.unwrap_model(model, keep_torch_compile=False)
 
-    @contextlib.contextmanager
-    def _setting_aside(self) -> Iterator[dict[str, Any]]:
-        """Accelerate saves the rest: schedulers, loaders, the scaler and random state."""
-        if self._save_model_state_pre_hook or self._load_model_state_pre_hook:
-            raise ValueError(
-                "[shardine.accelerate] a hook of save_state or load_state would see no whole "
-                "model. Leave the hooks out, and call save_model."
-            )
-        models, optimizers = self._models, self._optimizers
-        self._models: list[Any] = []
-        self._optimizers: list[Any] = []
-        state = {"model": models, "optimizer": [each.optimizer for each in optimizers]}
-        try:
-            yield {
-                name: each[0] if len(each) == 1 else each for name, each in state.items() if each
-            }
-        finally:
-            self._models, self._optimizers = models, optimizers
+        def write() -> None:
+            original()
+            if hugging_face.is_peft(inner):
+                inner.save_pretrained(os.fspath(save_directory))
+            for name, text in hugging_face.configuration(inner, type(inner).__name__).items():
+                Path(save_directory, name).write_text(text, "utf-8")
+
+        on_each_node = self.project_configuration.save_on_each_node
+        writes = self.is_local_main_process if on_each_node else self.is_main_process
+        if not unsharded.is_sharded(model):
+            (write if writes else original)()
+            return
+        unsharded.is_first(_groups.world(), "save_model")
+        unsharded.write_unsharded(_groups.world(), model, save_directory, write if writes else None)
 
     def save_state(self, *args: Any, **kwargs: Any) -> Any:
-        with self._setting_aside() as state:
-            folder = super().save_state(*args, **kwargs)
-        _checkpoint.save(Path(folder, _SUBFOLDER), state)
-        return folder
+        """Collective. Its hooks see full tensors on every rank."""
+        original = functools.partial(super().save_state, *args, **kwargs)
+        return _accelerate_state.save_state(self, original)
 
     def load_state(self, *args: Any, **kwargs: Any) -> None:
-        def load(_: object, folder: str) -> None:
-            _checkpoint.load(Path(folder, _SUBFOLDER), state, random_state=False)
-
-        with self._setting_aside() as state, self.register_load_state_pre_hook(load):
-            super().load_state(*args, **kwargs)
+        """Collective. Its hooks see full tensors on every rank, and their writes are kept."""
+        original = functools.partial(super().load_state, *args, **kwargs)
+        _accelerate_state.load_state(self, original, kwargs.get("strict", True))

@@ -1,6 +1,9 @@
 """Hugging Face's Trainers, sharded."""
 
+import contextlib
+import functools
 import os
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -8,21 +11,28 @@ import torch
 from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, OffloadPolicy
 
-from shardine import _checkpoint, _integration, optim
-from shardine._checkpoint import hugging_face
+from shardine import _checkpoint, _groups, _integration, optim
+from shardine._accelerate_state import SUBFOLDER
+from shardine._checkpoint import hugging_face, pretrained, unsharded
 from shardine._options import NO_MIXED_PRECISION, NO_OFFLOAD
-from shardine.accelerate import _SUBFOLDER, Accelerator
+from shardine.accelerate import Accelerator
 
 try:
     import transformers
-    from transformers.dynamic_module_utils import custom_object_save
     from transformers.integrations import DVCLiveCallback, WandbCallback
+
+    from shardine._accelerate_job import job_size
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(
         "[shardine.transformers] this needs transformers: pip install 'shardine[huggingface]'."
     ) from error
 
+hugging_face.require_recent("transformers")
+
 __all__ = ["Seq2SeqTrainer", "Trainer"]
+
+#: A program may cause these on one rank alone, or before there are shards.
+_LOCAL_EVENTS = {"on_init_end", "on_log", "on_push_begin"}
 
 
 def _check_arguments(args: Any) -> None:
@@ -54,61 +64,27 @@ def _check_callback(callback: Any) -> None:
         )
 
 
-def _save_code(model: Any, folder: Path) -> None:
-    """Of a model that has its own. This enters its classes in the configuration."""
-    if not hugging_face.is_pretrained(model):
-        return
-    # The sharded class has another name.
-    unsharded = object.__new__(getattr(model, "_unsharded_class", type(model)))
-    for each in (unsharded, model.config):
-        if each._auto_class is not None:
-            folder.mkdir(parents=True, exist_ok=True)
-            custom_object_save(each, folder, config=model.config)
+def _with_full_tensors(method: Callable[..., Any]) -> Callable[..., Any]:
+    """For a method that a subclass has changed: it runs on every rank, as it does under DDP."""
+
+    @functools.wraps(method)
+    def wrapper(self: "Trainer", *args: Any, **kwargs: Any) -> Any:
+        if not unsharded.is_sharded(self.model):
+            return method(self, *args, **kwargs)
+        unsharded.is_first(_groups.world(), method.__name__)
+        with unsharded.unsharded(self.model):
+            result = method(self, *args, **kwargs)
+        unsharded.is_first(_groups.world(), method.__name__)
+        return result
+
+    return wrapper
 
 
-def _load_weights(model: Any, folder: str) -> None:
-    """Those that `save_model` wrote."""
-    if not hugging_face.is_peft(model):
-        _checkpoint.load_pretrained(model, folder)
-        return
-    rename = hugging_face.adapter_names(model)
-    path = Path(folder, "adapter_model.safetensors")
-    missing, unexpected = _checkpoint.load_pretrained(
-        model, path, strict=False, rename=lambda key: rename.get(key, key)
-    )
-    if wrong := [*unexpected, *set(missing) & set(rename.values())]:
-        raise RuntimeError(f"[shardine.load] {path} is of another adapter: see '{wrong[0]}'.")
+class _ShardedMethods(transformers.Trainer):  # type: ignore[misc]
+    """What must change for shards. It comes right before Hugging Face's class in the MRO, so that
+    the overrides of every subclass run, and their `super()` leads here."""
 
-
-class Trainer(transformers.Trainer):  # type: ignore[misc]
-    """It adds the options of `shardine.accelerate.Accelerator`.
-
-    To shard a subclass of Hugging Face's, put this first: `class Mine(Trainer, SFTTrainer)`.
-    """
-
-    def __init__(
-        self,
-        *args: Any,
-        strategy: str = "full",
-        shards: int | None = None,
-        reshard_after_forward: bool | int | None = None,
-        mp_policy: MixedPrecisionPolicy = NO_MIXED_PRECISION,
-        offload_policy: OffloadPolicy = NO_OFFLOAD,
-        **kwargs: Any,
-    ) -> None:
-        self._sharding = _integration.Sharding(
-            strategy, shards, reshard_after_forward, mp_policy, offload_policy
-        )
-        super().__init__(*args, **kwargs)
-        for callback in self.callback_handler.callbacks if self.args.world_size > 1 else ():
-            _check_callback(callback)
-
-    def create_accelerator_and_postprocess(self) -> None:
-        _check_arguments(self.args)
-        super().create_accelerator_and_postprocess()
-        # The Trainer has no way to be given another class.
-        self.accelerator.__class__ = Accelerator
-        self.accelerator._take_over(self._sharding)
+    _logs_on_all_ranks = False
 
     def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
         # Sharding moves each rank's part of the trained one, and no device need hold the whole.
@@ -128,43 +104,149 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             )
         return getattr(optim, name), options
 
+    def add_callback(self, callback: Any) -> None:
+        super().add_callback(callback)
+        for each in self.callback_handler.callbacks if self.args.world_size > 1 else ():
+            _check_callback(each)
+
+    @contextlib.contextmanager
+    def _naming_callbacks(self, event: str) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError as error:
+            callbacks = self.callback_handler.callbacks
+            names = [type(c).__name__ for c in callbacks if pretrained.is_overridden(c, event)]
+            if not (names and str(error).startswith("[shardine.")):
+                raise
+            raise RuntimeError(
+                f"[shardine.transformers] in {event} of {' or '.join(names)}: a callback that runs "
+                f"the model, reads its weights or saves it must do so on every rank. {error}"
+            ) from error
+
+    def _agree(self, control: Any) -> None:
+        """A rank that all-gathers alone in a callback now raises, where it would have waited for
+        ranks that are in one of the Trainer's own collectives. All save when rank 0 does."""
+        if self.args.world_size > 1:
+            flag = torch.tensor(bool(control.should_save), device="cpu")
+            control.should_save = bool(_groups.world().broadcast(flag))
+
+    def _call_event(self, event: str, *args: Any, **kwargs: Any) -> Any:
+        handler = self.callback_handler
+        with self._naming_callbacks(event):
+            control = type(handler).call_event(handler, event, *args, **kwargs)
+            if event not in _LOCAL_EVENTS or (event == "on_log" and self._logs_on_all_ranks):
+                self._logs_on_all_ranks = False
+                self._agree(control)
+        return control
+
+    def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
+        self._logs_on_all_ranks = self.control.should_log
+        try:
+            super()._maybe_log_save_evaluate(*args, **kwargs)
+        finally:
+            self._logs_on_all_ranks = False
+
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """Collective."""
-        folder = Path(self.args.output_dir if output_dir is None else output_dir)
-        if self.args.should_save:
-            _save_code(self.model, folder)
-        _checkpoint.export(self.model, folder)
-        if self.args.should_save:
-            processor = self.processing_class or getattr(self.data_collator, "tokenizer", None)
-            if processor is not None:
-                processor.save_pretrained(folder)
-            torch.save(self.args, folder / "training_args.bin")
-        self.accelerator.wait_for_everyone()
+        model = self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
+        # Without the upload, for which the other ranks need not wait.
+        original = functools.partial(super().save_model, output_dir, _internal_call=True)
+        if pretrained.is_overridden(self, "_save") or pretrained.is_overridden(
+            model, "save_pretrained"
+        ):
+            _with_full_tensors(transformers.Trainer.save_model)(self, output_dir, True)
+        elif not unsharded.is_sharded(model):
+            with pretrained.saving_ties_once(model):
+                original()
+        else:
+            unsharded.is_first(_groups.world(), "save_model")
+            with pretrained.saving_ties_once(model):
+                unsharded.write_unsharded(
+                    _groups.world(),
+                    model,
+                    self.args.output_dir if output_dir is None else output_dir,
+                    original if self.args.should_save else None,
+                    pretrained.names_in_files(model),
+                )
         if self.args.push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
         model = self.model if model is None else model
-        self.accelerator._shard(model)
-        _load_weights(model, resume_from_checkpoint)
+        if any(each.is_meta for each in model.parameters()) and not hugging_face.is_peft(model):
+            self.accelerator._shard(model)
+            _checkpoint.load_pretrained(model, resume_from_checkpoint, strict=False)
+        original = functools.partial(super()._load_from_checkpoint, resume_from_checkpoint, model)
+        pretrained.load(model, resume_from_checkpoint, original)
 
     def _load_best_model(self) -> None:
-        _load_weights(self.model, self.state.best_model_checkpoint)
+        pretrained.load(self.model, self.state.best_model_checkpoint, super()._load_best_model)
 
     def _optimizer_state(self) -> dict[str, Any]:
         return {"optimizer": self.optimizer.optimizer, "scheduler": self.lr_scheduler}
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
-        _checkpoint.save(Path(output_dir, _SUBFOLDER), self._optimizer_state())
+        _checkpoint.save(Path(output_dir, SUBFOLDER), self._optimizer_state())
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | os.PathLike[str] | None) -> None:
-        if checkpoint is not None and Path(checkpoint, _SUBFOLDER).exists():
+        if checkpoint is not None and Path(checkpoint, SUBFOLDER).exists():
             _checkpoint.load(
-                Path(checkpoint, _SUBFOLDER), self._optimizer_state(), random_state=False
+                Path(checkpoint, SUBFOLDER), self._optimizer_state(), random_state=False
             )
         else:  # one that DDP wrote
             super()._load_optimizer_and_scheduler(checkpoint)
             _integration.follow_sharding(self.optimizer.optimizer)
+
+
+class Trainer(_ShardedMethods):
+    """It adds the options of `shardine.accelerate.Accelerator`.
+
+    To shard a subclass of Hugging Face's, put this first: `class Mine(Trainer, SFTTrainer)`.
+    """
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        own = (_ShardedMethods, transformers.Trainer)
+        before = cls.__mro__[: cls.__mro__.index(transformers.Trainer)]
+        if before[-1] is not _ShardedMethods:
+            bases = [base for base in cls.__bases__ if base not in own]
+            last = max(index for index, base in enumerate(bases) if base in before)
+            cls.__bases__ = (*bases[: last + 1], _ShardedMethods, *bases[last + 1 :])
+        for name in ("save_model", "_load_from_checkpoint", "_load_best_model"):
+            if getattr(cls, name) is not getattr(_ShardedMethods, name):
+                setattr(cls, name, _with_full_tensors(getattr(cls, name)))
+
+    def __init__(
+        self,
+        *args: Any,
+        strategy: str = "full",
+        shards: int | None = None,
+        reshard_after_forward: bool | int | None = None,
+        mp_policy: MixedPrecisionPolicy = NO_MIXED_PRECISION,
+        offload_policy: OffloadPolicy = NO_OFFLOAD,
+        **kwargs: Any,
+    ) -> None:
+        self._sharding = _integration.Sharding(
+            strategy, shards, reshard_after_forward, mp_policy, offload_policy
+        )
+        super().__init__(*args, **kwargs)
+        self.callback_handler.call_event = self._call_event
+
+    def create_accelerator_and_postprocess(self) -> None:
+        if self.args.world_size != job_size():
+            # The arguments were made before this module was imported, and did not see the job.
+            self.args.__dict__.pop("_setup_devices", None)
+            self.args._setup_devices  # noqa: B018
+        _check_arguments(self.args)
+        super().create_accelerator_and_postprocess()
+        # The Trainer has no way to be given another class, but a subclass may have made its own.
+        if not isinstance(self.accelerator, Accelerator):
+            made = type(self.accelerator)
+            is_plain = issubclass(Accelerator, made)
+            self.accelerator.__class__ = (
+                Accelerator if is_plain else type(made.__name__, (made, Accelerator), {})
+            )
+            self.accelerator._take_over(self._sharding)
 
 
 class Seq2SeqTrainer(Trainer, transformers.Seq2SeqTrainer):  # type: ignore[misc]

@@ -7,6 +7,7 @@ import os
 
 import peft
 import torch
+import torch.distributed as dist
 import transformers as hf
 
 IS_PRETRAINED = os.environ.get("SHARDINE_TEST_PRETRAINED") == "1"
@@ -69,6 +70,19 @@ def t5():
     return _model(hf.T5ForConditionalGeneration, "google-t5/t5-small", tiny, dropout_rate=0.0)
 
 
+def llama():
+    sizes = {"hidden_size": 16, "intermediate_size": 23, "num_attention_heads": 2}
+    return hf.LlamaForCausalLM(hf.LlamaConfig(vocab_size=51, num_hidden_layers=2, **sizes))
+
+
+def vit():
+    """transformers saves it under other names than those of its modules."""
+    sizes = {"hidden_size": 16, "intermediate_size": 8, "num_attention_heads": 2}
+    return hf.ViTForImageClassification(
+        hf.ViTConfig(num_hidden_layers=2, image_size=16, patch_size=8, num_labels=3, **sizes)
+    )
+
+
 def resnet():
     tiny = {"embedding_size": 8, "hidden_sizes": [8, 16], "depths": [2, 1]}
     return _model(hf.ResNetForImageClassification, "microsoft/resnet-50", tiny, num_labels=3)
@@ -79,6 +93,14 @@ def lora():
         gpt2(),
         peft.LoraConfig(r=3, task_type="CAUSAL_LM", target_modules=["c_attn"], fan_in_fan_out=True),
     )
+
+
+def as_under_torchrun():
+    own, size = str(dist.get_rank()), str(dist.get_world_size())
+    os.environ.update(RANK=own, LOCAL_RANK=own, WORLD_SIZE=size, LOCAL_WORLD_SIZE=size)
+    os.environ.update(MASTER_ADDR="127.0.0.1", OMP_NUM_THREADS="1")
+    hf.logging.set_verbosity_error()
+    hf.logging.disable_progress_bar()
 
 
 def batch_for(build, step, rank):

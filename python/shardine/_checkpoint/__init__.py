@@ -11,7 +11,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from shardine import _C, _groups
-from shardine._checkpoint import hugging_face
+from shardine._checkpoint import hugging_face, pretrained
 from shardine._checkpoint.entries import Entry
 from shardine._checkpoint.model import ModelEntry
 from shardine._checkpoint.state import entries_of, reshard_models
@@ -182,14 +182,18 @@ def load_pretrained(
     Face's rules for a base model's prefix, old names of norms, and keys to ignore.
     """
     reshard_models([model])
-    entry = ModelEntry("model", model)
+    entry = ModelEntry("model", model, is_pretrained=True)
+    generation_config = hugging_face.published_generation_config(entry.model, path)
     if rename is None:
         renamed = hugging_face.renaming(entry.model)
 
         def rename(key: str) -> str | None:
             return hugging_face.name_in(entry.model, entry.names, key, renamed(key))
 
-    return _fill(_group(mesh, alone), path, lambda: [entry], strict, False, rename)
+    unmatched = _fill(_group(mesh, alone), path, lambda: [entry], strict, False, rename)
+    if generation_config is not None:
+        entry.model.generation_config = generation_config
+    return unmatched
 
 
 def export(
@@ -202,10 +206,13 @@ def export(
 ) -> None:
     """Collective: rank 0 writes a model in Hugging Face's layout, one tensor at a time.
 
-    A Hugging Face model's configuration goes with it, and of a PEFT model only the adapter is
-    written. This replaces the folder's weights, and its other files stay.
+    A Hugging Face model's configuration goes with it, and of a PEFT model peft writes the
+    adapters. This replaces the folder's weights, and its other files stay.
     """
     reshard_models([model])
     entry = ModelEntry("model", model)
-    stem = "adapter_model" if hugging_face.is_peft(entry.model) else "model"
-    _C.export(_group(mesh, alone), os.fsencode(folder), entry.exported_item, stem, max_file_bytes)
+    group = _group(mesh, alone)
+    if hugging_face.is_peft(entry.model):
+        pretrained.export_adapters(group, entry.model, folder)
+    else:
+        _C.export(group, os.fsencode(folder), entry.exported_item, "model", max_file_bytes)

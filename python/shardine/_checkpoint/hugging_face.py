@@ -1,30 +1,35 @@
 """What the models of transformers and peft need beside their tensors."""
 
-import contextlib
 import copy
+import importlib
+import os
 import re
-import tempfile
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Callable, Container
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-_OLD_NAMES = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
+#: The extra `huggingface` asks for the same.
+_OLDEST = {"accelerate": (1, 15), "transformers": (5, 17)}
+_HAS_BUFFERS = "_shardine_has_buffers"
+
+
+def require_recent(library: str) -> None:
+    version = importlib.import_module(library).__version__
+    major, minor = oldest = _OLDEST[library]
+    if tuple(map(int, re.findall(r"\d+", version)[:2])) < oldest:
+        raise ImportError(
+            f"[shardine.{library}] this needs {library} {major}.{minor} or later, and {version} "
+            "is installed: pip install --upgrade 'shardine[huggingface]'."
+        )
 
 
 def is_peft(model: object) -> bool:
     """Whether it is a PeftModel, or a model of transformers that was given an adapter."""
-    return _is_wrapped_by_peft(model) or bool(getattr(model, "_hf_peft_config_loaded", False))
-
-
-def _is_wrapped_by_peft(model: object) -> bool:
-    return any(cls.__name__ == "PeftModel" for cls in type(model).__mro__)
-
-
-def _active_adapter(model: Any) -> Any:
-    return model.active_adapter if _is_wrapped_by_peft(model) else model.active_adapters()[0]
+    is_wrapped = any(cls.__name__ == "PeftModel" for cls in type(model).__mro__)
+    return is_wrapped or bool(getattr(model, "_hf_peft_config_loaded", False))
 
 
 def is_pretrained(model: object) -> bool:
@@ -44,43 +49,32 @@ def configuration(model: Any, class_name: str) -> dict[str, str]:
     return files
 
 
-def adapter_names(model: Any) -> dict[str, str]:
-    """For each key in the file of the active adapter, its name in the model."""
-    import peft
+def published_generation_config(model: Any, path: str | os.PathLike[str]) -> Any:
+    """The one beside pretrained weights, under the settings that the program has changed.
 
-    names = list(model.state_dict())
-    # peft would gather the real tensors, so it is given stand-ins that hold their index.
-    probes = {name: torch.tensor([[index]], device="cpu") for index, name in enumerate(names)}
-    chosen = peft.get_peft_model_state_dict(model, probes, _active_adapter(model))
-    if any(each.shape != (1, 1) or each.dtype != torch.int64 for each in chosen.values()):
-        raise NotImplementedError(
-            "[shardine.export] this kind of adapter computes what it saves. Use shardine.save."
-        )
-    prefix = "" if _is_wrapped_by_peft(model) else "base_model.model."
-    return {prefix + key: names[int(each)] for key, each in chosen.items()}
-
-
-def adapter_configuration(model: Any) -> dict[str, str]:
-    config = copy.deepcopy(model.peft_config[_active_adapter(model)])
-    config.inference_mode = True
-    with tempfile.TemporaryDirectory() as folder:
-        config.save_pretrained(folder)
-        return {"adapter_config.json": Path(folder, "adapter_config.json").read_text("utf-8")}
+    None if there is none. A model that is built from its config alone lacks most of it.
+    """
+    folder = Path(path) if Path(path).is_dir() else Path(path).parent
+    can_generate = is_pretrained(model) and model.can_generate()
+    if not (can_generate and (folder / "generation_config.json").is_file()):
+        return None
+    cls = type(model.generation_config)
+    published, built = cls.from_pretrained(folder), vars(cls.from_model_config(model.config))
+    for key, value in vars(model.generation_config).items():
+        if not key.startswith("_") and value != built.get(key):
+            setattr(published, key, value)
+    return published
 
 
 def renaming(model: Any) -> Callable[[str], str]:
     """transformers keeps the published names in files, and renames many as it loads them."""
     if not is_pretrained(model):
         return str
-    try:
-        from transformers import core_model_loading as loading
-        from transformers.conversion_mapping import get_model_conversion_mapping
-    except ImportError:  # before version 5
-        return str
-    # It looks its rules up by the name of the class.
-    unsharded: Any = object.__new__(getattr(model, "_unsharded_class", type(model)))
-    vars(unsharded).update(vars(model))
-    rules = get_model_conversion_mapping(unsharded)
+    require_recent("transformers")
+    from transformers import core_model_loading as loading
+    from transformers.conversion_mapping import get_model_conversion_mapping
+
+    rules = get_model_conversion_mapping(model)
     renamings = [rule for rule in rules if isinstance(rule, loading.WeightRenaming)]
     converters = [rule for rule in rules if isinstance(rule, loading.WeightConverter)]
 
@@ -95,8 +89,6 @@ def name_in(model: Any, names: Container[str], key: str, renamed: str) -> str | 
     """The model's name for a key of pretrained weights, or None for one that it ignores."""
     if not is_pretrained(model):
         return key
-    for old, new in _OLD_NAMES.items():
-        renamed = renamed.replace(old, new)
     prefix = f"{model.base_model_prefix}."
     candidates = [
         name for each in (renamed, key) for name in (each, prefix + each, each.removeprefix(prefix))
@@ -112,38 +104,73 @@ def name_in(model: Any, names: Container[str], key: str, renamed: str) -> str | 
     return None if any(re.search(pattern, key) for pattern in ignored) else key
 
 
-def _blank(buffer: Tensor) -> Tensor:
-    value = torch.nan if buffer.is_floating_point() else torch.iinfo(buffer.dtype).max
-    return torch.full(buffer.shape, value, dtype=buffer.dtype, device="cpu")
+def _initialized_over(fill: int, module: nn.Module, owner: Any, keys: set[str]) -> dict[str, Any]:
+    """What the model's initializer makes of those buffers, when they start out as `fill`.
 
-
-@contextlib.contextmanager
-def probing_buffers(module: nn.Module, keys: Iterable[str]) -> Iterator[None]:
-    """Gives those on the meta device memory for an initializer to fill.
-
-    One that it leaves untouched goes back there, where a forward will refuse it.
+    It runs on a copy of the module, whose other tensors are on the meta device.
     """
-    empty = {
+    memo: dict[int, Any] = {}
+
+    def stand_in(tensor: Tensor | None) -> Any:
+        if tensor is None:
+            return None
+        empty: Any = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+        empty = nn.Parameter(empty, False) if isinstance(tensor, nn.Parameter) else empty
+        empty._is_hf_initialized = True  # so that transformers draws nothing for it
+        return empty
+
+    def hollow(source: Any) -> Any:
+        if source is not None and id(source) not in memo:
+            twin = memo[id(source)] = object.__new__(
+                getattr(source, "_unsharded_class", type(source))
+            )
+            vars(twin).update(
+                vars(source),
+                _parameters={key: stand_in(each) for key, each in source._parameters.items()},
+                _buffers={key: stand_in(each) for key, each in source._buffers.items()},
+                _non_persistent_buffers_set=set(source._non_persistent_buffers_set),
+                _modules={key: hollow(each) for key, each in source._modules.items()},
+            )
+        return memo.get(id(source))
+
+    twin = hollow(module)
+    for key in keys:
+        twin._buffers[key] = torch.full_like(twin._buffers[key], fill, device="cpu")
+    owner._init_weights(twin)
+    return {key: twin._buffers[key] for key in keys}
+
+
+def _compute_own_buffers(module: nn.Module, owner: Any, everything: bool) -> None:
+    # transformers marks what it has initialized, and initializes nothing on the meta device.
+    has_values = vars(module).get("_is_hf_initialized") or vars(module).get(_HAS_BUFFERS)
+    buffers = {
         key: buffer
-        for key in keys
-        if (buffer := module._buffers[key]) is not None
-        and buffer.is_meta
-        and buffer.dtype != torch.bool
+        for key, buffer in module._buffers.items()
+        if key in module._non_persistent_buffers_set
+        and buffer is not None
+        and (everything or buffer.is_meta or not has_values)
     }
-    module._buffers.update({key: _blank(buffer) for key, buffer in empty.items()})
-    with torch.no_grad(), torch.device("cpu"):
-        yield
-    for key, buffer in empty.items():
-        if torch.isclose(getattr(module, key), _blank(buffer), 0, 0, equal_nan=True).any():
-            module._buffers[key] = buffer
+    if not buffers:
+        return
+    with torch.no_grad(), torch.device("cpu"), torch.random.fork_rng(devices=[]):
+        first, second = (_initialized_over(fill, module, owner, set(buffers)) for fill in (0, 1))
+    for key, buffer in buffers.items():
+        # One that the initializer leaves alone, or draws at random, comes out different.
+        if not first[key].is_meta and torch.equal(first[key], second[key]):
+            device = "cpu" if buffer.is_meta else buffer.device
+            module._buffers[key] = first[key].to(device, buffer.dtype)
+    vars(module)[_HAS_BUFFERS] = True
 
 
-def compute_meta_buffers(module: nn.Module, owner: Any = None) -> None:
-    """Lets each model compute the buffers that no file holds, such as rotary frequencies."""
+def compute_buffers(module: nn.Module, everything: bool = False, owner: Any = None) -> None:
+    """Lets each model of transformers compute its non-persistent buffers, which no file holds.
+
+    Those that were built on the meta device are computed, or with `everything` all, as
+    `from_pretrained` does. One that the model has no formula for stays as it is. Parameters, other
+    buffers and the random state do not change, and nothing is collective.
+    """
     owner = module if is_pretrained(module) else owner
-    keys = module._non_persistent_buffers_set & module._buffers.keys()
-    if owner is not None and any(getattr(module._buffers[key], "is_meta", False) for key in keys):
-        with probing_buffers(module, keys):
-            owner._init_weights(module)
+    if owner is not None:
+        _compute_own_buffers(module, owner, everything)
     for child in module.children():
-        compute_meta_buffers(child, owner)
+        compute_buffers(child, everything, owner)

@@ -58,8 +58,9 @@ class ModelEntry(Entry):
 
     kind = "model"
 
-    def __init__(self, name: str, model: nn.Module) -> None:
+    def __init__(self, name: str, model: nn.Module, is_pretrained: bool = False) -> None:
         super().__init__(name)
+        self._is_pretrained = is_pretrained
         self.model = _unwrapped(model)
         #: The state dict's own key for each name, which has no trace of `torch.compile`.
         self.names: dict[str, str] = {}
@@ -96,12 +97,7 @@ class ModelEntry(Entry):
 
     def exported_item(self) -> "_C.Item":
         state = self._state()
-        if hugging_face.is_peft(self.model):
-            names = hugging_face.adapter_names(self.model)
-            state = {key: state[name.replace(_COMPILED, "")] for key, name in names.items()}
-            self.attachments = hugging_face.adapter_configuration(self.model)
-        else:
-            self.attachments = hugging_face.configuration(self.model, self.type)
+        self.attachments = hugging_face.configuration(self.model, self.type)
         encoder = Encoder()
         return self._item(encoder.members(state, self.name), encoder)
 
@@ -121,7 +117,7 @@ class ModelEntry(Entry):
             self.model.load_state_dict(self._before)
 
     def commit(self) -> None:
-        hugging_face.compute_meta_buffers(self.model)
+        hugging_face.compute_buffers(self.model, self._is_pretrained)
         real, buffers = Copies(), Copies()
         while self._copies.pairs:
             target, rows = self._copies.pairs.pop()

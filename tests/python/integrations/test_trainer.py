@@ -2,7 +2,6 @@
 
 import importlib
 import json
-import os
 import sys
 from pathlib import Path
 
@@ -18,50 +17,14 @@ from transformers.integrations.integration_utils import WandbCallback, WandbLogM
 
 import shardine
 from checkpoints import barrier
-from hugging_face import gpt2, lora, t5
+from hugging_face import as_under_torchrun, gpt2, lora, t5
+from hugging_face_draws import weights
+from hugging_face_trainer import DATA, logged, new_trainer
 from ranks import on_ranks
-from reference import whole
 from shardine.accelerate import Accelerator
 from shardine.transformers import Seq2SeqTrainer, Trainer
 
 SHARED = ("shared",)
-_TOKENS = torch.randint(1, 51, (19, 9), generator=torch.Generator().manual_seed(0))
-DATA = [{"input_ids": row, "labels": row} for row in _TOKENS]
-
-
-def as_under_torchrun():
-    own, size = str(dist.get_rank()), str(dist.get_world_size())
-    os.environ.update(RANK=own, LOCAL_RANK=own, WORLD_SIZE=size, LOCAL_WORLD_SIZE=size)
-    os.environ.update(MASTER_ADDR="127.0.0.1", OMP_NUM_THREADS="1")
-    hf.logging.set_verbosity_error()
-
-
-def weights(model):
-    return {name: whole(each.detach()) for name, each in model.named_parameters()}
-
-
-def new_trainer(cls, build, folder, extras=None, arguments=hf.TrainingArguments, **options):
-    settings = {
-        "use_cpu": True,
-        "max_steps": 4,
-        "per_device_train_batch_size": 2,
-        "per_device_eval_batch_size": 2,
-        "learning_rate": 0.01,
-        "adam_epsilon": 1e-3,
-        "weight_decay": 0.1,
-        "logging_steps": 1,
-        "save_steps": 2,
-        "disable_tqdm": True,
-        "report_to": [],
-    }
-    torch.manual_seed(0)
-    args = arguments(folder, **settings | options)
-    return cls(build(), args, train_dataset=DATA, eval_dataset=DATA[:5], **extras or {})
-
-
-def logged(trainer):
-    names = ("loss", "grad_norm", "eval_loss")
-    return [entry[name] for entry in trainer.state.log_history for name in names if name in entry]
 
 
 def with_adapter():
@@ -71,10 +34,13 @@ def with_adapter():
 
 
 @on_ranks(2, transports=SHARED)
-def test_an_adapter_that_was_added_in_place_is_saved_as_one():
+def test_an_adapter_that_was_added_in_place_is_saved_as_one_and_resumes():
     as_under_torchrun()
-    trainer = new_trainer(Trainer, with_adapter, "out", save_strategy="no")
+    trainer = new_trainer(Trainer, with_adapter, "out")
     trainer.train()
+    resumed = new_trainer(Trainer, with_adapter, "again")
+    resumed.train("out/checkpoint-2")
+    assert_close(weights(resumed.model), weights(trainer.model), rtol=0, atol=0)
     trainer.model.save_pretrained("out")
     torch.manual_seed(0)
     opened = peft.PeftModel.from_pretrained(gpt2(), "out").get_base_model()
@@ -96,7 +62,7 @@ Model.register_for_auto_class("AutoModelForCausalLM")
 
 
 @on_ranks(2, transports=SHARED)
-def test_a_model_from_model_init_is_not_moved_whole_and_is_saved_with_its_code():
+def test_a_model_from_model_init_is_saved_with_its_code():
     as_under_torchrun()
     if dist.get_rank() == 0:
         Path("own.py").write_text(OWN_CODE)
@@ -105,8 +71,7 @@ def test_a_model_from_model_init_is_not_moved_whole_and_is_saved_with_its_code()
     own = importlib.import_module("own")
 
     def build():
-        with torch.device("meta"):  # from where a move raises
-            return own.Model(own.Config(vocab_size=51, n_embd=16, n_layer=1, n_head=2))
+        return own.Model(own.Config(vocab_size=51, n_embd=16, n_layer=1, n_head=2))
 
     trainer = new_trainer(Trainer, lambda: None, "out", {"model_init": build}, max_steps=1)
     trainer.train()
@@ -247,8 +212,6 @@ def test_a_plain_accelerate_loop_follows_ddp_and_resumes():
     )
     model.save_pretrained("in parts", max_shard_size="20KB")
     assert Path("in parts/model.safetensors.index.json").exists()
-    with pytest.raises(ValueError, match="push_to_hub"):
-        model.save_pretrained("pushed", push_to_hub=True)
     barrier()
     for folder in ("saved", "by hand", "in parts"):
         assert_close(

@@ -1,0 +1,197 @@
+"""Runs `save_pretrained`, and the loaders of transformers and peft, on a sharded model."""
+
+import contextlib
+import copy
+import functools
+import inspect
+import os
+import socket
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.tensor import DTensor
+
+from shardine import _C
+from shardine._checkpoint import unsharded
+from shardine._checkpoint.hugging_face import is_peft, is_pretrained
+
+_LIBRARIES = {"accelerate", "diffusers", "peft", "shardine", "transformers"}
+
+
+def is_overridden(thing: object, method: str) -> bool:
+    """Whether the method is a user's, of which it is unknown what it reads, and on which rank."""
+    cls = getattr(thing, "_unsharded_class", type(thing))
+    module = getattr(getattr(cls, method, None), "__module__", None) or "shardine"
+    return module.partition(".")[0] not in _LIBRARIES
+
+
+def names_in_files(model: Any) -> set[str] | None:
+    """Of a model with adapters, the parameters that peft may save or load. None means all.
+
+    That leaves out the frozen matrices of the base model, apart from its embeddings.
+    """
+    if not is_peft(model):
+        return None
+    from peft.mapping import PEFT_TYPE_TO_PREFIX_MAPPING
+
+    prefixes = [PEFT_TYPE_TO_PREFIX_MAPPING.get(c.peft_type) for c in model.peft_config.values()]
+    embeddings: set[int] = set()
+    for getter in ("get_input_embeddings", "get_output_embeddings"):
+        with contextlib.suppress(AttributeError, NotImplementedError):  # it need not have any
+            embeddings.update(map(id, getattr(model, getter)().parameters()))
+    return {
+        name
+        for name, each in model.named_parameters()
+        if each.requires_grad
+        or each.dim() < 2
+        or id(each) in embeddings
+        or model.peft_config.keys() & name.split(".")
+        or any(prefix in name for prefix in prefixes if prefix)
+    }
+
+
+def export_adapters(group: _C.Group, model: Any, folder: str | os.PathLike[str]) -> None:
+    """Collective: the first rank writes what peft writes."""
+    write = functools.partial(type(model).save_pretrained, model, os.fspath(folder))
+    is_first = unsharded.is_first(group, "export")
+    unsharded.write_unsharded(
+        group, model, folder, write if is_first else None, names_in_files(model)
+    )
+
+
+def _save_given(model: Any, state: Mapping[str, Any], save: Callable[[], object]) -> None:
+    """peft computes a prompt from its encoder, whichever state dict it is given."""
+    given = {key.replace("_orig_mod.", ""): each for key, each in state.items()}
+    stand_ins = {}
+    for name, shard in model.named_parameters():
+        if name.startswith("prompt_encoder.") and isinstance(shard, DTensor):
+            if name not in given:
+                raise ValueError(
+                    f"[shardine.save] the state_dict lacks '{name}', from which peft computes the "
+                    "prompt. Leave state_dict out, and call save_pretrained on every rank."
+                )
+            stand_ins[id(shard)] = nn.Parameter(given[name], shard.requires_grad)
+    with unsharded.showing(model, stand_ins):
+        save()
+
+
+def _gathered(state: Mapping[str, Any]) -> dict[str, Any]:
+    """Collective. Tied weights stay one tensor, by which `save_pretrained` knows them."""
+    full: dict[object, Any] = {}
+    result = dict(state)
+    for key, each in state.items():
+        if isinstance(each, DTensor):
+            local = each._local_tensor
+            identity = (id(local.untyped_storage()), local.storage_offset(), each.shape)
+            gathered = unsharded.full_tensor(each).cpu()  # always, since an empty shard has no tie
+            result[key] = full.setdefault(identity if local.numel() else key, gathered)
+    return result
+
+
+def save_pretrained(model: Any, *args: Any, **kwargs: Any) -> Any:
+    """The model's own method. It is collective, unless it is given a state dict of full tensors."""
+    method = type(model).save_pretrained
+    options = inspect.signature(method).bind(model, *args, **kwargs).arguments | kwargs
+    state = options.get("state_dict")
+    if state is not None and any(isinstance(each, DTensor) for each in state.values()):
+        unsharded.is_first(model._shardine.group, "save_pretrained")
+        shards, state = state, _gathered(state)
+        args = tuple(state if each is shards else each for each in args)
+        kwargs = {key: state if each is shards else each for key, each in kwargs.items()}
+    save = functools.partial(method, model, *args, **kwargs)
+    if not unsharded.is_sharded(model):
+        return save()
+    if state is not None:
+        return _save_given(model, state, save)
+
+    group = model._shardine.group
+    is_first = unsharded.is_first(group, "save_pretrained")
+    if is_overridden(model, "save_pretrained"):
+        with unsharded.unsharded(model):
+            result = save()
+        unsharded.is_first(group, "save_pretrained")
+        return result
+
+    # peft writes on every rank that is not told otherwise. Once is enough for each folder.
+    folder, is_asked = options["save_directory"], options.get("is_main_process", True)
+    place = f"{socket.gethostname()}:{Path(folder).absolute()}" if is_asked else ""
+    is_elsewhere = place != unsharded.text_of_first(group, place) and is_peft(model)
+    writes = is_asked and (is_first or is_elsewhere)
+    # To convert an adapter, peft loads its initial one, which may be computed from the base model.
+    converts = options.get("path_initial_model_for_weight_conversion")
+    names = None if converts else names_in_files(model)
+    return unsharded.write_unsharded(group, model, folder, save if writes else None, names)
+
+
+@contextlib.contextmanager
+def saving_ties_once(model: nn.Module) -> Iterator[None]:
+    """safetensors refuses tied weights, which only a model of transformers leaves out itself."""
+    later = dict(model.named_parameters(remove_duplicate=False)).keys() - dict(
+        model.named_parameters()
+    )
+
+    def drop(_: object, state: dict[str, Any], prefix: str, __: object) -> None:
+        for name in later:
+            state.pop(prefix + name, None)
+
+    with contextlib.ExitStack() as hooks:
+        if not hasattr(model, "save_pretrained"):
+            hooks.enter_context(model.register_state_dict_post_hook(drop))
+        yield
+
+
+def _load_adapter_in_place(model: Any, folder: str) -> None:
+    import peft
+
+    name = model.active_adapters()[0]
+    result = peft.set_peft_model_state_dict(model, peft.load_peft_weights(folder, "cpu"), name)
+    missing = [key for key in result.missing_keys if name in key.split(".")]
+    if wrong := [*result.unexpected_keys, *missing]:
+        raise RuntimeError(f"[shardine.load] {folder} is of another adapter: see '{wrong[0]}'.")
+
+
+def _load_renamed(model: Any, folder: str, loaded: set[str]) -> None:
+    cls = getattr(model, "_unsharded_class", type(model))
+    with torch.random.fork_rng(devices=[]):
+        opened, report = cls.from_pretrained(
+            folder, config=copy.deepcopy(model.config), dtype=model.dtype, output_loading_info=True
+        )
+    state = opened.state_dict()
+    found = state.keys() - loaded - set(report["missing_keys"])
+    model.load_state_dict({key: state[key] for key in found}, strict=False)
+
+
+def load(model: Any, folder: str, original: Callable[[], None]) -> None:
+    """Collective: runs the Trainer's own loader on a folder that `save_pretrained` wrote.
+
+    That loader misses two things, which are loaded here: an adapter that was added in place, and
+    the weights that transformers saves under other names than the model's.
+    """
+    if is_peft(model):
+        names = names_in_files(model)
+        with unsharded.unsharded(model, names), unsharded.loading_full_tensors(model):
+            if is_pretrained(model):
+                _load_adapter_in_place(model, os.fspath(folder))
+            else:
+                original()
+        return
+
+    ties: dict[int, list[str]] = {}
+    for name, each in model.named_parameters(remove_duplicate=False):
+        ties.setdefault(id(each), []).append(name)
+    given: set[str] = set()
+
+    def add_ties(_: object, state: dict[str, Any], *__: object) -> None:
+        for names in ties.values():
+            if saved := next((name for name in names if name in state), None):
+                state.update({name: state[saved] for name in names if name not in state})
+        given.update(state)
+
+    with model.register_load_state_dict_pre_hook(add_ties), unsharded.loading_full_tensors(model):
+        original()
+        own = set(model.state_dict()) if is_pretrained(model) else given
+        if given - own and own - given:
+            _load_renamed(model, folder, set(given))

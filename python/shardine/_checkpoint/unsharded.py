@@ -1,0 +1,211 @@
+"""Gives a framework's own code for saving and loading the full tensors that it was written for."""
+
+import contextlib
+import os
+import tempfile
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from shardine import _C, _dtensor
+from shardine._checkpoint.entries import Copies, local_of, shaped_like, shard_of
+from shardine._fsdp_module import FSDPModule
+from shardine._parameters import ShardedParameter
+from shardine._unit import state_of
+
+
+def is_sharded(model: nn.Module) -> bool:
+    """False while it shows stand-ins."""
+    return any(
+        isinstance(each, DTensor) or ShardedParameter.find(each) for each in model.parameters()
+    )
+
+
+def full_tensor(tensor: Any) -> Any:
+    """Collective for a DTensor. Anything else is returned as it is."""
+    return shard_of(tensor, "a parameter").whole() if isinstance(tensor, DTensor) else tensor
+
+
+def sharded_like(value: Any, parameter: Any) -> Any:
+    """This rank's shard, if `value` is a full tensor with the shape of a sharded parameter."""
+    is_plain = type(value) in (Tensor, nn.Parameter)
+    if isinstance(parameter, DTensor) and is_plain and value.shape == parameter.shape:
+        return shaped_like(_dtensor.own_rows(value.detach(), parameter).clone(), parameter)
+    return value
+
+
+def shards_of(model: nn.Module) -> dict[str, DTensor]:
+    """Each sharded parameter once, by its first name. Collective after `unshard`."""
+    for module in model.modules():
+        if isinstance(module, FSDPModule):
+            module.reshard()
+    return {name: each for name, each in model.named_parameters() if isinstance(each, DTensor)}
+
+
+@contextlib.contextmanager
+def showing(model: nn.Module, stand_ins: Mapping[int, nn.Parameter]) -> Iterator[None]:
+    """Puts each stand-in where the parameter with that id is. Meanwhile a forward is local."""
+    slots = [
+        (module, key, each)
+        for module in model.modules()
+        for key, each in module._parameters.items()
+        if id(each) in stand_ins
+    ]
+    units = [each for each in map(state_of, model.modules()) if each and not each.is_bypassed]
+
+    def bypass(is_on: bool) -> None:
+        for unit in units:
+            unit.is_bypassed = is_on
+            for _, each, _ in unit.walk():  # or Hugging Face's generate would keep ranks in step
+                each.__dict__["_is_fsdp_managed_module"] = not is_on
+
+    try:
+        for module, key, each in slots:
+            module._parameters[key] = stand_ins[id(each)]
+        bypass(True)
+        yield
+    finally:
+        for module, key, each in slots:
+            module._parameters[key] = each
+        bypass(False)
+
+
+def _gathered(name: str, shard: DTensor) -> Tensor:
+    if shard.is_meta:
+        raise RuntimeError(
+            f"[shardine.save] the weight '{name}' is on the meta device, and has no values. Fill "
+            "the model with shardine.load_pretrained first."
+        )
+    full: Tensor = full_tensor(shard)
+    return full.detach().cpu()
+
+
+@contextlib.contextmanager
+def unsharded(model: nn.Module, names: Container[str] | None = None) -> Iterator[None]:
+    """Collective on entry: on every rank the model shows full tensors, on the host.
+
+    What is written to them reaches the shards. With `names`, the other parameters stay sharded.
+    """
+    shards = {
+        name: each for name, each in shards_of(model).items() if names is None or name in names
+    }
+    owners = {name: model.get_submodule(name.rpartition(".")[0]) for name in shards}
+    with torch.inference_mode(False):
+        stand_ins = {
+            id(each): nn.Parameter(_gathered(name, each), each.requires_grad)
+            for name, each in shards.items()
+        }
+    with showing(model, stand_ins):
+        yield
+        shown = {name: owners[name]._parameters.get(name.rpartition(".")[2]) for name in shards}
+    _write_back({name: (shards[name], each) for name, each in shown.items() if each is not None})
+
+
+def _write_back(pairs: Mapping[str, tuple[DTensor, Tensor]]) -> None:
+    copies = Copies()
+    for name, (shard, full) in pairs.items():
+        if (full.shape, full.dtype) != (shard.shape, shard.dtype):
+            raise RuntimeError(
+                f"[shardine.checkpoint] a hook made the sharded weight '{name}' a {full.dtype} of "
+                f"shape {list(full.shape)}. Cast or resize a copy, and leave the model as it was."
+            )
+        rows = _dtensor.own_rows(full.detach(), shard).cpu()
+        if not torch.equal(rows, local_of(shard).cpu()):
+            copies.pairs.append((shard, rows))
+    copies.run()
+    for shard, full in pairs.values():
+        shard.requires_grad_(full.requires_grad)
+
+
+@contextlib.contextmanager
+def loading_full_tensors(model: nn.Module) -> Iterator[None]:
+    """Meanwhile `load_state_dict` takes full tensors, and each rank copies only its own rows."""
+
+    def keep_own_rows(module: nn.Module, state: dict[str, Any], prefix: str, *_: object) -> None:
+        for key, parameter in module._parameters.items():
+            if prefix + key in state:
+                state[prefix + key] = sharded_like(state[prefix + key], parameter)
+
+    with contextlib.ExitStack() as hooks:
+        for module in model.modules():
+            hooks.enter_context(module.register_load_state_dict_pre_hook(keep_own_rows))
+        yield
+
+
+def text_of_first(group: _C.Group, text: str) -> str:
+    """Collective: the text that the group's first rank passed."""
+    own = torch.tensor(list(os.fsencode(text)), dtype=torch.uint8, device="cpu")
+    length = int(group.broadcast(torch.tensor(len(own), device="cpu")))
+    return os.fsdecode(bytes(group.broadcast(own.resize_(length)).tolist())) if length else ""
+
+
+def is_first(group: _C.Group, call: str) -> bool:
+    """Collective: the start of a call that all ranks must make."""
+    own = dist.get_rank() if dist.is_initialized() else 0
+    try:
+        return int(group.broadcast(torch.tensor([own, own], device="cpu"))[0]) == own
+    except RuntimeError as error:
+        raise RuntimeError(
+            f"[shardine.save] {call} all-gathers the model, so call it on every rank. {error}"
+        ) from error
+
+
+def _fits_in_memory(tensors: Iterable[Tensor]) -> bool:
+    lines = Path("/proc/meminfo").read_text().splitlines()
+    available = next(int(line.split()[1]) << 10 for line in lines if "MemAvailable" in line)
+    with contextlib.suppress(OSError, ValueError):  # a container's limit; "max" where it has none
+        limit, used = (Path("/sys/fs/cgroup", f"memory.{name}") for name in ("max", "current"))
+        available = min(available, int(limit.read_text()) - int(used.read_text()))
+    return 2 * sum(each.numel() * each.element_size() for each in tensors) < available
+
+
+def _in_file(tensor: Tensor, folder: Path) -> Tensor:
+    """A copy in a mapped file that has no name, whose pages the kernel may drop."""
+    if not tensor.numel():
+        return tensor
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.NamedTemporaryFile(dir=folder, prefix=".") as file:
+        file.write(tensor.reshape(-1).view(torch.uint8).numpy().data)
+        file.flush()
+        mapped = torch.from_file(file.name, size=tensor.numel(), dtype=tensor.dtype, device="cpu")
+    return mapped.view(tensor.shape)
+
+
+def write_unsharded(
+    group: _C.Group,
+    model: nn.Module,
+    folder: str | os.PathLike[str],
+    write: Callable[[], object] | None,
+    names: Container[str] | None = None,
+) -> None:
+    """Collective: a rank that passes `write` calls it while its model shows full tensors.
+
+    The others keep none, and wait for the first rank. If that one fails, all raise. With `names`,
+    the other parameters are meanwhile on the meta device.
+    """
+    shards = shards_of(model)
+    wanted = {name: each for name, each in shards.items() if names is None or name in names}
+    fits = write is None or _fits_in_memory(wanted.values())
+    stand_ins = {}
+    try:
+        for name, shard in shards.items():
+            full = torch.empty(shard.shape, dtype=shard.dtype, device="meta")
+            if name in wanted:
+                full = _gathered(name, shard)
+            if write is not None:
+                full = full if fits or full.is_meta else _in_file(full, Path(folder))
+                stand_ins[id(shard)] = nn.Parameter(full, shard.requires_grad)
+        if write is not None:
+            with showing(model, stand_ins):
+                write()
+    except Exception as error:
+        with contextlib.suppress(RuntimeError):  # the others may still be in an all-gather
+            text_of_first(group, f"{type(error).__name__}: {error}")
+        raise
+    if failure := text_of_first(group, ""):
+        raise RuntimeError(f"[shardine.save] rank 0 could not write {folder}: {failure}")
