@@ -33,6 +33,7 @@ class GradientStandIn {
   bool is_gradient_of_unsharded_;
   at::Tensor stand_in_;
   at::Tensor reduced_;
+  std::string sample_;
 };
 
 }  // namespace shardine::detail

@@ -1,7 +1,21 @@
 #include "comm/launch/job.h"
+#include "comm/neighbours.h"
 #include "reference.h"
 
 namespace {
+
+TEST(Group, TakesAsANeighbourOnlyWhoBringsItsToken) {
+  using shardine::detail::Neighbours;
+  const auto name = [](int rank) { return c10::str("test-", ::getpid(), "-", rank); };
+  Neighbours first(name(0), "secret", 0, 3);
+  Neighbours stranger(name(1), "public", 1, 3);
+  Neighbours member(name(2), "secret", 2, 3);
+  for (Neighbours* caller : {&stranger, &member}) {
+    caller->connect({name(0), name(1), name(2)});
+  }
+  first.accept();
+  EXPECT_EQ(first.ranks(), std::vector({0, 2}));
+}
 
 TEST(Group, UsesTheTransportThatWasAskedFor) {
   const char* sharing = std::getenv("SHARDINE_SHARED_MEMORY");

@@ -1,4 +1,4 @@
-"""usage: launched.py torchrun|spawn|fork|none STORE_FILE"""
+"""usage: launched.py torchrun|spawn|fork|none|waits STORE_FILE"""
 
 import sys
 
@@ -16,7 +16,9 @@ def train(rank=None, store=None):
     plain_loop(actual)
     plain_loop(expected)
     assert_same(actual, expected)
-    print("matches", flush=True)
+    print(f"rank {dist.get_rank()} of {dist.get_world_size()} matches", flush=True)
+    if sys.argv[1] == "waits":
+        sys.stdin.read()
     dist.destroy_process_group()
 
 

@@ -48,8 +48,8 @@ class GradScaler {
 
   /// Unscales the gradients in place. Only for code that reads them before the step.
   void unscale_(optim::Optimizer& optimizer);
-  /// Steps unless a gradient overflowed, and returns whether it did. Without `unscale_`, the step
-  /// unscales as it goes and the gradients stay scaled.
+  /// Steps unless a gradient overflowed, and returns whether it did. Either way the gradients
+  /// are unscaled afterwards.
   bool step(optim::Optimizer& optimizer);
 
   /// The same for a stock `torch::optim` optimizer, which does not know that it has shards.

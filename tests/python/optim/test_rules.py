@@ -184,6 +184,25 @@ def test_a_differentiable_step_has_the_right_derivatives(name):
     assert torch.autograd.gradcheck(two_steps, inputs)
 
 
+def test_a_differentiable_nadam_has_torchs_derivative_for_its_mu_product():
+    def derivative(make):
+        parameter = torch.tensor([0.7, -1.3], dtype=torch.float64, requires_grad=True).clone()
+        product = torch.tensor(0.6, dtype=torch.float64, requires_grad=True)
+        optimizer = make("NAdam", [parameter], lr=0.1, differentiable=True)
+        optimizer.state[parameter] = {
+            "step": torch.tensor(3.0),
+            "mu_product": product.clone(),
+            "exp_avg": torch.full_like(parameter, 0.2),
+            "exp_avg_sq": torch.full_like(parameter, 0.3),
+        }
+        for _ in range(2):
+            parameter.grad = parameter.detach().sin()
+            optimizer.step()
+        return parameter, torch.autograd.grad(parameter.sum(), product)
+
+    assert_close(derivative(ours), derivative(theirs))
+
+
 @every_optimizer
 @pytest.mark.parametrize("path", PATHS)
 def test_max_grad_norm_is_torchs_clipping_before_the_step(name, path):

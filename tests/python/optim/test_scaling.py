@@ -179,3 +179,15 @@ def test_clips_by_value_as_torch_does():
         set_gradients(parameters, 0)
         clip(parameters, 0.3)
     assert_close([p.grad for p in actual], [p.grad for p in expected])
+
+
+@pytest.mark.parametrize("factor", [1, math.inf])
+def test_gradients_are_unscaled_after_a_step_as_torch_leaves_them(factor):
+    def gradients(scaler_class, make):
+        parameters = new_parameters()
+        optimizer, scaler = make("AdamW", parameters), scaler_class("cpu")
+        scaler.scale(parameters[0].sin().sum() + parameters[2] * factor).backward()
+        scaler.step(optimizer)
+        return [parameter.grad for parameter in parameters]
+
+    assert_close(gradients(shardine.GradScaler, ours), gradients(torch.amp.GradScaler, theirs))

@@ -222,3 +222,23 @@ def test_torchs_schedulers_work_unchanged(name, lr):
             scheduler.step()
         results.append([group["params"] for group in optimizer.param_groups])
     assert_close(*results)
+
+
+def test_adamw_stays_decoupled_after_loading_adams_state():
+    saved = take_steps(theirs("Adam", new_parameters(), weight_decay=0.5), range(2)).state_dict()
+    actual, expected = ours("AdamW", new_parameters()), theirs("AdamW", new_parameters())
+    for optimizer in (actual, expected):
+        optimizer.load_state_dict(copy.deepcopy(saved))
+        assert take_steps(optimizer, range(2)).param_groups[0]["decoupled_weight_decay"]
+    assert_close(weights(actual), weights(expected))
+
+
+@every_optimizer
+def test_a_parameter_that_is_listed_twice_warns_and_steps_twice_as_in_torch(name):
+    def stepped(make):
+        parameters = new_parameters()
+        with pytest.warns(UserWarning, match="duplicate parameters"):
+            optimizer = make(name, [*parameters, parameters[0]], foreach=False)
+        return weights(take_steps(optimizer, range(3)))
+
+    assert_close(stepped(ours), stepped(theirs))

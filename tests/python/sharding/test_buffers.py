@@ -58,7 +58,7 @@ def test_evaluation_after_training_scores_rank_0s_model(wrap):
     with torch.device("cpu"):
         own = {name: buffer.cpu().clone() for name, buffer in model.named_buffers()}
         dist.all_gather_object(states, own)
-    assert not torch.equal(states[0]["1.running_mean"], states[1]["1.running_mean"])
+    assert not torch.equal(states[0]["2.centre"], states[1]["2.centre"])
     saved = build(norm, Centred)
     saved.load_state_dict({**{k: whole(p) for k, p in model.named_parameters()}, **states[0]})
     assert_close(score(model), score(saved))

@@ -74,9 +74,9 @@ def test_backward_with_inputs_reaches_a_hooked_weight_and_calls_each_hook_once()
     def loop(trainee):
         seen = []
         weight = trainee.model.first.weight
-        weight.register_hook(lambda gradient: seen.append(whole(gradient).clone()))
+        weight.register_hook(lambda gradient: seen.append(whole(gradient).cpu().clone()))
         trainee.model.head.bias.register_post_accumulate_grad_hook(
-            lambda parameter: seen.append(whole(parameter.grad).clone())
+            lambda parameter: seen.append(whole(parameter.grad).cpu().clone())
         )
         loss = trainee.loss(0)
         for _ in range(2):

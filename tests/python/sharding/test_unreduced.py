@@ -20,8 +20,8 @@ def drop_each(model):
 
 def zero_each(model):
     for parameter in model.parameters():
-        if parameter.grad is not None:
-            parameter.grad.data.zero_()
+        if (gradient := parameter.grad) is not None:
+            (gradient.data if gradient.is_cpu else gradient).zero_()
 
 
 CLEARS = [
