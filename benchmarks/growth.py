@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 import results
 import shardine
-from host import import_everything, run_ranks, run_watched
+from host import MEMORY_STEPS, import_everything, run_ranks, run_watched
 from memory import train
 from turns import ratio_spread, shown, spread, take_turns
 from workloads import COMPUTE, WORKLOADS, Workload, new_step, parameter_count
@@ -31,7 +31,10 @@ def time_both(small: Workload, large: Workload) -> dict[str, list[float]]:
 
 def tenfold(small: Workload, large: Workload) -> dict[str, Any]:
     times = run_ranks(functools.partial(time_both, small, large))
-    peaks = [run_watched(functools.partial(train, "Shardine", each))[1] for each in (small, large)]
+    peaks = [
+        run_watched(functools.partial(train, "Shardine", each, MEMORY_STEPS))[1]
+        for each in (small, large)
+    ]
     row = {
         "parameters": [parameter_count(small), parameter_count(large)],
         "ms": [spread(times["Shardine small"]), spread(times["Shardine large"])],

@@ -12,6 +12,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+#: For a peak of memory. It climbs for about eight steps.
+MEMORY_STEPS = 20
+
 
 def host_memory(fields: tuple[str, ...] = ("AnonPages:", "Shmem:")) -> int:
     """The sum of those fields, in bytes."""

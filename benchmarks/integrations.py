@@ -27,7 +27,7 @@ import results
 import shardine.accelerate
 import shardine.lightning
 import shardine.transformers
-from host import run_ranks, run_watched
+from host import MEMORY_STEPS, run_ranks, run_watched
 from turns import ratio, ratio_spread, spread
 
 NAME = "distilbert/distilgpt2"
@@ -161,13 +161,13 @@ def main() -> None:
         logging.getLogger(name).setLevel(logging.ERROR)
     snapshot_download(NAME, allow_patterns=["*.json", "merges.txt", "model.safetensors"])
     tokens = hf.AutoTokenizer.from_pretrained(NAME)(topics["specialnames"], return_tensors="pt")
-    rows = tokens.input_ids[0].unfold(0, CONTEXT, CONTEXT)[: 2 * STEPS]
+    rows = tokens.input_ids[0].unfold(0, CONTEXT, CONTEXT)[: 2 * MEMORY_STEPS]
     print(f"{'':12}{'DDP: ms':>8}{'MB':>6}{'Shardine: ms':>14}{'MB':>6}  speed-up  gap in loss")
     figures = {}
     for train in (with_lightning, with_trainer, with_accelerate):
-        (losses, theirs), (our_losses, ours) = side_by_side(train, rows)
+        (losses, theirs), (our_losses, ours) = side_by_side(train, rows[: 2 * STEPS])
         peaks = [
-            run_watched(functools.partial(timed, train, is_ours, rows[:6]))[1]
+            run_watched(functools.partial(timed, train, is_ours, rows))[1]
             for is_ours in (False, True)
         ]
         gap = max(abs(a - b) for a, b in zip(losses, our_losses, strict=True))

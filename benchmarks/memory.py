@@ -9,7 +9,7 @@ from typing import Any
 
 import results
 import shardine
-from host import import_everything, run_watched
+from host import MEMORY_STEPS, import_everything, run_watched
 from turns import shown
 from workloads import STRATEGIES, WORKLOADS, Workload, new_step, planned
 
@@ -17,20 +17,20 @@ OURS = {"Shardine": "full"} | {name: name for name in STRATEGIES}
 CONTENDERS = [*OURS, *(f"{name}, Gloo" for name in OURS), "DDP", "FSDP2", "FSDP2, no reshard"]
 
 
-def train(name: str, workload: Workload, shares_memory: bool = True) -> int:
+def train(name: str, workload: Workload, steps: int, shares_memory: bool = True) -> int:
     """The bytes that Shardine sends in a step."""
     os.environ["SHARDINE_SHARED_MEMORY"] = str(int(shares_memory))
     step = new_step(name, workload)
-    for _ in range(3):
+    for _ in range(steps - 1):
         step()
     before = shardine.summary()
     step()
     return (shardine.summary() - before).bytes_sent
 
 
-def measure(contender: str, workload: Workload, rounds: int) -> dict[str, Any]:
+def measure(contender: str, workload: Workload, rounds: int, steps: int) -> dict[str, Any]:
     name = contender.removesuffix(", Gloo")
-    body = functools.partial(train, name, workload, name == contender)
+    body = functools.partial(train, name, workload, steps, name == contender)
     sent, peaks = zip(*(run_watched(body) for _ in range(rounds)), strict=True)
     row = {"peak_mb": {"median": median(peaks), "low": min(peaks), "high": max(peaks)}}
     if name in OURS:
@@ -46,13 +46,14 @@ def main() -> None:
     parser.add_argument("--workload", choices=WORKLOADS, default="wide")
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=CONTENDERS)
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--steps", type=int, default=MEMORY_STEPS)
     flags = parser.parse_args()
     import_everything()
     print(f"{flags.workload}: the peak rise of AnonPages + Shmem, and what a rank sends, in MB")
     print(f"{'peak (range)':>42}{'ratio':>7}{'planned':>9}{'sent':>7}{'planned':>9}")
     rows: dict[str, Any] = {}
     for name in flags.contenders:
-        row = rows[name] = measure(name, WORKLOADS[flags.workload], flags.rounds)
+        row = rows[name] = measure(name, WORKLOADS[flags.workload], flags.rounds, flags.steps)
         row["ratio"] = row["peak_mb"]["median"] / rows[flags.contenders[0]]["peak_mb"]["median"]
         line = f"  {name:18}{shown(row['peak_mb']):>22}{row['ratio']:7.2f}"
         if "planned_mb" in row:

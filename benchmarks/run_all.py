@@ -9,14 +9,14 @@ from pathlib import Path
 #: With the minutes that each takes on 2 cores.
 BENCHMARKS = {
     "training": 10,
-    "memory": 2,
+    "memory": 9,
     "growth": 8,
     "network": 4,
-    "largest": 14,
+    "largest": 60,
     "trainer": 2,
     "optimizers": 3,
     "checkpoints": 4,
-    "integrations": 4,
+    "integrations": 8,
 }
 
 

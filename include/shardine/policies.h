@@ -38,7 +38,8 @@ struct MixedPrecisionPolicy {
   /// Of the floating-point tensors that the unit returns.
   std::optional<c10::ScalarType> output_dtype = {};
   /// Casts floating-point arguments to `param_dtype`: tensors, also in optionals, tuples and
-  /// containers, and in types with a method `auto tensors() { return std::tie(...); }`.
+  /// containers, and in types with a method `auto tensors() { return std::tie(...); }`. What the
+  /// unit writes to them reaches the caller.
   bool cast_forward_inputs = true;
 };
 

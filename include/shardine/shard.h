@@ -21,7 +21,8 @@ class Shard {
   /// `local` must have exactly this rank's rows of a tensor of `shape`.
   Shard(at::Tensor local, at::IntArrayRef shape, Group group, int replicas = 1);
 
-  /// This rank's rows. It may be written at any time outside forward and backward.
+  /// This rank's rows. It may be written at any time outside forward and backward. For a
+  /// model's shard, a random fill draws what the full tensor would, and keeps these rows.
   [[nodiscard]] const at::Tensor& local() const { return local_; }
   /// The shape of the whole.
   [[nodiscard]] at::IntArrayRef shape() const { return shape_; }

@@ -34,8 +34,8 @@ class ShardedModel {
   [[nodiscard]] std::string describe() const;
 
   /// While this is off, backward adds to whole gradients on each rank and nothing travels. The
-  /// next backward with it on reduces the sum. Accumulation needs no call of this, and
-  /// under `kZero2` it has no effect.
+  /// next backward with it on reduces the sum, and `zero_grad` drops it. Accumulation needs no
+  /// call of this, and under `kZero2` it has no effect.
   void set_requires_gradient_sync(bool on) const;
 
   /// Collective: makes the module's own weights readable, until `reshard`, a forward or a backward.
@@ -65,7 +65,7 @@ class Sharded;
 
 /// Collective: shards a module, in place, across `group`. It may be a module holder, a `shared_ptr`
 /// or a TorchScript module. All ranks start from rank 0's weights and buffers. Those on the meta
-/// device become NaN, for `load` or `load_pretrained` to fill.
+/// device get memory, and a forward throws until they have been loaded or initialized.
 ///
 /// Submodules that `unit` wrapped are units, and the root takes the other parameters. If any
 /// rank passes a bad option, or ranks pass different ones, all throw and nothing has changed.
