@@ -1,4 +1,4 @@
-"""All that Shardine does with DTensors."""
+"""What the engine, the optimizers and checkpoints do with DTensors, ours or torch's FSDP2's."""
 
 from typing import cast
 
@@ -10,33 +10,29 @@ from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 
 from shardine import _C
 from shardine._groups import group_of
+from shardine._tensor import ShardedTensor, classes, layout
 
 
 def wrap(
     rows: Tensor, shape: torch.Size, mesh: DeviceMesh, placements: tuple[Placement, ...]
-) -> DTensor:
-    """This rank's rows as a DTensor. Dim 0 is outermost, so the whole has the same strides."""
-    return _from_spec(
-        rows, DTensorSpec(mesh, placements, TensorMeta(shape, rows.stride(), rows.dtype))
-    )
+) -> ShardedTensor:
+    """This rank's rows as a DTensor. Dim 0 is outermost, so the full tensor has their strides."""
+    spec = DTensorSpec(mesh, placements, TensorMeta(shape, rows.stride(), rows.dtype))
+    return layout.from_rows(rows, spec)
 
 
 def wrap_like(rows: Tensor, model: DTensor) -> DTensor:
-    """Local rows as a DTensor that is cut as `model` is."""
-    spec = model._spec
-    if rows.dtype != model.dtype:
-        spec = DTensorSpec(
-            spec.mesh, spec.placements, TensorMeta(model.shape, model.stride(), rows.dtype)
-        )
-    return _from_spec(rows, spec)
-
-
-def _from_spec(rows: Tensor, spec: DTensorSpec) -> DTensor:
-    return DTensor(rows, spec, requires_grad=False)
+    """Local rows as a DTensor that is sharded as `model` is, and is ours if that is."""
+    tensor: DTensor = layout.from_rows(rows, model._spec)
+    if not isinstance(model, ShardedTensor):
+        tensor.__class__ = DTensor
+    return tensor
 
 
 def cut_like(tensor: Tensor, model: DTensor) -> DTensor:
-    """A whole tensor, or a DTensor, cut as `model` is."""
+    """A full tensor, or a DTensor, sharded as `model` is."""
+    if isinstance(model, ShardedTensor):
+        return layout.shard_like(tensor, model)
     if isinstance(tensor, DTensor):
         return (
             tensor
@@ -49,19 +45,17 @@ def cut_like(tensor: Tensor, model: DTensor) -> DTensor:
 
 
 def shard_count(tensor: DTensor) -> int:
-    """Over how many ranks its rows are cut."""
-    mesh = tensor.device_mesh
-    return 1 if tensor.placements[-1].is_replicate() else mesh.size(mesh.ndim - 1)
+    """Over how many ranks its rows are sharded."""
+    return classes.shard_count(tensor._spec)
 
 
-def own_rows(whole: Tensor, model: DTensor) -> Tensor:
-    """The view of a whole tensor that this rank would own, were it cut by rows as `model` is."""
-    mesh = model.device_mesh
-    return _C.rows_of(whole, shard_count(model), mesh.get_local_rank(mesh.ndim - 1))
+def own_rows(full: Tensor, model: DTensor) -> Tensor:
+    """The view of a full tensor that this rank would own, were it sharded as `model` is."""
+    return layout.own_rows(full, model._spec)
 
 
 def align_gradient(parameter: DTensor) -> DTensor:
-    """Cuts a gradient as its parameter is cut. Tensor parallelism can leave it a partial sum."""
+    """Shards a gradient as its parameter is. Tensor parallelism can leave it a partial sum."""
     gradient = parameter.grad = cut_like(cast("Tensor", parameter.grad), parameter)
     return gradient
 

@@ -12,9 +12,9 @@ from typing import Any, NoReturn, TypeVar, cast
 import torch.distributed.fsdp as torch_fsdp
 from torch import nn
 from torch._dynamo.eval_frame import skip_code
-from torch.distributed.tensor import DTensor
 
-from shardine._parameters import ShardedParameter, copy_of
+from shardine._parameters import ShardedParameter, keeping_attributes
+from shardine._tensor import ShardedUseError
 from shardine._unit import UnitState, state_of
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -119,9 +119,10 @@ class FSDPModule(torch_fsdp.FSDPModule):
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
         self.reshard()
-        self._shardine.core.with_reduced_gradients(
-            lambda: self._as_plain_module()._apply(*args, **kwargs)
-        )
+        with keeping_attributes(self._shardine.parameters):
+            self._shardine.core.with_reduced_gradients(
+                lambda: self._as_plain_module()._apply(*args, **kwargs)
+            )
         self._shardine.core.free_memory()
         return self
 
@@ -137,10 +138,8 @@ class FSDPModule(torch_fsdp.FSDPModule):
         module = cast("nn.Module", self)
         self.reshard()
         for parameter in module.parameters():
-            known = ShardedParameter.find(parameter)
-            handle = parameter if known is None else known.handle
-            if isinstance(handle, DTensor) and id(handle) not in memo:
-                memo[id(handle)] = memo[id(parameter)] = copy_of(handle)
+            if known := ShardedParameter.find(parameter):  # a unit below may show its full tensors
+                memo[id(parameter)] = copy.deepcopy(known.handle, memo)
         clone = memo[id(self)] = object.__new__(type(self))
         cast("nn.Module", clone).__setstate__(copy.deepcopy(module.__getstate__(), memo))
         return clone
@@ -253,9 +252,7 @@ def _explaining(method: Callable[..., Any]) -> Callable[..., Any]:
     def explaining(self: FSDPModule, *args: Any, **kwargs: Any) -> Any:
         try:
             return method(self, *args, **kwargs)
-        except RuntimeError as error:
-            if "mixed torch.Tensor and DTensor" not in str(error):
-                raise
+        except ShardedUseError as error:
             raise RuntimeError(
                 f"[shardine.forward] {method.__name__}() of unit '{self._shardine.name}' computed "
                 "with a sharded weight. Call register_fsdp_forward_method(module, "

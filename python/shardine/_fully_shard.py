@@ -11,11 +11,12 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, OffloadPolicy
 from torch.distributed.tensor import DTensor, Shard
 
 from shardine import _C
+from shardine._former import FormerParameter, current
 from shardine._fsdp_module import FSDPModule, sharded_class
 from shardine._groups import failing_together, group_of
 from shardine._optimizer_hooks import watch_optimizers
 from shardine._options import NO_MIXED_PRECISION, NO_OFFLOAD, Options, checked_mesh, unsupported
-from shardine._parameters import ShardedParameter, is_sharded_with, shard_parameter, successor_of
+from shardine._parameters import ShardedParameter, is_sharded_with, shard_parameter
 from shardine._unit import Slot, UnitState, state_of
 from shardine._unsharded import stays_unsharded
 
@@ -87,10 +88,12 @@ def make_unit(state: UnitState, shard_placement_fn: _PlacementFn | None = None) 
     slots = check_model(state, shard_placement_fn)
 
     state.share_buffers()
-    while slots:  # each is dropped as it is replaced, so that no more than one weight exists twice
-        slot = slots.pop(0)
-        state.parameters.append(shard_parameter(slot.tensor, state.options))
-        setattr(slot.module, slot.key, state.parameters[-1].handle)
+    for _, _, _, tensor in slots:
+        if not isinstance(tensor, FormerParameter):  # or it is tied to one before it
+            state.parameters.append(shard_parameter(tensor, state.options))
+    for _, module, key, tensor in state.slots("_parameters"):
+        if isinstance(tensor, FormerParameter):
+            setattr(module, key, current(tensor))
     for each in modules:
         each.__dict__["_shardine"] = state
         each.__class__ = sharded_class(type(each))  # type: ignore[arg-type]
@@ -156,13 +159,13 @@ def _checked_slots(state: UnitState, shard_placement_fn: _PlacementFn | None) ->
                 "two for the whole model."
             )
     options = state.options
-    for name, _, _, tensor in state.slots("_parameters"):
-        tied = ShardedParameter.find(tensor) or successor_of(tensor)
-        if tied and tied.handle.device_mesh == options.mesh:
-            _C.check_tie(name, tied.policy, options.policy_for(tensor))
+    slots = [slot._replace(tensor=current(slot.tensor)) for slot in state.slots("_parameters")]
+    for name, _, _, tensor in slots:
+        if tied := ShardedParameter.find(tensor):
+            _check_tie(name, tied, options)
     slots = [
         slot
-        for slot in state.slots("_parameters")
+        for slot in slots
         if not ShardedParameter.find(slot.tensor) and not is_sharded_with(slot.tensor, options)
     ]
     for name, _, _, tensor in slots:
@@ -173,6 +176,15 @@ def _checked_slots(state: UnitState, shard_placement_fn: _PlacementFn | None) ->
             raise unsupported(f"the placement {placement} for '{name}'")
     _C.check_distinct_memory([(slot.name, slot.tensor) for slot in slots])
     return slots
+
+
+def _check_tie(name: str, tied: ShardedParameter, options: Options) -> None:
+    if tied.handle.device_mesh != options.mesh:
+        raise ValueError(
+            f"[shardine.shard] '{name}' is tied to '{tied.name}' of unit '{tied.unit}', which is "
+            "sharded over another mesh. Give both units one mesh, or clone the weight."
+        )
+    _C.check_tie(name, tied.policy, options.policy_for(tied.handle))
 
 
 def _check_parameter(name: str, tensor: Tensor) -> None:

@@ -1,46 +1,32 @@
-"""Two hooks on every torch optimizer, for faults that would otherwise be silent."""
+"""A hook on every torch optimizer, for parameters that sharding has replaced."""
 
 import functools
 
 import torch
-from torch.distributed.tensor import DTensor
-from torch.optim.optimizer import (
-    register_optimizer_step_post_hook,
-    register_optimizer_step_pre_hook,
-)
+from torch import nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from shardine._parameters import ShardedParameter, successor_of
-from shardine.optim._base import Optimizer, parameters_of
+from shardine._former import follow_sharding
+from shardine._parameters import ShardedParameter
+from shardine.optim._base import parameters_of
 
 
-def _refuse_replaced_parameters(optimizer: torch.optim.Optimizer, *_: object) -> None:
+def _step_the_shards(optimizer: torch.optim.Optimizer, *_: object) -> None:
+    follow_sharding(optimizer)
     for parameter in parameters_of(optimizer.param_groups):
-        if isinstance(parameter, DTensor) or not parameter.is_leaf or parameter.grad is not None:
+        if type(parameter) is not nn.Parameter or parameter.grad is not None:
             continue
-        sharded = ShardedParameter.find(parameter) or successor_of(parameter)
+        sharded = ShardedParameter.find(parameter)
         if sharded is not None and sharded.handle.grad is not None:
             raise RuntimeError(
                 f"[shardine.optim] this {type(optimizer).__name__} would never update "
-                f"'{sharded.name}' of unit '{sharded.unit}': it was made before sharding, or "
-                "between unshard() and reshard(). Make it from the parameters of the sharded "
-                "model."
+                f"'{sharded.name}' of unit '{sharded.unit}': it was made between unshard() and "
+                "reshard(). Make it from the parameters of the sharded model."
             )
-
-
-def _note_writes(optimizer: torch.optim.Optimizer, *_: object) -> None:
-    """torch's foreach operations bump no version of a DTensor, so a stale graph would not raise."""
-    if not isinstance(optimizer, Optimizer):
-        stepped = [
-            p
-            for p in parameters_of(optimizer.param_groups)
-            if ShardedParameter.find(p) and p.grad is not None
-        ]
-        torch.autograd.graph.increment_version(stepped)
 
 
 @functools.cache
 def watch_optimizers() -> None:
-    for hook in (_refuse_replaced_parameters, _note_writes):
-        vars(hook)["reads_no_gradient_values"] = True  # so the scaler need not unscale for them
-    register_optimizer_step_pre_hook(_refuse_replaced_parameters)
-    register_optimizer_step_post_hook(_note_writes)
+    # So the scaler need not unscale for it.
+    vars(_step_the_shards)["reads_no_gradient_values"] = True
+    register_optimizer_step_pre_hook(_step_the_shards)

@@ -1,17 +1,22 @@
-"""Turns a module's parameters into DTensors, and ties each DTensor to the engine."""
+"""Turns a module's parameters into sharded tensors, and ties each of those to the engine."""
 
+import collections
+import contextlib
 import functools
 import weakref
+from collections.abc import Iterator
 from typing import Any, ClassVar, cast
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
-from torch.utils.weak import WeakIdKeyDictionary
 
 from shardine import _C, _dtensor
 from shardine._deferred import first_value
+from shardine._former import FormerParameter, current, forward_to
 from shardine._options import Options
+from shardine._tensor import attributes, layout
+from shardine._tensor.classes import users_attributes
 
 
 def refuse_call(module: nn.Module, _: object) -> None:
@@ -28,16 +33,28 @@ def refuse_call(module: nn.Module, _: object) -> None:
             )
 
 
-def _refuse_gradient(sharded: "ShardedParameter", _: Tensor) -> None:
-    raise RuntimeError(
-        f"[shardine.backward] the loss depends on the tensor that was '{sharded.name}' of unit "
-        f"'{sharded.unit}' before sharding, and that is no longer trained. Read the weight from "
-        "its module instead of keeping a reference, and shard every module that shares it."
-    )
+def assign_into_parameters(
+    module: nn.Module, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *_: object
+) -> None:
+    """A pre-hook of `load_state_dict`, whose `assign=True` would replace and so untie them."""
+    if not metadata.get("assign_to_params_buffers"):
+        return
+    for key, parameter in module._parameters.items():
+        value = current(state.get(prefix + key))
+        if (
+            isinstance(parameter, DTensor)
+            and isinstance(value, Tensor)
+            and value.shape == parameter.shape
+        ):
+            shard = layout.shard_like(value, parameter)
+            known = ShardedParameter.find(parameter)
+            parameter.data = shard.to(known.policy.home) if known and not shard.is_meta else shard
+            state[prefix + key] = parameter
 
 
 class ShardedParameter:
-    """One parameter: the DTensor that the module shows, its whole, and the engine's record."""
+    """One parameter: the sharded tensor that the module shows, its full tensor, and the engine's
+    record."""
 
     # By the id of either tensor. A weak reference to a DTensor would stop `Module.to`.
     _by_id: ClassVar["weakref.WeakValueDictionary[int, ShardedParameter]"] = (
@@ -45,14 +62,15 @@ class ShardedParameter:
     )
 
     def __init__(self, handle: DTensor, policy: _C.Policy) -> None:
-        self.handle = handle
+        self.handle: DTensor = layout.as_ours(handle)
         self.policy = policy
         self.whole = nn.Parameter(
             torch.empty(0, dtype=handle.dtype, device="cpu"), handle.requires_grad
         )
-        self.whole.__dict__.update(_users_attributes(handle))
+        self.whole.__dict__.update(users_attributes(handle))
         self.core = _C.Parameter(policy, handle, self.whole, refuse_call)
         self.name = self.unit = ""
+        self._slot: tuple[dict[str, Any], str] = {}, ""
         self._by_id[id(handle)] = self._by_id[id(self.whole)] = self
 
     @classmethod
@@ -63,48 +81,88 @@ class ShardedParameter:
         self.name, self.unit = name, unit
         self.core.rename(name, unit)
 
+    def add_slot(self, module: nn.Module, key: str) -> None:
+        """A place where a module keeps it."""
+        self._slot = module._parameters, key
+        self.core.add_slot(module._parameters, key, module._forward_pre_hooks)
+        hooks = module._load_state_dict_pre_hooks.values()
+        if not any(getattr(each, "hook", None) is assign_into_parameters for each in hooks):
+            module.register_load_state_dict_pre_hook(assign_into_parameters)
 
-def _users_attributes(parameter: Tensor) -> dict[str, Any]:
-    return {name: value for name, value in parameter.__dict__.items() if name != "_is_param"}
+    @property
+    def shown(self) -> Tensor:
+        """The full tensor while the module shows that, and else the sharded one."""
+        parameters, key = self._slot
+        return self.whole if parameters.get(key) is self.whole else self.handle
 
 
-def _as_parameter(tensor: DTensor, model: Tensor) -> DTensor:
-    handle = nn.Parameter(tensor, model.requires_grad)
-    handle.__dict__.update(_users_attributes(model))
-    return cast("DTensor", handle)
+def title_of(tensor: Tensor) -> str:
+    """For an error about a sharded weight, or about what was computed from one."""
+    known = ShardedParameter.find(getattr(tensor, "sharded_base", tensor))
+    if known is None:
+        return "a tensor that was computed from a sharded weight"
+    return f"the sharded weight '{known.name}' of unit '{known.unit}'"
 
 
-def copy_of(handle: DTensor) -> DTensor:
-    return _as_parameter(_dtensor.wrap_like(handle._local_tensor.detach().clone(), handle), handle)
-
-
-# What each plain parameter became. A module that is wrapped later finds its tied weight here.
-_successors = WeakIdKeyDictionary()
+def _shown_for(handle: Tensor) -> Tensor:
+    known = ShardedParameter.find(handle)
+    return handle if known is None else known.shown
 
 
 def successor_of(original: Tensor) -> ShardedParameter | None:
-    return cast("ShardedParameter | None", _successors.get(original))
+    """What a parameter from before sharding has become."""
+    is_former = isinstance(original, FormerParameter)
+    return ShardedParameter.find(current(original)) if is_former else None
+
+
+def _refuse_gradient(handle: Tensor, _: Tensor) -> None:
+    raise RuntimeError(
+        f"[shardine.backward] the loss depends on the tensor that was {title_of(handle)} before "
+        "sharding, through a graph from that time or a custom autograd.Function. Read the weight "
+        "from its module instead of keeping a reference."
+    )
+
+
+def _move_hooks(original: Tensor, sharded: ShardedParameter) -> None:
+    """The dictionaries themselves move, since a hook's handle removes it from there."""
+    # These were written for a full gradient, and see this rank's, as under DDP.
+    if original._backward_hooks:
+        sharded.whole._backward_hooks = original._backward_hooks
+        original._backward_hooks = collections.OrderedDict()
+    if original._post_accumulate_grad_hooks:
+        sharded.handle._post_accumulate_grad_hooks = original._post_accumulate_grad_hooks
+        original._post_accumulate_grad_hooks = collections.OrderedDict()
 
 
 def shard_parameter(original: Tensor, options: Options) -> ShardedParameter:
-    """Collective, unless the parameter is tied to one that is sharded already."""
-    sharded = successor_of(original)
-    if sharded is not None and sharded.handle.device_mesh == options.mesh:
-        return sharded
+    """Collective. The original gives up its memory, and from now on stands for the result."""
     policy = options.policy_for(original)
     is_first_rank = not any(options.mesh.get_coordinate() or ())
     rows = options.group.scatter_rows(policy, first_value(original, is_first_rank))
-    handle = _dtensor.wrap(rows, original.shape, options.mesh, options.placements_for(rows))
-    sharded = _successors[original] = ShardedParameter(_as_parameter(handle, original), policy)
+    shard = _dtensor.wrap(rows, original.shape, options.mesh, options.placements_for(rows))
+    handle = nn.Parameter(shard, original.requires_grad)
+    handle.__dict__.update(users_attributes(original))
+    sharded = ShardedParameter(cast("DTensor", handle), policy)
     sharded.core.watch_old_views(original)
-    # These were written for a whole gradient, and see this rank's, as under DDP.
-    for hook in (original._backward_hooks or {}).values():
-        sharded.whole.register_hook(hook)
-    for hook in (original._post_accumulate_grad_hooks or {}).values():
-        sharded.handle.register_post_accumulate_grad_hook(hook)
+    _move_hooks(original, sharded)
     if original.requires_grad:
-        original.register_hook(functools.partial(_refuse_gradient, sharded))
+        original.register_hook(functools.partial(_refuse_gradient, handle))
+    original.grad = None
+    original.data = original.new_zeros(()).expand(original.shape)
+    forward_to(original, handle, _shown_for)
     return sharded
+
+
+@contextlib.contextmanager
+def keeping_attributes(parameters: list[ShardedParameter]) -> Iterator[None]:
+    """`Module.to` swaps a DTensor with a new one, which has no hooks and no attributes."""
+    before = [(each.handle, each.handle.__dict__) for each in parameters]
+    try:
+        yield
+    finally:
+        for handle, members in before:
+            handle.__dict__ = members
+            attributes.keep_hooks(handle)
 
 
 def is_sharded_with(tensor: Tensor, options: Options) -> bool:

@@ -144,9 +144,7 @@ class UnitState:
             parameters[parameter] = None
             if isinstance(slot.module, nn.Embedding | nn.EmbeddingBag) and slot.module.max_norm:
                 parameter.core.is_renormed = True
-            parameter.core.add_slot(
-                slot.module._parameters, slot.key, slot.module._forward_pre_hooks
-            )
+            parameter.add_slot(slot.module, slot.key)
         children: dict[UnitState, None] = {}
         for path, module, state in self.walk():
             if state is not self:

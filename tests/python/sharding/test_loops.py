@@ -443,14 +443,12 @@ def test_a_failed_backward_of_one_model_leaves_what_another_has_accumulated():
 
 @pytest.mark.parametrize("package", ["torch", "shardine"])
 @on_ranks(2)
-def test_an_optimizer_over_the_weights_from_before_sharding_is_refused(package):
+def test_an_optimizer_over_unsharded_weights_is_refused(package):
     model = mlp()
     make = (torch.optim if package == "torch" else shardine.optim).SGD
-    too_early = make(model.parameters())
     shard_marked(model).unshard()
-    for optimizer in (too_early, make(model.head.parameters())):
-        with pytest.raises(RuntimeError, match="would never update .*Make it from the parameters"):
-            plain_loop(Trainee(model), optimizer)
+    with pytest.raises(RuntimeError, match="would never update .*Make it from the parameters"):
+        plain_loop(Trainee(model), make(model.head.parameters()))
 
 
 @on_ranks(2)

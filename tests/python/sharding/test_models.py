@@ -170,9 +170,9 @@ def test_scalars_and_weights_with_fewer_rows_than_ranks_step_clip_and_reload():
     def loop(trainee):
         optimizer = shardine.optim.AdamW(trainee.model.parameters(), lr=0.1, max_grad_norm=0.01)
         plain_loop(trainee, optimizer)
-        torch.save((trainee.model.state_dict(), optimizer.state_dict()), f"{dist.get_rank()}.pt")
+        saved = copy.deepcopy((trainee.model.state_dict(), optimizer.state_dict()))
         plain_loop(trainee, optimizer)
-        model_state, optimizer_state = torch.load(f"{dist.get_rank()}.pt", weights_only=False)
+        model_state, optimizer_state = saved
         assert model_state["temperature"].shape == ()
         trainee.model.load_state_dict(model_state)
         optimizer.load_state_dict(optimizer_state)
@@ -378,11 +378,6 @@ def test_ties_that_sharding_would_undo_are_refused():
     ):
         shardine.shard(model)
 
-    layer = nn.Linear(5, 5)
-    model = Net(lambda net, x, _: net.layer(x) @ net.kept[0], layer=layer, kept=[layer.weight])
-    with pytest.raises(RuntimeError, match="the tensor that was 'layer.weight'"):
-        Trainee(shard_marked(model)).loss(0).backward()
-
 
 @on_ranks(2)
 def test_replicas_of_a_scalar_never_drift_apart():
@@ -492,15 +487,6 @@ def test_a_plain_parameter_that_is_added_later_is_refused_until_it_is_sharded():
         plain_loop(trainee)
 
     assert_reference(mlp, loop)
-
-
-@on_ranks(2)
-def test_an_assignment_that_a_dtensor_ignores_is_refused():
-    trainee = sharded(mlp)
-    weight = trainee.model.first.weight
-    weight.data = weight.data * 2
-    with pytest.raises(RuntimeError, match="did not change the weight 'first.weight'.*copy_"):
-        trainee.loss(0)
 
 
 def clamp(module, _):

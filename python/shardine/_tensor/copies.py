@@ -1,0 +1,97 @@
+"""Copies, casts and new tensors like a sharded one."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+from torch.utils._pytree import tree_map_only
+
+from shardine._tensor import full, layout
+from shardine._tensor.classes import Args, Function, Kwargs, ShardedTensor, ShardedView
+from shardine._tensor.gradients import by_dtensor, is_tracked
+from shardine._tensor.views import stand_in
+
+
+def _input_first(args: Args, kwargs: Kwargs) -> tuple[Any, Args, Kwargs]:
+    if args:
+        return args[0], args[1:], kwargs
+    return kwargs["input"], (), {name: each for name, each in kwargs.items() if name != "input"}
+
+
+def convert(func: Function, args: Args, kwargs: Kwargs) -> Any:
+    """`clone`, `to` and the like. Of any other tensor, only the dtype and the device are read."""
+    tensor, rest, kwargs = _input_first(args, kwargs)
+    if rest or kwargs:
+        rest, kwargs = tree_map_only(Tensor, stand_in, (rest, kwargs))
+    if isinstance(tensor, ShardedView):
+        return full.read(func, (tensor, *rest), kwargs)
+    if not isinstance(tensor, ShardedTensor):
+        return func(tensor, *rest, **kwargs)
+    changes_strides = func.__name__ == "contiguous" or kwargs.get("memory_format") not in (
+        None,
+        torch.preserve_format,
+    )
+    if changes_strides or is_tracked((tensor,), {}):
+        return by_dtensor(func, (tensor, *rest), kwargs)
+    rows = func(tensor._local_tensor, *rest, **kwargs)
+    if rows is tensor._local_tensor:
+        return tensor
+    if not isinstance(rows, Tensor):  # the name that type() returns
+        return rows
+    return _like(rows, tensor)
+
+
+def _like(rows: Tensor, model: ShardedTensor) -> Tensor:
+    if model._spec.placements[-1].is_replicate() and rows.stride() != model.stride():
+        return layout.replicated(rows, model._spec)
+    return layout.from_rows(rows, model._spec)
+
+
+def fill_like(func: Function, args: Args, kwargs: Kwargs) -> Any:
+    """`zeros_like` and the like."""
+    model, rest, kwargs = _input_first(args, kwargs)
+    if isinstance(model, ShardedView):
+        return _for_view(func, model, rest, kwargs)
+    if kwargs.get("memory_format") not in (None, torch.preserve_format):
+        return by_dtensor(func, (model, *rest), kwargs)
+    rows = func(model._local_tensor, *rest, **kwargs)
+    requires_grad = rows.requires_grad
+    return _like(rows.requires_grad_(False), model).requires_grad_(requires_grad)
+
+
+def _for_view(func: Function, view: ShardedView, rest: Args, kwargs: Kwargs) -> Tensor:
+    result = func(_unset_like(view), *rest, **kwargs)
+    return layout.replicated(result.detach(), view._spec).requires_grad_(result.requires_grad)
+
+
+def _unset_like(tensor: Tensor) -> Tensor:
+    return torch.empty_strided(
+        tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device
+    )
+
+
+def draw_like(func: Function, args: Args, kwargs: Kwargs) -> Any:
+    """`randn_like` and the like draw the full tensor, and keep this rank's rows."""
+    model, rest, kwargs = _input_first(args, kwargs)
+    if isinstance(model, ShardedView):
+        return _for_view(func, model, rest, kwargs)
+    drawn = func(_unset_like(model), *rest, **kwargs)
+    rows = layout.own_rows(drawn.detach(), model._spec).clone()
+    result = layout.from_rows(rows, layout.spec_for(drawn, model._spec, is_replicated=False))
+    return result.requires_grad_(drawn.requires_grad)
+
+
+def new(func: Function, args: Args, kwargs: Kwargs) -> Any:
+    """`new_zeros` and the like: sharded if it has the shape of its model, and else replicated."""
+    model = args[0]
+    rest, kwargs = tree_map_only(DTensor, layout.full_of, (args[1:], kwargs))
+    result = func(stand_in(model), *rest, **kwargs)
+    if not isinstance(model, ShardedTensor) or func.__name__ in {"new", "new_tensor"}:
+        return result
+    if result.shape != model.shape or isinstance(model, ShardedView):
+        made = layout.replicated(result.detach(), model._spec)
+    else:
+        rows = layout.own_rows(result.detach(), model._spec).clone()
+        made = layout.from_rows(rows, layout.spec_for(result, model._spec, is_replicated=False))
+    return made.requires_grad_(result.requires_grad)

@@ -1,0 +1,209 @@
+"""Runs any function on full tensors, and keeps this rank's rows of what it writes."""
+
+import functools
+from collections.abc import Callable, Container
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import increment_version
+from torch.distributed.tensor import DTensor
+from torch.utils._pytree import tree_map, tree_map_only
+
+from shardine._tensor import gradients
+from shardine._tensor.classes import Args, Function, Kwargs, ShardedTensor, ShardedView, shard_count
+from shardine._tensor.gradients import NoGradient, targets_of, tensors_in
+from shardine._tensor.layout import (
+    empty_full,
+    from_rows,
+    gathered,
+    is_alias,
+    is_by_rows,
+    own_rows,
+    part_of,
+    replicated,
+    spec_for,
+)
+
+# A weight may meet a plain tensor in these, since their results have no gradient.
+_COMPARISONS = {
+    *("equal", "allclose", "isclose", "isin", "__contains__"),
+    *(
+        "eq",
+        "ne",
+        "lt",
+        "le",
+        "gt",
+        "ge",
+        "__eq__",
+        "__ne__",
+        "__lt__",
+        "__le__",
+        "__gt__",
+        "__ge__",
+    ),
+}
+
+
+def view_of(base: DTensor, view: Tensor) -> ShardedView:
+    """`view` is a view of a full tensor with the strides of `base`."""
+    elements = view.untyped_storage().nbytes() // view.element_size()
+    geometry = torch.empty(elements, dtype=view.dtype, device="meta")
+    result: Any = from_rows(
+        base._local_tensor.new_empty(0, dtype=view.dtype),
+        spec_for(view, base._spec, is_replicated=True),
+    )
+    if base.requires_grad and torch.is_grad_enabled():
+        # Operations on the view take their gradient straight to the base.
+        what = "a view of a sharded weight in a custom autograd.Function. Pass its full_tensor()."
+        NoGradient.apply(what, result, base)
+    elif base.requires_grad:
+        base = from_rows(base._local_tensor, base._spec)
+    result.__class__ = ShardedView
+    result.sharded_base, result.geometry = base, part_of(geometry, view)
+    return result  # type: ignore[no-any-return]
+
+
+def _version_of(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def _own_rows_only(tensor: DTensor) -> Tensor:
+    """A full tensor whose other rows are left unset. It needs no communication."""
+    if shard_count(tensor._spec) == 1:
+        return tensor._local_tensor
+    full = empty_full(tensor)
+    own_rows(full, tensor._spec).copy_(tensor._local_tensor)
+    return full
+
+
+class _Operand:
+    """A sharded tensor, and the plain one that stands for it in a call."""
+
+    def __init__(self, tensor: DTensor, fetch: Callable[[DTensor], Tensor]) -> None:
+        self.tensor = tensor
+        self.base = tensor.sharded_base if isinstance(tensor, ShardedView) else tensor
+        self.is_copy = shard_count(self.base._spec) > 1
+        self.full = fetch(self.base)
+        self.plain = (
+            part_of(self.full, tensor.geometry) if isinstance(tensor, ShardedView) else self.full
+        )
+        if self.plain is self.base._local_tensor:
+            self.plain = self.plain.detach()  # a function may set its flags
+        self._version = _version_of(self.plain)
+
+    @property
+    def was_written(self) -> bool:
+        return _version_of(self.plain) != self._version
+
+    def write_back(self, func: Function) -> None:
+        if self.plain.shape != self.tensor.shape:
+            raise RuntimeError(
+                f"[shardine.tensor] {func.__name__}() would change the shape of a sharded tensor "
+                f"from {list(self.tensor.shape)} to {list(self.plain.shape)}. Compute it out of "
+                "place."
+            )
+        if self.is_copy:
+            with torch.no_grad():
+                self.base._local_tensor.copy_(own_rows(self.full, self.base._spec))
+        increment_version(self.base)
+
+
+def _run(
+    func: Function,
+    args: Args,
+    kwargs: Kwargs,
+    written: Container[int] = (),
+    not_gathered: Container[int] = (),
+) -> Any:
+    """`written` and `not_gathered` hold ids. Writes that a version counter shows need no naming."""
+    tensors = list(tensors_in(args, kwargs))
+    sharded = {id(each): each for each in tensors if isinstance(each, DTensor)}
+    if not all(is_by_rows(each._spec) for each in sharded.values()):
+        return func(*args, **kwargs)
+    operands = {
+        key: _Operand(each, _own_rows_only if key in not_gathered else gathered)
+        for key, each in sharded.items()
+    }
+    args, kwargs = tree_map_only(DTensor, lambda each: operands[id(each)].plain, (args, kwargs))
+    result = func(*args, **kwargs)
+    for key, operand in operands.items():
+        if key in written or operand.was_written:
+            operand.write_back(func)
+    is_plain = any(id(each) not in sharded and not gradients.is_number(each) for each in tensors)
+    return tree_map(functools.partial(_presented, tensors, [*operands.values()], is_plain), result)
+
+
+def _presented(given: list[Tensor], operands: list[_Operand], is_plain: bool, value: Any) -> Any:
+    if type(value).__name__ == "ndarray" and any(each.is_copy for each in operands):
+        value.flags.writeable = False  # a write to it would be lost
+    if not isinstance(value, Tensor) or value.layout != torch.strided or value.is_quantized:
+        return value
+    for operand in operands:
+        if value is operand.plain:
+            return operand.tensor
+    for operand in operands:
+        if operand.is_copy and is_alias(value, operand.full):
+            return view_of(operand.base, value)
+    # With a plain tensor in it, a result may differ between ranks.
+    if is_plain or not operands or any(value is each for each in given):
+        return value
+    return replicated(value, operands[0].base._spec)
+
+
+def read(func: Function, args: Args, kwargs: Kwargs) -> Any:
+    """Collective, unless every operand is replicated."""
+    tensors = list(tensors_in(args, kwargs))
+    is_hidden = gradients.is_in_custom_function()
+    weights = [
+        each
+        for each in tensors
+        if isinstance(each, ShardedTensor)
+        and (is_hidden or (each.requires_grad and torch.is_grad_enabled()))
+    ]
+    if (
+        weights
+        and func.__name__ not in _COMPARISONS
+        and any(not (isinstance(each, DTensor) or gradients.is_number(each)) for each in tensors)
+    ):
+        gradients.refuse_mixing(func, weights[0])
+    return _run(func, args, kwargs)
+
+
+def write(func: Function, args: Args, kwargs: Kwargs) -> Any:
+    """For a function in place, or with `out=`. Collective, unless every operand is replicated."""
+    if gradients.is_tracked(args, kwargs):
+        return gradients.write_without_gradient(write, func, args, kwargs)
+    return _run(func, args, kwargs, written=set(map(id, targets_of(args, kwargs))))
+
+
+def write_own_rows(func: Function, args: Args, kwargs: Kwargs) -> Any:
+    """For a write in which no element of the target depends on another one of it.
+
+    The target is not gathered. A random fill draws for all of it, as it would unsharded.
+    """
+    if gradients.is_tracked(args, kwargs):
+        return gradients.write_without_gradient(write_own_rows, func, args, kwargs)
+    targets = set(map(id, targets_of(args, kwargs)))
+    uses = [id(each) for each in tensors_in(args, kwargs)]
+    return _run(func, args, kwargs, targets, {key for key in targets if uses.count(key) == 1})
+
+
+def initialize(func: Function, args: Args, kwargs: Kwargs) -> Any:
+    """For the functions of `nn.init`, which turn gradients off themselves."""
+    with torch.no_grad():
+        return write_own_rows(func, args, kwargs)
+
+
+def write_all(func: Function, args: Args, kwargs: Kwargs) -> Any:
+    """For torch's collectives and fused steps, whose writes no version counter shows."""
+
+    @functools.wraps(func)
+    def to_its_end(*args: Any, **kwargs: Any) -> Any:
+        result = func(*args, **kwargs)
+        if isinstance(result, torch.distributed.Work):
+            result.wait()
+        return result
+
+    with torch.no_grad():
+        return _run(to_its_end, args, kwargs, written=set(map(id, tensors_in(args, kwargs))))

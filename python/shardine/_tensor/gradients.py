@@ -1,0 +1,109 @@
+"""What has a gradient on shards, and the errors for what has none."""
+
+from collections.abc import Iterator
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from shardine._tensor.classes import Args, Function, Kwargs, Rule, ShardedUseError
+from shardine._tensor.layout import as_ours, has_layout
+
+
+def tensors_in(*values: Any) -> Iterator[Tensor]:
+    for value in values:
+        if isinstance(value, Tensor):
+            yield value
+        elif isinstance(value, list | tuple):
+            yield from tensors_in(*value)
+        elif isinstance(value, dict):
+            yield from tensors_in(*value.values())
+
+
+def is_tracked(args: Args, kwargs: Kwargs) -> bool:
+    """Whether autograd would record a call with these arguments."""
+    return torch.is_grad_enabled() and any(each.requires_grad for each in tensors_in(args, kwargs))
+
+
+def is_number(tensor: Tensor) -> bool:
+    """Whether a plain tensor counts as a number: it then does not make a result a plain tensor."""
+    return tensor.dim() == 0 and not (tensor.requires_grad and torch.is_grad_enabled())
+
+
+def are_alike(args: Args, kwargs: Kwargs) -> bool:
+    """Whether DTensor itself can compute element by element, forward and backward."""
+    tensors = list(tensors_in(args, kwargs))
+    spec = next(each._spec for each in tensors if isinstance(each, DTensor))
+    return all(
+        has_layout(each, spec) if isinstance(each, DTensor) else is_number(each) for each in tensors
+    )
+
+
+def by_dtensor(func: Function, args: Args, kwargs: Kwargs) -> Any:
+    return as_ours(func(*args, **kwargs))
+
+
+def is_in_custom_function() -> bool:
+    """In the forward of an `autograd.Function`, which turns both kinds of gradient off."""
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def refuse_mixing(func: Function, weight: Tensor) -> NoReturn:
+    from shardine._parameters import title_of  # parameters are made of these tensors
+
+    raise ShardedUseError(
+        f"[shardine.tensor] {func.__name__}() got {title_of(weight)} and a plain tensor, so its "
+        "gradient would not be averaged over the ranks. Compute this in the unit's forward, in a "
+        "method passed to register_fsdp_forward_method(), or between unshard() and reshard(). If "
+        "it needs no gradient, use detach() or torch.no_grad(). For a penalty on the weights, add "
+        "penalty.full_tensor() to the loss."
+    )
+
+
+class NoGradient(torch.autograd.Function):
+    """Makes a tensor depend on others, through a backward that raises."""
+
+    @staticmethod
+    def forward(ctx: Any, what: str, tensor: Tensor, *_: Tensor) -> Tensor:
+        ctx.what = what
+        ctx.mark_dirty(tensor)
+        return tensor
+
+    @staticmethod
+    def backward(ctx: Any, *_: Tensor) -> NoReturn:
+        raise RuntimeError(f"[shardine.backward] the loss depends on {ctx.what}")
+
+
+def targets_of(args: Args, kwargs: Kwargs) -> list[Tensor]:
+    """What a function that works in place writes. Those of `nn.init` pass it by name."""
+    if kwargs.get("out") is not None:
+        return list(tensors_in(kwargs["out"]))
+    return list(tensors_in(args[0] if args else next(iter(kwargs.values()))))
+
+
+def write_without_gradient(rule: Rule, func: Function, args: Args, kwargs: Kwargs) -> Any:
+    """For a write that autograd would record, such as `weight.data.copy_(other_weight)`.
+
+    Nearly always no backward comes through it, so only that backward raises.
+    """
+    targets = targets_of(args, kwargs)
+    for target in targets:
+        base = getattr(target, "sharded_base", target)
+        if base.requires_grad and base.is_leaf:
+            raise RuntimeError(
+                f"[shardine.tensor] {func.__name__}() would write a leaf Variable that requires "
+                "grad in place. Put the write under torch.no_grad()."
+            )
+    sources = [each for each in tensors_in(args, kwargs) if each.requires_grad]
+    with torch.no_grad():
+        result = rule(func, args, kwargs)
+    what = (
+        f"the in-place {func.__name__}() with a sharded tensor, which has no gradient. Compute it "
+        "out of place, on full_tensor()."
+    )
+    for target in targets:
+        base = getattr(target, "sharded_base", target)
+        if base.is_floating_point() or base.is_complex():
+            NoGradient.apply(what, base, *(each for each in sources if each is not base))
+    return result

@@ -1,0 +1,173 @@
+"""From this rank's rows to a sharded tensor, and from that to the full tensor."""
+
+from collections.abc import Sequence
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
+
+from shardine import _C
+from shardine._groups import group_of
+from shardine._tensor.classes import ShardedTensor, ShardedView, shard_count
+
+
+def meta_of(spec: DTensorSpec) -> TensorMeta:
+    return cast("TensorMeta", spec.tensor_meta)
+
+
+def is_by_rows(spec: DTensorSpec) -> bool:
+    """Whether it is replicated, or sharded by rows. Other DTensors are torch's to serve."""
+    *outer, inner = spec.placements
+    return all(each.is_replicate() for each in outer) and (
+        inner.is_replicate() or (type(inner) is Shard and inner.dim == 0)
+    )
+
+
+def is_placed_alike(first: DTensorSpec, second: DTensorSpec) -> bool:
+    return first.placements == second.placements and (
+        first.mesh is second.mesh or first.mesh == second.mesh
+    )
+
+
+def has_layout(tensor: Tensor, spec: DTensorSpec) -> bool:
+    """Whether its local tensor holds the same elements as that of a tensor with this spec."""
+    return (
+        isinstance(tensor, DTensor)
+        and not isinstance(tensor, ShardedView)
+        and is_placed_alike(tensor._spec, spec)
+        and meta_of(tensor._spec).shape == meta_of(spec).shape
+    )
+
+
+def from_rows(rows: Tensor, spec: DTensorSpec) -> ShardedTensor:
+    """The spec may be that of another dtype."""
+    meta = meta_of(spec)
+    if rows.dtype is not meta.dtype:
+        spec = DTensorSpec(
+            spec.mesh, spec.placements, TensorMeta(meta.shape, meta.stride, rows.dtype)
+        )
+    # DTensor's __init__ does nothing, and takes longer than an operation on a small tensor.
+    return cast(
+        "ShardedTensor", ShardedTensor.__new__(ShardedTensor, rows, spec, requires_grad=False)
+    )
+
+
+def spec_for(like: Tensor, model: DTensorSpec, *, is_replicated: bool) -> DTensorSpec:
+    """For a tensor with the shape, strides and dtype of `like`, on the mesh of `model`."""
+    placements = (Replicate(),) * model.mesh.ndim if is_replicated else model.placements
+    return DTensorSpec(model.mesh, placements, TensorMeta(like.shape, like.stride(), like.dtype))
+
+
+def from_other_rows(rows: Tensor, model: DTensorSpec) -> ShardedTensor:
+    """For rows that are as many as those of `model`, and have another shape."""
+    full = torch.empty(meta_of(model).shape[0], *rows.shape[1:], dtype=rows.dtype, device="meta")
+    return from_rows(rows.contiguous(), spec_for(full, model, is_replicated=False))
+
+
+def replicated(full: Tensor, model: DTensorSpec) -> ShardedTensor:
+    """A tensor that every rank of the mesh has computed. It keeps its gradient."""
+    spec = spec_for(full, model, is_replicated=True)
+    if not (full.requires_grad and torch.is_grad_enabled()):
+        return from_rows(full.detach() if full.requires_grad else full, spec)
+    return cast("ShardedTensor", as_ours(DTensor.from_local(full, spec.mesh, spec.placements)))
+
+
+def as_ours(value: Any) -> Any:
+    """Changes the class of a DTensor that torch has made from ours."""
+    if type(value) is DTensor and is_by_rows(value._spec):
+        value.__class__ = ShardedTensor
+    return value
+
+
+def own_rows(full: Tensor, spec: DTensorSpec) -> Tensor:
+    """The view of a full tensor that this rank would own."""
+    mesh = spec.mesh
+    return _C.rows_of(full, shard_count(spec), mesh.get_local_rank(mesh.ndim - 1))
+
+
+def shard_like(value: Tensor, model: DTensor) -> ShardedTensor:
+    """The values of a tensor of the same shape, sharded as `model` is, without their gradient.
+
+    It is an alias of `value` if that is sharded so already. Collective if it is sharded otherwise.
+    """
+    spec = model._spec
+    if has_layout(value, spec):
+        return from_rows(cast("DTensor", value)._local_tensor, spec)
+    with torch.no_grad():
+        rows = own_rows(full_of(value), spec)
+        local = model._local_tensor
+        device = rows.device if local.is_meta or rows.is_meta else local.device
+        dense = torch.empty_strided(
+            rows.shape, meta_of(spec).stride, dtype=rows.dtype, device=device
+        )
+        return from_rows(dense.copy_(rows), spec)
+
+
+def rows_of(tensor: DTensor) -> Tensor:
+    """The local tensor, with a gradient if the tensor has one."""
+    is_tracked = tensor.requires_grad and torch.is_grad_enabled()
+    return tensor.to_local() if is_tracked else tensor._local_tensor
+
+
+class _AllGather(torch.autograd.Function):
+    """Every rank goes on to compute the same, so the gradient needs no reduction."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, shape: Sequence[int], spec: DTensorSpec) -> Tensor:
+        ctx.spec = spec
+        return _all_gather(rows, shape, spec)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]
+        return own_rows(gradient, ctx.spec).clone(), None, None
+
+
+def _all_gather(rows: Tensor, shape: Sequence[int], spec: DTensorSpec) -> Tensor:
+    if rows.is_meta:
+        return rows.new_empty(tuple(shape))
+    replicas = spec.mesh.size() // shard_count(spec)
+    return _C.Shard(rows, shape, group_of(spec.mesh), replicas).whole()
+
+
+def all_gather(rows: Tensor, shape: Sequence[int], spec: DTensorSpec) -> Tensor:
+    """Collective, on Shardine's own connection, which tells a rank that comes alone."""
+    if rows.requires_grad and torch.is_grad_enabled():
+        return cast("Tensor", _AllGather.apply(rows, shape, spec))
+    return _all_gather(rows, shape, spec)
+
+
+def empty_full(tensor: DTensor) -> Tensor:
+    meta = meta_of(tensor._spec)
+    return tensor._local_tensor.new_empty_strided(meta.shape, meta.stride)
+
+
+def gathered(tensor: DTensor) -> Tensor:
+    """The full tensor, with its strides. Collective, unless this rank has it: then an alias."""
+    if shard_count(tensor._spec) == 1:
+        return rows_of(tensor)
+    meta = meta_of(tensor._spec)
+    full = all_gather(rows_of(tensor), meta.shape, tensor._spec)
+    return full if full.stride() == meta.stride else empty_full(tensor).copy_(full)
+
+
+def is_alias(first: Tensor, second: Tensor) -> bool:
+    return bool(torch._C._is_alias_of(first, second))  # type: ignore[attr-defined]
+
+
+def part_of(full: Tensor, geometry: Tensor) -> Tensor:
+    """The view of a full tensor that `geometry` is of its own storage."""
+    if geometry.dtype != full.dtype:
+        full = full.new_empty(0, dtype=geometry.dtype).set_(full.untyped_storage())
+    part = full.as_strided(geometry.shape, geometry.stride(), geometry.storage_offset())
+    return part.conj() if geometry.is_conj() else part._neg_view() if geometry.is_neg() else part
+
+
+def full_of(tensor: Tensor) -> Tensor:
+    """Any tensor's values as a plain one, which may be an alias. Collective for a sharded one."""
+    if isinstance(tensor, ShardedView):
+        return part_of(gathered(tensor.sharded_base), tensor.geometry)
+    if not isinstance(tensor, DTensor):
+        return tensor
+    return gathered(tensor) if is_by_rows(tensor._spec) else tensor.full_tensor()
