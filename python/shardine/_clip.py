@@ -5,10 +5,11 @@ from collections.abc import Iterable
 from torch import Tensor
 
 from shardine import _C
+from shardine._former import all_current
 
 
 def _listed(parameters: Tensor | Iterable[Tensor]) -> list[Tensor]:
-    return [parameters] if isinstance(parameters, Tensor) else list(parameters)
+    return all_current([parameters] if isinstance(parameters, Tensor) else list(parameters))
 
 
 def clip_grad_norm_(

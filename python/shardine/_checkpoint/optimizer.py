@@ -10,6 +10,7 @@ from torch.distributed.tensor import DTensor, Replicate
 from shardine import _C
 from shardine._checkpoint.entries import Entry, class_name, take_shaped
 from shardine._checkpoint.values import Encoder, decode
+from shardine._former import follow_sharding
 from shardine.optim._base import EXECUTION, Optimizer, parameters_of
 
 _NOT_OPTIONS = ("params", "param_names")
@@ -34,6 +35,7 @@ class OptimizerEntry(Entry):
 
     def __init__(self, name: str, optimizer: torch.optim.Optimizer) -> None:
         super().__init__(name)
+        follow_sharding(optimizer)
         self.type = class_name(optimizer)
         self._optimizer = optimizer
         self._before = optimizer.state, optimizer.param_groups

@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shardine._former import current
+
 MOST_NESTING = 64
 
 
@@ -26,7 +28,7 @@ class Encoder:
                 f"{MOST_NESTING}, or holds itself."
             )
         if isinstance(value, Tensor):
-            self.tensors.append(value)
+            self.tensors.append(current(value))
             return {"$tensor": len(self.tensors) - 1}
         if isinstance(value, Mapping):
             return self._mapping(value, where, depth + 1)

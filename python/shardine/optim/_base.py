@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT, _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from shardine import _C
+from shardine._former import all_current, follow_sharding
 
 Groups = list[dict[str, Any]]
 
@@ -20,7 +21,7 @@ _ADDED_LATER = ("momentum", "initial_accumulator_value", "eps")
 
 
 def parameters_of(groups: Groups) -> list[Tensor]:
-    return [parameter for group in groups for parameter in group["params"]]
+    return all_current([parameter for group in groups for parameter in group["params"]])
 
 
 def distinct_parameters(groups: Groups) -> list[Tensor]:
@@ -58,6 +59,14 @@ def _is_our_step(step: Any) -> bool:
             return False
         step = getattr(step, "__wrapped__", None)
     return True
+
+
+def _have_own_gradients(parameters: list[Tensor]) -> bool:
+    """Whether `.grad = None` does no more for them than it does for a plain tensor."""
+    return not torch.overrides.has_torch_function(parameters) or all(
+        cls in (Tensor, torch.nn.Parameter) or hasattr(cls, "_has_own_gradient")
+        for cls in set(map(type, parameters))
+    )
 
 
 def _check_adams_tensors(group: dict[str, Any]) -> None:
@@ -158,7 +167,7 @@ class Optimizer(torch.optim.Optimizer):
     def zero_grad(self, set_to_none: bool = True) -> None:
         """As torch's, but without a Python object for each gradient that it drops."""
         parameters = parameters_of(self.param_groups)
-        if set_to_none and not torch.overrides.has_torch_function(parameters):
+        if set_to_none and _have_own_gradients(parameters):
             _C.drop_gradients(parameters)
         else:
             super().zero_grad(set_to_none)
@@ -185,6 +194,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Copies the state to where each parameter is, or raises and changes nothing."""
+        follow_sharding(self)
         fitted: dict[Tensor, dict[str, Any]] = {}
 
         # torch would cast the state to the parameters' dtype, so it is taken out of its hands.
