@@ -16,6 +16,7 @@ from shardine._checkpoint.entries import local_of
 from shardine._checkpoint.model import leave_meta_device
 from shardine._deferred import deferring_weights, fill_unsharded
 from shardine._grad_scaler import GradScaler
+from shardine._parameters import assign_into_parameters
 from shardine._unit import state_of
 from shardine.lightning._checkpoints import is_same
 
@@ -112,6 +113,7 @@ def set_up(roots: list[nn.Module], sharding: _integration.Sharding, device: torc
 
 def reacts_to_loading(model: nn.Module) -> bool:
     """Whether `load_state_dict` would show the saved tensors to the program's own code."""
+    ours = (_take_full_tensors, assign_into_parameters)
     for module in model.modules():
         cls = getattr(module, "_unsharded_class", type(module))
         hooks = module._load_state_dict_pre_hooks.values()
@@ -119,7 +121,7 @@ def reacts_to_loading(model: nn.Module) -> bool:
             cls.load_state_dict is not nn.Module.load_state_dict
             or "load_state_dict" in vars(module)
             or not cls._load_from_state_dict.__module__.startswith(("torch.", "torchmetrics."))
-            or any(getattr(each, "hook", None) is not _take_full_tensors for each in hooks)
+            or any(getattr(each, "hook", None) not in ours for each in hooks)
         ):
             return True
     return False
