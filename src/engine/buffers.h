@@ -39,8 +39,9 @@ class BufferSchedule {
   bool follows_ddp = false;
 
  private:
-  bool has_trained_ = false;
-  bool was_synced_step_ = false;
+  // At first too, since a load gives each rank the buffers that it had after a step.
+  bool has_trained_ = true;
+  bool was_synced_step_ = true;
 };
 
 /// This rank's part of an agreement on the buffers that are due.

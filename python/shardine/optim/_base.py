@@ -156,12 +156,21 @@ class Optimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        rounds, clipped = [self.param_groups], None
         if self._has_repeats:
-            rounds, clipped = _rounds(self.param_groups), distinct_parameters(self.param_groups)
-        for groups in rounds:
-            self._grad_norm = self._rule.step(groups, self.state, self._unscaling, clipped)
+            self._step_in_rounds()
+        else:
+            self._grad_norm = self._rule.step(self.param_groups, self.state, self._unscaling, None)
         return loss
+
+    def _step_in_rounds(self) -> None:
+        clipped = distinct_parameters(self.param_groups)
+        had_momentum = {id(p) for p, state in self.state.items() if "momentum_buffer" in state}
+        for groups in _rounds(self.param_groups):
+            for parameter in parameters_of(groups):
+                # In its first step, torch's SGD starts the momentum anew for each listing.
+                if "nesterov" in self.defaults and id(parameter) not in had_momentum:
+                    self.state.get(parameter, {}).pop("momentum_buffer", None)
+            self._grad_norm = self._rule.step(groups, self.state, self._unscaling, clipped)
 
     @torch._disable_dynamo
     def zero_grad(self, set_to_none: bool = True) -> None:

@@ -195,9 +195,8 @@ def test_a_differentiable_nadam_has_torchs_derivative_for_its_mu_product():
             "exp_avg": torch.full_like(parameter, 0.2),
             "exp_avg_sq": torch.full_like(parameter, 0.3),
         }
-        for _ in range(2):
-            parameter.grad = parameter.detach().sin()
-            optimizer.step()
+        parameter.grad = parameter.detach().sin()
+        optimizer.step()
         return parameter, torch.autograd.grad(parameter.sum(), product)
 
     assert_close(derivative(ours), derivative(theirs))

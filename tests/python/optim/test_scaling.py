@@ -86,8 +86,17 @@ def test_the_step_unscales_by_itself_unless_other_code_may_read_the_gradients(pr
     prepare(optimizer)
     scaler = shardine.GradScaler("cpu", init_scale=8)
     scaler.scale(weight.sum()).backward()
+    seen = []
+    rule = optimizer._rule
+
+    class Watched:
+        def step(self, *arguments):
+            seen.append(weight.grad[0].item())
+            return rule.step(*arguments)
+
+    optimizer._rule = Watched()
     scaler.step(optimizer)
-    assert (weight[0], weight.grad[0]) == (-1, gradient)
+    assert (weight[0], seen, weight.grad[0]) == (-1, [gradient], 1)
 
 
 def test_float16_gradients_are_unscaled_in_the_step_but_not_in_place():

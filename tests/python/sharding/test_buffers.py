@@ -82,11 +82,10 @@ def test_shard_trains_and_evaluates_as_ddp_does(broadcasts):
 
 @on_ranks(2, transports=ON_CPU)
 def test_evaluation_right_after_a_load_of_each_ranks_statistics_uses_rank_0s():
-    model = shardine.shard(build(norm))
+    model = shardine.fully_shard(build(norm, Centred))
     fresh = copy.deepcopy(model)
     train(model)
     shardine.save("last", {"model": model})
-    score(fresh)
     shardine.load("last", {"model": fresh})
     assert_close(score(fresh), score(model))
 
