@@ -85,8 +85,9 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         self._sharding.apply([model], self.device)
         if hasattr(model, "generate") and "generate" not in vars(model):
             register_fsdp_forward_method(model, "generate")
-        if hasattr(type(model), "save_pretrained"):
-            vars(model)["save_pretrained"] = types.MethodType(pretrained.save_pretrained, model)
+        for each in model.modules():  # a wrapper's parts are saved by themselves too
+            if hasattr(type(each), "save_pretrained"):
+                vars(each)["save_pretrained"] = types.MethodType(pretrained.save_pretrained, each)
 
     def prepare(self, *args: Any, **kwargs: Any) -> Any:
         for model in args:  # first, for the optimizers' sake
@@ -98,6 +99,9 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         self._shard(model)
         for optimizer in self._optimizers:
             _integration.follow_sharding(optimizer.optimizer)
+        if model not in self._models and "_original_forward" not in vars(model):
+            # Another Accelerator has marked it, as it marks DDP's wrapper. This one may autocast.
+            vars(model).pop("_is_accelerate_prepared", None)
         # The mode for evaluation is all but the DDP wrapper.
         return super().prepare_model(model, device_placement=False, evaluation_mode=True)
 

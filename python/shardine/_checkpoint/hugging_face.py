@@ -15,6 +15,8 @@ from torch import Tensor, nn
 _OLDEST = {"accelerate": (1, 15), "transformers": (5, 17)}
 _HAS_BUFFERS = "_shardine_has_buffers"
 
+_Slot = tuple[nn.Module, str]
+
 
 def require_recent(library: str) -> None:
     version = importlib.import_module(library).__version__
@@ -104,12 +106,8 @@ def name_in(model: Any, names: Container[str], key: str, renamed: str) -> str | 
     return None if any(re.search(pattern, key) for pattern in ignored) else key
 
 
-def _initialized_over(fill: int, module: nn.Module, owner: Any, keys: set[str]) -> dict[str, Any]:
-    """What the model's initializer makes of those buffers, when they start out as `fill`.
-
-    It runs on a copy of the module, whose other tensors are on the meta device.
-    """
-    memo: dict[int, Any] = {}
+def _hollow(module: Any, twins: dict[nn.Module, Any]) -> Any:
+    """A copy whose tensors are on the meta device."""
 
     def stand_in(tensor: Tensor | None) -> Any:
         if tensor is None:
@@ -119,58 +117,71 @@ def _initialized_over(fill: int, module: nn.Module, owner: Any, keys: set[str]) 
         empty._is_hf_initialized = True  # so that transformers draws nothing for it
         return empty
 
-    def hollow(source: Any) -> Any:
-        if source is not None and id(source) not in memo:
-            twin = memo[id(source)] = object.__new__(
-                getattr(source, "_unsharded_class", type(source))
-            )
-            vars(twin).update(
-                vars(source),
-                _parameters={key: stand_in(each) for key, each in source._parameters.items()},
-                _buffers={key: stand_in(each) for key, each in source._buffers.items()},
-                _non_persistent_buffers_set=set(source._non_persistent_buffers_set),
-                _modules={key: hollow(each) for key, each in source._modules.items()},
-            )
-        return memo.get(id(source))
-
-    twin = hollow(module)
-    for key in keys:
-        twin._buffers[key] = torch.full_like(twin._buffers[key], fill, device="cpu")
-    owner._init_weights(twin)
-    return {key: twin._buffers[key] for key in keys}
+    if module is not None and module not in twins:
+        twins[module] = object.__new__(getattr(module, "_unsharded_class", type(module)))
+        vars(twins[module]).update(
+            vars(module),
+            _parameters={key: stand_in(each) for key, each in module._parameters.items()},
+            _buffers={key: stand_in(each) for key, each in module._buffers.items()},
+            _non_persistent_buffers_set=set(module._non_persistent_buffers_set),
+            _modules={key: _hollow(each, twins) for key, each in module._modules.items()},
+        )
+    return twins.get(module)
 
 
-def _compute_own_buffers(module: nn.Module, owner: Any, everything: bool) -> None:
-    # transformers marks what it has initialized, and initializes nothing on the meta device.
-    has_values = vars(module).get("_is_hf_initialized") or vars(module).get(_HAS_BUFFERS)
-    buffers = {
-        key: buffer
-        for key, buffer in module._buffers.items()
-        if key in module._non_persistent_buffers_set
-        and buffer is not None
-        and (everything or buffer.is_meta or not has_values)
-    }
-    if not buffers:
-        return
-    with torch.no_grad(), torch.device("cpu"), torch.random.fork_rng(devices=[]):
-        first, second = (_initialized_over(fill, module, owner, set(buffers)) for fill in (0, 1))
-    for key, buffer in buffers.items():
-        # One that the initializer leaves alone, or draws at random, comes out different.
-        if not first[key].is_meta and torch.equal(first[key], second[key]):
-            device = "cpu" if buffer.is_meta else buffer.device
-            module._buffers[key] = first[key].to(device, buffer.dtype)
-    vars(module)[_HAS_BUFFERS] = True
+def _initialized_over(fill: int, model: nn.Module, slots: list[_Slot]) -> list[Tensor]:
+    """What the model's initializer makes of those buffers, when they start out as `fill`."""
+    twins: dict[nn.Module, Any] = {}
+    _hollow(model, twins)
+    for module, key in slots:
+        buffers = twins[module]._buffers
+        buffers[key] = torch.full_like(buffers[key], fill, device="cpu")
+    holders = {module for module, _ in slots}
+
+    def initialize(module: nn.Module, owner: Any) -> bool:
+        """Only the modules that hold one of the buffers, and those above them."""
+        owner = twins[module] if is_pretrained(module) else owner
+        below = [initialize(child, owner) for child in module.children()]
+        if is_due := module in holders or any(below):
+            owner._init_weights(twins[module])
+        return is_due
+
+    initialize(model, None)
+    return [twins[module]._buffers[key] for module, key in slots]
 
 
-def compute_buffers(module: nn.Module, everything: bool = False, owner: Any = None) -> None:
+def _has_values(module: nn.Module) -> bool:
+    """transformers marks what it has initialized, and initializes nothing on the meta device."""
+    return bool(vars(module).get("_is_hf_initialized") or vars(module).get(_HAS_BUFFERS))
+
+
+def compute_buffers(model: nn.Module, everything: bool = False) -> None:
     """Lets each model of transformers compute its non-persistent buffers, which no file holds.
 
     Those that were built on the meta device are computed, or with `everything` all, as
     `from_pretrained` does. One that the model has no formula for stays as it is. Parameters, other
     buffers and the random state do not change, and nothing is collective.
     """
-    owner = module if is_pretrained(module) else owner
-    if owner is not None:
-        _compute_own_buffers(module, owner, everything)
-    for child in module.children():
-        compute_buffers(child, everything, owner)
+    if not is_pretrained(model):
+        for child in model.children():
+            compute_buffers(child, everything)
+        return
+    buffers = {
+        (module, key): buffer
+        for module in model.modules()
+        for key, buffer in module._buffers.items()
+        if key in module._non_persistent_buffers_set
+        and buffer is not None
+        and (everything or buffer.is_meta or not _has_values(module))
+    }
+    if not buffers:
+        return
+    with torch.no_grad(), torch.device("cpu"), torch.random.fork_rng(devices=[]):
+        results = [_initialized_over(fill, model, list(buffers)) for fill in (0, 1)]
+    for ((module, key), buffer), first, second in zip(buffers.items(), *results, strict=True):
+        # One that the initializer leaves alone, or draws at random, comes out different.
+        if not first.is_meta and torch.equal(first, second):
+            module._buffers[key] = first.to(
+                "cpu" if buffer.is_meta else buffer.device, buffer.dtype
+            )
+        vars(module)[_HAS_BUFFERS] = True

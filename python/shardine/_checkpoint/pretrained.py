@@ -14,7 +14,7 @@ import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from shardine import _C
+from shardine import _C, _groups
 from shardine._checkpoint import unsharded
 from shardine._checkpoint.hugging_face import is_peft, is_pretrained
 
@@ -97,7 +97,7 @@ def save_pretrained(model: Any, *args: Any, **kwargs: Any) -> Any:
     options = inspect.signature(method).bind(model, *args, **kwargs).arguments | kwargs
     state = options.get("state_dict")
     if state is not None and any(isinstance(each, DTensor) for each in state.values()):
-        unsharded.is_first(model._shardine.group, "save_pretrained")
+        unsharded.is_first(_groups.world(), "save_pretrained")
         shards, state = state, _gathered(state)
         args = tuple(state if each is shards else each for each in args)
         kwargs = {key: state if each is shards else each for key, each in kwargs.items()}
@@ -107,7 +107,7 @@ def save_pretrained(model: Any, *args: Any, **kwargs: Any) -> Any:
     if state is not None:
         return _save_given(model, state, save)
 
-    group = model._shardine.group
+    group = _groups.world()
     is_first = unsharded.is_first(group, "save_pretrained")
     if is_overridden(model, "save_pretrained"):
         with unsharded.unsharded(model):

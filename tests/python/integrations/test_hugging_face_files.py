@@ -85,6 +85,25 @@ def test_saving_adapters_leaves_the_base_models_matrices_sharded():
     assert not any("base_layer" in name or "mlp" in name for name in names)
 
 
+@on_ranks(2, transports=SHARED)
+def test_the_model_inside_a_wrapper_is_saved_by_its_own_method():
+    as_under_torchrun()
+    expected = seeded(MODELS["lora"][0]).merge_and_unload()
+    Accelerator().prepare(seeded(MODELS["lora"][0])).merge_and_unload().save_pretrained("merged")
+    assert_close(load_file("merged/model.safetensors"), dict(expected.state_dict()))
+
+
+@on_ranks(2, transports=SHARED)
+def test_a_second_trainer_gives_a_sharded_model_its_own_precision():
+    as_under_torchrun()
+    first = new_trainer(Trainer, llama, "out", save_strategy="no")
+    first.train()
+    dtypes = set()
+    first.model.lm_head.register_forward_hook(lambda *call: dtypes.add(call[2].dtype))
+    new_trainer(Trainer, lambda: first.model, "out", save_strategy="no", bf16=True).train()
+    assert dtypes == {torch.bfloat16}
+
+
 def mixtral():
     sizes = {"hidden_size": 16, "intermediate_size": 8, "num_local_experts": 2}
     heads = {"num_attention_heads": 2, "num_key_value_heads": 2}
