@@ -116,12 +116,13 @@ class _ShardedMethods(transformers.Trainer):  # type: ignore[misc]
         except RuntimeError as error:
             callbacks = self.callback_handler.callbacks
             names = [type(c).__name__ for c in callbacks if pretrained.is_overridden(c, event)]
-            if not (names and str(error).startswith("[shardine.")):
-                raise
-            raise RuntimeError(
-                f"[shardine.transformers] in {event} of {' or '.join(names)}: a callback that runs "
-                f"the model, reads its weights or saves it must do so on every rank. {error}"
-            ) from error
+            if names and str(error).startswith("[shardine."):
+                error.args = (
+                    f"[shardine.transformers] in {event} of {' or '.join(names)}: {error} A "
+                    "callback that runs the model, reads its weights or saves it must do so on "
+                    "every rank.",
+                )
+            raise
 
     def _agree(self, control: Any) -> None:
         """A rank that all-gathers alone in a callback now raises, where it would have waited for

@@ -4,6 +4,7 @@ import functools
 from pathlib import Path
 from unittest import mock
 
+import peft
 import pytest
 import torch
 import torch.distributed as dist
@@ -16,7 +17,8 @@ from checkpoints import barrier
 from hugging_face import as_under_torchrun, llama, vit
 from hugging_face_draws import MODELS, Plain, assert_alike, files_in, samples, weights
 from hugging_face_trainer import logged, new_trainer
-from ranks import ON_CPU, on_ranks
+from ranks import ON_ACCELERATOR, ON_CPU, on_ranks
+from shardine import _groups
 from shardine._checkpoint import unsharded
 from shardine.accelerate import Accelerator
 from shardine.transformers import Trainer
@@ -102,6 +104,20 @@ def test_a_second_trainer_gives_a_sharded_model_its_own_precision():
     first.model.lm_head.register_forward_hook(lambda *call: dtypes.add(call[2].dtype))
     new_trainer(Trainer, lambda: first.model, "out", save_strategy="no", bf16=True).train()
     assert dtypes == {torch.bfloat16}
+
+
+@on_ranks(2, transports=ON_ACCELERATOR)
+def test_full_tensors_come_from_an_accelerator_and_go_back_to_it():
+    with torch.device("cpu"):
+        expected, model = (seeded(MODELS["lora"][0]) for _ in range(2))
+    shardine.shard(model, mesh=_groups.world_mesh(torch.get_default_device().type))
+    with unsharded.unsharded(model), torch.no_grad():
+        for each in (*model.parameters(), *expected.parameters()):
+            each[:1] = 0.5
+    shardine.export(model, "out")
+    assert_equal(
+        load_file("out/adapter_model.safetensors"), peft.get_peft_model_state_dict(expected)
+    )
 
 
 def mixtral():
