@@ -14,6 +14,8 @@ PUBLIC = {
     "engine": [
         "autocast.h",
         "detail/call.h",
+        "detail/cast_arguments.h",
+        "detail/find_tensors.h",
         "detail/unit_module.h",
         "policies.h",
         "sharded.h",

@@ -38,7 +38,7 @@ struct InputCasts::State {
       is_changed = is_changed || (part.isPtrType() && !result.is(part));
       return result;
     };
-    const c10::IValue copy = with_parts_replaced(value, cast_part);
+    c10::IValue copy = with_parts_replaced(value, cast_part);
     if (!is_changed) {
       return value;
     }

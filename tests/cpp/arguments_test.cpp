@@ -4,7 +4,7 @@
 
 namespace {
 
-const shardine::ShardOptions kInBf16{.mp_policy = {.param_dtype = at::kBFloat16}};
+shardine::ShardOptions in_bf16() { return {.mp_policy = {.param_dtype = at::kBFloat16}}; }
 
 struct Cache {
   std::vector<at::Tensor> keys;
@@ -27,7 +27,7 @@ struct Writer : nn::Module {
 };
 
 TEST(Arguments, WritesToThemReachTheCallerThoughTheyWereCast) {
-  const auto model = shardine::shard(std::make_shared<Writer>(), world(), kInBf16);
+  const auto model = shardine::shard(std::make_shared<Writer>(), world(), in_bf16());
   for (const bool is_inference : {false, true}) {
     const c10::InferenceMode mode(is_inference);
     const at::Tensor kept = at::rand({});
@@ -61,7 +61,7 @@ def forward(self, seen: List[Tensor]):
     seen.append(seen[0] * self.weight)
     return seen[1]
 )");
-  const auto model = shardine::shard(script, world(), kInBf16);
+  const auto model = shardine::shard(script, world(), in_bf16());
   const at::Tensor x = batch_of(0, 0);
   const c10::List<at::Tensor> seen({x});
   model(std::vector<c10::IValue>{seen});

@@ -74,10 +74,13 @@ class CastArgument<Argument> {
   Values values_;
 };
 
+template <typename T>
+constexpr bool kHoldsTensors = holds_tensors<T>();
+
 /// A container that the unit may write to is the caller's own, with copies in it for the time of
 /// the call. Anything else is copied, and a tensor that the unit assigns to is assigned afterwards.
 template <typename Argument>
-  requires(holds_tensors<std::remove_cvref_t<Argument>>())
+  requires kHoldsTensors<std::remove_cvref_t<Argument>>
 class CastArgument<Argument> {
   using Value = std::remove_cvref_t<Argument>;
   static constexpr bool kIsWritable = std::is_same_v<Argument, Value&>;
