@@ -37,7 +37,8 @@ def batches_of_seeds(default):
 class Draw(dict):
     """The first of each option's values is the usual one, and comes most often."""
 
-    __getattr__ = dict.get
+    def __getattr__(self, name):
+        return self[name] if name in self else super().__getattribute__(name)
 
     def __init__(self, seed, options):
         generator = random.Random(seed)
@@ -139,7 +140,7 @@ def files():
     found = {}
     for path in sorted(Path().glob("**/*.*")):
         if path.suffix in {".ckpt", ".pt"} and path.is_file():
-            found[str(path)] = torch.load(path, weights_only=False)
+            found[str(path)] = torch.load(path)
         elif path.suffix == ".ckpt" and "lightning" in (folder := Folder(path)).kinds:
             found[str(path)] = dict(Checkpoint(path))
         elif path.suffix == ".ckpt":
@@ -178,6 +179,7 @@ def compare_draws(seeds, options, run, refusal_of):
     """`run(draw, is_sharded)` returns its results. `refusal_of(draw)` is None, or words that the
     error must have if the draw is refused."""
     warnings.simplefilter("ignore")
+    torch.serialization.add_safe_globals([Activation])
     faults = []
     for seed in seeds:
         draw = Draw(seed, options)

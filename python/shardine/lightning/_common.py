@@ -16,7 +16,6 @@ from shardine._checkpoint.entries import local_of
 from shardine._checkpoint.model import leave_meta_device
 from shardine._deferred import deferring_weights, fill_unsharded
 from shardine._grad_scaler import GradScaler
-from shardine._parameters import assign_into_parameters
 from shardine._unit import state_of
 from shardine.lightning._checkpoints import is_same
 
@@ -86,12 +85,13 @@ def _take_full_tensors(module: nn.Module, state: dict[str, Any], prefix: str, *_
 def set_up(roots: list[nn.Module], sharding: _integration.Sharding, device: torch.device) -> None:
     """Collective: shards them, the outermost last, and brings that one to its device."""
     model = roots[-1]
-    if getattr(model, "_ddp_params_and_buffers_to_ignore", None):
-        raise ValueError(
-            "[shardine.lightning] the names in _ddp_params_and_buffers_to_ignore are for DDP. "
-            "Leave them out, and call shardine.shard(module, ignored_params=...) yourself."
-        )
     is_new, fits = state_of(model) is None, fits_on_a_rank(model)
+    left_out = set(getattr(model, "_ddp_params_and_buffers_to_ignore", ()))
+    if is_new and (names := sorted(left_out & dict(model.named_parameters()).keys())):
+        raise ValueError(
+            f"[shardine.lightning] {names} in _ddp_params_and_buffers_to_ignore are for DDP. Call "
+            "shardine.shard(module, ignored_params=...) yourself, as in configure_model."
+        )
     sharding.apply(roots, device)
     fill_unsharded(model)
     if fits:
@@ -111,9 +111,12 @@ def set_up(roots: list[nn.Module], sharding: _integration.Sharding, device: torc
     _update_properties(model, device=device)
 
 
+def is_ours(hook: object) -> bool:
+    return (getattr(hook, "__module__", None) or "").startswith("shardine.")
+
+
 def reacts_to_loading(model: nn.Module) -> bool:
     """Whether `load_state_dict` would show the saved tensors to the program's own code."""
-    ours = (_take_full_tensors, assign_into_parameters)
     for module in model.modules():
         cls = getattr(module, "_unsharded_class", type(module))
         hooks = module._load_state_dict_pre_hooks.values()
@@ -121,7 +124,7 @@ def reacts_to_loading(model: nn.Module) -> bool:
             cls.load_state_dict is not nn.Module.load_state_dict
             or "load_state_dict" in vars(module)
             or not cls._load_from_state_dict.__module__.startswith(("torch.", "torchmetrics."))
-            or any(getattr(each, "hook", None) not in ours for each in hooks)
+            or not all(is_ours(getattr(each, "hook", each)) for each in hooks)
         ):
             return True
     return False

@@ -8,7 +8,7 @@ and out there.
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -18,6 +18,7 @@ from torch.distributed.tensor import DTensor
 
 from shardine import _dtensor, _integration
 from shardine._checkpoint.entries import local_of
+from shardine._unit import UnitState, state_of
 
 
 def _is_equal(first: Tensor, second: Tensor) -> bool:
@@ -81,7 +82,10 @@ class UnevenLoops:
             dist.all_gather_object(theirs, counts)
             if counts is not None and theirs.count(counts) == len(theirs):
                 return
-            for root in self._roots():
+            roots = self._roots()
+            # An empty forward, at which the ranks take rank 0's buffers as at any other.
+            cast("UnitState", state_of(roots[0])).run(lambda: None, (), {})
+            for root in roots:
                 sharded: dict[str, Any] = dict(root.named_parameters())
                 self._held.enter_context(_integration.gathered(root))
                 self._copies += [

@@ -50,6 +50,12 @@ def _clipping_shards(cls: type[Precision]) -> type[Precision]:
     return type(cls.__name__, bases, {"__qualname__": cls.__qualname__})
 
 
+def _log_full_tensor(results: Any, hook: str, name: str, value: Any, **options: Any) -> None:
+    """Loggers read a value on rank 0 alone, and add it to plain tensors."""
+    value = value.full_tensor() if isinstance(value, DTensor) else value
+    type(results).log(results, hook, name, value, **options)
+
+
 def _callable_parts(module: nn.Module) -> Iterator[nn.Module]:
     for child in module.children():
         if type(child).forward is nn.Module.forward:
@@ -162,9 +168,12 @@ class ShardineStrategy(DDPStrategy):
             super().setup(trainer)
         else:  # DDP's would broadcast rank 0's shards
             Strategy.setup(self, trainer)
-        loops = trainer.validate_loop, trainer.test_loop, trainer.predict_loop
-        for loop in (trainer.fit_loop.epoch_loop.val_loop, *loops):
+        training = trainer.fit_loop.epoch_loop
+        scoring = training.val_loop, trainer.validate_loop, trainer.test_loop
+        for loop in (*scoring, trainer.predict_loop):
             self._uneven_loops.watch(loop)
+        for results in (each._results for each in (training, *scoring)):
+            vars(results)["log"] = functools.partial(_log_full_tensor, results)
         self._requeue = Requeue(trainer)
 
     def _shard(self) -> None:
@@ -217,8 +226,14 @@ class ShardineStrategy(DDPStrategy):
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         if self._module.automatic_optimization:
             return self._as_forward(super().training_step, args, kwargs)
-        with self.precision_plugin.train_step_context():  # a backward cannot run inside a forward
-            return self._module.training_step(*args, **kwargs)
+        # A backward cannot run inside a unit's forward, so only the module's hooks go around it.
+        module = self._module
+        hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
+        with self.precision_plugin.train_step_context():
+            if all(map(_common.is_ours, hooks)):
+                return module.training_step(*args, **kwargs)
+            call: Any = functools.partial(nn.Module.__call__, module)
+            return self._forward_redirection(call, module, "training_step", *args, **kwargs)
 
     def validation_step(self, *args: Any, **kwargs: Any) -> Any:
         return self._as_forward(super().validation_step, args, kwargs)

@@ -88,7 +88,7 @@ class AfterStep:
     def __init__(self, kind):
         self.kind, self.norms, self.average = kind, [], {}
 
-    def on_after_optimizer_step(self, optimizer):
+    def on_after_optimizer_step(self, strategy, optimizer):
         first = optimizer.param_groups[0]["params"][0]
         if self.kind == "clamp":
             first.data.clamp_(-0.2, 0.2)
@@ -164,7 +164,7 @@ class Program:
 
     def train_an_epoch(self):
         draw, fabric, model = self.draw, self.fabric, self.model
-        data = DataLoader(draws.rows(24, self.state["epoch"]), 4, shuffle=draw.shuffle)
+        data = DataLoader(draws.rows(24, self.state["epoch"]), batch_size=4, shuffle=draw.shuffle)
         for index, x in enumerate(fabric.setup_dataloaders(data), 1):
             is_accumulating = index % draw.accumulate != 0 and index != 3
             with fabric.no_backward_sync(model, enabled=is_accumulating):
@@ -196,8 +196,8 @@ class Program:
     def load(self, path):
         strict = self.draw.filter not in {"trainable", "nothing"}
         if self.draw.resume == "state":
-            return self.fabric.load(path, self.state, strict, weights_only=False)
-        rest = self.fabric.load(path, weights_only=False)
+            return self.fabric.load(path, self.state, strict)
+        rest = self.fabric.load(path)
         if self.draw.resume == "raw":
             if rank() == 0:
                 torch.save(rest["model"], "raw.pt")

@@ -56,18 +56,22 @@ class Data(lightning.LightningDataModule):
 
     def train_dataloader(self):
         self.loaders += 1
-        return DataLoader(draws.rows(24, self.loaders), 4, shuffle=self.draw.shuffle)
+        return DataLoader(draws.rows(24, self.loaders), batch_size=4, shuffle=self.draw.shuffle)
 
     def val_dataloader(self):
-        even = DataLoader(draws.rows(8, 0), 4)
-        uneven = DataLoader(Stream(4 + 4 * rank()), 4)
-        loaders = {"stream": DataLoader(Stream(8), 4), "uneven": uneven, "two": [even, uneven]}
+        even = DataLoader(draws.rows(8, 0), batch_size=4)
+        uneven = DataLoader(Stream(4 + 4 * rank()), batch_size=4)
+        loaders = {
+            "stream": DataLoader(Stream(8), batch_size=4),
+            "uneven": uneven,
+            "two": [even, uneven],
+        }
         return loaders.get(self.draw.validation, even)
 
     test_dataloader = val_dataloader
 
     def predict_dataloader(self):
-        return DataLoader(draws.rows(5, 0), 2)
+        return DataLoader(draws.rows(5, 0), batch_size=2)
 
     def state_dict(self):
         return {"loaders": self.loaders} if self.draw.data_module else {}
@@ -321,7 +325,7 @@ def run(draw, is_sharded):
         with trainer.init_module(empty_init=is_sharded and draw.empty_init):
             module = Module(draw, is_sharded, Activation.TANH)
         module.example_input_array = draws.rows(2, 0).to(module.network.gain.dtype)
-        trainer.fit(module, data := Data(draw), ckpt_path=path, weights_only=False)
+        trainer.fit(module, data := Data(draw), ckpt_path=path)
         return trainer, module, data
 
     trainer, module, data = fit(0, 2)
@@ -334,7 +338,7 @@ def run(draw, is_sharded):
     if draw.after == "validate":
         results["after"] = trainer.validate(module, data, verbose=False)
     if draw.after == "test_best" and best:
-        results["after"] = trainer.test(module, data, "best", False, weights_only=False)
+        results["after"] = trainer.test(module, data, "best", False)
     if draw.after == "predict" or draw.callback == "writer":
         results["after"] = trainer.predict(module, data)
     if draw.after == "fit":
