@@ -137,6 +137,10 @@ def follow_sharding(optimizer: torch.optim.Optimizer) -> None:
             "optimizer that it wraps, whose state is sharded here."
         )
     _integration.follow_sharding(optimizer)
+    # So that the program may load full tensors into it.
+    hooks = getattr(optimizer, "_optimizer_load_state_dict_post_hooks", None)
+    if hooks is not None and _integration.follow_sharding not in hooks.values():
+        optimizer.register_load_state_dict_post_hook(_integration.follow_sharding)
 
 
 def adapt_scaler(precision: Any) -> None:

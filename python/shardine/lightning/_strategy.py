@@ -20,6 +20,7 @@ from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, OffloadPolicy
+from torch.distributed.tensor import DTensor
 from torch.optim.swa_utils import AveragedModel
 
 from shardine import _checkpoint, _integration
@@ -325,7 +326,7 @@ class ShardineStrategy(DDPStrategy):
         # Lightning's own loop would move full tensors to the device before they can be sharded.
         for optimizer, saved in zip(self.optimizers, checkpoint["optimizer_states"], strict=False):
             optimizer.load_state_dict(saved)
-            _common.follow_sharding(optimizer)
+            _common.follow_sharding(optimizer)  # a callback may have made it
 
 
 _environment.find_jobs_for(ShardineStrategy, _AcceleratorConnector)

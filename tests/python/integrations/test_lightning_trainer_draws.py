@@ -314,6 +314,10 @@ def run(draw, is_sharded):
         draw["callback"] = None if draw.callback in {"find_rate", "swa"} else draw.callback
     if draw.callback in {"finetune", "find_rate", "swa"}:  # these take the rate over
         draw["schedule"] = None
+    if draw.average and draw.on_save == "drop":  # an average loads strictly
+        draw["on_save"] = "note"
+    if draw.average and draw.on_load == "delete":
+        draw["on_load"] = "scale"
     if draw.callback == "swa":
         draw.update(resume=False, after=None, hook=None, loop=None)
     results, logger = {}, draws.Recorder()
