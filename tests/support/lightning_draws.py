@@ -22,16 +22,10 @@ from shardine.lightning._checkpoints import Checkpoint
 from shardine.lightning._folder import Folder
 
 
-def seeds(default):
-    """SHARDINE_TEST_DRAWS is a count, or a range such as 17:18."""
-    first, _, count = os.environ.get("SHARDINE_TEST_DRAWS", str(default)).rpartition(":")
-    return range(int(first or 0), int(count))
-
-
 def batches_of_seeds(default):
-    """A pair of ranks runs each batch."""
-    everything = seeds(default)
-    return [everything[start : start + 20] for start in range(0, len(everything), 20)]
+    """A pair of ranks runs each batch. SHARDINE_TEST_DRAWS sets the number of seeds."""
+    everything = range(int(os.environ.get("SHARDINE_TEST_DRAWS", default)))
+    return [everything[start : start + 15] for start in range(0, len(everything), 15)]
 
 
 class Draw(dict):

@@ -1,7 +1,7 @@
 """The Trainer's checkpoint dictionary in Shardine's format.
 
 The weights are the item "model" and the optimizers "optimizer.0" and so on. Optimizer states that a
-hook has changed are the value "optimizer_states" instead. The rest is the value "lightning".
+hook has changed are the value "optimizer_states" instead. The rest is the item "lightning".
 """
 
 from collections import OrderedDict
@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from shardine._checkpoint.entries import local_of
-from shardine.lightning._folder import Folder, LazyDict, Unread, Weights
+from shardine.lightning._folder import Folder, Holder, LazyDict, Unread, Weights
 from shardine.lightning._values import plain, plain_checkpoint, restored_checkpoint
 
 # Of the state dict, what the item "model" does not keep.
@@ -68,7 +68,7 @@ def state_to_save(
             state["optimizer"] = list(optimizers)
         else:
             state["optimizer_states"] = plain(saved)
-    return {**state, "lightning": plain_checkpoint(rest)}
+    return {**state, "lightning": Holder(plain_checkpoint(rest))}
 
 
 class Checkpoint(LazyDict):

@@ -14,6 +14,7 @@ from torch.distributed.tensor import DTensor
 from shardine import _integration
 from shardine._checkpoint.entries import local_of
 from shardine._checkpoint.model import leave_meta_device
+from shardine._checkpoint.unsharded import full_tensor, sharded_like
 from shardine._deferred import deferring_weights, fill_unsharded
 from shardine._grad_scaler import GradScaler
 from shardine._unit import state_of
@@ -69,7 +70,7 @@ def put_full_tensors(model: nn.Module, weights: dict[str, Any], *_: Any) -> None
         if isinstance(each, DTensor):
             tie = id(own[key]) if key in own and is_same(each, own[key]) else key
             if tie not in fulls:
-                fulls[tie] = _integration.whole_of(each).to("cpu", copy=True)
+                fulls[tie] = full_tensor(each).to("cpu", copy=True)
             weights[key] = fulls[tie]
 
 
@@ -77,7 +78,7 @@ def _take_full_tensors(module: nn.Module, state: dict[str, Any], prefix: str, *_
     """A pre-hook of `load_state_dict`, which cannot fill a shard or a meta tensor by itself."""
     for key, own in (module._parameters | module._buffers).items():
         if own is not None and isinstance(value := state.get(prefix + key), Tensor):
-            value = state[prefix + key] = _integration.cut_for(value, own)
+            value = state[prefix + key] = sharded_like(value, own)
             if own.is_meta and not value.is_meta and own.shape == value.shape:
                 leave_meta_device(own, local_of(value))
 

@@ -115,7 +115,7 @@ def _environment_for(connector: Any) -> ClusterEnvironment | None:
     return SlurmJobEnvironment(job) if is_slurm else JobEnvironment(job)
 
 
-def find_jobs_for(strategy_class: type, connector_class: Any) -> None:
+def find_jobs_for(strategy_class: type, connector_class: Any, registry: Any) -> None:
     """Lightning picks an environment before it makes the strategy, and has no way to add one."""
     original: Callable[[Any], ClusterEnvironment]
     original = connector_class._choose_and_init_cluster_environment
@@ -123,7 +123,8 @@ def find_jobs_for(strategy_class: type, connector_class: Any) -> None:
     @functools.wraps(original)
     def choose(connector: Any) -> ClusterEnvironment:
         strategy = connector._strategy_flag
-        is_ours = strategy == "shardine" or isinstance(strategy, strategy_class)
+        cls = registry[strategy]["strategy"] if strategy in list(registry) else type(strategy)
+        is_ours = isinstance(cls, type) and issubclass(cls, strategy_class)
         is_open = is_ours and connector._cluster_environment_flag is None
         return (is_open and _environment_for(connector)) or original(connector)
 
@@ -151,6 +152,9 @@ def connect_ranks(strategy: Any) -> None:
         job, backend = _job_of(strategy), strategy._get_process_group_backend()
         device = None if strategy.root_device.type == "cpu" else strategy.root_device
         start_process_group(job, backend, strategy._timeout, device)
+        if job.port:
+            os.environ.setdefault("MASTER_ADDR", job.host)
+            os.environ.setdefault("MASTER_PORT", str(job.port))
         if backend == "nccl":
             atexit.register(_destroy_dist_connection)
     if dist.get_world_size() != strategy.world_size:

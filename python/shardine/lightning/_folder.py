@@ -12,7 +12,8 @@ from lightning.fabric.utilities.cloud_io import _is_local_file_protocol
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from shardine import _C, _checkpoint
+from shardine import _C, _checkpoint, _groups
+from shardine._checkpoint.unsharded import text_of_first
 from shardine.lightning._values import restored
 
 
@@ -23,6 +24,14 @@ def local_path(path: Any, storage_options: Any = None) -> Path:
             f"storage_options, got '{path}'. Save there, and upload the folder."
         )
     return Path(os.fspath(path).removeprefix("file://")).expanduser()
+
+
+def path_to_save(path: Any, storage_options: Any) -> Path:
+    """Collective: rank 0's, since a name may hold a metric that differs by rank.
+
+    It travels over Shardine's own connection, where a rank that saves alone is told so.
+    """
+    return local_path(text_of_first(_groups.world(), str(path)), storage_options)
 
 
 def is_ours(path: Any) -> bool:
@@ -51,8 +60,8 @@ class Weights(nn.Module):
 
 
 @dataclasses.dataclass
-class _Receiver:
-    """A load cuts each saved tensor as the one of that name in `state` is cut."""
+class Holder:
+    """One item, whatever is in it. A load shards each tensor as the one of that name here is."""
 
     state: dict[str, Any]
 
@@ -111,7 +120,7 @@ class Folder:
     def read_shards(self, name: str, model: nn.Module) -> dict[str, Any]:
         """Collective: a state dict with only this rank's rows of what is sharded in the model."""
         shapes = {key: each["shape"] for key, each in self._report["tensors"].items()}
-        receiver = _Receiver(
+        holder = Holder(
             {
                 key: each
                 for key, each in model.state_dict().items()
@@ -119,8 +128,8 @@ class Folder:
                 and shapes.get(f"{name}.{key}") in (None, list(each.shape))
             }
         )
-        _checkpoint.load(self.path, {name: receiver})
-        return OrderedDict(receiver.state)
+        _checkpoint.load(self.path, {name: holder})
+        return OrderedDict(holder.state)
 
 
 @dataclasses.dataclass

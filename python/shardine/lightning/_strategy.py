@@ -14,13 +14,14 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelPruning, StochasticWeightAveraging, WeightAveraging
 from lightning.pytorch.plugins.precision import Precision
-from lightning.pytorch.strategies import DDPStrategy, Strategy
+from lightning.pytorch.strategies import DDPStrategy, Strategy, StrategyRegistry
 from lightning.pytorch.trainer.connectors.accelerator_connector import _AcceleratorConnector
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, OffloadPolicy
 from torch.distributed.tensor import DTensor
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim.swa_utils import AveragedModel
 
 from shardine import _checkpoint, _integration
@@ -57,6 +58,18 @@ def _log_full_tensor(results: Any, hook: str, name: str, value: Any, **options: 
     type(results).log(results, hook, name, value, **options)
 
 
+@contextlib.contextmanager
+def _keeping_forward(module: nn.Module) -> Iterator[None]:
+    """Lightning puts a step in the place of `forward`, and leaves it there if the call fails."""
+    own = vars(module).get("forward")
+    try:
+        yield
+    finally:
+        vars(module).pop("forward", None)
+        if own is not None:
+            vars(module)["forward"] = own
+
+
 def _callable_parts(module: nn.Module) -> Iterator[nn.Module]:
     for child in module.children():
         if type(child).forward is nn.Module.forward:
@@ -68,7 +81,7 @@ def _callable_parts(module: nn.Module) -> Iterator[nn.Module]:
 class ShardineStrategy(DDPStrategy):
     """Shards the LightningModule, with the options of `shardine.shard`.
 
-    `shards` cuts each replica over that many ranks, and not over all. The other keywords are those
+    `shards` shards each replica over that many ranks, and not over all. The other keywords are those
     of every parallel strategy, such as `timeout` and `process_group_backend`.
 
     `weights_only` is the default for that argument of `fit`, for a checkpoint that DDP wrote.
@@ -84,6 +97,7 @@ class ShardineStrategy(DDPStrategy):
         reshard_after_forward: bool | int | None = None,
         mp_policy: MixedPrecisionPolicy = NO_MIXED_PRECISION,
         offload_policy: OffloadPolicy = NO_OFFLOAD,
+        broadcast_buffers: bool = True,
         weights_only: bool | None = None,
         **kwargs: Any,
     ) -> None:
@@ -96,7 +110,7 @@ class ShardineStrategy(DDPStrategy):
                 "and each has only a shard. Leave start_method out, or use torchrun."
             )
         self._sharding = _integration.Sharding(
-            strategy, shards, reshard_after_forward, mp_policy, offload_policy
+            strategy, shards, reshard_after_forward, mp_policy, offload_policy, broadcast_buffers
         )
         self._weights_only = weights_only
         self._uneven_loops = UnevenLoops(self._roots)
@@ -195,7 +209,7 @@ class ShardineStrategy(DDPStrategy):
         """There are none."""
 
     def setup_optimizers(self, trainer: Trainer) -> None:
-        if not isinstance(self.model, _common.Wrapper):
+        if isinstance(self.model, DistributedDataParallel) or state_of(self._module) is None:
             raise TypeError(
                 f"[shardine.lightning] the configure_ddp() and _setup_model() of "
                 f"{type(self).__name__} are for DDP, and did not shard. Call those of super()."
@@ -220,9 +234,10 @@ class ShardineStrategy(DDPStrategy):
 
     def _as_forward(self, step: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         self._uneven_loops.check_shards()
-        if self.model is not self._module:  # then Lightning does it
+        if self.model is self._module:
+            return cast("UnitState", state_of(self._module)).run(step, args, kwargs)
+        with _keeping_forward(self._module):  # behind a wrapper, Lightning calls the module
             return step(*args, **kwargs)
-        return cast("UnitState", state_of(self._module)).run(step, args, kwargs)
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         if self._module.automatic_optimization:
@@ -230,7 +245,7 @@ class ShardineStrategy(DDPStrategy):
         # A backward cannot run inside a unit's forward, so only the module's hooks go around it.
         module = self._module
         hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
-        with self.precision_plugin.train_step_context():
+        with self.precision_plugin.train_step_context(), _keeping_forward(module):
             if all(map(_common.is_ours, hooks)):
                 return module.training_step(*args, **kwargs)
             call: Any = functools.partial(nn.Module.__call__, module)
@@ -269,8 +284,7 @@ class ShardineStrategy(DDPStrategy):
     ) -> None:
         self._while_saving.close()
         state = state_to_save(checkpoint, self._module, self.optimizers)
-        # A name may hold a metric, which differs by rank.
-        _checkpoint.save(_folder.local_path(self.broadcast(filepath), storage_options), state)
+        _checkpoint.save(_folder.path_to_save(filepath, storage_options), state)
 
     def remove_checkpoint(self, filepath: Any) -> None:
         if self.is_global_zero:
@@ -329,4 +343,4 @@ class ShardineStrategy(DDPStrategy):
             _common.follow_sharding(optimizer)  # a callback may have made it
 
 
-_environment.find_jobs_for(ShardineStrategy, _AcceleratorConnector)
+_environment.find_jobs_for(ShardineStrategy, _AcceleratorConnector, StrategyRegistry)

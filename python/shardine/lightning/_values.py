@@ -4,7 +4,7 @@ import enum
 import sys
 import warnings
 from argparse import Namespace
-from collections import Counter, OrderedDict, deque
+from collections import Counter, deque
 from collections.abc import Callable, Mapping
 from datetime import timedelta
 from typing import Any
@@ -39,7 +39,6 @@ _BUILDERS: dict[str, Callable[[Any], Any]] = {
     "deque": lambda content: deque(*content),
     "enum": lambda content: _member(*content),
     "namespace": lambda content: Namespace(**content),
-    "ordered": OrderedDict,
     "timedelta": lambda content: timedelta(*content),
 }
 
@@ -57,8 +56,8 @@ def _tagged(value: Any) -> tuple[str, Any] | None:
         return "timedelta", [value.days, value.seconds, value.microseconds]
     if kind is Namespace:
         return "namespace", vars(value)
-    if kind is AttributeDict or kind is OrderedDict:
-        return "attributes" if kind is AttributeDict else "ordered", dict(value)
+    if kind is AttributeDict:
+        return "attributes", dict(value)
     return None
 
 

@@ -33,6 +33,7 @@ from shardine.lightning._common import Wrapper
 __all__ = ["ShardineStrategy"]
 
 _STEPS = ("training_step", "validation_step", "test_step", "predict_step", "generate")
+_FILLED_IN_PLACE = (DTensor, torch.Generator, _Stateful)
 
 
 def _unwrapped(nest: Any) -> Any:
@@ -69,12 +70,13 @@ class ShardineStrategy(DDPStrategy):
         reshard_after_forward: bool | int | None = None,
         mp_policy: MixedPrecisionPolicy = NO_MIXED_PRECISION,
         offload_policy: OffloadPolicy = NO_OFFLOAD,
+        broadcast_buffers: bool = True,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
         _common.refuse_options_of_ddp(self._ddp_kwargs)
         self._sharding = _integration.Sharding(
-            strategy, shards, reshard_after_forward, mp_policy, offload_policy
+            strategy, shards, reshard_after_forward, mp_policy, offload_policy, broadcast_buffers
         )
         self._backward_sync_control = _SyncControl()  # type: ignore[assignment]
 
@@ -137,7 +139,7 @@ class ShardineStrategy(DDPStrategy):
         storage_options: Any = None,
         filter: dict[str, Callable[[str, Any], bool]] | None = None,  # noqa: A002
     ) -> None:
-        path = _folder.local_path(self.broadcast(path), storage_options)
+        path = _folder.path_to_save(path, storage_options)
         state = _unwrapped(state)
         items = self._convert_stateful_objects_in_state(state, filter or {})
         for name, converted in items.items():
@@ -146,7 +148,7 @@ class ShardineStrategy(DDPStrategy):
                 items[name] = _checkpoints.model_item(converted, thing)
             elif isinstance(thing, Optimizer) and _checkpoints.is_stored_as_is(converted, thing):
                 items[name] = thing
-            else:
+            elif not _holds(converted, _FILLED_IN_PLACE):
                 items[name] = _values.plain(converted)
         _checkpoint.save(path, items)
 
@@ -180,7 +182,7 @@ class ShardineStrategy(DDPStrategy):
             return kind == "optimizer"
         if isinstance(thing, _Stateful):
             return kind is not None and _holds(thing.state_dict(), DTensor)
-        return _holds(thing, DTensor | torch.Generator | _Stateful)
+        return _holds(thing, _FILLED_IN_PLACE)
 
     def _load_folder(self, folder: _folder.Folder, state: Any, strict: bool) -> dict[str, Any]:
         # A list or dict with modules or optimizers in it has an item for each member.
@@ -222,4 +224,4 @@ def _is_on_meta(thing: Any) -> bool:
 
 
 STRATEGY_REGISTRY.register("shardine", ShardineStrategy, "Sharded training", override=True)
-_environment.find_jobs_for(ShardineStrategy, _Connector)
+_environment.find_jobs_for(ShardineStrategy, _Connector, STRATEGY_REGISTRY)

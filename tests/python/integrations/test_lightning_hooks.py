@@ -9,7 +9,8 @@ from pathlib import Path
 import lightning
 import pytest
 import torch
-from lightning.pytorch.plugins import LayerSync
+from lightning.pytorch.callbacks import OnExceptionCheckpoint
+from lightning.pytorch.plugins import LayerSync, MixedPrecision
 from lightning.pytorch.strategies import DDPStrategy
 from torch import nn
 from torch.testing import assert_close
@@ -312,3 +313,88 @@ def test_fabric_returns_what_the_state_does_not_ask_for():
     fabric.save(name, {"model": {"head.bias": whole(module.head.bias)}})
     with pytest.raises(RuntimeError, match="was replaced after it was opened"):
         rest["model"]
+
+
+@on_ranks(2, transports=SHARED)
+def test_fabric_loads_a_saved_state_dict_and_a_list_of_modules():
+    fabric = new_fabric()
+    first, second, third = (fabric.setup(Model(seed=seed)) for seed in range(3))
+    fabric.save("last", {"model": first.state_dict(), "parts": [first, 7]})
+    assert fabric.load("last", state := {"model": second, "parts": [third, 0]}) == {}
+    assert state["parts"][1] == 7
+    assert_equal([weights(second), weights(third)], [weights(first)] * 2)
+
+
+@on_ranks(2, transports=SHARED)
+def test_a_save_holds_what_the_hook_of_rank_0_made_or_is_refused():
+    class EditsOnce(Model):
+        def on_save_checkpoint(self, checkpoint):
+            if rank() == 0:
+                checkpoint["state_dict"]["head.bias"] = torch.ones(2)
+                del checkpoint["state_dict"]["head.weight"]
+
+    class Pickles(Model):
+        def on_save_checkpoint(self, checkpoint):
+            checkpoint["loss"] = nn.L1Loss()
+
+    results = []
+    for name in BOTH:
+        saved(EditsOnce(), name, name)
+        model = Model(seed=1)
+        model.strict_loading = False
+        results.append(fitted(model, name, name))
+    assert_equal(*results)
+    with pytest.raises((TypeError, RuntimeError), match="'lightning.loss' holds a L1Loss"):
+        saved(Pickles(), "pickles")
+
+
+@on_ranks(2, transports=SHARED)
+def test_an_exception_in_one_ranks_step_leaves_a_checkpoint_and_a_working_module():
+    class Fails(Model):
+        def training_step(self, x):
+            assert (self.global_step, rank()) != (2, 1), "planted"
+            return super().training_step(x)
+
+    with pytest.raises((AssertionError, RuntimeError), match="planted"):
+        fitted(model := Fails(), callbacks=[OnExceptionCheckpoint(".")], enable_checkpointing=True)
+    fitted(expected := Model(), "ddp", max_steps=2)
+    assert_equal(weights(Model.load_from_checkpoint("on_exception.ckpt")), weights(expected))
+    assert_equal(model(DATA), expected(DATA))
+
+
+@on_ranks(2, transports=SHARED)
+def test_what_is_written_for_ddp_is_refused():
+    class Scaler(torch.amp.GradScaler):
+        pass
+
+    class Wraps(ShardineStrategy):
+        def configure_ddp(self):
+            self.model = nn.parallel.DistributedDataParallel(self.model)
+
+    ignoring = Model()
+    ignoring._ddp_params_and_buffers_to_ignore = ["head.bias"]
+    plugin = MixedPrecision("16-mixed", "cpu", Scaler("cpu"))
+    for action, message in [
+        (lambda: fitted(Model(), plugins=[plugin]), "Derive it from shardine.GradScaler"),
+        (lambda: fitted(Model(), Wraps()), r"configure_ddp\(\) .* did not shard"),
+        (lambda: fitted(ignoring), "'head.bias'.* ignored_params"),
+        (lambda: ShardineStrategy(ddp_comm_wrapper=print), "ddp_comm_wrapper.* for DDP"),
+    ]:
+        with pytest.raises((TypeError, ValueError), match=message):
+            action()
+
+
+@on_ranks(2, transports=SHARED)
+def test_ranks_keep_their_own_buffers_only_if_asked_to():
+    class Normed(Model):
+        def build(self):
+            super().build()
+            self.body.append(nn.BatchNorm1d(5))
+
+    scores = []
+    for shares in (True, False):
+        for cls in (DDPStrategy, ShardineStrategy):
+            trainer = new_trainer(cls(broadcast_buffers=shares), max_epochs=1)
+            trainer.fit(Normed(), loader(), DataLoader(Stream(), batch_size=6))
+            scores.append(trainer.callback_metrics["score"])
+    assert scores[0] == scores[1] != scores[2] == scores[3]

@@ -231,8 +231,16 @@ class Writer(callbacks.BasePredictionWriter):
         torch.save([predictions, indices], f"predictions-{rank()}.pt")
 
 
-class AveragingUnfrozen(DDPStrategy):
-    """DDP averages only the gradients of parameters that are trainable when it wraps them."""
+class Reference(DDPStrategy):
+    """DDP, without two faults that let its ranks diverge: it averages only the gradients of what is
+    trainable when it wraps, and after manual steps each rank validates with its own buffers."""
+
+    def on_validation_start(self):
+        if (
+            not self.lightning_module.automatic_optimization
+            and self.model is not self.lightning_module
+        ):
+            self.model.require_forward_param_sync = True
 
     def _setup_model(self, model):
         frozen = [each.requires_grad_() for each in model.parameters() if not each.requires_grad]
@@ -293,7 +301,7 @@ def trainer_of(draw, is_sharded, epochs, logger):
     strategy = (
         ShardineStrategy(**draws.sharding_options(draw))
         if is_sharded
-        else AveragingUnfrozen(find_unused_parameters=True)
+        else Reference(find_unused_parameters=True)
     )
     options |= {"max_epochs": epochs, "callbacks": callbacks_of(draw), "logger": logger}
     defaults = {"enable_checkpointing": True, "log_every_n_steps": 1, "num_sanity_val_steps": 0}
