@@ -5,10 +5,9 @@ hook has changed are the value "optimizer_states" instead. The rest is the item 
 """
 
 from collections import OrderedDict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
-from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -54,17 +53,20 @@ def model_item(weights: Any, model: nn.Module) -> Any:
     return model if is_same(weights, model.state_dict()) else Weights(weights)
 
 
-def state_to_save(
-    checkpoint: Mapping[str, Any], module: LightningModule, optimizers: Sequence[Optimizer]
-) -> dict[str, Any]:
+def state_to_save(checkpoint: Mapping[str, Any], strategy: Any) -> dict[str, Any]:
+    """Collective."""
     rest, state = dict(checkpoint), {}
+    module, optimizers = strategy.lightning_module, strategy.optimizers
+    saved = rest.get("optimizer_states") or []
+    is_unedited = len(saved) == len(optimizers) and all(map(is_stored_as_is, saved, optimizers))
+    is_unedited = strategy.reduce_boolean_decision(is_unedited, all=True)
     if isinstance(weights := rest.get("state_dict"), Mapping):
         state["model"] = model_item(rest.pop("state_dict"), module)
         metadata = {key: dict(each) for key, each in getattr(weights, "_metadata", {}).items()}
         rest[_LAYOUT] = {"keys": list(weights), "metadata": metadata}
-    if saved := rest.get("optimizer_states"):
+    if saved:
         rest["optimizer_states"] = []  # its presence tells Lightning that a fit can resume
-        if len(saved) == len(optimizers) and all(map(is_stored_as_is, saved, optimizers)):
+        if is_unedited:
             state["optimizer"] = list(optimizers)
         else:
             state["optimizer_states"] = plain(saved)
@@ -91,7 +93,8 @@ class Checkpoint(LazyDict):
 
     def read_shards(self, model: nn.Module) -> None:
         """Collective: for the hooks of a model that no rank can hold in full."""
-        self["state_dict"] = self._as_state_dict(self.folder.read_shards("model", model))
+        if "model" in self.folder.kinds and not self.folder.was_edited_unequally("model"):
+            self["state_dict"] = self._as_state_dict(self.folder.read_shards("model", model))
 
     def _as_state_dict(self, weights: Mapping[str, Any]) -> dict[str, Any]:
         state: Any = OrderedDict((key, None) for key in self._layout["keys"] if key in weights)

@@ -102,6 +102,11 @@ class Folder:
     def _inspect(self) -> Any:
         return json.loads(_C.inspect_checkpoint(os.fsencode(self.path)))
 
+    def was_edited_unequally(self, name: str) -> bool:
+        """Then a collective load would give each rank its own version, and not rank 0's."""
+        item = self._report["items"][name]
+        return item["type"] == Weights.__name__ and bool(item["differs_by_rank"])
+
     def read_plain(self, name: str) -> Any:
         """Rank 0's value, with full tensors, as every rank gets it under DDP. Not collective."""
         state: dict[str, Any] = {name: None}

@@ -81,7 +81,7 @@ def _callable_parts(module: nn.Module) -> Iterator[nn.Module]:
 class ShardineStrategy(DDPStrategy):
     """Shards the LightningModule, with the options of `shardine.shard`.
 
-    `shards` shards each replica over that many ranks, and not over all. The other keywords are those
+    `shards` is the number of ranks that share a replica, by default all. Other keywords are those
     of every parallel strategy, such as `timeout` and `process_group_backend`.
 
     `weights_only` is the default for that argument of `fit`, for a checkpoint that DDP wrote.
@@ -283,8 +283,8 @@ class ShardineStrategy(DDPStrategy):
         self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None
     ) -> None:
         self._while_saving.close()
-        state = state_to_save(checkpoint, self._module, self.optimizers)
-        _checkpoint.save(_folder.path_to_save(filepath, storage_options), state)
+        path = _folder.path_to_save(filepath, storage_options)
+        _checkpoint.save(path, state_to_save(checkpoint, self))
 
     def remove_checkpoint(self, filepath: Any) -> None:
         if self.is_global_zero:
@@ -301,14 +301,14 @@ class ShardineStrategy(DDPStrategy):
             checkpoint = super().load_checkpoint(path, _common.no_code(path, weights_only))
         if not _common.fits_on_a_rank(self._module):
             self._shard_before_loading()
-            if self._is_unread(checkpoint, "state_dict") and self._has_own("on_load_checkpoint"):
-                cast("Checkpoint", checkpoint).read_shards(self._module)
+            if isinstance(checkpoint, Checkpoint) and self._has_own("on_load_checkpoint"):
+                checkpoint.read_shards(self._module)
         return checkpoint
 
-    def _is_unread(self, checkpoint: Mapping[str, Any], key: str) -> bool:
-        """Collective: whether no hook on any rank has looked at that entry, or replaced it."""
+    def _folder_if_unread(self, checkpoint: Any, key: str) -> _folder.Folder | None:
+        """Collective: None if a hook on any rank has looked at that entry, or replaced it."""
         is_unread = isinstance(checkpoint, Checkpoint) and checkpoint.is_unread(key)
-        return self.reduce_boolean_decision(is_unread, all=True)
+        return checkpoint.folder if self.reduce_boolean_decision(is_unread, all=True) else None
 
     def _shard_before_loading(self) -> None:
         self.precision_plugin.convert_module(self._module)
@@ -322,20 +322,20 @@ class ShardineStrategy(DDPStrategy):
             or self._layer_sync is not None
         )
         is_watched = expects_plain_module or _common.reacts_to_loading(self._module)
-        if not self._is_unread(checkpoint, "state_dict") or is_watched:
+        folder = self._folder_if_unread(checkpoint, "state_dict")
+        if folder is None or is_watched or folder.was_edited_unequally("model"):
             super().load_model_state_dict(checkpoint, strict)
-            return
-        self._shard_before_loading()
-        path = cast("Checkpoint", checkpoint).folder.path
-        _checkpoint.load(path, {"model": self._module}, strict=strict)
+        else:
+            self._shard_before_loading()
+            _checkpoint.load(folder.path, {"model": self._module}, strict=strict)
         _common.share_buffers(self._module)
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
         names = getattr(checkpoint, "optimizer_items", [])
-        if self._is_unread(checkpoint, "optimizer_states") and names and self.optimizers:
-            path = cast("Checkpoint", checkpoint).folder.path
+        folder = self._folder_if_unread(checkpoint, "optimizer_states")
+        if folder and names and self.optimizers:
             state = {"optimizer": list(self.optimizers[: len(names)])}
-            _checkpoint.load(path, state, random_state=False)  # as under DDP
+            _checkpoint.load(folder.path, state, random_state=False)  # as under DDP
             return
         # Lightning's own loop would move full tensors to the device before they can be sharded.
         for optimizer, saved in zip(self.optimizers, checkpoint["optimizer_states"], strict=False):

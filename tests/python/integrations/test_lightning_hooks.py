@@ -332,6 +332,7 @@ def test_a_save_holds_what_the_hook_of_rank_0_made_or_is_refused():
             if rank() == 0:
                 checkpoint["state_dict"]["head.bias"] = torch.ones(2)
                 del checkpoint["state_dict"]["head.weight"]
+                checkpoint["optimizer_states"][0]["param_groups"][0]["lr"] = 0.1
 
     class Pickles(Model):
         def on_save_checkpoint(self, checkpoint):
