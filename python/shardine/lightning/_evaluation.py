@@ -91,7 +91,7 @@ class UnevenLoops:
                 self._copies += [
                     (name, parameter, full, local_of(parameter).clone())
                     for name, full in root.named_parameters()
-                    if isinstance(parameter := sharded[name], DTensor) and full is not parameter
+                    if full is not (parameter := sharded[name]) and isinstance(parameter, DTensor)
                 ]
 
     def check_shards(self) -> None:
