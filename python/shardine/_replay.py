@@ -1,6 +1,7 @@
 """The history of a storage: the operations that gave it its values, which can be run again."""
 
 import contextlib
+import ctypes
 import dataclasses
 from collections.abc import Iterator
 from typing import Any
@@ -22,11 +23,32 @@ _ALLOCATIONS = {
 _Storages = dict[tuple["History", int], torch.UntypedStorage]
 
 
+class _Heap:
+    """glibc keeps freed blocks that lie between small live ones: here, as much as the model."""
+
+    _TRIM_AFTER = 64 << 20  # bytes; often enough to bound that, and seldom enough to cost little
+
+    def __init__(self) -> None:
+        self._allocated = 0
+        self._trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
+
+    def count(self, size: int) -> None:
+        self._allocated += size
+        if self._allocated > self._TRIM_AFTER and self._trim is not None:
+            self._allocated = 0
+            self._trim(0)
+
+
+_heap = _Heap()
+
+
 def run(operator: Any, args: Any, kwargs: Any) -> Any:
     """Calls an ATen operator. New memory holds NaN, so that a weight which nothing fills shows."""
     result = operator(*args, **kwargs)
-    if operator.overloadpacket in _ALLOCATIONS and result.is_cpu and result.layout == torch.strided:
-        result.fill_(torch.nan if result.is_floating_point() else 0)
+    if type(result) is Tensor and result.is_cpu and result.layout == torch.strided:
+        _heap.count(result.nbytes)
+        if operator.overloadpacket in _ALLOCATIONS:
+            result.fill_(torch.nan if result.is_floating_point() else 0)
     return result
 
 

@@ -1,6 +1,7 @@
 """`init_module(empty_init=True)`, beside the same model built in the usual way."""
 
 import copy
+import resource
 
 import numpy
 import pytest
@@ -84,11 +85,17 @@ def test_every_weight_buffer_tie_and_later_draw_is_that_of_the_unsharded_model()
             assert next(module.parameters()).dtype == cast
 
 
-@on_ranks(2, transports=SHARED)
+@on_ranks(1, transports=SHARED)
 def test_a_stock_model_holds_no_weight_until_it_is_sharded():
     with new_fabric().init_module(empty_init=True):
         module = nn.Sequential(hugging_face.gpt2(), stock_layers()[:4])
     assert [name for name, each in module.named_parameters() if not each.is_meta] == []
+
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
+    with new_fabric().init_module(empty_init=True):
+        module = nn.Sequential(*(nn.Linear(1024, 2048) for _ in range(32)))
+    rise = (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10) - before
+    assert rise < sum(each.nbytes for each in module.parameters()) / 2
 
 
 @on_ranks(2, transports=SHARED)
