@@ -41,6 +41,11 @@ OPTIONS = draws.NETWORK | {
 }
 
 
+def hooks_see_shards(draw):
+    """Pickling them is refused. All ranks then try it, so that all can go on to the next draw."""
+    return draw.empty_init or (draw.own_units and draw.sharding == "full")
+
+
 class Stream(IterableDataset):
     def __init__(self, count):
         self.count = count
@@ -180,8 +185,8 @@ class Module(lightning.LightningModule):
         if edit == "rate":
             for state in checkpoint.get("optimizer_states", ()):
                 state["param_groups"][0]["lr"] = 0.02
-        if edit == "file" and rank() == 0:
-            torch.save(checkpoint["state_dict"], "loaded.pt")
+        if edit == "file" and (rank() == 0 or hooks_see_shards(self.draw)):
+            torch.save(checkpoint["state_dict"], f"loaded-{rank()}.pt")
 
 
 class Masks(lightning.Callback):
@@ -198,8 +203,8 @@ class EditsSaved(lightning.Callback):
             checkpoint["state_dict"] = {k: v for k, v in state.items() if "backbone.0" not in k}
         if edit == "half":
             state["network.gain"] = state["network.gain"].mul(8).round().div(8).half()
-        if edit == "file" and rank() == 0:
-            torch.save(state, f"saved-{module.global_step}.pt")
+        if edit == "file" and (rank() == 0 or hooks_see_shards(module.draw)):
+            torch.save(state, f"saved-{module.global_step}-{rank()}.pt")
         if edit == "no_optimizer":
             checkpoint["optimizer_states"][0]["state"] = {}
 
@@ -369,8 +374,8 @@ def run(draw, is_sharded):
 def refusal_of(draw):
     if draw.callback == "swa":
         return "StochasticWeightAveraging"
-    has_shards = draw.empty_init or draw.own_units
-    return "shardine.save" if has_shards and "file" in (draw.on_save, draw.on_load) else None
+    pickles = "file" in (draw.on_save, draw.on_load)
+    return "cannot be pickled" if pickles and hooks_see_shards(draw) else None
 
 
 def compare(seeds):
