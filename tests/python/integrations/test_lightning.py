@@ -259,8 +259,8 @@ class WithoutCollectives(ShardineStrategy):
 @accelerator.only_simulated
 @on_ranks(2, transports=SHARED)
 def test_on_an_accelerator_state_stays_where_the_step_runs_until_teardown():
+    accelerator.install()  # autograd counts the devices at the first backward
     expected = fitted(Model(optimizer="ours"), max_epochs=2)
-    accelerator.install()
     seen = set()
 
     class Watch(lightning.Callback):
