@@ -1,5 +1,6 @@
 """The class that a module gains from `fully_shard`."""
 
+import contextlib
 import copy
 import dataclasses
 import functools
@@ -15,6 +16,7 @@ from torch._dynamo.eval_frame import skip_code
 
 from shardine._parameters import ShardedParameter, keeping_attributes
 from shardine._tensor import ShardedUseError
+from shardine._to_empty import Conversion, is_to_empty, materializing
 from shardine._unit import UnitState, state_of
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -117,11 +119,16 @@ class FSDPModule(torch_fsdp.FSDPModule):
             value = _as_forward(self, value.__func__.__wrapped__)  # type: ignore[attr-defined]
         super().__setattr__(name, value)
 
-    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+    def _apply(self, fn: Conversion, *args: Any, **kwargs: Any) -> Any:
         self.reshard()
-        with keeping_attributes(self._shardine.parameters):
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(keeping_attributes(self._shardine.parameters))
+            if is_to_empty(fn):
+                recurse = args[0] if args else kwargs.get("recurse", True)
+                fn = stack.enter_context(materializing(cast("nn.Module", self), fn, recurse))
+                self._shardine.core.remember([])  # so the next forward checks what is unfilled
             self._shardine.core.with_reduced_gradients(
-                lambda: self._as_plain_module()._apply(*args, **kwargs)
+                lambda: self._as_plain_module()._apply(fn, *args, **kwargs)
             )
         self._shardine.core.free_memory()
         return self

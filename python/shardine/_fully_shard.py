@@ -17,6 +17,7 @@ from shardine._groups import failing_together, group_of
 from shardine._optimizer_hooks import watch_optimizers
 from shardine._options import NO_MIXED_PRECISION, NO_OFFLOAD, Options, checked_mesh, unsupported
 from shardine._parameters import ShardedParameter, is_sharded_with, shard_parameter
+from shardine._to_empty import watch_to_empty
 from shardine._unit import Slot, UnitState, state_of
 from shardine._unsharded import stays_unsharded
 
@@ -98,6 +99,8 @@ def make_unit(state: UnitState, shard_placement_fn: _PlacementFn | None = None) 
         each.__dict__["_shardine"] = state
         each.__class__ = sharded_class(type(each))  # type: ignore[arg-type]
     for _, each, _ in state.walk():
+        if state.awaits_buffers and state_of(each) is None:
+            watch_to_empty(each)
         # The first makes Hugging Face's generate keep ranks in step. torch.compile wants both.
         each.__dict__.update(_is_fsdp_managed_module=True, _fsdp_use_orig_params=True)
     state.mark_ignored()
