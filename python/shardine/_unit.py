@@ -11,6 +11,7 @@ from torch.distributed.tensor import DTensor
 
 from shardine import _C
 from shardine._casts import CastInputs, cast_output
+from shardine._first_weights import check_filled, compute_missing_buffers
 from shardine._nests import replace_members, tensors_in
 from shardine._options import Options
 from shardine._parameters import ShardedParameter, is_sharded_with
@@ -216,6 +217,15 @@ class UnitState:
     def refresh(self) -> None:
         """The engine calls this before the first forward, and when it finds the modules changed."""
         with torch.inference_mode(False):
+            for module in self.modules:
+                compute_missing_buffers(module)
+        self.settle()
+        check_filled(self)
+        self._remember()
+
+    def settle(self) -> None:
+        """Collective while it awaits rank 0's buffers."""
+        with torch.inference_mode(False):
             self.bind()
             self._settle()
 
@@ -228,6 +238,10 @@ class UnitState:
             self.awaits_buffers = False
         for child in self.children:
             child._settle()
+
+    def _remember(self) -> None:
+        for child in self.children:
+            child._remember()
         if not self.awaits_buffers:
             self.core.remember(self.modules)
 

@@ -133,5 +133,5 @@ class ModelEntry(Entry):
         if waiting := [unit for unit in units if unit.awaits_buffers]:
             for unit in waiting:  # the outermost first, which settles those below it
                 if unit.awaits_buffers:
-                    unit.refresh()
+                    unit.settle()
             buffers.run()
