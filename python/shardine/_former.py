@@ -26,6 +26,7 @@ class FormerParameter:
     __slots__ = ()
 
     @classmethod
+    @torch._disable_dynamo
     def __torch_function__(
         cls,
         func: Callable[..., Any],

@@ -11,13 +11,12 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy
 
-from shardine import _C, _groups
+from shardine import _C, _former, _groups
 from shardine._checkpoint.unsharded import full_tensor as whole_of
-from shardine._checkpoint.unsharded import sharded_like as cut_for
 from shardine._checkpoint.unsharded import shards_of, showing
 from shardine._fsdp_module import FSDPModule
 from shardine._grad_scaler import GradScaler
-from shardine._parameters import ShardedParameter, successor_of
+from shardine._parameters import ShardedParameter
 from shardine._shard import shard
 from shardine._unit import state_of
 
@@ -104,16 +103,7 @@ def follow_sharding(optimizer: torch.optim.Optimizer) -> None:
             "[shardine.optim] the Adafactor of transformers cannot step shards. Use another "
             "optimizer, or plain DDP."
         )
-    for group in optimizer.param_groups:
-        for index, old in enumerate(group["params"]):
-            new = group["params"][index] = sharded.handle if (sharded := successor_of(old)) else old
-            if old in optimizer.state:
-                optimizer.state[new] = {
-                    key: value
-                    if key in {"step", "mu_product", "eta", "mu"}
-                    else cut_for(value, new)
-                    for key, value in optimizer.state.pop(old).items()
-                }
+    _former.follow_sharding(optimizer)
 
 
 @contextlib.contextmanager

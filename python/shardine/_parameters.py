@@ -13,10 +13,10 @@ from torch.distributed.tensor import DTensor
 
 from shardine import _C, _dtensor
 from shardine._deferred import first_value
-from shardine._former import FormerParameter, current, forward_to
+from shardine._former import current, forward_to
 from shardine._options import Options
 from shardine._tensor import attributes, layout
-from shardine._tensor.classes import users_attributes
+from shardine._tensor.classes import as_ours, users_attributes
 
 
 def refuse_call(module: nn.Module, _: object) -> None:
@@ -62,7 +62,7 @@ class ShardedParameter:
     )
 
     def __init__(self, handle: DTensor, policy: _C.Policy) -> None:
-        self.handle: DTensor = layout.as_ours(handle)
+        self.handle: DTensor = as_ours(handle)
         self.policy = policy
         self.whole = nn.Parameter(
             torch.empty(0, dtype=handle.dtype, device="cpu"), handle.requires_grad
@@ -107,12 +107,6 @@ def title_of(tensor: Tensor) -> str:
 def _shown_for(handle: Tensor) -> Tensor:
     known = ShardedParameter.find(handle)
     return handle if known is None else known.shown
-
-
-def successor_of(original: Tensor) -> ShardedParameter | None:
-    """What a parameter from before sharding has become."""
-    is_former = isinstance(original, FormerParameter)
-    return ShardedParameter.find(current(original)) if is_former else None
 
 
 def _refuse_gradient(handle: Tensor, _: Tensor) -> None:

@@ -10,8 +10,8 @@ by rows or replicated, and never a partial sum. `rules` sends each torch functio
   views         an alias of the shard if there can be one, else a `ShardedView`
   full          on all-gathered copies; this rank's rows of what it writes go back into the shard
 
-The last is right for any function, so the others only save communication. `__torch_dispatch__` is
-left to DTensor, which serves autograd's own calls.
+The last is right for any function, so the others only save communication. DTensor's own operations
+serve what does not come through Python: autograd's calls, and compiled code.
 """
 
 from shardine._tensor.classes import ShardedTensor, ShardedUseError

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, get_gradient_edge, increment_version
 from torch.distributed.tensor import DTensor
-from torch.utils._pytree import tree_map_only
 
 from shardine._former import current
 from shardine._tensor import full, layout
-from shardine._tensor.classes import Args, Function, Kwargs, ShardedTensor, ShardedView
+from shardine._tensor.arguments import Args, Function, Kwargs, mapped
+from shardine._tensor.classes import ShardedTensor, ShardedView, as_ours
 
 
 def unchanged(func: Function, args: Args, kwargs: Kwargs) -> Any:
@@ -27,7 +27,7 @@ def alias_of(tensor: ShardedTensor) -> ShardedTensor:
     is_watched = tensor.requires_grad or isinstance(tensor, nn.Parameter)
     if not is_watched or torch.is_inference_mode_enabled():
         return layout.from_rows(tensor._local_tensor, tensor._spec)
-    alias = layout.as_ours(Tensor.detach(tensor))  # for the version counter
+    alias = as_ours(Tensor.detach(tensor))  # for the version counter
     alias._local_tensor, alias._spec = tensor._local_tensor, tensor._spec
     return cast("ShardedTensor", alias)
 
@@ -85,7 +85,7 @@ def set_data(_: Function, args: Args, __: Kwargs) -> None:
 
 
 def get_gradient(func: Function, args: Args, _: Kwargs) -> Any:
-    return layout.as_ours(func(*args))
+    return as_ours(func(*args))
 
 
 def _as_gradient(what: str, value: Any, tensor: DTensor) -> Any:
@@ -108,7 +108,7 @@ def register_hook(func: Function, args: Args, _: Kwargs) -> Any:
 
     @functools.wraps(hook)
     def on_shard(gradient: Any) -> Any:
-        result = hook(layout.as_ours(gradient))
+        result = hook(as_ours(gradient))
         if gradient is None:
             return result
         with torch._C.DisableTorchFunctionSubclass():
@@ -144,7 +144,7 @@ def differentiate(func: Function, args: Args, kwargs: Kwargs) -> Any:
         ]
         kwargs = {**kwargs, name: seeds[0] if name == "gradient" else seeds}
     with torch.enable_grad():
-        outputs = tree_map_only(ShardedTensor, _root, outputs)
+        outputs = mapped(ShardedTensor, _root, outputs)
         inputs = args[1] if len(args) > 1 else kwargs.get("inputs")
         inputs = None if inputs is None else _listed(inputs)
         edges = inputs and [_edge_of(each) for each in inputs]
@@ -156,7 +156,7 @@ def differentiate(func: Function, args: Args, kwargs: Kwargs) -> Any:
         return tuple(
             torch.zeros_like(each)
             if result is None and kwargs.get("materialize_grads")
-            else layout.as_ours(result)
+            else as_ours(result)
             for result, each in zip(results, inputs or (), strict=True)
         )
 

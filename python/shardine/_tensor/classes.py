@@ -1,24 +1,21 @@
 """`ShardedTensor`, and the view of one that no rank holds."""
 
 import copy
-from collections.abc import Callable
+from multiprocessing.reduction import ForkingPickler
 from typing import Any, NoReturn, SupportsIndex, cast
 
 import torch
 import torch.optim.optimizer as torch_optimizer
 from torch import Tensor, nn
-from torch._dynamo.eval_frame import skip_code
-from torch.distributed.tensor import DTensor
+from torch._dynamo.eval_frame import set_code_exec_strategy
+from torch._dynamo.types import FrameAction, FrameExecStrategy
+from torch.compiler import is_compiling
+from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor._dtensor_spec import DTensorSpec
 from torch.utils import _foreach_utils
 
 from shardine._former import FormerParameter
-
-Function = Callable[..., Any]
-Args = tuple[Any, ...]
-Kwargs = dict[str, Any]
-#: Computes a torch function. It runs with `__torch_function__` off, so what it calls is DTensor's.
-Rule = Callable[[Function, Args, Kwargs], Any]
+from shardine._tensor.arguments import Args, Function, Kwargs, Rule, mapped
 
 
 class ShardedUseError(RuntimeError):
@@ -27,14 +24,22 @@ class ShardedUseError(RuntimeError):
 
 class _Rules(dict[Function, Rule]):
     def __missing__(self, func: Function) -> Rule:
-        from shardine._tensor.rules import rule_for  # the rules need the classes below
+        from shardine._tensor.rules import rule_for, traced_rule_for  # they need the classes below
 
-        rule = self[func] = rule_for(func)
+        rule = self[func] = (rule_for if self is _rules else traced_rule_for)(func)
         return rule
 
 
-_rules = _Rules()
+_rules, _traced_rules = _Rules(), _Rules()
 _GRAD: Any = Tensor.grad
+
+
+def is_by_rows(spec: DTensorSpec) -> bool:
+    """Whether it is replicated, or sharded by rows. Other DTensors are torch's to serve."""
+    *outer, inner = spec.placements
+    return all(each.is_replicate() for each in outer) and (
+        inner.is_replicate() or (type(inner) is Shard and inner.dim == 0)
+    )
 
 
 def shard_count(spec: DTensorSpec) -> int:
@@ -43,9 +48,11 @@ def shard_count(spec: DTensorSpec) -> int:
 
 
 class ShardedTensor(DTensor):
-    """See Note [Sharded tensors]."""
+    """See Note [Sharded tensors].
 
-    __slots__ = ()  # so that a DTensor can become one by a change of class
+    It must not define `__slots__`: a DTensor becomes one by a change of class, and torch's staging
+    of checkpoints copies the slots that this attribute names.
+    """
 
     _has_own_gradient = True  # so Shardine's optimizers may drop it without calling Python
 
@@ -56,7 +63,23 @@ class ShardedTensor(DTensor):
         if len(types) > 1 and any(issubclass(each, FormerParameter) for each in types):
             return NotImplemented
         with torch._C.DisableTorchFunctionSubclass():
-            return _rules[func](func, args, kwargs or {})
+            return (_traced_rules if is_compiling() else _rules)[func](func, args, kwargs or {})
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Function, _: object, args: Args = (), kwargs: Kwargs | None = None
+    ) -> Any:
+        """What comes from C++ is DTensor's to compute: autograd, `torch.tensor`, compiled code."""
+        if func is torch.ops.aten.detach.default:  # as often as `.data` is read
+            rows, spec = args[0]._local_tensor.detach(), args[0]._spec
+            return DTensor.__new__(ShardedTensor, rows, spec, requires_grad=False)
+        with torch._C.DisableTorchFunctionSubclass():
+            args, kwargs = mapped(ShardedTensor, _as_dtensor, (args, kwargs or {}))
+            return mapped(DTensor, _reduced, func(*args, **kwargs))
+
+    @staticmethod
+    def __tensor_unflatten__(*args: Any) -> Any:
+        return as_ours(DTensor.__tensor_unflatten__(*args))
 
     # torch's optimizers read these two several times for each parameter in each step.
     is_sparse = False
@@ -116,17 +139,30 @@ class ShardedTensor(DTensor):
         return object.__format__(self, format_spec)
 
 
+class _Absent:
+    def __get__(self, *_: object) -> NoReturn:
+        raise AttributeError
+
+
 class ShardedView(ShardedTensor):
     """A view such as `weight[0]` or `weight.T`, whose rows are not the shard's.
 
     It holds no values: a read all-gathers the base, and a write goes into the base's shard.
     """
 
-    __slots__ = ()
-
     sharded_base: ShardedTensor
     #: On the meta device: where the view is in the full tensor of the base.
     geometry: Tensor
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Function, _: object, args: Args = (), kwargs: Kwargs | None = None
+    ) -> Any:
+        with torch._C.DisableTorchFunctionSubclass(), torch.no_grad():
+            return _rules[func](func, args, kwargs or {})
+
+    # torch.compile then takes it for an object, and leaves each use of it outside the graph.
+    __tensor_flatten__ = _Absent()  # type: ignore[assignment]
 
     @property
     def _local_tensor(self) -> NoReturn:  # type: ignore[override]
@@ -150,11 +186,39 @@ class ShardedView(ShardedTensor):
         return str(self.full_tensor())
 
 
+def as_ours(value: Any) -> Any:
+    """Changes the class of a DTensor that torch has made from ours."""
+    if type(value) is DTensor and is_by_rows(value._spec):
+        value.__class__ = ShardedTensor
+    return value
+
+
+def _as_dtensor(tensor: DTensor) -> DTensor:
+    return DTensor.__new__(DTensor, tensor._local_tensor, tensor._spec, requires_grad=False)
+
+
+def _reduced(tensor: DTensor) -> DTensor:
+    """A partial sum would be read as if it were the total."""
+    if any(each.is_partial() for each in tensor.placements):
+        placements = [Replicate() if each.is_partial() else each for each in tensor.placements]
+        tensor = tensor.redistribute(placements=placements)
+    return cast("DTensor", as_ours(tensor))
+
+
+def _reduce_for_process(tensor: ShardedTensor) -> Any:
+    return (_as_dtensor(tensor) if shard_count(tensor._spec) > 1 else tensor).__reduce_ex__(4)
+
+
 def users_attributes(tensor: Tensor) -> dict[str, Any]:
     return {name: value for name, value in tensor.__dict__.items() if name != "_is_param"}
 
 
-skip_code(ShardedTensor.__torch_function__.__code__)
+# After a graph break, torch.compile would go on to compile the rules.
+for _method in (ShardedTensor.__torch_function__, ShardedTensor.__torch_dispatch__):
+    set_code_exec_strategy(_method.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
+
+# torch.distributed.checkpoint may hand this rank's shards to a process that writes them.
+ForkingPickler.register(ShardedTensor, _reduce_for_process)
 
 # torch batches an optimizer's step, and the norms for clipping, only for the types in these lists.
 torch_optimizer._foreach_supported_types.append(ShardedTensor)

@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
-from torch.utils._pytree import tree_map_only
 
 from shardine._tensor import full, layout
-from shardine._tensor.classes import Args, Function, Kwargs, ShardedTensor, ShardedView
+from shardine._tensor.arguments import Args, Function, Kwargs, mapped
+from shardine._tensor.classes import ShardedTensor, ShardedView
 from shardine._tensor.gradients import by_dtensor, is_tracked
 from shardine._tensor.views import stand_in
 
@@ -23,7 +23,7 @@ def convert(func: Function, args: Args, kwargs: Kwargs) -> Any:
     """`clone`, `to` and the like. Of any other tensor, only the dtype and the device are read."""
     tensor, rest, kwargs = _input_first(args, kwargs)
     if rest or kwargs:
-        rest, kwargs = tree_map_only(Tensor, stand_in, (rest, kwargs))
+        rest, kwargs = mapped(Tensor, stand_in, (rest, kwargs))
     if isinstance(tensor, ShardedView):
         return full.read(func, (tensor, *rest), kwargs)
     if not isinstance(tensor, ShardedTensor):
@@ -76,22 +76,21 @@ def draw_like(func: Function, args: Args, kwargs: Kwargs) -> Any:
     model, rest, kwargs = _input_first(args, kwargs)
     if isinstance(model, ShardedView):
         return _for_view(func, model, rest, kwargs)
-    drawn = func(_unset_like(model), *rest, **kwargs)
-    rows = layout.own_rows(drawn.detach(), model._spec).clone()
-    result = layout.from_rows(rows, layout.spec_for(drawn, model._spec, is_replicated=False))
-    return result.requires_grad_(drawn.requires_grad)
+    return _own_part(func(_unset_like(model), *rest, **kwargs), model)
+
+
+def _own_part(made: Tensor, model: ShardedTensor) -> Tensor:
+    rows = layout.own_rows(made.detach(), model._spec).clone()
+    result = layout.from_rows(rows, layout.spec_for(made, model._spec, is_replicated=False))
+    return result.requires_grad_(made.requires_grad)
 
 
 def new(func: Function, args: Args, kwargs: Kwargs) -> Any:
-    """`new_zeros` and the like: sharded if it has the shape of its model, and else replicated."""
+    """`new_zeros` and the like: sharded if it has the shape of its model, and else plain."""
     model = args[0]
-    rest, kwargs = tree_map_only(DTensor, layout.full_of, (args[1:], kwargs))
+    rest, kwargs = mapped(DTensor, layout.full_of, (args[1:], kwargs))
     result = func(stand_in(model), *rest, **kwargs)
-    if not isinstance(model, ShardedTensor) or func.__name__ in {"new", "new_tensor"}:
+    has_data = func.__name__ in {"new", "new_tensor"}
+    if has_data or type(model) is not ShardedTensor or result.shape != model.shape:
         return result
-    if result.shape != model.shape or isinstance(model, ShardedView):
-        made = layout.replicated(result.detach(), model._spec)
-    else:
-        rows = layout.own_rows(result.detach(), model._spec).clone()
-        made = layout.from_rows(rows, layout.spec_for(result, model._spec, is_replicated=False))
-    return made.requires_grad_(result.requires_grad)
+    return _own_part(result, model)

@@ -12,8 +12,9 @@ from torch.distributed.tensor import DTensor
 from torch.distributed.tensor._dtensor_spec import DTensorSpec
 
 from shardine._tensor import full, gradients, layout
-from shardine._tensor.classes import Args, Function, Kwargs, ShardedTensor, ShardedView
-from shardine._tensor.gradients import is_tracked, tensors_in
+from shardine._tensor.arguments import Args, Function, Kwargs, tensors_in
+from shardine._tensor.classes import ShardedTensor, ShardedView, is_by_rows
+from shardine._tensor.gradients import is_tracked
 from shardine._tensor.layout import from_rows, meta_of
 
 
@@ -70,9 +71,7 @@ def _spec_of(tensor: Any) -> DTensorSpec | None:
     """If it is a tensor whose local tensor holds rows."""
     is_ours = type(tensor) is ShardedTensor
     return (
-        tensor._spec
-        if is_ours or (type(tensor) is DTensor and layout.is_by_rows(tensor._spec))
-        else None
+        tensor._spec if is_ours or (type(tensor) is DTensor and is_by_rows(tensor._spec)) else None
     )
 
 
@@ -118,7 +117,7 @@ def compute(func: Function, args: Args, kwargs: Kwargs) -> Any:
 def update(func: Function, args: Args, kwargs: Kwargs) -> Any:
     """In place, or into `out`."""
     if is_tracked(args, kwargs):
-        if gradients.are_alike(args, kwargs) and _spec_of(args[0]) and "out" not in kwargs:
+        if "out" not in kwargs and _spec_of(args[0]) and gradients.are_alike(args, kwargs):
             return func(*args, **kwargs)
         return gradients.write_without_gradient(update, func, args, kwargs)
     out = kwargs.get("out")

@@ -8,17 +8,16 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 from torch.distributed.tensor import DTensor
-from torch.utils._pytree import tree_map, tree_map_only
 
 from shardine._tensor import gradients
-from shardine._tensor.classes import Args, Function, Kwargs, ShardedTensor, ShardedView, shard_count
-from shardine._tensor.gradients import NoGradient, targets_of, tensors_in
+from shardine._tensor.arguments import Args, Function, Kwargs, mapped, targets_of, tensors_in
+from shardine._tensor.classes import ShardedTensor, ShardedView, is_by_rows, shard_count
+from shardine._tensor.gradients import NoGradient
 from shardine._tensor.layout import (
     empty_full,
     from_rows,
     gathered,
     is_alias,
-    is_by_rows,
     own_rows,
     part_of,
     replicated,
@@ -83,6 +82,11 @@ class _Operand:
     def __init__(self, tensor: DTensor, fetch: Callable[[DTensor], Tensor]) -> None:
         self.tensor = tensor
         self.base = tensor.sharded_base if isinstance(tensor, ShardedView) else tensor
+        if tensor.requires_grad and torch.is_grad_enabled() and not self.base.requires_grad:
+            raise RuntimeError(
+                "[shardine.tensor] a view that crosses the shards of a tensor cannot have a "
+                "gradient of its own. Call clone() on every rank first."
+            )
         self.is_copy = shard_count(self.base._spec) > 1
         self.full = fetch(self.base)
         self.plain = (
@@ -125,19 +129,20 @@ def _run(
         key: _Operand(each, _own_rows_only if key in not_gathered else gathered)
         for key, each in sharded.items()
     }
-    args, kwargs = tree_map_only(DTensor, lambda each: operands[id(each)].plain, (args, kwargs))
+    args, kwargs = mapped(DTensor, lambda each: operands[id(each)].plain, (args, kwargs))
     result = func(*args, **kwargs)
     for key, operand in operands.items():
         if key in written or operand.was_written:
             operand.write_back(func)
     is_plain = any(id(each) not in sharded and not gradients.is_number(each) for each in tensors)
-    return tree_map(functools.partial(_presented, tensors, [*operands.values()], is_plain), result)
+    if type(result).__name__ == "ndarray" and any(each.is_copy for each in operands.values()):
+        result.flags.writeable = False  # a write to it would be lost
+    present = functools.partial(_presented, tensors, [*operands.values()], is_plain)
+    return mapped(Tensor, present, result)
 
 
-def _presented(given: list[Tensor], operands: list[_Operand], is_plain: bool, value: Any) -> Any:
-    if type(value).__name__ == "ndarray" and any(each.is_copy for each in operands):
-        value.flags.writeable = False  # a write to it would be lost
-    if not isinstance(value, Tensor) or value.layout != torch.strided or value.is_quantized:
+def _presented(given: list[Tensor], operands: list[_Operand], is_plain: bool, value: Tensor) -> Any:
+    if value.layout != torch.strided or value.is_quantized:
         return value
     for operand in operands:
         if value is operand.plain:

@@ -1,24 +1,14 @@
 """What has a gradient on shards, and the errors for what has none."""
 
-from collections.abc import Iterator
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from shardine._tensor.classes import Args, Function, Kwargs, Rule, ShardedUseError
-from shardine._tensor.layout import as_ours, has_layout
-
-
-def tensors_in(*values: Any) -> Iterator[Tensor]:
-    for value in values:
-        if isinstance(value, Tensor):
-            yield value
-        elif isinstance(value, list | tuple):
-            yield from tensors_in(*value)
-        elif isinstance(value, dict):
-            yield from tensors_in(*value.values())
+from shardine._tensor.arguments import Args, Function, Kwargs, Rule, targets_of, tensors_in
+from shardine._tensor.classes import ShardedUseError, as_ours
+from shardine._tensor.layout import has_layout
 
 
 def is_tracked(args: Args, kwargs: Kwargs) -> bool:
@@ -73,13 +63,6 @@ class NoGradient(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *_: Tensor) -> NoReturn:
         raise RuntimeError(f"[shardine.backward] the loss depends on {ctx.what}")
-
-
-def targets_of(args: Args, kwargs: Kwargs) -> list[Tensor]:
-    """What a function that works in place writes. Those of `nn.init` pass it by name."""
-    if kwargs.get("out") is not None:
-        return list(tensors_in(kwargs["out"]))
-    return list(tensors_in(args[0] if args else next(iter(kwargs.values()))))
 
 
 def write_without_gradient(rule: Rule, func: Function, args: Args, kwargs: Kwargs) -> Any:

@@ -5,24 +5,16 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.distributed.tensor import DTensor, Replicate
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 
 from shardine import _C
 from shardine._groups import group_of
-from shardine._tensor.classes import ShardedTensor, ShardedView, shard_count
+from shardine._tensor.classes import ShardedTensor, ShardedView, as_ours, is_by_rows, shard_count
 
 
 def meta_of(spec: DTensorSpec) -> TensorMeta:
     return cast("TensorMeta", spec.tensor_meta)
-
-
-def is_by_rows(spec: DTensorSpec) -> bool:
-    """Whether it is replicated, or sharded by rows. Other DTensors are torch's to serve."""
-    *outer, inner = spec.placements
-    return all(each.is_replicate() for each in outer) and (
-        inner.is_replicate() or (type(inner) is Shard and inner.dim == 0)
-    )
 
 
 def is_placed_alike(first: DTensorSpec, second: DTensorSpec) -> bool:
@@ -72,13 +64,6 @@ def replicated(full: Tensor, model: DTensorSpec) -> ShardedTensor:
     if not (full.requires_grad and torch.is_grad_enabled()):
         return from_rows(full.detach() if full.requires_grad else full, spec)
     return cast("ShardedTensor", as_ours(DTensor.from_local(full, spec.mesh, spec.placements)))
-
-
-def as_ours(value: Any) -> Any:
-    """Changes the class of a DTensor that torch has made from ours."""
-    if type(value) is DTensor and is_by_rows(value._spec):
-        value.__class__ = ShardedTensor
-    return value
 
 
 def own_rows(full: Tensor, spec: DTensorSpec) -> Tensor:

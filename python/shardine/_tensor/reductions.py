@@ -13,7 +13,8 @@ from torch import Tensor
 from torch.distributed.tensor._dtensor_spec import DTensorSpec
 
 from shardine._tensor import elementwise, full, layout
-from shardine._tensor.classes import Args, Function, Kwargs, Rule, ShardedTensor, shard_count
+from shardine._tensor.arguments import Args, Function, Kwargs, Rule
+from shardine._tensor.classes import ShardedTensor, shard_count
 from shardine._tensor.gradients import is_tracked
 
 _Reduce = Callable[..., Tensor]

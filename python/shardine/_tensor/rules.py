@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from shardine._tensor import attributes, copies, elementwise, full, reductions, views
-from shardine._tensor.classes import Args, Function, Kwargs, Rule
+from shardine._tensor.arguments import Args, Function, Kwargs, Rule
 
 _METADATA = """
     __dir__ __dlpack_device__ __len__ __setstate__ _amp_foreach_non_finite_check_and_unscale_
@@ -96,7 +96,6 @@ _ATTRIBUTES: dict[tuple[str, str], Rule] = {
     **{(name, "__get__"): attributes.get_gradient for name in ("grad", "_grad")},
     **{(name, "__set__"): attributes.set_gradient for name in ("grad", "_grad")},
     **{(name, "__get__"): views.view for name in ("H", "T", "imag", "mH", "mT", "real")},
-    **{(name, "__set__"): full.write for name in ("imag", "real")},
 }
 
 
@@ -119,3 +118,22 @@ def rule_for(func: Function) -> Rule:
     if is_torchs and name in _BY_NAME:
         return _BY_NAME[name]
     return full.write if name.endswith("_") and not name.endswith("__") else _read_or_write
+
+
+# DTensor would lose a write through a view, and draw the same rows on every rank.
+_NOT_TRACED = {
+    *(views.view, views.view_as, views.reshape_in_place),
+    *(full.write_own_rows, full.initialize, full.write_all, copies.draw_like),
+}
+
+
+def _break_graph(func: Function, *_: object) -> Any:
+    raise NotImplementedError(
+        f"[shardine.tensor] {func.__name__}() of a sharded tensor cannot be part of a compiled "
+        "graph. Allow a graph break, or call it outside the compiled function."
+    )
+
+
+def traced_rule_for(func: Function) -> Rule:
+    """Under torch.compile the tensors are fake, and the graph will hold DTensor's operations."""
+    return _break_graph if rule_for(func) in _NOT_TRACED else attributes.unchanged

@@ -5,11 +5,11 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
 from shardine._tensor import attributes, full, layout
-from shardine._tensor.classes import Args, Function, Kwargs, ShardedTensor, ShardedView, shard_count
-from shardine._tensor.gradients import is_tracked, tensors_in
+from shardine._tensor.arguments import Args, Function, Kwargs, mapped, tensors_in
+from shardine._tensor.classes import ShardedTensor, ShardedView, as_ours, shard_count
+from shardine._tensor.gradients import is_tracked
 
 
 def stand_in(tensor: Tensor) -> Tensor:
@@ -31,7 +31,7 @@ def _view(base: ShardedTensor, view: Tensor) -> Tensor:
     ):
         # Code finds a weight's node in the graph through `weight.view_as(weight).grad_fn`.
         if is_tracked((base,), {}):
-            return cast("Tensor", layout.as_ours(torch.ops.aten.alias.default(base)))
+            return cast("Tensor", as_ours(torch.ops.aten.alias.default(base)))
         return attributes.alias_of(base)
     shards, rows = shard_count(base._spec), base._local_tensor
     if shards == 1:
@@ -72,7 +72,7 @@ def view(func: Function, args: Args, kwargs: Kwargs) -> Any:
         return tensor
     if not all(layout.is_alias(each, whole) for each in tensors_in(result)):
         return full.read(func, args, kwargs)
-    return tree_map_only(Tensor, lambda each: _view(base, each), result)
+    return mapped(Tensor, lambda each: _view(base, each), result)
 
 
 def view_as(func: Function, args: Args, kwargs: Kwargs) -> Any:
@@ -96,7 +96,7 @@ def reshape_in_place(func: Function, args: Args, kwargs: Kwargs) -> Any:
 
 def refuse(func: Function, args: Args, kwargs: Kwargs) -> Any:
     if not isinstance(args[0], ShardedTensor):
-        return func(args[0], *tree_map_only(Tensor, stand_in, args[1:]), **kwargs)
+        return func(args[0], *mapped(Tensor, stand_in, args[1:]), **kwargs)
     raise RuntimeError(
         f"[shardine.tensor] {func.__name__}() would change the shape of a sharded tensor. "
         "Change shapes before sharding, and write values with copy_()."

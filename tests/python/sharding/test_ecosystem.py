@@ -1,7 +1,9 @@
 """The rest of torch, around a sharded model."""
 
 import os
+import pickle
 import sys
+from multiprocessing.reduction import ForkingPickler
 
 import pytest
 import torch
@@ -9,6 +11,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 import torch.distributed.fsdp as torch_fsdp
 from torch import nn
+from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 from torch.distributed.checkpoint.state_dict import (
     StateDictOptions,
     get_model_state_dict,
@@ -123,6 +126,16 @@ def test_resumes_through_torch_distributed_checkpoint(package):
     assert_close(whole_state, expected.model.state_dict(), rtol=1e-4, atol=1e-4)
 
 
+@on_ranks(2, transports=["shared"])
+def test_torchs_staging_for_an_asynchronous_checkpoint_keeps_the_shards():
+    state = sharded(mlp).model.state_dict()
+    staged = DefaultStager(StagingOptions(False, False, False, False)).stage(state)
+    # As it reaches a process that writes it.
+    received = pickle.loads(ForkingPickler.dumps(staged))
+    for name, shard in state.items():
+        assert torch.equal(received[name].to_local(), shard.to_local())
+
+
 def state_of(trainee, optimizer):
     return dict(zip(("model", "optimizer"), get_state_dict(trainee.model, optimizer), strict=True))
 
@@ -185,6 +198,26 @@ def assert_runs_compiled(how):
         [p.full_tensor() for p in actual.model.parameters()], list(expected.model.parameters())
     )
     assert 1 <= len(graphs) <= 6
+
+
+@on_ranks(2, transports=["shared"])
+def test_compiled_code_steps_reduces_and_writes_shards():
+    def step(weight, gradient):
+        weight.sub_(gradient / gradient.norm())
+
+    def clear_rows(gradient):
+        gradient[:5] = 0
+        return gradient.norm()
+
+    def loop(trainee):
+        trainee.loss(0).backward()
+        weight, options = trainee.model.first.weight, {"backend": "aot_eager"}
+        if not trainee.is_sharded:
+            options["disable"] = True
+        torch.compile(step, fullgraph=True, **options)(weight.detach(), weight.grad)
+        return torch.compile(clear_rows, **options)(weight.grad).item()
+
+    assert_reference(mlp, loop)
 
 
 @on_ranks(2, transports=ON_CPU)

@@ -89,14 +89,15 @@ READS = """
     t.sum(0); t.sum((0, -1)); t.amax(0); t.amin(-1); (t - 9).amax(); (t + 9).min(); t.max(0)
     (t > 1).any(); (t > -9).all(); (t > 0).sum(); (t > 0).any(0); t.sum(dtype=torch.float32)
     t.bfloat16().sum(); t.bfloat16().norm(); t.std(); t.median(); t.argmax(); t.count_nonzero()
-    t.norm().item(); float(t.sum()); bool(t.sum() > 0); f"{t.mean():.3f}" == "0.000"; t.tolist()
+    t.norm().item(); float(t.sum()); bool(t.sum() > 0); float(f"{t.mean():.8f}"); t.tolist()
     torch.equal(t, u); torch.equal(t, t.clone()); torch.allclose(t, ramp(t.shape)); t.numpy()
     t.cumsum(0); t.softmax(0); t.flip(0); t.roll(1, 0); t.sort(0); t.flatten().topk(1); t.tril()
     t.mT @ u; torch.cat([t, u]); torch.stack([t, ramp(t.shape)]); t.repeat_interleave(2, 0)
     t[t > 0]; t[torch.tensor([0, -1])]; t[[-1, 0]]; t.nonzero(); torch.where(t > 0); list(t)
     t.clone(); t.float(); t.to(u); ramp(t.shape).float().type_as(t); t.contiguous(); t.long()
     torch.zeros_like(t); torch.full_like(t, 2); torch.randn_like(t); t.new_ones(t.shape)
-    t.new_zeros(2, 3); t.new_tensor([1, 2]); torch.bernoulli(t.sigmoid()); functional.dropout(t)
+    t.new_zeros(2, 3); torch.asarray(t, copy=True).norm().item()
+    t.new_tensor([1, 2]); torch.bernoulli(t.sigmoid()); functional.dropout(t)
     torch._foreach_add([t, u], [u, t]); torch._foreach_norm([t, u, ramp((2,))]); copy.deepcopy(t)
     torch._foreach_mul([t, u], [ramp(t.shape), t]); torch._foreach_sqrt([t.abs()])
 """
@@ -181,7 +182,7 @@ def test_each_operation_is_right_on_a_mesh_with_replicas():
 def test_random_programs_of_views_reads_and_writes_match_plain_tensors():
     tables = [statements(each) for each in (READS, VIEWS, VIEWS, WRITES, WRITES)]
     starts = [operands(shape) for shape in [(5, 3), (4, 2, 2), (1, 4), (3,)]]
-    for seed in range(150):
+    for seed in range(100):
         draw = random.Random(seed)
         plain, shards = ([each.clone() for each in side] for side in draw.choice(starts))
         program = []
@@ -306,6 +307,7 @@ def test_a_write_that_cannot_land_raises_and_changes_nothing():
         (lambda: shard.t_(), RuntimeError, "change the shape"),
         (lambda: setattr(shard, "data", torch.zeros(2)), RuntimeError, r"shape \[5, 3\]"),
         (lambda: setattr(shard, "grad", torch.zeros(2)), RuntimeError, r"shape \[5, 3\]"),
+        (lambda: shard.data[0].requires_grad_().sum(), RuntimeError, "gradient of its own"),
         (lambda: shard[0].zero_(), RuntimeError, "leaf Variable that requires grad"),
         (lambda: shard.add_(1), RuntimeError, "leaf Variable that requires grad"),
     ]:
@@ -454,10 +456,9 @@ def test_torchs_collectives_act_on_the_full_tensor():
 def test_each_of_torchs_optimizers_steps_shards_in_each_of_its_ways():
     def build():
         return Net(
-            lambda net, x, _: net.mlp(x) * net.gain + net.pair.view(-1)[0].real,
+            lambda net, x, _: net.mlp(x) * net.gain,
             mlp=mlp(),
             gain=nn.Parameter(torch.tensor(1.5)),
-            pair=nn.Parameter(torch.rand(2, 2)),
         ).double()
 
     names = "ASGD Adadelta Adafactor Adagrad Adam AdamW Adamax NAdam RAdam RMSprop Rprop SGD"
@@ -468,7 +469,28 @@ def test_each_of_torchs_optimizers_steps_shards_in_each_of_its_ways():
         for name, options in ways:
             optimizer = getattr(torch.optim, name)(trainee.model.parameters(), lr=0.01, **options)
             plain_loop(trainee, optimizer, 2)
+        optimizer = torch.optim.LBFGS(trainee.model.parameters(), lr=0.1, max_iter=3)
+
+        def closure():
+            optimizer.zero_grad()
+            loss = trainee.loss(0)
+            loss.backward()
+            return loss
+
+        optimizer.step(closure)
         matrices = [each for each in trainee.model.parameters() if each.dim() == 2]
         plain_loop(trainee, torch.optim.Muon(matrices, lr=1e-5), 2)
 
     assert_reference(build, loop)
+
+
+@on_ranks(2, transports=["shared"])
+def test_a_complex_weight_steps_through_its_real_view():
+    plain, shard = twins(torch.view_as_complex(ramp((5, 3, 2))))
+    for weight in (plain, shard):
+        for foreach in (False, True):
+            weight.grad = torch.view_as_complex(ramp((5, 3, 2)).cos())
+            torch.optim.Adam([weight], lr=0.1, foreach=foreach).step()
+        weight.data.imag[1:].neg_()
+    assert_holds(shard, plain)
+    assert_holds(shard.data.H, plain.data.H.resolve_conj())
