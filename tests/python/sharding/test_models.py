@@ -516,9 +516,14 @@ def test_an_edit_that_differs_by_rank_is_refused_by_name():
     trainee = sharded(
         lambda: Net(
             lambda net, _, rank: net.embed(torch.tensor([6 - rank])),
-            embed=unit(nn.Embedding(7, 5, max_norm=0.1)),
+            embed=unit(nn.Embedding(7, 5)),
         )
     )
+
+    def clear_row(module, _):
+        writable(module.weight)[6 - dist.get_rank()].zero_()
+
+    trainee.model.embed.register_forward_pre_hook(clear_row)
     before = whole(trainee.model.embed.weight).clone()
     with pytest.raises(RuntimeError, match="'embed.weight' of unit 'embed' was edited"):
         trainee.loss(0)
