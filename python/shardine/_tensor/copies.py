@@ -9,7 +9,7 @@ from torch.distributed.tensor import DTensor
 from shardine._tensor import full, layout
 from shardine._tensor.arguments import Args, Function, Kwargs, mapped
 from shardine._tensor.classes import ShardedTensor, ShardedView
-from shardine._tensor.gradients import by_dtensor, is_tracked
+from shardine._tensor.gradients import by_dtensor
 from shardine._tensor.views import stand_in
 
 
@@ -22,7 +22,7 @@ def _input_first(args: Args, kwargs: Kwargs) -> tuple[Any, Args, Kwargs]:
 def convert(func: Function, args: Args, kwargs: Kwargs) -> Any:
     """`clone`, `to` and the like. Of any other tensor, only the dtype and the device are read."""
     tensor, rest, kwargs = _input_first(args, kwargs)
-    if rest or kwargs:
+    if any(isinstance(each, Tensor) for each in (*rest, *kwargs.values())):
         rest, kwargs = mapped(Tensor, stand_in, (rest, kwargs))
     if isinstance(tensor, ShardedView):
         return full.read(func, (tensor, *rest), kwargs)
@@ -32,7 +32,7 @@ def convert(func: Function, args: Args, kwargs: Kwargs) -> Any:
         None,
         torch.preserve_format,
     )
-    if changes_strides or is_tracked((tensor,), {}):
+    if changes_strides or (tensor.requires_grad and torch.is_grad_enabled()):
         return by_dtensor(func, (tensor, *rest), kwargs)
     rows = func(tensor._local_tensor, *rest, **kwargs)
     if rows is tensor._local_tensor:

@@ -43,11 +43,11 @@ def _operand(tensor: Tensor, spec: DTensorSpec | None, is_write: bool) -> Tensor
     if spec is None or spec.placements[-1].is_replicate():
         return tensor
     shape = meta_of(spec).shape
+    if tensor.dim() == len(shape) and tensor.shape[0] == shape[0]:
+        return layout.own_rows(tensor, spec)
     if tensor.dim() < len(shape) or (tensor.dim() == len(shape) and tensor.shape[0] == 1):
         return tensor
-    if tensor.dim() > len(shape) or tensor.shape[0] != shape[0]:
-        raise _NotLocalError
-    return layout.own_rows(tensor, spec)
+    raise _NotLocalError
 
 
 def _call(func: Function, args: Args, kwargs: Kwargs, spec: DTensorSpec, is_write: bool) -> Any:

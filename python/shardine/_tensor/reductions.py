@@ -138,23 +138,39 @@ def norm_of_each(func: Function, args: Args, kwargs: Kwargs) -> Any:
     order, dtype = options.get("ord", 2), options.get("dtype")
     norms: list[Any] = [None] * len(tensors)
     batches: dict[Any, list[int]] = {}
+    is_local = not is_tracked(args, kwargs)
     for index, tensor in enumerate(tensors):
-        if (
-            _is_split(tensor)
-            and _can_split_norm(tensor, order, dtype)
-            and not is_tracked((tensor,), {})
-        ):
-            key = (tensor._spec.mesh, tensor.device, dtype or tensor.dtype)
+        if is_local and type(tensor) is ShardedTensor and _can_split_norm(tensor, order, dtype):
+            spec = tensor._spec
+            key = (spec.mesh, spec.placements[-1].is_shard(), tensor.device, dtype or tensor.dtype)
             batches.setdefault(key, []).append(index)
         else:
             (norms[index],) = full.read(func, ([tensor], *args[1:]), kwargs)
-    for (_, _, result_dtype), indices in batches.items():
+    for (*_, result_dtype), indices in batches.items():
         spec = tensors[indices[0]]._spec
         rows = [tensors[index]._local_tensor for index in indices]
-        rows = [each if len(each) else each.new_zeros(1) for each in rows]
-        own = torch.stack(torch._foreach_norm(rows, order, dtype=_widened(result_dtype) or dtype))
-        totals = _vector_norm(order, _all_partials(own[None], spec), [0], False).to(result_dtype)
+        rows = [each if each.numel() else each.new_zeros(1) for each in rows]
+        totals = torch.stack(
+            torch._foreach_norm(rows, order, dtype=_widened(result_dtype) or dtype)
+        )
+        if shard_count(spec) > 1:
+            totals = _vector_norm(order, _all_partials(totals[None], spec), [0], False)
+        totals = totals.to(result_dtype)
         scalar = layout.spec_for(totals[0], spec, is_replicated=True)
         for index, total in zip(indices, totals.unbind(), strict=True):
             norms[index] = layout.from_rows(total, scalar)
     return tuple(norms)
+
+
+def stack(func: Function, args: Args, kwargs: Kwargs) -> Any:
+    """Clipping stacks a replicated norm for each parameter, which `full.read` does slowly."""
+    tensors = args[0] if args and isinstance(args[0], list | tuple) else ()
+    spec = getattr(tensors[0], "_spec", None) if tensors else None
+    if (
+        spec is not None
+        and shard_count(spec) == 1
+        and all(type(each) is ShardedTensor and each._spec is spec for each in tensors)
+        and not (kwargs or is_tracked(args, kwargs))
+    ):
+        return layout.replicated(func([each._local_tensor for each in tensors], *args[1:]), spec)
+    return _otherwise(func, args, kwargs)

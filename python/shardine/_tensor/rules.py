@@ -78,6 +78,7 @@ _TABLE: list[tuple[str, Rule]] = [
     ("min", reductions.extremum(torch.amin)),
     ("norm linalg_vector_norm", reductions.norm),
     ("_foreach_norm", reductions.norm_of_each),
+    ("stack", reductions.stack),
     (_VIEWS, views.view),
     ("expand_as reshape_as view_as", views.view_as),
     ("squeeze_ swapaxes_ swapdims_ t_ transpose_ unsqueeze_", views.reshape_in_place),

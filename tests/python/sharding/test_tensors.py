@@ -116,7 +116,8 @@ WRITES = """
     t.index_fill_(0, torch.tensor([0]), 4); t.index_add_(0, torch.tensor([0]), u[:1].clone())
     t.fill_diagonal_(1); t.triu_(); t.cumsum_(0); t.renorm_(2, 0, .5); t.copy_(t.flip(0))
     t.normal_(); t.uniform_(); t.bernoulli_(.5); t.exponential_(); t.random_(9)
-    torch.add(u.clone(), 1, out=t); torch.cumsum(u.clone(), 0, out=t)
+    torch.add(u.clone(), 1, out=t); torch.neg(ramp(t.shape), out=t)
+    torch.cumsum(u.clone(), 0, out=t)
     torch._foreach_mul_([t], 2); torch._foreach_add_([t], [ramp(t.shape)])
     torch._foreach_lerp_([t], [u.flip(0)], .5); ramp(t.shape).add_(t); torch._foreach_zero_([t])
 """
@@ -167,8 +168,8 @@ def assert_each_statement_holds(shape, *how, **options):
 
 @on_ranks(3, transports=["shared"])
 def test_each_operation_gives_the_full_tensors_result():
-    # Uneven rows, a rank with no rows, even rows, and a scalar.
-    for shape in [(7, 3), (2, 2, 2), (6,), ()]:
+    # Uneven rows, ranks with no rows, even rows, and a scalar.
+    for shape in [(7, 3), (1, 2, 2), (6,), ()]:
         assert_each_statement_holds(shape)
     assert_each_statement_holds((4, 3), "ddp")
 
