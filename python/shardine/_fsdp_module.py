@@ -153,8 +153,8 @@ class FSDPModule(torch_fsdp.FSDPModule):
 
     def __reduce_ex__(self, protocol: object) -> NoReturn:
         raise TypeError(
-            "[shardine.shard] a sharded module cannot be pickled. Save its state_dict(), or use "
-            "copy.deepcopy()."
+            "[shardine.shard] a sharded module cannot be pickled. Call shardine.save on every "
+            "rank, or use copy.deepcopy()."
         )
 
     def _get_fsdp_state(self) -> NoReturn:

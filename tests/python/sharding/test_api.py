@@ -76,7 +76,7 @@ def test_methods_work_or_raise():
         model.set_is_last_backward()
     with pytest.raises(NotImplementedError, match="set_all_reduce_hook"):
         model.set_all_reduce_hook(print)
-    with pytest.raises(TypeError, match="state_dict"):
+    with pytest.raises(TypeError, match="shardine.save"):
         pickle.dumps(model)
     assert (
         type(shardine.fully_shard(nn.Sequential(nn.Linear(2, 2), nn.Tanh()))[:1]) is nn.Sequential
