@@ -57,7 +57,7 @@ def published_generation_config(model: Any, path: str | os.PathLike[str]) -> Any
     None if there is none. A model that is built from its config alone lacks most of it.
     """
     folder = Path(path) if Path(path).is_dir() else Path(path).parent
-    can_generate = is_pretrained(model) and model.can_generate()
+    can_generate = is_pretrained(model) and getattr(model, "generation_config", None) is not None
     if not (can_generate and (folder / "generation_config.json").is_file()):
         return None
     cls = type(model.generation_config)

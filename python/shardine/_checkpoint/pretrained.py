@@ -55,7 +55,21 @@ def names_in_files(model: Any) -> set[str] | None:
 
 def export_adapters(group: _C.Group, model: Any, folder: str | os.PathLike[str]) -> None:
     """Collective: the first rank writes what peft writes."""
-    write = functools.partial(type(model).save_pretrained, model, os.fspath(folder))
+    for name, shard in unsharded.shards_of(model).items():
+        if shard.device_mesh.size() > 1 and _groups.group_of(shard.device_mesh) is not group:
+            raise ValueError(
+                f"[shardine.export] '{name}' is sharded over other ranks than those that export "
+                "it. Call export on all of those, with their mesh."
+            )
+
+    def write() -> None:
+        # transformers writes on the job's rank 0 alone, which need not be among these ranks.
+        vars(model)["should_save_on_this_rank"] = bool
+        try:
+            type(model).save_pretrained(model, os.fspath(folder))
+        finally:
+            del vars(model)["should_save_on_this_rank"]
+
     is_first = unsharded.is_first(group, "export")
     unsharded.write_unsharded(
         group, model, folder, write if is_first else None, names_in_files(model)

@@ -120,6 +120,32 @@ def test_full_tensors_come_from_an_accelerator_and_go_back_to_it():
     )
 
 
+@on_ranks(2, transports=SHARED)
+def test_any_rank_exports_an_adapter_alone_unless_it_is_sharded():
+    model, folder = seeded(MODELS["adapter in place"][0]), f"out {dist.get_rank()}"
+    shardine.export(model, folder, alone=True)
+    assert len(load_file(f"{folder}/adapter_model.safetensors")) == len(
+        model.get_adapter_state_dict()
+    )
+    with pytest.raises(ValueError, match="sharded over other ranks"):
+        shardine.export(shardine.shard(model), folder, alone=True)
+
+
+@on_ranks(2, transports=SHARED)
+def test_a_hook_that_casts_the_model_is_refused_and_changes_nothing():
+    as_under_torchrun()
+    accelerator = Accelerator()
+    model = accelerator.prepare(seeded(llama))
+    with (
+        accelerator.register_save_state_pre_hook(lambda models, *_: models[0].half()),
+        pytest.raises(RuntimeError, match="a hook made the sharded weight .* a torch.float16"),
+    ):
+        accelerator.save_state("state")
+    accelerator.save_state("state")
+    accelerator.load_state("state")
+    assert_equal(weights(model), weights(seeded(llama)))
+
+
 def mixtral():
     sizes = {"hidden_size": 16, "intermediate_size": 8, "num_local_experts": 2}
     heads = {"num_attention_heads": 2, "num_key_value_heads": 2}
