@@ -260,7 +260,7 @@ def _within_reach_of_ddp(draw):
         options.pop("neftune_noise_alpha", None)
     if draw.model in {"plain", "batch norm", "prefix tuning"}:
         options.pop("activation_checkpointing", None)
-    if draw.model in {"prompt tuning", "p-tuning", "t5"}:
+    if draw.model in {"plain", "batch norm", "prompt tuning", "p-tuning", "t5"}:
         options.pop("label_smoothing_factor", None)
     if draw.model in {"vit", "adapter in place"}:  # it cannot load what it saved of these
         draw.resumes = options["load_best_model_at_end"] = False
@@ -290,6 +290,8 @@ def new_trainer(draw, is_ours, folder):
         "disable_tqdm": True,
         "report_to": [],
     }
+    if draw.options.get("optim") == "adagrad":  # and so does Adagrad
+        settings["optim_args"] = "eps=0.01"
     arguments = hf.TrainingArguments(folder, **settings | copy.deepcopy(draw.options))
     torch.manual_seed(draw.seed)
     data = samples(kind, 19)
