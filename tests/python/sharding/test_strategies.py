@@ -145,8 +145,12 @@ def test_an_overflow_in_one_replica_skips_the_step_on_all():
 
 @on_ranks(2)
 def test_replicas_that_a_forward_edits_apart_are_refused():
-    model = shardine.shard(nn.Embedding(7, 5, max_norm=0.1), "ddp")
-    with pytest.raises(RuntimeError, match="'weight' of unit 'Embedding' was edited"):
+    class Renorms(nn.Embedding):
+        def forward(self, rows):
+            return nn.functional.embedding(rows, self.weight, max_norm=0.1)
+
+    model = shardine.shard(Renorms(7, 5), "ddp")
+    with pytest.raises(RuntimeError, match="'weight' of unit 'Renorms' was edited"):
         model(torch.tensor([dist.get_rank()]))
 
 
