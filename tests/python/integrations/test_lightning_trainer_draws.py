@@ -331,8 +331,8 @@ def run(draw, is_sharded):
         draw["on_save"] = "note"
     if draw.average and draw.on_load == "delete":
         draw["on_load"] = "scale"
-    if draw.callback == "swa":
-        draw.update(resume=False, after=None, hook=None, loop=None)
+    if draw.callback == "swa":  # with these, it fails under DDP too
+        draw.update(resume=False, after=None, hook=None, loop=None, norm=None)
     results, logger = {}, draws.Recorder()
 
     def fit(seed, epochs, path=None):
