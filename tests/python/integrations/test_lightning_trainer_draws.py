@@ -134,7 +134,9 @@ class Module(lightning.LightningModule):
             self.log("error", self.error.compute())
             self.error.reset()
         if self.draw.hook == "sample":
-            self.log("sample", self(draws.rows(3, 0).to(self.dtype)).mean())
+            # Outside a step, DDP's other ranks compute with their own buffers, and ours with these.
+            sample = self(draws.rows(3, 0).to(self.dtype)).mean()
+            self.log("sample", self.trainer.strategy.broadcast(sample))
 
     def configure_optimizers(self):
         trained = [each for each in self.parameters() if each.requires_grad]
