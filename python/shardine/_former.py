@@ -102,6 +102,15 @@ def follow_sharding(optimizer: torch.optim.Optimizer) -> None:
                 }
 
 
+def shard_state(optimizer: torch.optim.Optimizer) -> None:
+    """Shards the full tensors that were loaded into an optimizer of sharded parameters."""
+    from torch.distributed.tensor import DTensor
+
+    for parameter, state in optimizer.state.items():
+        for key in state.keys() - _SCALAR_STATE if isinstance(parameter, DTensor) else ():
+            state[key] = _sharded_state(state[key], parameter)
+
+
 def _sharded_state(value: Any, parameter: Any) -> Any:
     from shardine._tensor.layout import shard_like
 

@@ -104,6 +104,7 @@ def follow_sharding(optimizer: torch.optim.Optimizer) -> None:
             "optimizer, or plain DDP."
         )
     _former.follow_sharding(optimizer)
+    _former.shard_state(optimizer)
 
 
 @contextlib.contextmanager
