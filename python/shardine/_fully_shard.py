@@ -16,7 +16,13 @@ from shardine._fsdp_module import FSDPModule, sharded_class
 from shardine._groups import failing_together, group_of
 from shardine._optimizer_hooks import watch_optimizers
 from shardine._options import NO_MIXED_PRECISION, NO_OFFLOAD, Options, checked_mesh, unsupported
-from shardine._parameters import ShardedParameter, is_sharded_with, shard_parameter
+from shardine._parameters import (
+    Origin,
+    ShardedParameter,
+    is_sharded_with,
+    origin_of,
+    shard_parameter,
+)
 from shardine._to_empty import watch_to_empty
 from shardine._unit import Slot, UnitState, state_of
 from shardine._unsharded import stays_unsharded
@@ -178,7 +184,27 @@ def _checked_slots(state: UnitState, shard_placement_fn: _PlacementFn | None) ->
         if placement not in (None, Shard(0)):
             raise unsupported(f"the placement {placement} for '{name}'")
     _C.check_distinct_memory([(slot.name, slot.tensor) for slot in slots])
+    _check_distinct_origins(state, slots)
     return slots
+
+
+def _check_distinct_origins(state: UnitState, slots: list[Slot]) -> None:
+    """The same for parameters that units below have sharded, each without seeing the other."""
+    below: list[tuple[str, Tensor]] = [
+        (name, tensor)
+        for module in state.modules
+        for name, tensor in module.named_parameters()
+        if ShardedParameter.find(tensor)
+    ]
+    seen: dict[Origin | None, tuple[str, Tensor]] = {}
+    for name, tensor in below and [*below, *((slot.name, slot.tensor) for slot in slots)]:
+        origin = origin_of(tensor)
+        first_name, first = seen.setdefault(origin, (name, tensor))
+        if origin and first is not tensor and (first.requires_grad or tensor.requires_grad):
+            raise ValueError(
+                f"[shardine.shard] '{first_name}' and '{name}' are two parameters in one memory. "
+                "To tie them, use the same parameter in both places; else clone one."
+            )
 
 
 def _check_tie(name: str, tied: ShardedParameter, options: Options) -> None:

@@ -10,6 +10,7 @@ from typing import Any, ClassVar, cast
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from shardine import _C, _dtensor
 from shardine._deferred import first_value
@@ -17,6 +18,17 @@ from shardine._former import current, forward_to
 from shardine._options import Options
 from shardine._tensor import attributes, layout
 from shardine._tensor.classes import as_ours, users_attributes
+
+Origin = tuple[StorageWeakRef, int]
+
+
+def origin_of(tensor: Tensor) -> Origin | None:
+    """Equal for parameters that are or were in one memory."""
+    if known := ShardedParameter.find(tensor):
+        return known.origin
+    if isinstance(tensor, DTensor) or tensor.is_meta or tensor.numel() == 0:
+        return None
+    return StorageWeakRef(tensor.untyped_storage()), int(tensor.storage_offset()) * tensor.itemsize
 
 
 def refuse_call(module: nn.Module, _: object) -> None:
@@ -67,9 +79,11 @@ class ShardedParameter:
         self.whole = nn.Parameter(
             torch.empty(0, dtype=handle.dtype, device="cpu"), handle.requires_grad
         )
-        self.whole.__dict__.update(users_attributes(handle))
+        self.whole.__dict__ = handle.__dict__  # so attributes go into a forward, and come out
         self.core = _C.Parameter(policy, handle, self.whole, refuse_call)
         self.name = self.unit = ""
+        #: Where the parameter was before sharding.
+        self.origin: Origin | None = None
         self._slot: tuple[dict[str, Any], str] = {}, ""
         self._by_id[id(handle)] = self._by_id[id(self.whole)] = self
 
@@ -137,6 +151,7 @@ def shard_parameter(original: Tensor, options: Options) -> ShardedParameter:
     handle = nn.Parameter(shard, original.requires_grad)
     handle.__dict__.update(users_attributes(original))
     sharded = ShardedParameter(cast("DTensor", handle), policy)
+    sharded.origin = origin_of(original)
     sharded.core.watch_old_views(original)
     _move_hooks(original, sharded)
     if original.requires_grad:

@@ -120,16 +120,7 @@ void Engine::open(const std::shared_ptr<Unit>& root, Refresh refresh) {
       meet_and_adopt(communicator_, exchange_, site, parameters, report_on(due));
   take_rank_0s_buffers(communicator_, site, due, adoption.bodies);
   for (const auto& parameter : adoption.added) {
-    registry_.add(parameter);
-    if (pass_ == Pass::kBackward) {
-      living_.push_back(parameter);
-    }
-    after_gradient_of(parameter->whole(), [weak = weak_from_this(), of = std::weak_ptr(parameter)] {
-      const auto self = weak.lock();
-      if (const auto arrived = of.lock(); self && arrived) {
-        self->note_gradient(*arrived);
-      }
-    });
+    follow_gradients(parameter);
   }
   Exchange::forget_stale(parameters);
   for (const auto& parameter : pass_ == Pass::kForward ? parameters : Parameters()) {
@@ -143,6 +134,27 @@ void Engine::open(const std::shared_ptr<Unit>& root, Refresh refresh) {
   for (const auto& unit : tree) {
     unit->opened_in = passes_;
   }
+}
+
+void Engine::follow_gradients(const std::shared_ptr<Parameter>& parameter) {
+  registry_.add(parameter);
+  if (pass_ == Pass::kBackward) {
+    living_.push_back(parameter);
+  }
+  after_gradient_of(parameter->whole(), [weak = weak_from_this(), of = std::weak_ptr(parameter)] {
+    const auto self = weak.lock();
+    if (const auto arrived = of.lock(); self && arrived) {
+      self->note_gradient(*arrived);
+    }
+  });
+  parameter->open_backward = [weak = weak_from_this()] {
+    if (const auto self = weak.lock()) {
+      const std::scoped_lock lock(self->mutex_);
+      if (self->pass_ == Pass::kNone) {
+        self->begin_backward();
+      }
+    }
+  };
 }
 
 std::vector<std::string> Engine::close(std::string_view body) {

@@ -74,6 +74,8 @@ class Engine : public std::enable_shared_from_this<Engine> {
   void abort_pass(std::string_view cause) noexcept;
   void end_pass();
   void open(const std::shared_ptr<Unit>& root, Refresh refresh);
+  /// For a parameter that has just been adopted.
+  void follow_gradients(const std::shared_ptr<Parameter>& parameter);
   /// The closing meeting, with the settling of edits. Returns each rank's `body`.
   std::vector<std::string> close(std::string_view body);
   void move_to(const Unit& unit);

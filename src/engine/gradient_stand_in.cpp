@@ -45,7 +45,8 @@ GradientStandIn::Fate GradientStandIn::fate() const {
     const at::Tensor local = binding_.local_of(shown);
     return is_all_zero(local.defined() ? local : shown) ? Fate::kCleared : Fate::kChanged;
   }
-  if (!reduced_.defined() || (unreduced_._version() == version_ && sample_of(unreduced_) == sample_)) {
+  if (!reduced_.defined() ||
+      (unreduced_._version() == version_ && sample_of(unreduced_) == sample_)) {
     return Fate::kKept;
   }
   if (is_all_zero(unreduced_)) {

@@ -168,6 +168,21 @@ void after_gradient_of(const at::Tensor& leaf, std::function<void()> arrived) {
                                           std::make_unique<AfterGradient>(std::move(arrived)));
 }
 
+std::shared_ptr<void> before_gradient_of(const at::Tensor& leaf, std::function<void()> coming) {
+  if (!leaf.requires_grad()) {
+    return nullptr;
+  }
+  auto accumulator = std::make_shared<NodePointer>(autograd::impl::grad_accumulator(leaf));
+  (*accumulator)
+      ->add_pre_hook(std::make_unique<BeforeNode>(
+          [token = std::weak_ptr(accumulator), coming = std::move(coming)] {
+            if (!token.expired()) {
+              coming();
+            }
+          }));
+  return accumulator;
+}
+
 void at_end_of_backward(std::function<void()> done, std::function<void()> failed) {
   // An accelerator's thread lets go of a failed backward only after its caller has gone on, but it
   // reports the error before. Any other thread may fail while this one still runs a node.

@@ -26,6 +26,9 @@ bool before_backward_of(const at::Tensor& output, uint64_t first_node,
 /// Calls `arrived` whenever a gradient has been added to this leaf.
 void after_gradient_of(const at::Tensor& leaf, std::function<void()> arrived);
 
+/// Calls `coming` before a gradient is added to this leaf, for as long as the result lives.
+std::shared_ptr<void> before_gradient_of(const at::Tensor& leaf, std::function<void()> coming);
+
 /// Calls `done` when the running backward ends, or `failed`, perhaps twice, if it or `done` throws.
 void at_end_of_backward(std::function<void()> done, std::function<void()> failed);
 

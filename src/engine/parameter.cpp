@@ -3,6 +3,7 @@
 #include "comm/collectives.h"
 #include "device/memory.h"
 #include "device/storage_lock.h"
+#include "engine/graph.h"
 #include "engine/random_fills.h"
 #include "engine/unfilled.h"
 
@@ -345,6 +346,7 @@ void Parameter::deliver_gradient() {
 void Parameter::show_unreduced() {
   if (!stand_in_ && has_gradient()) {
     stand_in_.emplace(*binding_, whole_, unreduced_.defined() ? unreduced_ : whole_.grad());
+    stand_in_hook_ = before_gradient_of(binding_->handle(), open_backward);
   }
 }
 
@@ -354,6 +356,7 @@ std::optional<GradientStandIn::Fate> Parameter::hide_unreduced(bool has_grown) {
   }
   const GradientStandIn::Fate fate = stand_in_->remove(has_grown);
   stand_in_.reset();
+  stand_in_hook_.reset();
   if (fate != GradientStandIn::Fate::kKept) {
     discard_gradient();
   }

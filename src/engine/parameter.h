@@ -16,6 +16,7 @@
 #include "engine/old_views.h"
 #include "engine/policy.h"
 
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
@@ -135,6 +136,9 @@ class Parameter : public std::enable_shared_from_this<Parameter> {
   /// It was on the meta device, and no forward has seen its values since.
   bool may_be_unfilled = false;
   OldViews old_views;
+  /// Opens a backward that reaches the handle itself, as that of a penalty on the shard does. The
+  /// stand-in must be gone by then.
+  std::function<void()> open_backward;
   /// Its unit is not resharded between this forward and backward.
   bool is_kept = false;
 
@@ -185,6 +189,7 @@ class Parameter : public std::enable_shared_from_this<Parameter> {
   std::shared_ptr<std::vector<at::Tensor>> exported_;
   at::Tensor unreduced_;  ///< see `set_gradient_aside`
   std::optional<GradientStandIn> stand_in_;
+  std::shared_ptr<void> stand_in_hook_;
   at::Tensor incoming_;  ///< the gradient that this backward sums into
 };
 

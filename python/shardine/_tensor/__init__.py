@@ -14,6 +14,7 @@ The last is right for any function, so the others only save communication. DTens
 serve what does not come through Python: autograd's calls, and compiled code.
 """
 
+from shardine._tensor import assignment  # noqa: F401 (it registers a kernel)
 from shardine._tensor.classes import ShardedTensor, ShardedUseError
 
 __all__ = ["ShardedTensor", "ShardedUseError"]

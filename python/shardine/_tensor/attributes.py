@@ -13,6 +13,7 @@ from shardine._former import current
 from shardine._tensor import full, layout
 from shardine._tensor.arguments import Args, Function, Kwargs, mapped
 from shardine._tensor.classes import ShardedTensor, ShardedView, as_ours
+from shardine._tensor.local_gradient import LocalGradient, refuse_local_gradient
 
 
 def unchanged(func: Function, args: Args, kwargs: Kwargs) -> Any:
@@ -64,6 +65,8 @@ def replace(tensor: Any, new: Any) -> None:
 def _check_fits(what: str, value: Any, tensor: Tensor) -> None:
     if not isinstance(value, Tensor):
         raise TypeError(f"[shardine.tensor] {what} must be a tensor, got {value!r:.100}.")
+    if isinstance(value, LocalGradient):
+        refuse_local_gradient(f"the assignment of {what}")
     if value.shape != tensor.shape:
         raise RuntimeError(
             f"[shardine.tensor] {what} must have the shape {list(tensor.shape)} of the full "

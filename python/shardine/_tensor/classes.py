@@ -10,12 +10,14 @@ from torch import Tensor, nn
 from torch._dynamo.eval_frame import set_code_exec_strategy
 from torch._dynamo.types import FrameAction, FrameExecStrategy
 from torch.compiler import is_compiling
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor._dtensor_spec import DTensorSpec
 from torch.utils import _foreach_utils
 
 from shardine._former import FormerParameter
 from shardine._tensor.arguments import Args, Function, Kwargs, Rule, mapped
+from shardine._tensor.local_gradient import LocalGradient, refuse_local_gradient
 
 
 class ShardedUseError(RuntimeError):
@@ -60,8 +62,11 @@ class ShardedTensor(DTensor):
     def __torch_function__(
         cls, func: Function, types: tuple[type, ...], args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
-        if len(types) > 1 and any(issubclass(each, FormerParameter) for each in types):
-            return NotImplemented
+        if len(types) > 1:
+            if any(issubclass(each, FormerParameter) for each in types):
+                return NotImplemented
+            if LocalGradient in types:
+                refuse_local_gradient(f"{func.__name__}()")
         with torch._C.DisableTorchFunctionSubclass():
             return (_traced_rules if is_compiling() else _rules)[func](func, args, kwargs or {})
 
@@ -88,6 +93,8 @@ class ShardedTensor(DTensor):
     def grad(self) -> Any:
         with torch._C.DisableTorchFunctionSubclass():
             gradient = _GRAD.__get__(self)
+        if type(gradient) is Tensor:  # the engine shows it while gradient sync is off
+            gradient.__class__ = LocalGradient
         # Autograd makes plain DTensors, and the rule gives them this class.
         return _GRAD.__get__(self) if type(gradient) is DTensor else gradient
 
@@ -98,6 +105,13 @@ class ShardedTensor(DTensor):
     @grad.deleter
     def grad(self) -> None:
         _GRAD.__set__(self, None)
+
+    def full_tensor(self, *, grad_placements: Any = None) -> Tensor:
+        """Collective. As for any weight, its gradient is averaged over the ranks."""
+        full = super().full_tensor(grad_placements=grad_placements)
+        if full.requires_grad and grad_placements is None:
+            _average_gradient(full, self.device_mesh)
+        return full
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         if not self.is_leaf:
@@ -191,6 +205,20 @@ def as_ours(value: Any) -> Any:
     if type(value) is DTensor and is_by_rows(value._spec):
         value.__class__ = ShardedTensor
     return value
+
+
+@torch.compiler.disable
+def _average_gradient(full: Tensor, mesh: DeviceMesh) -> None:
+    """DTensor keeps each rank's rows of its own gradient, which is right only if all are equal."""
+
+    def mean(gradient: Tensor) -> Tensor:
+        total = (gradient.to_dense() / mesh.size()).contiguous()
+        for dim in range(mesh.ndim):
+            torch.distributed.all_reduce(total.detach(), group=mesh.get_group(dim))
+        return total
+
+    if mesh.size() > 1:
+        full.register_hook(mean)
 
 
 def _as_dtensor(tensor: DTensor) -> DTensor:

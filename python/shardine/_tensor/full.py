@@ -212,3 +212,18 @@ def write_all(func: Function, args: Args, kwargs: Kwargs) -> Any:
 
     with torch.no_grad():
         return _run(to_its_end, args, kwargs, written=set(map(id, tensors_in(args, kwargs))))
+
+
+def communicate(func: Function, args: Args, kwargs: Kwargs) -> Any:
+    """For torch's collectives, which are called to settle what ranks have written differently."""
+    if any(
+        isinstance(each, DTensor) and shard_count(getattr(each, "sharded_base", each)._spec) > 1
+        for each in tensors_in(args, kwargs)
+    ):
+        raise RuntimeError(
+            f"[shardine.tensor] {func.__name__}() got a sharded tensor. Each rank keeps only its "
+            "own rows, so it cannot pass on what it wrote to the others. Communicate a plain "
+            "tensor, and then copy_() that into the sharded one on every rank. Sharding has "
+            "broadcast the weights, and backward averages the gradients."
+        )
+    return write_all(func, args, kwargs)

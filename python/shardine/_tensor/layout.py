@@ -113,7 +113,13 @@ def _all_gather(rows: Tensor, shape: Sequence[int], spec: DTensorSpec) -> Tensor
     if rows.is_meta:
         return rows.new_empty(tuple(shape))
     replicas = spec.mesh.size() // shard_count(spec)
-    return _C.Shard(rows, shape, group_of(spec.mesh), replicas).whole()
+    try:
+        return _C.Shard(rows, shape, group_of(spec.mesh), replicas).whole()
+    except RuntimeError as error:
+        raise RuntimeError(
+            f"{error} This rank was computing with a sharded tensor. Its norm, its sum or any "
+            "other use of all its rows is collective: compute it on every rank, and log it on one."
+        ) from None
 
 
 def all_gather(rows: Tensor, shape: Sequence[int], spec: DTensorSpec) -> Tensor:

@@ -113,7 +113,7 @@ def rule_for(func: Function) -> Rule:
     if module == "torch.nn.init":
         return full.initialize
     if module.startswith("torch.distributed"):
-        return full.write_all
+        return full.communicate
     name = name.partition(".")[0]  # an operator of `torch.ops` has its overload there
     is_torchs = module.partition(".")[0] == "torch" and getattr(func, "namespace", "aten") == "aten"
     if is_torchs and name in _BY_NAME:
@@ -124,7 +124,7 @@ def rule_for(func: Function) -> Rule:
 # DTensor would lose a write through a view, and draw the same rows on every rank.
 _NOT_TRACED = {
     *(views.view, views.view_as, views.reshape_in_place),
-    *(full.write_own_rows, full.initialize, full.write_all, copies.draw_like),
+    *(full.write_own_rows, full.initialize, full.communicate, copies.draw_like),
 }
 
 

@@ -10,7 +10,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy
 from torch.testing import assert_close
 
 import shardine
-from ranks import on_ranks
+from ranks import ON_CPU, on_ranks
 from reference import (
     Net,
     Trainee,
@@ -51,6 +51,7 @@ def test_a_write_to_such_a_view_raises_at_the_next_forward():
         view.mul_(2)
     with pytest.raises(RuntimeError, match=r"'first\.weight'.* was written"):
         model(batch(0, 0))
+    model(batch(0, 0))
 
 
 @pytest.mark.parametrize("kind", [nn.Embedding, nn.EmbeddingBag])
@@ -138,3 +139,63 @@ def test_a_forked_child_that_reads_shared_weights_is_told_why_it_cannot():
             os._exit(0 if "a forked child used a weight" in str(error) else 1)
         os._exit(2)
     assert os.waitpid(child, 0)[1] == 0
+
+
+@on_ranks(2, transports=ON_CPU)
+def test_a_collective_of_torchs_cannot_pass_on_what_one_rank_wrote_and_says_so():
+    model = sharded(mlp).model
+    with pytest.raises(RuntimeError, match=r"broadcast\(\) got a sharded tensor"):
+        dist.broadcast(model.head.weight.data, 0)
+    model = shardine.shard(mlp(), "ddp")
+    model.head.weight.data.fill_(1 + dist.get_rank())
+    dist.broadcast(model.head.weight.data, 0)
+    assert_close(whole(model.head.weight), torch.ones(5, 7))
+
+
+@on_ranks(2, 3, transports=ON_CPU)
+def test_the_gradient_through_a_full_tensor_is_averaged():
+    def build():
+        net = mlp()
+        net.gains, net.temperature = nn.Parameter(torch.rand(5)), nn.Parameter(torch.rand(()))
+        return net
+
+    def loop(trainee):
+        def loss(rank):
+            net = trainee.model
+            scale = whole(net.gains) * whole(net.temperature) * whole(net.head.weight.norm())
+            return (net(batch(0, rank)) * scale).square().mean()
+
+        trainee.mean(loss).backward()
+
+    assert_reference(build, loop)
+
+
+@on_ranks(2)
+def test_attributes_of_a_weight_go_into_a_forward_and_come_out():
+    def body(net, x, _):
+        net.layer.weight.calls += 1
+        return net.layer(x)
+
+    model = shard_marked(Net(body, layer=unit(nn.Linear(5, 5)))).float()
+    model.layer.weight.calls = 5
+    model(batch(0, 0))
+    assert model.layer.weight.calls == 6
+
+
+@on_ranks(2)
+def test_a_shard_as_the_data_of_a_plain_tensor_raises_and_changes_nothing():
+    plain = nn.Parameter(torch.ones(5, 7))
+    with pytest.raises(TypeError, match=r"cannot become the \.data of a plain one"):
+        plain.data = sharded(mlp).model.head.weight.data.clone()
+    assert plain.sum() == 35
+
+
+@pytest.mark.parametrize("other", ["second", "head"])
+@on_ranks(2, transports=ON_CPU)
+def test_two_parameters_in_one_memory_are_refused_across_units(other):
+    model = Net(
+        None, first=unit(nn.Linear(5, 5)), second=unit(nn.Linear(5, 5)), head=nn.Linear(5, 5)
+    )
+    getattr(model, other).weight.data = model.first.weight.data
+    with pytest.raises(ValueError, match="two parameters in one memory"):
+        shard_marked(model)

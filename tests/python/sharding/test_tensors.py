@@ -445,14 +445,6 @@ def test_hooks_see_and_may_return_full_tensors_and_outlive_a_cast():
     assert_reference(mlp, loop)
 
 
-@on_ranks(2, transports=["shared"])
-def test_torchs_collectives_act_on_the_full_tensor():
-    plain, shard = twins(ramp((5, 3)))
-    dist.all_reduce(shard.data, async_op=True).wait()
-    dist.broadcast(shard.data, 0)
-    assert_holds(shard, plain * 2)
-
-
 @on_ranks(3, transports=["shared"])
 def test_each_of_torchs_optimizers_steps_shards_in_each_of_its_ways():
     def build():

@@ -1,6 +1,7 @@
 """A gradient that waits to be reduced is read, scaled and cleared as under DDP."""
 
 import itertools
+import pickle
 
 import pytest
 import torch
@@ -9,8 +10,8 @@ from torch.distributed.fsdp import MixedPrecisionPolicy
 from torch.testing import assert_close
 
 import shardine
-from ranks import on_ranks
-from reference import assert_reference, batch, mlp, shard_marked, sharded, unsharded
+from ranks import ON_CPU, on_ranks
+from reference import assert_reference, batch, mlp, shard_marked, sharded, unsharded, whole
 
 
 def drop_each(model):
@@ -100,3 +101,37 @@ def test_a_step_on_it_or_an_edit_that_cannot_be_kept_raises():
     trainee.model.head.weight.grad.mul_(2)
     with pytest.raises(RuntimeError, match=r"'head\.weight'.* while it was not reduced"):
         trainee.loss(2)
+
+
+@on_ranks(2)
+def test_it_never_reaches_a_shard_and_pickles_and_prints_as_a_plain_tensor():
+    trainee = sharded(mlp)
+    backward(trainee, 0, syncs=False)
+    weight = trainee.model.head.weight
+    for write in (
+        lambda: weight.data.add_(weight.grad * 0.1),
+        lambda: torch._foreach_add_([weight.data], [weight.grad]),
+        lambda: setattr(weight, "data", weight.grad.clone()),
+        lambda: setattr(weight, "grad", weight.grad.clamp(-1, 1)),
+    ):
+        with pytest.raises(RuntimeError, match="not reduced yet"):
+            write()
+    norm = weight.grad.norm().cpu()
+    assert f"{norm:.3f}" == f"{norm.item():.3f}"
+    assert type(pickle.loads(pickle.dumps(norm))) is torch.Tensor
+
+
+@pytest.mark.parametrize("is_apart", [False, True])
+@on_ranks(2, transports=ON_CPU)
+def test_a_penalty_on_the_weights_accumulates_beside_it_and_is_cleared_with_it(is_apart):
+    def loop(trainee):
+        for step in range(5):
+            trainee.set_sync(step == 4)
+            loss = trainee.loss(step)
+            penalty = sum(whole(p.square().sum()) for p in trainee.model.parameters())
+            for each in (loss, penalty) if is_apart else (loss + penalty,):
+                each.backward()
+            if step == 1:
+                trainee.model.zero_grad()
+
+    assert_reference(mlp, loop)
