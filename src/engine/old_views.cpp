@@ -8,8 +8,8 @@
 namespace shardine::detail {
 namespace {
 
-at::Tensor all_bytes_of(const c10::Storage& storage) {
-  return tensor_on(storage, {static_cast<int64_t>(storage.nbytes())}, {1}, at::kByte);
+at::Tensor bytes_in(const c10::Storage& storage, Range range) {
+  return tensor_on(storage, {range.size}, {1}, at::kByte, range.begin);
 }
 
 int64_t version_of(const at::Tensor& tensor) {
@@ -20,9 +20,14 @@ int64_t version_of(const at::Tensor& tensor) {
 
 OldViews::OldViews(const at::Tensor& original, const at::Tensor& shard)
     : shard_version_(version_of(shard)) {
-  if (!original.is_meta() && original.numel() > 0 && original.storage().use_count() > 1 &&
-      original.storage().nbytes() == original.nbytes() && !is_locked(original)) {
-    checksum_ = checksum_of(all_bytes_of(original.storage())).item<int64_t>();
+  if (original.is_meta() || original.numel() == 0 || original.storage().use_count() == 1 ||
+      !original.is_non_overlapping_and_dense() || is_locked(original)) {
+    return;
+  }
+  if (original.storage().nbytes() == original.nbytes() || original.storage().resizable()) {
+    bytes_ = {.begin = original.storage_offset() * original.element_size(),
+              .size = static_cast<int64_t>(original.nbytes())};
+    checksum_ = checksum_of(bytes_in(original.storage(), bytes_)).item<int64_t>();
     storage_ = original.storage().getWeakStorageImpl();
   }
 }
@@ -31,8 +36,13 @@ void OldViews::check(const at::Tensor& shard, const std::string& title) {
   if (storage_.expired()) {
     return;
   }
-  const at::Tensor bytes = all_bytes_of(c10::Storage(storage_.lock()));
-  const bool is_written = !is_locked(bytes) && checksum_of(bytes).item<int64_t>() != checksum_;
+  const c10::Storage storage(storage_.lock());
+  if (static_cast<int64_t>(storage.nbytes()) < bytes_.begin + bytes_.size) {
+    return;  // its owner has freed it
+  }
+  const at::Tensor bytes = bytes_in(storage, bytes_);
+  const int64_t checksum = is_locked(bytes) ? checksum_ : checksum_of(bytes).item<int64_t>();
+  const bool is_written = std::exchange(checksum_, checksum) != checksum;
   if (is_written || version_of(shard) != shard_version_) {
     lock(title);
   }
@@ -46,6 +56,9 @@ void OldViews::check(const at::Tensor& shard, const std::string& title) {
 
 void OldViews::lock(const std::string& title) {
   if (auto storage = storage_.lock()) {
+    if (static_cast<int64_t>(storage->nbytes()) > bytes_.size) {
+      return;
+    }
     lock_storage(
         c10::Storage(std::move(storage)),
         error_text("shard", "this tensor is a view of the weight ", title,

@@ -1,5 +1,7 @@
 #pragma once
 
+#include "comm/cut.h"
+
 #include <ATen/core/Tensor.h>
 
 #include <string>
@@ -12,7 +14,8 @@ namespace shardine::detail {
 class OldViews {
  public:
   OldViews() = default;
-  /// Memory that other tensors also live in, such as a flat buffer, is left alone.
+  /// Where other tensors live in the same storage, as in a flat buffer, it cannot be locked, and
+  /// only writes are seen. Such a storage is left alone if it is a mapped file or NumPy's.
   OldViews(const at::Tensor& original, const at::Tensor& shard);
 
   /// Before a forward: throws if they were written, and locks them if the `shard` was.
@@ -22,6 +25,7 @@ class OldViews {
 
  private:
   c10::weak_intrusive_ptr<c10::StorageImpl> storage_{c10::intrusive_ptr<c10::StorageImpl>()};
+  Range bytes_;
   int64_t checksum_ = 0;
   int64_t shard_version_ = 0;
 };

@@ -54,6 +54,19 @@ def test_a_write_to_such_a_view_raises_at_the_next_forward():
     model(batch(0, 0))
 
 
+@on_ranks(2, transports=ON_CPU)
+def test_a_write_to_a_flat_buffer_that_held_the_weights_raises_also_after_training():
+    model = mlp()
+    flat = nn.utils.parameters_to_vector(model.parameters()).detach()
+    nn.utils.vector_to_parameters(flat, model.parameters())
+    trainee = Trainee(shard_marked(model))
+    plain_loop(trainee)
+    flat[-1] += 1
+    with pytest.raises(RuntimeError, match=r"'head\.bias'.* was written"):
+        trainee.loss(0)
+    trainee.loss(0)
+
+
 @pytest.mark.parametrize("kind", [nn.Embedding, nn.EmbeddingBag])
 @on_ranks(2, 3)
 def test_an_embedding_with_max_norm_trains_as_on_the_combined_batch(kind):
