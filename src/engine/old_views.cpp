@@ -5,6 +5,8 @@
 #include "device/storage_lock.h"
 #include "engine/edits.h"
 
+#include <utility>
+
 namespace shardine::detail {
 namespace {
 
@@ -37,7 +39,7 @@ void OldViews::check(const at::Tensor& shard, const std::string& title) {
     return;
   }
   const c10::Storage storage(storage_.lock());
-  if (static_cast<int64_t>(storage.nbytes()) < bytes_.begin + bytes_.size) {
+  if (std::cmp_less(storage.nbytes(), bytes_.begin + bytes_.size)) {
     return;  // its owner has freed it
   }
   const at::Tensor bytes = bytes_in(storage, bytes_);
@@ -56,7 +58,7 @@ void OldViews::check(const at::Tensor& shard, const std::string& title) {
 
 void OldViews::lock(const std::string& title) {
   if (auto storage = storage_.lock()) {
-    if (static_cast<int64_t>(storage->nbytes()) > bytes_.size) {
+    if (std::cmp_greater(storage->nbytes(), bytes_.size)) {
       return;
     }
     lock_storage(
