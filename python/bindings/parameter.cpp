@@ -1,5 +1,6 @@
 #include "engine/parameter.h"
 
+#include "device/host_memory.h"
 #include "device/memory.h"
 #include "engine/unfilled.h"
 #include "tensors.h"
@@ -151,6 +152,7 @@ void bind_parameter(py::module_& module) {
       .def_readwrite("may_be_unfilled", &Parameter::may_be_unfilled)
       .def_readwrite("syncs_gradient", &Parameter::syncs_gradient)
       .def_readwrite("gradient_divisor", &Parameter::gradient_divisor);
+  module.def("return_freed_memory", &detail::return_freed_memory, WithoutGil());
   module.def("mark_unfilled", &detail::mark_unfilled);
   module.def("is_unfilled", &detail::is_unfilled);
 }

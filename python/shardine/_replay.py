@@ -1,7 +1,6 @@
 """The history of a storage: the operations that gave it its values, which can be run again."""
 
 import contextlib
-import ctypes
 import dataclasses
 from collections.abc import Iterator
 from typing import Any
@@ -9,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
+
+from shardine import _C
 
 _aten = torch.ops.aten
 _ALLOCATIONS = {
@@ -30,13 +31,12 @@ class _Heap:
 
     def __init__(self) -> None:
         self._allocated = 0
-        self._trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
 
     def count(self, size: int) -> None:
         self._allocated += size
-        if self._allocated > self._TRIM_AFTER and self._trim is not None:
+        if self._allocated > self._TRIM_AFTER:
             self._allocated = 0
-            self._trim(0)
+            _C.return_freed_memory()
 
 
 _heap = _Heap()
