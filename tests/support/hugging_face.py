@@ -113,3 +113,13 @@ def batch_for(build, step, rank):
             "labels": classes,
         }
     return {"input_ids": tokens, "labels": classes if build is bert else tokens}
+
+
+def check_each(draws, check):
+    """A failure names its draw."""
+    as_under_torchrun()
+    for draw in draws:
+        try:
+            check(draw)
+        except Exception as error:
+            raise AssertionError(f"{draw}") from error

@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_map
 
 import shardine
 import shardine.transformers
-from hugging_face import as_under_torchrun
+from hugging_face import check_each
 from hugging_face_draws import (
     MODELS,
     assert_alike,
@@ -361,9 +361,4 @@ def check(draw):
 @pytest.mark.parametrize("seeds", batches_of_seeds(6), ids=str)
 @on_ranks(2, transports=("shared",))
 def test_a_draw_matches_ddp_or_is_refused_by_name(seeds):
-    as_under_torchrun()
-    for draw in map(drawn, seeds):
-        try:
-            check(draw)
-        except Exception as error:
-            raise AssertionError(f"{draw}") from error
+    check_each(map(drawn, seeds), check)
