@@ -195,18 +195,6 @@ Path resolved(const Path& path) {
   return whole;
 }
 
-File open_member(const Path& folder, const std::string& name) {
-  const Path home = resolved(folder);
-  const Path target = resolved(folder / name);
-  if (std::ranges::mismatch(home, target).in1 != home.end() &&
-      target.parent_path().filename() != "blobs" &&
-      target.parent_path().parent_path().filename() != "blobs") {
-    throw Fault((folder / name).string(), " is a link that leads outside its folder. Put the file ",
-                "itself there");
-  }
-  return File::open(folder / name);
-}
-
 std::string random_token() {
   std::random_device random;
   return crc_text(random()) + crc_text(random());

@@ -80,10 +80,6 @@ void remove_file(const Path& path);
 /// Absolute, with links resolved and no slash at its end.
 Path resolved(const Path& path);
 
-/// A file that a manifest or an index names. A link may lead only to a file of the same folder, or
-/// into a folder `blobs`, as those of Hugging Face's cache do.
-File open_member(const Path& folder, const std::string& name);
-
 std::string random_token();
 
 }  // namespace shardine::detail

@@ -2,6 +2,7 @@
 
 #include "checkpoint/generators.h"
 #include "checkpoint/matcher.h"
+#include "checkpoint/opening.h"
 #include "checkpoint/pending_save.h"
 #include "checkpoint/values.h"
 
@@ -9,28 +10,6 @@
 
 namespace shardine::detail {
 namespace {
-
-/// Rank 0 reads the manifest for all, so that they cannot open different checkpoints.
-Source open_together(const Stages& stages, const LoadRequest& request) {
-  const std::string found = stages.run_on_first([&] {
-    if (request.rename) {
-      return std::string();
-    }
-    const Path folder = Source::folder_of(request.path);
-    return join_parts({folder.string(), read_text(folder / kManifestName, kLongestManifest)});
-  });
-  std::optional<Source> source;
-  stages.run([&] {
-    if (request.rename) {
-      source = Source::of_weights(request.path);
-    } else {
-      const std::vector<std::string> parts = split_parts(found);
-      source = Source::of_checkpoint(parts[0], parts[1]);
-    }
-    source->check_files(stages.rank(), stages.size());
-  });
-  return std::move(source).value();  // NOLINT(*-optional-access)
-}
 
 StoredItem renamed_weights(const Source& source, const LoadRequest& request) {
   StoredItem weights{.kind = kinds::kModel, .type = {}, .value = Json::object()};
@@ -107,15 +86,15 @@ void load_items(const LoadRequest& request) {
     check_names("load", items);
     items.push_back(generators_item(items));
   });
-  Source source = open_together(stages, request);
   std::vector<Loaded> loaded;
-  stages.run([&] {
+  const SourceKind kind = request.rename ? SourceKind::kWeights : SourceKind::kCheckpoint;
+  const Path path = read_together(stages, request.path, kind, [&](Source& source) {
     loaded = read_items(source, items, request);
     check_generators(items, loaded.back());
   });
   const Loaded generators = std::move(loaded.back());
   loaded.pop_back();
-  stages.run([&] { about(source.path(), [&] { request.prepare(std::move(loaded)); }); });
+  stages.run([&] { about(path, [&] { request.prepare(std::move(loaded)); }); });
   restore_generators(items, generators);
 }
 

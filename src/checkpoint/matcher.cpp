@@ -1,18 +1,15 @@
 #include "checkpoint/matcher.h"
 
+#include "checkpoint/rank_values.h"
 #include "checkpoint/values.h"
 #include "comm/collectives.h"
 
 #include <ATen/MemoryOverlap.h>
 
 #include <algorithm>
-#include <array>
 
 namespace shardine::detail {
 namespace {
-
-/// State that is one number even where its parameter is a scalar too.
-constexpr std::array<std::string_view, 4> kCounters{"step", "mu_product", "eta", "mu"};
 
 bool is_filled(const Item& item) {
   return item.kind == kinds::kModel || item.kind == kinds::kValue;
@@ -53,18 +50,10 @@ bool can_cast(c10::ScalarType from, c10::ScalarType to) {
 
 }  // namespace
 
-const Json& Matcher::value_for_rank(const StoredItem& stored) const {
-  const auto own = stored.rank_values.find(group_.rank());
-  const bool is_same_job = source_.manifest().world_size == group_.size();
-  return own != stored.rank_values.end() && (is_same_job || stored.kind == kinds::kRandom)
-             ? own->second
-             : stored.value;
-}
-
 void Matcher::match(const Item& item, const StoredItem& stored, Loaded& loaded) {
   try {
     check_kind(item, stored);
-    loaded.value = value_for_rank(stored);
+    loaded.value = value_for_rank(item, stored, source_.manifest(), group_);
     if (item.kind == kinds::kOptimizer) {
       match_optimizer(item, loaded);
       return;
@@ -76,26 +65,6 @@ void Matcher::match(const Item& item, const StoredItem& stored, Loaded& loaded) 
   } catch (const Fault& fault) {
     throw Fault(in_quotes(item.name), " does not fit: ", fault.what());
   }
-}
-
-void Matcher::match_optimizer(const Item& item, Loaded& loaded) {
-  loaded.value = optimizer_for(item, loaded.value, keys_);
-  Json& states = loaded.value["state"];
-  for (size_t index = 0; index < states.size(); ++index) {
-    const Shard& parameter = item.tensors[index];
-    check_storable(c10::str("parameter ", index), parameter, group_);
-    if (parameter.local().is_meta()) {
-      throw Fault("its parameters are on the meta device. Load the model alone first");
-    }
-    each_tensor_in(states[index], "", [&](Json& key, const std::string& path) {
-      const bool is_counter = parameter.shape().empty() && !path.empty() &&
-                              std::ranges::count(kCounters, path.substr(1)) > 0;
-      const bool is_shaped = source_.type_of(key).shape == parameter.shape() && !is_counter;
-      want(key, item, is_shaped ? std::optional(index) : std::nullopt, loaded);
-    });
-  }
-  each_tensor_in(loaded.value["param_groups"], "",
-                 [&](Json& key, const std::string&) { want(key, item, std::nullopt, loaded); });
 }
 
 void Matcher::match_names(const Item& item, Loaded& loaded) const {

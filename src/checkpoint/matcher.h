@@ -25,7 +25,6 @@ class Matcher {
     size_t request;
   };
 
-  [[nodiscard]] const Json& value_for_rank(const StoredItem& stored) const;
   void match_optimizer(const Item& item, Loaded& loaded);
   void match_tensors(const Item& item, Loaded& loaded);
   void match_names(const Item& item, Loaded& loaded) const;

@@ -3,77 +3,25 @@
 #include "checkpoint/commit.h"
 #include "checkpoint/crc.h"
 #include "checkpoint/item.h"
-#include "checkpoint/values.h"
+#include "checkpoint/weights_files.h"
 #include "device/memory.h"
 #include "device/threads.h"
 
 #include <ATen/ops/empty.h>
 
 #include <algorithm>
-#include <array>
 
 namespace shardine::detail {
 namespace {
 
 /// Read and then summed while it is in the cache.
 constexpr int64_t kChunkBytes = int64_t{256} << 10;
-constexpr std::array kWeightNames{"model.safetensors", "model.safetensors.index.json",
-                                  "diffusion_pytorch_model.safetensors",
-                                  "diffusion_pytorch_model.safetensors.index.json"};
+}  // namespace
 
 std::string read_header(const File& file) {
   const std::string start = file.read(0, std::min(file.size(), kLengthBytes));
   return file.read(0, about(file.path(), [&] { return header_end(start, file.size()); }));
 }
-
-std::optional<Path> find_weights(const Path& folder) {
-  for (const char* name : kWeightNames) {
-    if (path_exists(folder / name)) {
-      return folder / name;
-    }
-  }
-  return std::nullopt;
-}
-
-/// Lists the tensors of a file that `is_wanted` takes.
-void add_weights(Manifest& manifest, const File& file, const std::string& name,
-                 const auto& is_wanted) {
-  const std::string header = read_header(file);
-  for (const auto& [key, entry] :
-       about(file.path(), [&] { return parse_header(header, file.size()); })) {
-    if (is_wanted(key)) {
-      StoredTensor& tensor = manifest.tensors[key] = {entry.type};
-      if (entry.type.bytes() > 0) {
-        tensor.pieces.push_back({manifest.files.size(), 0, entry.type.rows(), ""});
-      }
-    }
-  }
-  manifest.files.push_back({name, file.size(), crc_text(crc32c(header))});
-}
-
-Manifest manifest_of_index(const Path& index) {
-  const std::string text = read_text(index, kLongestHeader);
-  const auto file_of = about(index, [&] { return parse_index(text); });
-  std::map<std::string, std::vector<std::string>> keys_of;
-  for (const auto& [key, name] : file_of) {
-    keys_of[name].push_back(key);
-  }
-  Manifest manifest;
-  for (const auto& file : keys_of) {
-    add_weights(
-        manifest, open_member(index.parent_path(), file.first), file.first,
-        [&](const std::string& key) { return std::ranges::binary_search(file.second, key); });
-    for (const std::string& key : file.second) {
-      if (!manifest.tensors.contains(key)) {
-        throw Fault((index.parent_path() / file.first).string(), " lacks ", in_quotes(key),
-                    ", which the index says it holds");
-      }
-    }
-  }
-  return manifest;
-}
-
-}  // namespace
 
 Source::Source(Path path, Path folder, Manifest manifest)
     : path_(std::move(path)),
@@ -112,24 +60,8 @@ Source Source::of_checkpoint(const Path& folder, std::string_view manifest) {
 }
 
 Source Source::of_weights(const Path& path) {
-  const std::optional<Path> file = is_folder(path) ? find_weights(path) : path;
-  if (!file) {
-    throw is_checkpoint(path)
-        ? Fault(path.string(), " is a checkpoint. Use load")
-        : Fault(path.string(), " has neither ", kWeightNames[0], " nor ", kWeightNames[1]);
-  }
-  const bool is_index = file->extension() == ".json";
-  const Path whole = Path(".") / *file;
-  Manifest manifest = is_index ? manifest_of_index(whole) : Manifest();
-  if (!is_index) {
-    add_weights(manifest, File::open(*file), *file, [](const std::string&) { return true; });
-  }
-  Json weights = Json::object();
-  for (const auto& [key, tensor] : manifest.tensors) {
-    weights[key] = {{kTensorTag, key}};
-  }
-  manifest.items[kWeights] = {kinds::kModel, "", std::move(weights)};
-  return {*file, is_index ? whole.parent_path() : Path(), std::move(manifest)};
+  WeightsFiles files = read_weights_files(path);
+  return {std::move(files.path), std::move(files.folder), std::move(files.manifest)};
 }
 
 const TensorType& Source::type_of(const std::string& key) const {
@@ -138,7 +70,7 @@ const TensorType& Source::type_of(const std::string& key) const {
 
 File Source::open(size_t file) const {
   const StoredFile& stored = manifest_.files[file];
-  File opened = folder_.empty() ? File::open(stored.name) : open_member(folder_, stored.name);
+  File opened = File::open(folder_ / stored.name);
   if (opened.size() != stored.size) {
     throw Fault(opened.path().string(), " has ", opened.size(), " bytes and should have ",
                 stored.size, ", so it is cut short or damaged");

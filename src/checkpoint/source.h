@@ -14,6 +14,9 @@ namespace shardine::detail {
 /// Told how many bytes are done, of how many. It may throw to stop the work.
 using OnBytes = std::function<void(int64_t done, int64_t total)>;
 
+/// A safetensors file up to its data.
+std::string read_header(const File& file);
+
 /// Files to read tensors from: a checkpoint, or pretrained weights. It throws `Fault`s.
 class Source {
  public:

@@ -2,31 +2,26 @@
 
 import atexit
 import os
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from shardine import _C, _groups
 from shardine._checkpoint import hugging_face, pretrained
-from shardine._checkpoint.entries import Entry
+from shardine._checkpoint.loading import UnmatchedKeys as UnmatchedKeys
+from shardine._checkpoint.loading import load as load
+from shardine._checkpoint.loading import load_pretrained as load_pretrained
 from shardine._checkpoint.model import ModelEntry
+from shardine._checkpoint.ranks import group_for
 from shardine._checkpoint.state import entries_of, reshard_models
 
 if not hasattr(_C, "save"):
     raise ImportError("[shardine] this build has no checkpoints: SHARDINE_CHECKPOINTS was off.")
 
 _Path = str | os.PathLike[str]
-
-
-class UnmatchedKeys(NamedTuple):
-    """The names that only a model has, and that only the files have. Empty after a strict load."""
-
-    missing_keys: list[str]
-    unexpected_keys: list[str]
 
 
 class Saving:
@@ -55,12 +50,6 @@ def _finish_saving() -> None:
         pending.wait_and_print()
 
 
-def _group(mesh: DeviceMesh | None, alone: bool) -> _C.Group:
-    if alone or not (mesh is not None or dist.is_initialized() or _C.job_from_environment()):
-        return _C.Group()
-    return _groups.world() if mesh is None else _groups.group_of(mesh)
-
-
 def _describing(state: Mapping[str, Any]) -> Callable[[], list["_C.Item"]]:
     reshard_models(state)
     return lambda: [entry.item(is_load=False) for entry in entries_of(state)]
@@ -83,7 +72,7 @@ def save(
     `keep` then leaves only that many of the checkpoints beside it whose names differ from its own
     in their last number alone. All ranks take part, or those of `mesh`, or this one `alone`.
     """
-    _C.save(_group(mesh, alone), os.fsencode(path), _describing(state), keep)
+    _C.save(group_for(mesh, alone), os.fsencode(path), _describing(state), keep)
 
 
 def async_save(
@@ -95,65 +84,12 @@ def async_save(
     alone: bool = False,
 ) -> Saving:
     """Collective: as `save`, but it returns once each rank has copied its part to host memory."""
-    group = _group(mesh, alone)
+    group = group_for(mesh, alone)
     pending = _C.async_save(
         group, os.fsencode(path), _describing(state), keep, lambda: _groups.twin_of(group)
     )
     _unfinished[:] = [pending]
     return Saving(pending)
-
-
-def _fill(
-    group: _C.Group,
-    path: _Path,
-    make_entries: Callable[[], list[Entry]],
-    strict: bool,
-    random_state: bool | None = None,
-    rename: Callable[[str], str | None] | None = None,
-) -> UnmatchedKeys:
-    entries: list[Entry] = []
-    unmatched = UnmatchedKeys([], [])
-
-    def describe() -> list["_C.Item"]:
-        entries.extend(make_entries())
-        return [entry.item(is_load=True) for entry in entries]
-
-    def prepare(read: list["_C.Loaded"]) -> None:
-        for entry, loaded in zip(entries, read, strict=True):
-            unmatched.missing_keys.extend(loaded.missing)
-            unmatched.unexpected_keys.extend(loaded.unexpected)
-            entry.prepare(loaded)
-
-    try:
-        _C.load(group, os.fsencode(path), describe, prepare, strict, random_state, rename)
-    except BaseException:
-        for entry in reversed(entries):
-            entry.undo()
-        raise
-    for entry in entries:
-        entry.commit()
-    return unmatched
-
-
-def load(
-    path: _Path,
-    state: MutableMapping[str, Any],
-    *,
-    strict: bool = True,
-    random_state: bool | None = None,
-    mesh: DeviceMesh | None = None,
-    alone: bool = False,
-) -> UnmatchedKeys:
-    """Collective: fills the state in place, at any world size and under any strategy.
-
-    It may be part of what was saved. A plain value, such as a number, is replaced in `state`. If a
-    file is damaged or anything does not fit, all ranks raise and nothing has changed.
-
-    With `strict`, a model and its saved state must have the same names. Random state is restored if
-    an optimizer is, unless `random_state` says otherwise.
-    """
-    reshard_models(state)
-    return _fill(_group(mesh, alone), path, lambda: entries_of(state), strict, random_state)
 
 
 def latest_checkpoint(folder: _Path) -> Path | None:
@@ -164,36 +100,6 @@ def latest_checkpoint(folder: _Path) -> Path | None:
     """
     found = _C.latest_checkpoint(os.fsencode(folder))
     return None if found is None else Path(os.fsdecode(found))
-
-
-def load_pretrained(
-    model: nn.Module,
-    path: _Path,
-    *,
-    strict: bool = True,
-    rename: Callable[[str], str | None] | None = None,
-    mesh: DeviceMesh | None = None,
-    alone: bool = False,
-) -> UnmatchedKeys:
-    """Collective: fills a model from a safetensors file, an index, or a folder with either.
-
-    The model may be sharded, and on the meta device. Each rank reads only its rows. `rename` gives
-    the model's name for a key of the files, or None to pass it over. The default follows Hugging
-    Face's rules for a base model's prefix, old names of norms, and keys to ignore.
-    """
-    reshard_models([model])
-    entry = ModelEntry("model", model, is_pretrained=True)
-    generation_config = hugging_face.published_generation_config(entry.model, path)
-    if rename is None:
-        renamed = hugging_face.renaming(entry.model)
-
-        def rename(key: str) -> str | None:
-            return hugging_face.name_in(entry.model, entry.names, key, renamed(key))
-
-    unmatched = _fill(_group(mesh, alone), path, lambda: [entry], strict, False, rename)
-    if generation_config is not None:
-        entry.model.generation_config = generation_config
-    return unmatched
 
 
 def export(
@@ -211,7 +117,7 @@ def export(
     """
     reshard_models([model])
     entry = ModelEntry("model", model)
-    group = _group(mesh, alone)
+    group = group_for(mesh, alone)
     if hugging_face.is_peft(entry.model):
         pretrained.export_adapters(group, entry.model, folder)
     else:
