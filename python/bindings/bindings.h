@@ -17,6 +17,7 @@ void bind_parameter(py::module_& module);
 void bind_unit(py::module_& module);
 void bind_summary(py::module_& module);
 void bind_checkpoint(py::module_& module);
+void bind_weights(py::module_& module);
 void bind_parity(py::module_& module);
 
 /// Lets other Python threads run while a call computes or waits.

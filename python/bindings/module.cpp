@@ -24,5 +24,6 @@ PYBIND11_MODULE(_C, module) {        // NOLINT
   bind_unit(module);
   bind_summary(module);
   bind_checkpoint(module);
+  bind_weights(module);
   bind_parity(module);
 }

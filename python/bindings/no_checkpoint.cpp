@@ -1,6 +1,7 @@
-// Stands in for checkpoint.cpp and parity.cpp in a build with SHARDINE_CHECKPOINTS off.
+// Stands in for checkpoint.cpp, parity.cpp and weights.cpp when SHARDINE_CHECKPOINTS is off.
 
 #include "bindings.h"
 
 void shardine::python::bind_checkpoint(py::module_& /*module*/) {}
+void shardine::python::bind_weights(py::module_& /*module*/) {}
 void shardine::python::bind_parity(py::module_& /*module*/) {}

@@ -209,6 +209,34 @@ def load(
     rename: Callable[[str], str | None] | None,
     /,
 ) -> None: ...
+
+class ModelFit:
+    def __init__(
+        self, missing: list[str], unexpected: list[str], widened: list[str], fills_any: bool, /
+    ) -> None: ...
+
+def is_widened(saved: dtype, own: dtype, /) -> bool: ...
+def weight_for(saved: Tensor, own: dtype, shape: Sequence[int], /) -> Tensor | None: ...
+def load_weights(
+    group: Group,
+    path: bytes,
+    items: _Items,
+    prepare: Callable[[list[Loaded]], None],
+    strict: bool,
+    rename: Callable[[str], str | None],
+    may_lack: Callable[[str], bool],
+    /,
+) -> None: ...
+def load_mapped(
+    group: Group,
+    path: bytes,
+    files: list[bytes],
+    fill: Callable[[list[dict[str, Tensor]]], ModelFit],
+    strict: bool,
+    rename: Callable[[str], str | None],
+    may_lack: Callable[[str], bool],
+    /,
+) -> None: ...
 def export(
     group: Group, folder: bytes, model: Callable[[], Item], stem: str, max_file_bytes: int, /
 ) -> None: ...

@@ -1,5 +1,8 @@
 #include "checkpoint/json.h"
 
+#include <sys/mman.h>
+
+#include <algorithm>
 #include <limits>
 
 namespace shardine::detail {
@@ -25,6 +28,24 @@ std::string printable(std::string_view text, size_t longest) {
   return text.size() > longest ? result + "..." : result;
 }
 
+/// Freeing a `Json` allocates, so running out of memory while one is built would abort the process.
+void check_memory_for(std::string_view text, const JsonSize& size) {
+  // A list or an object, and its place in a vector that doubles; a map's node, and its key.
+  constexpr size_t kValueBytes = 112;
+  constexpr size_t kMemberBytes = 128;
+  // The parser has two growing buffers for a string, which it then copies.
+  constexpr size_t kCopiesOfText = 3;
+  const size_t bytes = (kValueBytes * (size.values + 1)) + (kMemberBytes * size.members) +
+                       (kCopiesOfText * text.size());
+  void* trial = ::mmap(nullptr, bytes, PROT_READ | PROT_WRITE,
+                       MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  if (trial == MAP_FAILED) {
+    throw Fault("its JSON has ", size.values, " values, which take up to ", (bytes >> 20) + 1,
+                " MiB, and this process cannot get that much memory. Raise its limit");
+  }
+  ::munmap(trial, bytes);
+}
+
 const Json& member_at(const Json& parent, const char* key) {
   const auto found = parent.find(key);
   if (found == parent.end()) {
@@ -43,25 +64,36 @@ const Json& member_at(const Json& parent, const char* key, Json::value_t type) {
 
 }  // namespace
 
-Json parse_json(std::string_view text) {
-  int64_t depth = 0;
-  int64_t values = 0;
+JsonSize measure_json(std::string_view text) {
+  JsonSize size;
+  std::vector<size_t> members{0};  // of each list or object that is open
   scan_json(text, [&](char character, bool is_in_string) {
     if (is_in_string) {
       return;
     }
     const bool opens = character == '[' || character == '{';
-    if (opens && ++depth > kMostNesting) {
-      throw Fault("its JSON nests deeper than the limit of ", kMostNesting);
-    }
-    if ((opens || character == ',') && ++values > kMostJsonValues) {
+    if ((opens || character == ',') && ++size.values > kMostJsonValues) {
       throw Fault("its JSON has more values than the limit of ", kMostJsonValues);
     }
-    if (character == '\0') {  // which the parser takes for the end
+    if (opens) {
+      if (members.size() > kMostNesting) {
+        throw Fault("its JSON nests deeper than the limit of ", kMostNesting);
+      }
+      members.push_back(0);
+    } else if ((character == ']' || character == '}') && members.size() > 1) {
+      members.pop_back();
+    } else if (character == ':') {
+      ++size.members;
+      size.widest_object = std::max(size.widest_object, ++members.back());
+    } else if (character == '\0') {  // which the parser takes for the end
       throw Fault("it is not valid JSON: it holds a zero byte");
     }
-    depth -= character == ']' || character == '}' ? 1 : 0;
   });
+  return size;
+}
+
+Json parse_json(std::string_view text) {
+  check_memory_for(text, measure_json(text));
   try {
     return Json::parse(text);
   } catch (const Json::exception& error) {

@@ -24,7 +24,16 @@ class Fault : public std::runtime_error {
 inline constexpr int kMostNesting = 256;
 inline constexpr int64_t kMostJsonValues = 50'000'000;
 
-/// Throws a `Fault` for bad JSON, and for too much of it before any is built.
+struct JsonSize {
+  int64_t values = 0;
+  int64_t members = 0;       ///< the values that have a key
+  size_t widest_object = 0;  ///< in members
+};
+
+/// Builds nothing. Throws a `Fault` for a text that is past a limit.
+JsonSize measure_json(std::string_view text);
+/// Throws a `Fault` for bad JSON, and before any is built for more than the limits or the memory
+/// allow.
 Json parse_json(std::string_view text);
 /// Compact. Throws a `Fault` if a string is not UTF-8.
 std::string json_text(const Json& json);

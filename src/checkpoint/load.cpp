@@ -5,6 +5,7 @@
 #include "checkpoint/opening.h"
 #include "checkpoint/pending_save.h"
 #include "checkpoint/values.h"
+#include "checkpoint/weights_files.h"
 
 #include <algorithm>
 
@@ -13,13 +14,8 @@ namespace {
 
 StoredItem renamed_weights(const Source& source, const LoadRequest& request) {
   StoredItem weights{.kind = kinds::kModel, .type = {}, .value = Json::object()};
-  for (const auto& [key, tensor] : source.manifest().tensors) {
-    if (const std::optional<std::string> name = request.rename(key)) {
-      if (weights.value.contains(*name)) {
-        throw Fault("two of its tensors would both be ", in_quotes(*name));
-      }
-      weights.value[*name] = {{kTensorTag, key}};
-    }
+  for (const auto& [name, key] : keys_by_name(source.manifest(), request.rename)) {
+    weights.value[name] = {{kTensorTag, key}};
   }
   return weights;
 }
@@ -42,7 +38,7 @@ std::vector<Loaded> read_items(Source& source, const std::vector<Item>& items,
   const auto is_optimizer = [](const Item& item) { return item.kind == kinds::kOptimizer; };
   const bool wants_random = request.random_state.value_or(std::ranges::any_of(items, is_optimizer));
   const Manifest& manifest = source.manifest();
-  Matcher matcher(source, request.group, request.strict);
+  Matcher matcher(source, request);
   std::vector<Loaded> loaded(items.size());
   about(source.path(), [&] {
     // Optimizers last, since they go by the keys of their parameters.

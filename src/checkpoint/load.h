@@ -45,6 +45,8 @@ struct LoadRequest {
   /// Set for pretrained weights, which go into one model: the name that a key has there, or none to
   /// pass it over.
   std::function<std::optional<std::string>(const std::string&)> rename = {};
+  /// Whether a name of the model may be missing even from a strict load.
+  std::function<bool(const std::string&)> may_lack = {};
 };
 
 /// Collective: when it returns, all ranks have prepared, and torch's random state is restored.

@@ -1,10 +1,13 @@
 #include "checkpoint/matcher.h"
 
+#include "checkpoint/model_fit.h"
 #include "checkpoint/rank_values.h"
 #include "checkpoint/values.h"
 #include "comm/collectives.h"
+#include "device/memory.h"
 
 #include <ATen/MemoryOverlap.h>
+#include <ATen/ops/zeros.h>
 
 #include <algorithm>
 
@@ -30,15 +33,14 @@ void check_kind(const Item& item, const StoredItem& stored) {
   }
 }
 
-std::string some_of(const std::vector<std::string>& names) {
-  constexpr size_t kShown = 5;
-  std::string text;
-  for (size_t i = 0; i < std::min(names.size(), kShown); ++i) {
-    text += (i > 0 ? ", " : "") + in_quotes(names[i]);
-  }
-  return names.size() > kShown ? c10::str(text, " and ", names.size() - kShown, " more") : text;
+/// Old files lack it, and a batch norm's `load_state_dict` then keeps its own.
+bool is_batch_count(const Item& item, const std::string& name) {
+  constexpr std::string_view kCount = "num_batches_tracked";
+  return name.ends_with(kCount) &&
+         item.value.contains(name.substr(0, name.size() - kCount.size()) + "running_mean");
 }
 
+/// Within a checkpoint, where any other cast means that this is not the model that was saved.
 bool can_cast(c10::ScalarType from, c10::ScalarType to) {
   // An 8-bit float means nothing without the scale that goes with it.
   const auto is_float = [](c10::ScalarType dtype) {
@@ -56,54 +58,81 @@ void Matcher::match(const Item& item, const StoredItem& stored, Loaded& loaded) 
     loaded.value = value_for_rank(item, stored, source_.manifest(), group_);
     if (item.kind == kinds::kOptimizer) {
       match_optimizer(item, loaded);
-      return;
+    } else if (item.kind == kinds::kModel) {
+      match_model(item, loaded);
+    } else {
+      match_tensors(item, item.name, item.value, loaded.value, loaded);
     }
-    if (item.kind == kinds::kModel) {
-      match_names(item, loaded);
-    }
-    match_tensors(item, loaded);
   } catch (const Fault& fault) {
     throw Fault(in_quotes(item.name), " does not fit: ", fault.what());
   }
 }
 
-void Matcher::match_names(const Item& item, Loaded& loaded) const {
+void Matcher::match_model(const Item& item, Loaded& loaded) {
   if (!loaded.value.is_object() || tensor_in(loaded.value) != nullptr) {
     throw Fault("it is not the state of a model");
   }
-  loaded.value.erase("$order");
-  const auto identity = [&](const Json& own) {
-    return identity_of(item.tensors.at(tensor_in(own)->get<size_t>()));
+  // A dict that was saved as a value lists its keys there. A model may have a tensor of that name.
+  if (loaded.value.value("$order", Json()).is_array()) {
+    loaded.value.erase("$order");
+  }
+  match_names(item, loaded);
+  for (const auto& saved : loaded.value.items()) {
+    match_tensors(item, item.name + "." + saved.key(), item.value[saved.key()], saved.value(),
+                  loaded);
+  }
+  for (const auto& own : item.value.items()) {
+    const Json* index = tensor_in(own.value());
+    if (is_pretrained() && index != nullptr && is_batch_count(item, own.key()) &&
+        !loaded.value.contains(own.key())) {
+      if (const at::Tensor& count = item.tensors[*index].local(); count.is_meta()) {
+        const PlainTensorScope plain;
+        loaded.tensors.push_back(
+            {at::zeros(count.sizes(), count.scalar_type()), index->get<size_t>()});
+      }
+    }
+  }
+}
+
+void Matcher::match_names(const Item& item, Loaded& loaded) const {
+  const auto shard_at = [&](const Json& own) -> const Shard& {
+    return item.tensors.at(tensor_in(own)->get<size_t>());
   };
+  ModelFit fit;
   std::set<Identity> filled;
   for (const auto& saved : loaded.value.items()) {
     const auto own = item.value.find(saved.key());
     if (own == item.value.end()) {
-      loaded.unexpected.push_back(saved.key());
-    } else if (tensor_in(*own) != nullptr) {
-      if (tensor_in(saved.value()) == nullptr) {
+      fit.unexpected.push_back(saved.key());
+      continue;
+    }
+    fit.fills_any = true;
+    if (tensor_in(*own) != nullptr) {
+      const Json* key = tensor_in(saved.value());
+      if (key == nullptr) {
         throw Fault(in_quotes(saved.key()), " is not a tensor");
       }
-      filled.insert(identity(*own));
+      filled.insert(identity_of(shard_at(*own)));
+      if (is_widened(source_.type_of(*key).dtype, shard_at(*own).local().scalar_type())) {
+        fit.widened.push_back(saved.key());
+      }
     }
   }
   for (const auto& own : item.value.items()) {
     // One name of a tie is enough.
     if (!loaded.value.contains(own.key()) &&
-        (tensor_in(own.value()) == nullptr || !filled.contains(identity(own.value())))) {
-      loaded.missing.push_back(own.key());
+        !(is_pretrained() && is_batch_count(item, own.key())) &&
+        (tensor_in(own.value()) == nullptr ||
+         !filled.contains(identity_of(shard_at(own.value()))))) {
+      fit.missing.push_back(own.key());
     }
   }
-  if (is_strict_ && !(loaded.missing.empty() && loaded.unexpected.empty())) {
-    throw Fault(
-        loaded.missing.empty() ? "" : "it lacks " + some_of(loaded.missing),
-        loaded.missing.empty() || loaded.unexpected.empty() ? "" : "; ",
-        loaded.unexpected.empty() ? "" : "the model here has no " + some_of(loaded.unexpected),
-        ". Build the model that was saved, or turn `strict` off");
-  }
-  for (const std::string& name : loaded.unexpected) {
+  fit.check(request_.strict, request_.may_lack);
+  for (const std::string& name : fit.unexpected) {
     loaded.value.erase(name);
   }
+  loaded.missing = std::move(fit.missing);
+  loaded.unexpected = std::move(fit.unexpected);
 }
 
 bool Matcher::fits(const Item& item, size_t index, const std::string& key) const {
@@ -113,7 +142,13 @@ bool Matcher::fits(const Item& item, size_t index, const std::string& key) const
   }
   check_storable(key, shard, group_);
   const TensorType& saved = source_.type_of(key);
-  if (saved.shape != shard.shape() || !can_cast(saved.dtype, shard.local().scalar_type())) {
+  if (!saved.unsupported.empty()) {
+    throw Fault(in_quotes(key), " has the dtype ", in_quotes(saved.unsupported),
+                ", which is not supported. Dequantize the weights");
+  }
+  if (is_pretrained()
+          ? !can_fill(saved, whole_type(shard))
+          : saved.shape != shard.shape() || !can_cast(saved.dtype, shard.local().scalar_type())) {
     throw Fault(in_quotes(key), " is ", saved.text(), " there, and ", whole_type(shard).text(),
                 " here");
   }
@@ -123,15 +158,15 @@ bool Matcher::fits(const Item& item, size_t index, const std::string& key) const
   return true;
 }
 
-void Matcher::match_tensors(const Item& item, Loaded& loaded) {
+void Matcher::match_tensors(const Item& item, const std::string& root, Json present, Json& saved,
+                            Loaded& loaded) {
   std::map<std::string, size_t> unmatched;
-  Json present = item.value;
   UniqueNames own_names;
-  each_tensor_in(present, item.name, [&](const Json& index, const std::string& path) {
+  each_tensor_in(present, root, [&](const Json& index, const std::string& path) {
     unmatched[own_names(path)] = index.get<size_t>();
   });
   UniqueNames saved_names;
-  each_tensor_in(loaded.value, item.name, [&](Json& key, const std::string& path) {
+  each_tensor_in(saved, root, [&](Json& key, const std::string& path) {
     const auto own = unmatched.extract(saved_names(path));
     if (!own || !fits(item, own.mapped(), key)) {
       want(key, item, std::nullopt, loaded);
@@ -145,7 +180,7 @@ void Matcher::match_tensors(const Item& item, Loaded& loaded) {
     want(key, item, own.mapped(), loaded);
     const size_t request = places_.back().request;
     if (is_filled(item) && request_of_.emplace(identity, request).first->second != request) {
-      ties_.emplace_back(request_of_[identity], request);
+      ties_.push_back({request_of_[identity], request, whole_type(item.tensors[own.mapped()])});
     }
   });
   if (item.kind == kinds::kValue && !unmatched.empty()) {
@@ -155,29 +190,40 @@ void Matcher::match_tensors(const Item& item, Loaded& loaded) {
 
 void Matcher::want(Json& key, const Item& item, std::optional<size_t> like, Loaded& loaded) {
   const Shard* shard = like ? &item.tensors[*like] : nullptr;
-  const Range rows = shard != nullptr ? cut_of(*shard).rows(shard->group().rank())
-                                      : Range{.size = source_.type_of(key).rows()};
+  // A complex scalar is two rows in a weights file.
+  const bool is_whole = shard == nullptr || (is_pretrained() && shard->shape().empty());
+  const Range rows = is_whole ? Range{.size = source_.type_of(key).rows()}
+                              : cut_of(*shard).rows(shard->group().rank());
   const auto [found, is_new] = request_indices_.emplace(
       std::tuple(key.get<std::string>(), rows.begin, rows.size), requests_.size());
   if (is_new) {
     requests_.push_back({key, rows});
   }
   places_.push_back({&loaded, loaded.tensors.size(), found->second});
+  if (is_pretrained() && shard != nullptr) {
+    places_.back().own = whole_type(*shard);
+  }
   key = loaded.tensors.size();
   loaded.tensors.push_back({{}, like});
 }
 
 void Matcher::read() {
   const std::vector<at::Tensor> tensors = source_.read(requests_);
-  for (const auto& [first, second] : ties_) {
-    if (bytes_in(tensors[first]) != bytes_in(tensors[second])) {
-      throw Fault(source_.path().string(), ": ", in_quotes(requests_[first].key), " and ",
-                  in_quotes(requests_[second].key),
-                  " differ there, and are tied here: they are one tensor");
+  const PlainTensorScope plain;
+  for (const Tie& tie : ties_) {
+    const auto values_of = [&](size_t request) {
+      return rows_for(tensors[request], tie.own).to(tie.own.dtype);
+    };
+    if (bytes_in(values_of(tie.first)) != bytes_in(values_of(tie.second))) {
+      throw Fault(source_.path().string(), ": ", in_quotes(requests_[tie.first].key), " and ",
+                  in_quotes(requests_[tie.second].key),
+                  " differ there, and are tied here: they are one tensor. Untie them in the model",
+                  " (tie_word_embeddings=False in transformers)");
     }
   }
   for (const Place& place : places_) {
-    place.loaded->tensors[place.tensor].rows = tensors[place.request];
+    const at::Tensor& rows = tensors[place.request];
+    place.loaded->tensors[place.tensor].rows = place.own ? rows_for(rows, *place.own) : rows;
   }
 }
 

@@ -9,8 +9,8 @@ namespace shardine::detail {
 /// Finds what a source holds for each of a program's items, and which rows this rank needs of it.
 class Matcher {
  public:
-  Matcher(Source& source, Group group, bool strict)
-      : source_(source), group_(std::move(group)), is_strict_(strict) {}
+  Matcher(Source& source, const LoadRequest& request)
+      : source_(source), request_(request), group_(request.group) {}
 
   /// Throws a `Fault` if the two do not fit. The item and `loaded` must stay in place until `read`.
   void match(const Item& item, const StoredItem& stored, Loaded& loaded);
@@ -23,24 +23,35 @@ class Matcher {
     Loaded* loaded;
     size_t tensor;
     size_t request;
+    /// Set for pretrained weights, whose type need not be that of the tensor that they fill.
+    std::optional<TensorType> own = {};
+  };
+  /// Two requests that go into one tensor, and must therefore give it the same values.
+  struct Tie {
+    size_t first;
+    size_t second;
+    TensorType own;
   };
 
   void match_optimizer(const Item& item, Loaded& loaded);
-  void match_tensors(const Item& item, Loaded& loaded);
+  void match_model(const Item& item, Loaded& loaded);
   void match_names(const Item& item, Loaded& loaded) const;
+  /// `present` is the item's value or a member of it, and `saved` what was stored in its place.
+  void match_tensors(const Item& item, const std::string& root, Json present, Json& saved,
+                     Loaded& loaded);
+  [[nodiscard]] bool is_pretrained() const { return request_.rename != nullptr; }
   [[nodiscard]] bool fits(const Item& item, size_t index, const std::string& key) const;
   /// Replaces a key in the value by the index of a tensor that is to be read.
   void want(Json& key, const Item& item, std::optional<size_t> like, Loaded& loaded);
 
   Source& source_;
+  const LoadRequest& request_;
   Group group_;
-  bool is_strict_;
   KeysByIdentity keys_;
   std::vector<Source::Request> requests_;
   std::map<std::tuple<std::string, int64_t, int64_t>, size_t> request_indices_;
   std::vector<Place> places_;
-  /// Two requests that go into one tensor, which must therefore read the same.
-  std::vector<std::pair<size_t, size_t>> ties_;
+  std::vector<Tie> ties_;
   std::map<Identity, size_t> request_of_;
 };
 

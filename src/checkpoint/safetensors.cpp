@@ -9,10 +9,10 @@ namespace {
 
 constexpr const char* kMetadataKey = "__metadata__";
 
-void check_tensor_count(size_t count) {
-  if (count > kMostTensors) {
-    throw Fault("it has ", count, " tensors, more than the limit of ", kMostTensors);
-  }
+/// Before any JSON is built. `others` is how many members of its widest object are no tensors.
+void check_tensors_in(std::string_view json, size_t others) {
+  const size_t widest = measure_json(json).widest_object;
+  check_tensor_count(widest - std::min(widest, others));
 }
 
 void check_header_length(uint64_t length) {
@@ -22,10 +22,31 @@ void check_header_length(uint64_t length) {
   }
 }
 
+/// Tells what a file is whose first bytes are no length of a header.
+void check_other_formats(std::string_view start) {
+  if (start.starts_with("version ")) {
+    throw Fault("it is a Git LFS pointer, and not the weights");
+  }
+  if (start.starts_with("PK\x03\x04") || start.starts_with('\x80')) {
+    throw Fault("it is a pickled file, as torch.save writes, and only safetensors files are read. ",
+                kConvertPickle);
+  }
+  if (start.starts_with("GGUF")) {
+    throw Fault("it is a GGUF file, and only safetensors files are read");
+  }
+}
+
 FileEntry entry_from(const Json& json, int64_t data_begin, int64_t file_size) {
-  TensorType type = TensorType::from(json);
   const std::vector<int64_t> offsets = counts_at(json, "data_offsets");
-  if (offsets.size() != 2 || offsets[1] - offsets[0] != type.bytes()) {
+  if (offsets.size() != 2 || offsets[1] < offsets[0]) {
+    throw Fault("its offsets are not a start and an end");
+  }
+  const int64_t bytes = offsets[1] - offsets[0];
+  const std::string& dtype = string_at(json, "dtype");
+  TensorType type = dtype_named(dtype) || dtype.empty()
+                        ? TensorType::from(json)
+                        : TensorType{c10::ScalarType::Bits8, {bytes}, dtype};
+  if (bytes != type.bytes()) {
     throw Fault("its offsets do not span the ", type.bytes(), " bytes of ", type.text());
   }
   if (offsets[1] > file_size - data_begin) {
@@ -51,15 +72,21 @@ void check_filled(const FileEntries& entries, int64_t begin, int64_t end) {
 
 }  // namespace
 
+void check_tensor_count(size_t count) {
+  if (count > kMostTensors) {
+    throw Fault("it has ", count, " tensors, more than the limit of ", kMostTensors);
+  }
+}
+
 int64_t header_end(std::string_view start, int64_t file_size) {
   if (start.size() < kLengthBytes) {
     throw Fault("it is too short for a safetensors file");
   }
-  if (start.starts_with("version ")) {
-    throw Fault("it is a Git LFS pointer, and not the weights");
-  }
   uint64_t length = 0;
   std::memcpy(&length, start.data(), kLengthBytes);
+  if (length > kLongestHeader) {
+    check_other_formats(start);
+  }
   check_header_length(length);
   if (static_cast<int64_t>(length) > file_size - kLengthBytes) {
     throw Fault("its header ends past the end of the file, which is cut short");
@@ -68,7 +95,9 @@ int64_t header_end(std::string_view start, int64_t file_size) {
 }
 
 FileEntries parse_header(std::string_view header, int64_t file_size) {
-  Json json = parse_json(header.substr(kLengthBytes));
+  const std::string_view text = header.substr(kLengthBytes);
+  check_tensors_in(text, text.find(kMetadataKey) == std::string_view::npos ? 0 : 1);
+  Json json = parse_json(text);
   if (!json.is_object()) {
     throw Fault("its header is not a JSON object");
   }
@@ -125,16 +154,15 @@ void check_file_name(const std::string& name) {
   }
 }
 
-std::map<std::string, std::string> parse_index(std::string_view text) {
+std::set<std::string> parse_index(std::string_view text) {
+  check_tensors_in(text, 0);
   const Json json = parse_json(text);
-  const Json& weight_map = object_at(json, "weight_map");
-  check_tensor_count(weight_map.size());
-  std::map<std::string, std::string> files;
-  for (const auto& item : weight_map.items()) {
+  std::set<std::string> files;
+  for (const auto& item : object_at(json, "weight_map").items()) {
     if (!item.value().is_string()) {
       throw Fault("the file of ", in_quotes(item.key()), " is not a string");
     }
-    check_file_name(files[item.key()] = item.value().get<std::string>());
+    check_file_name(*files.insert(item.value().get<std::string>()).first);
   }
   return files;
 }

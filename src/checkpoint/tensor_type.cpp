@@ -43,16 +43,21 @@ std::optional<std::string_view> file_name_of(c10::ScalarType dtype) {
   return found != kDtypeNames.end() ? std::optional(found->name) : std::nullopt;
 }
 
+std::optional<c10::ScalarType> dtype_named(std::string_view name) {
+  const auto* found = std::ranges::find(kDtypeNames, name, &DtypeName::name);
+  return found != kDtypeNames.end() ? std::optional(found->dtype) : std::nullopt;
+}
+
 TensorType TensorType::from(const Json& json) {
   const std::string& name = string_at(json, "dtype");
-  const auto* found = std::ranges::find(kDtypeNames, name, &DtypeName::name);
-  if (found == kDtypeNames.end()) {
+  const std::optional<c10::ScalarType> dtype = dtype_named(name);
+  if (!dtype) {
     throw Fault("the dtype ", in_quotes(name), " is not supported");
   }
   if (array_at(json, "shape").size() > kMostDimensions) {
     throw Fault("its shape has more dimensions than the limit of ", kMostDimensions);
   }
-  TensorType type{.dtype = found->dtype, .shape = counts_at(json, "shape")};
+  TensorType type{.dtype = *dtype, .shape = counts_at(json, "shape")};
   // Without the zeros, since strides are counted so.
   auto bytes = static_cast<int64_t>(c10::elementSize(type.dtype));
   for (const int64_t size : type.shape) {

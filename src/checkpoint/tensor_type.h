@@ -15,6 +15,8 @@ inline constexpr size_t kMostDimensions = 64;
 struct TensorType {
   c10::ScalarType dtype = c10::kFloat;
   std::vector<int64_t> shape = {};
+  /// A file's name for a dtype that cannot be loaded, such as "F4". The tensor is then its bytes.
+  std::string unsupported = {};
 
   /// From the members "dtype" and "shape". Throws a `Fault` unless its bytes can be counted.
   static TensorType from(const Json& json);
@@ -35,5 +37,8 @@ struct TensorType {
 
 /// The name that safetensors gives it, or none if it cannot be saved.
 std::optional<std::string_view> file_name_of(c10::ScalarType dtype);
+
+/// The reverse.
+std::optional<c10::ScalarType> dtype_named(std::string_view name);
 
 }  // namespace shardine::detail

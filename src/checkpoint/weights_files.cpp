@@ -2,9 +2,7 @@
 
 #include "checkpoint/commit.h"
 #include "checkpoint/crc.h"
-#include "checkpoint/item.h"
 #include "checkpoint/source.h"
-#include "checkpoint/values.h"
 
 #include <algorithm>
 #include <array>
@@ -16,42 +14,69 @@ constexpr std::array kWeightNames{"model.safetensors", "model.safetensors.index.
                                   "diffusion_pytorch_model.safetensors",
                                   "diffusion_pytorch_model.safetensors.index.json"};
 
-/// Lists the tensors of a file that `is_wanted` takes.
-void add_weights(Manifest& manifest, const File& file, const std::string& name,
-                 const auto& is_wanted) {
+/// As in `from_pretrained`, a tensor replaces that of an earlier file with the same key.
+void add_weights(Manifest& manifest, const File& file, const std::string& name) {
   const std::string header = read_header(file);
   for (const auto& [key, entry] :
        about(file.path(), [&] { return parse_header(header, file.size()); })) {
-    if (is_wanted(key)) {
-      StoredTensor& tensor = manifest.tensors[key] = {entry.type};
-      if (entry.type.bytes() > 0) {
-        tensor.pieces.push_back({manifest.files.size(), 0, entry.type.rows(), ""});
-      }
+    StoredTensor& tensor = manifest.tensors[key] = {entry.type};
+    if (entry.type.bytes() > 0) {
+      tensor.pieces.push_back({manifest.files.size(), 0, entry.type.rows(), ""});
     }
   }
   manifest.files.push_back({name, file.size(), crc_text(crc32c(header))});
 }
 
+/// As in `from_pretrained`, the index says which files count, and they say what they hold.
 Manifest manifest_of_index(const Path& index) {
   const std::string text = read_text(index, kLongestHeader);
-  const auto file_of = about(index, [&] { return parse_index(text); });
-  std::map<std::string, std::vector<std::string>> keys_of;
-  for (const auto& [key, name] : file_of) {
-    keys_of[name].push_back(key);
-  }
   Manifest manifest;
-  for (const auto& file : keys_of) {
-    add_weights(
-        manifest, File::open(index.parent_path() / file.first), file.first,
-        [&](const std::string& key) { return std::ranges::binary_search(file.second, key); });
-    for (const std::string& key : file.second) {
-      if (!manifest.tensors.contains(key)) {
-        throw Fault((index.parent_path() / file.first).string(), " lacks ", in_quotes(key),
-                    ", which the index says it holds");
-      }
-    }
+  for (const std::string& name : about(index, [&] { return parse_index(text); })) {
+    add_weights(manifest, File::open(index.parent_path() / name), name);
+    about(index, [&] { check_tensor_count(manifest.tensors.size()); });
   }
   return manifest;
+}
+
+/// Such as model.fp16.safetensors, or model.safetensors.index.fp16.json.
+bool is_variant(const std::string& name) {
+  const bool has_stem = name.starts_with("model.") || name.starts_with("diffusion_pytorch_model.");
+  const bool is_part = name.find("-of-") != std::string::npos;
+  return has_stem &&
+         ((name.ends_with(".safetensors") && !is_part) ||
+          (name.find(".safetensors.index.") != std::string::npos && name.ends_with(".json")));
+}
+
+/// For a folder that has none of the usual names: its only variant.
+Path variant_in(const Path& folder) {
+  const std::vector<std::string> names = names_in(folder);
+  if (std::ranges::count_if(names, is_variant) == 1) {
+    return folder / *std::ranges::find_if(names, is_variant);
+  }
+  if (is_checkpoint(folder)) {
+    throw Fault(folder.string(), " is a checkpoint. Use load");
+  }
+  std::string others;
+  std::string pickled;
+  for (const std::string& name : names) {
+    const Path extension = Path(name).extension();
+    if ((extension == ".safetensors" || is_variant(name)) && others.size() < 300) {
+      others += (others.empty() ? "" : ", ") + in_quotes(name);
+    } else if (extension == ".bin" || extension == ".pt" || extension == ".pth" ||
+               extension == ".ckpt") {
+      pickled = pickled.empty() ? in_quotes(name) : pickled;
+    }
+  }
+  std::string advice;
+  if (std::ranges::count(names, "adapter_model.safetensors") > 0) {
+    advice =
+        ". It holds an adapter: load the base model's weights, and then this into a PEFT model";
+  } else if (!others.empty()) {
+    advice = ". Pass the file to load: it has " + others;
+  } else if (!pickled.empty()) {
+    advice = c10::str(". Its ", pickled, " is a pickled file, which is not read. ", kConvertPickle);
+  }
+  throw Fault(folder.string(), " has neither ", kWeightNames[0], " nor ", kWeightNames[1], advice);
 }
 
 }  // namespace
@@ -66,24 +91,31 @@ std::optional<Path> find_weights(const Path& folder) {
 }
 
 WeightsFiles read_weights_files(const Path& path) {
-  const std::optional<Path> file = is_folder(path) ? find_weights(path) : path;
-  if (!file) {
-    throw is_checkpoint(path)
-        ? Fault(path.string(), " is a checkpoint. Use load")
-        : Fault(path.string(), " has neither ", kWeightNames[0], " nor ", kWeightNames[1]);
+  Path file = path;
+  if (is_folder(path)) {
+    const std::optional<Path> usual = find_weights(path);
+    file = usual ? *usual : variant_in(path);
   }
-  const bool is_index = file->extension() == ".json";
-  const Path whole = Path(".") / *file;
-  Manifest manifest = is_index ? manifest_of_index(whole) : Manifest();
-  if (!is_index) {
-    add_weights(manifest, File::open(*file), *file, [](const std::string&) { return true; });
+  if (file.extension() == ".json") {
+    const Path index = Path(".") / file;
+    return {file, index.parent_path(), manifest_of_index(index)};
   }
-  Json weights = Json::object();
+  Manifest manifest;
+  add_weights(manifest, File::open(file), file);
+  return {file, Path(), std::move(manifest)};
+}
+
+std::map<std::string, std::string> keys_by_name(const Manifest& manifest, const Rename& rename) {
+  std::map<std::string, std::string> keys;
   for (const auto& [key, tensor] : manifest.tensors) {
-    weights[key] = {{kTensorTag, key}};
+    if (const std::optional<std::string> name = rename(key)) {
+      if (const auto [other, is_new] = keys.emplace(*name, key); !is_new) {
+        throw Fault("two of its tensors would both be ", in_quotes(*name), ": ",
+                    in_quotes(other->second), " and ", in_quotes(key));
+      }
+    }
   }
-  manifest.items[Source::kWeights] = {kinds::kModel, "", std::move(weights)};
-  return {*file, is_index ? whole.parent_path() : Path(), std::move(manifest)};
+  return keys;
 }
 
 }  // namespace shardine::detail

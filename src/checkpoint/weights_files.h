@@ -5,6 +5,8 @@
 #include "checkpoint/files.h"
 #include "checkpoint/manifest.h"
 
+#include <functional>
+
 namespace shardine::detail {
 
 struct WeightsFiles {
@@ -18,5 +20,11 @@ std::optional<Path> find_weights(const Path& folder);
 
 /// From a safetensors file, an index of several, or a folder with either.
 WeightsFiles read_weights_files(const Path& path);
+
+/// The model's name for a key of the files, or none to pass it over.
+using Rename = std::function<std::optional<std::string>(const std::string&)>;
+
+/// Throws a `Fault` if two keys get one name.
+std::map<std::string, std::string> keys_by_name(const Manifest& manifest, const Rename& rename);
 
 }  // namespace shardine::detail

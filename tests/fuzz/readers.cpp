@@ -24,7 +24,7 @@ void read_safetensors(std::string_view file) {
 }
 
 void read_index(std::string_view text) {
-  for (const auto& [key, name] : parse_index(text)) {
+  for (const std::string& name : parse_index(text)) {
     expect(!name.starts_with('/') && !name.starts_with("../"));
   }
 }

@@ -13,10 +13,10 @@ from shardine import _C, _groups
 from shardine._checkpoint import hugging_face, pretrained
 from shardine._checkpoint.loading import UnmatchedKeys as UnmatchedKeys
 from shardine._checkpoint.loading import load as load
-from shardine._checkpoint.loading import load_pretrained as load_pretrained
 from shardine._checkpoint.model import ModelEntry
 from shardine._checkpoint.ranks import group_for
 from shardine._checkpoint.state import entries_of, reshard_models
+from shardine._checkpoint.weights import load_pretrained as load_pretrained
 
 if not hasattr(_C, "save"):
     raise ImportError("[shardine] this build has no checkpoints: SHARDINE_CHECKPOINTS was off.")

@@ -2,7 +2,6 @@
 
 import copy
 import importlib
-import os
 import re
 from collections.abc import Callable, Container
 from pathlib import Path
@@ -51,12 +50,12 @@ def configuration(model: Any, class_name: str) -> dict[str, str]:
     return files
 
 
-def published_generation_config(model: Any, path: str | os.PathLike[str]) -> Any:
+def published_generation_config(model: Any, path: Path) -> Any:
     """The one beside pretrained weights, under the settings that the program has changed.
 
     None if there is none. A model that is built from its config alone lacks most of it.
     """
-    folder = Path(path) if Path(path).is_dir() else Path(path).parent
+    folder = path if path.is_dir() else path.parent
     can_generate = is_pretrained(model) and getattr(model, "generation_config", None) is not None
     if not (can_generate and (folder / "generation_config.json").is_file()):
         return None
@@ -68,8 +67,23 @@ def published_generation_config(model: Any, path: str | os.PathLike[str]) -> Any
     return published
 
 
-def renaming(model: Any) -> Callable[[str], str]:
-    """transformers keeps the published names in files, and renames many as it loads them."""
+def weights_at(model: Any, path: Path) -> Path:
+    """A configuration may name the file of its weights."""
+    name = getattr(model.config, "transformers_weights", None) if is_pretrained(model) else None
+    return path / name if name and name == Path(name).name and (path / name).is_file() else path
+
+
+def may_lack(model: Any) -> Callable[[str], bool]:
+    """Whether `from_pretrained` does not miss a name."""
+    patterns = (model._keys_to_ignore_on_load_missing or ()) if is_pretrained(model) else ()
+    return lambda name: any(re.search(pattern, name) for pattern in patterns)
+
+
+def renaming(model: Any, names: Container[str]) -> Callable[[str], str | None]:
+    """The model's name for a key of pretrained weights, or None for one that it ignores.
+
+    transformers keeps the published names in files, and renames many as it loads them.
+    """
     if not is_pretrained(model):
         return str
     require_recent("transformers")
@@ -79,31 +93,41 @@ def renaming(model: Any) -> Callable[[str], str]:
     rules = get_model_conversion_mapping(model)
     renamings = [rule for rule in rules if isinstance(rule, loading.WeightRenaming)]
     converters = [rule for rule in rules if isinstance(rule, loading.WeightConverter)]
-
-    def renamed(key: str) -> str:
-        name, converter = loading.rename_source_key(key, renamings, converters)
-        return key if converter else str(name)  # a converter changes values too
-
-    return renamed
-
-
-def name_in(model: Any, names: Container[str], key: str, renamed: str) -> str | None:
-    """The model's name for a key of pretrained weights, or None for one that it ignores."""
-    if not is_pretrained(model):
-        return key
+    # One that checks dimensions leaves a tensor of the right shape as it is.
+    always = {
+        pattern
+        for rule in converters
+        for pattern in rule.source_patterns
+        if not all(getattr(each, "check_dims", False) for each in rule.operations)
+    }
     prefix = f"{model.base_model_prefix}."
-    candidates = [
-        name for each in (renamed, key) for name in (each, prefix + each, each.removeprefix(prefix))
-    ]
-    if name := next((name for name in candidates if name in names), None):
-        return name
+    modules = {path for path, _ in model.named_modules(remove_duplicate=False) if path}
     # Buffers that were once saved, and are now computed.
     ignored = [
-        *(getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ()),
+        *(model._keys_to_ignore_on_load_unexpected or ()),
         r"rotary_emb\.inv_freq$",
         r"(^|\.)position_ids$",
     ]
-    return None if any(re.search(pattern, key) for pattern in ignored) else key
+
+    def spellings(key: str) -> list[str]:
+        return [key, prefix + key, key.removeprefix(prefix)]
+
+    def rename(key: str) -> str | None:
+        renamed, converter = loading.rename_source_key(key, renamings, converters)
+        candidates = [*spellings(renamed), *spellings(key)]
+        name = next((name for name in candidates if name in names), None)
+        if name and converter and (converter in always or name not in spellings(key)):
+            raise NotImplementedError(
+                f"[shardine.load] transformers fuses, splits or reorders {key!r} to make the "
+                f"model's {name!r}, and load_pretrained does not. Load the model with "
+                "from_pretrained, and then shard it. Nothing was loaded."
+            )
+        if name or any(re.search(each, text) for each in ignored for text in (key, renamed)):
+            return name
+        # A load hook of the module that it names may know it.
+        return next((name for name in candidates if name.rpartition(".")[0] in modules), key)
+
+    return rename
 
 
 def _hollow(module: Any, twins: dict[nn.Module, Any]) -> Any:
@@ -130,16 +154,17 @@ def _hollow(module: Any, twins: dict[nn.Module, Any]) -> Any:
 
 
 def _initialized_over(fill: int, model: nn.Module, slots: list[_Slot]) -> list[Tensor]:
-    """What the model's initializer makes of those buffers, when they start out as `fill`."""
+    """What the model's initializer makes of those tensors, when they start out as `fill`."""
     twins: dict[nn.Module, Any] = {}
     _hollow(model, twins)
     for module, key in slots:
-        buffers = twins[module]._buffers
-        buffers[key] = torch.full_like(buffers[key], fill, device="cpu")
+        twin = twins[module]
+        start = torch.full_like(getattr(twin, key), fill, device="cpu")
+        setattr(twin, key, nn.Parameter(start, False) if key in twin._parameters else start)
     holders = {module for module, _ in slots}
 
     def initialize(module: nn.Module, owner: Any) -> bool:
-        """Only the modules that hold one of the buffers, and those above them."""
+        """Only the modules that hold one of the tensors, and those above them."""
         owner = twins[module] if is_pretrained(module) else owner
         below = [initialize(child, owner) for child in module.children()]
         if is_due := module in holders or any(below):
@@ -147,7 +172,30 @@ def _initialized_over(fill: int, model: nn.Module, slots: list[_Slot]) -> list[T
         return is_due
 
     initialize(model, None)
-    return [twins[module]._buffers[key] for module, key in slots]
+    return [getattr(twins[module], key) for module, key in slots]
+
+
+def _computed(model: nn.Module, slots: list[_Slot]) -> list[Tensor | None]:
+    """None for a tensor that the model's initializer leaves alone, or draws at random."""
+    with torch.no_grad(), torch.device("cpu"), torch.random.fork_rng(devices=[]):
+        results = [_initialized_over(fill, model, slots) for fill in (0, 1)]
+    return [
+        first if not first.is_meta and torch.equal(first, second) else None
+        for first, second in zip(*results, strict=True)
+    ]
+
+
+def computed_values(model: nn.Module, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """The full values of those of the model's tensors that it has a formula for."""
+    names = {id(tensor): name for name, tensor in tensors.items()}
+    slots = {
+        names[id(each)]: (module, key)
+        for module in model.modules()
+        for key, each in (module._parameters | module._buffers).items()
+        if id(each) in names
+    }
+    values = zip(slots, _computed(model, list(slots.values())), strict=True)
+    return {name: value for name, value in values if value is not None}
 
 
 def _has_values(module: nn.Module) -> bool:
@@ -176,12 +224,10 @@ def compute_buffers(model: nn.Module, everything: bool = False) -> None:
     }
     if not buffers:
         return
-    with torch.no_grad(), torch.device("cpu"), torch.random.fork_rng(devices=[]):
-        results = [_initialized_over(fill, model, list(buffers)) for fill in (0, 1)]
-    for ((module, key), buffer), first, second in zip(buffers.items(), *results, strict=True):
-        # One that the initializer leaves alone, or draws at random, comes out different.
-        if not first.is_meta and torch.equal(first, second):
-            module._buffers[key] = first.to(
+    values = _computed(model, list(buffers))
+    for ((module, key), buffer), value in zip(buffers.items(), values, strict=True):
+        if value is not None:
+            module._buffers[key] = value.to(
                 "cpu" if buffer.is_meta else buffer.device, buffer.dtype
             )
         vars(module)[_HAS_BUFFERS] = True

@@ -16,7 +16,7 @@ from shardine._checkpoint.values import Encoder, decode
 from shardine._parameters import ShardedParameter
 from shardine._unit import state_of
 
-_COMPILED = "_orig_mod."
+COMPILED = "_orig_mod."
 
 
 def _unwrapped(model: Any) -> Any:
@@ -33,8 +33,17 @@ def _reacts_to_loading(module: nn.Module) -> bool:
     )
 
 
-def leave_meta_device(target: Tensor, rows: Tensor) -> None:
+def replace_rows(target: Tensor, rows: Tensor) -> None:
     """The tensor stays the same object, so that ties hold."""
+    if isinstance(target, DTensor):
+        rows = _dtensor.wrap_like(rows, target)
+    if isinstance(target, nn.Parameter):
+        rows = nn.Parameter(rows, target.requires_grad)
+    rows.__dict__.update(target.__dict__)
+    torch.utils.swap_tensors(target, rows)
+
+
+def leave_meta_device(target: Tensor, rows: Tensor) -> None:
     device = torch.get_default_device()
     if known := ShardedParameter.find(target):
         device = known.policy.home
@@ -43,13 +52,7 @@ def leave_meta_device(target: Tensor, rows: Tensor) -> None:
     device = torch.device("cpu") if device.type == "meta" else device
     local = local_of(target)
     real = torch.empty_strided(local.shape, local.stride(), dtype=local.dtype, device=device)
-    real.copy_(rows)
-    if isinstance(target, DTensor):
-        real = _dtensor.wrap_like(real, target)
-    if isinstance(target, nn.Parameter):
-        real = nn.Parameter(real, target.requires_grad)
-    real.__dict__.update(target.__dict__)
-    torch.utils.swap_tensors(target, real)
+    replace_rows(target, real.copy_(rows))
 
 
 class ModelEntry(Entry):
@@ -68,23 +71,26 @@ class ModelEntry(Entry):
         self._is_in_place = True
         self._before: dict[str, Any] | None = None
 
-    def _state(self) -> dict[str, Any]:
+    def state(self) -> dict[str, Any]:
         if not isinstance(self.model, nn.Module):
             raise TypeError(f"[shardine.checkpoint] expected a module, got {self.model!r:.100}.")
         self.type = getattr(self.model, "_unsharded_class", type(self.model)).__name__
         state = self.model.state_dict(keep_vars=True)
-        self.names = {key.replace(_COMPILED, ""): key for key in state}
+        self.names = {key.replace(COMPILED, ""): key for key in state}
         return {name: state[key] for name, key in self.names.items()}
 
+    def is_own_tensors(self, state: dict[str, Any]) -> bool:
+        own = {id(tensor) for tensor in (*self.model.parameters(), *self.model.buffers())}
+        return all(id(value) in own for value in state.values())
+
     def describe(self, encoder: Encoder, is_load: bool) -> Any:
-        state = self._state()
+        state = self.state()
         if is_load:
-            own = {id(tensor) for tensor in (*self.model.parameters(), *self.model.buffers())}
-            is_all_own = all(id(value) in own for value in state.values())
+            is_all_own = self.is_own_tensors(state)
             has_meta = any(getattr(value, "is_meta", False) for value in state.values())
             if has_meta and not is_all_own:
                 raise ValueError(
-                    f"[shardine.load] '{self.name}' is on the meta device, and its state is more "
+                    f"[shardine.load] {self.name!r} is on the meta device, and its state is more "
                     "than its own tensors. Call to_empty() first."
                 )
             self._is_in_place = has_meta or (
@@ -96,7 +102,7 @@ class ModelEntry(Entry):
         return encoder.members(state, self.name)
 
     def exported_item(self) -> "_C.Item":
-        state = self._state()
+        state = self.state()
         self.attachments = hugging_face.configuration(self.model, self.type)
         encoder = Encoder()
         return self._item(encoder.members(state, self.name), encoder)

@@ -3,6 +3,7 @@
 import codecs
 import json
 import os
+import resource
 import shutil
 import struct
 from pathlib import Path
@@ -189,7 +190,8 @@ BAD_FILES = {
     "other than a count": header({"a": entry(0, 8, [-2])}),
     "it ends past the end": header({"a": entry(0, 2**42, [2**40])}),
     "limit of 64": header({"a": entry(0, 8, [2] + [1] * 64)}),
-    "'F4' is not supported": header({"a": entry(0, 8, [16], "F4")}),
+    "not a start and an end": header({"a": entry(8, 0, [16], "F4")}),
+    "GGUF": b"GGUF\3\0\0\0",
 }
 
 
@@ -200,24 +202,55 @@ def test_a_bad_safetensors_file_is_refused(tmp_path, message):
         shardine.load_pretrained(nn.Linear(1, 1), tmp_path)
 
 
-def test_an_index_leads_only_into_its_folder_or_the_hubs_blobs(tmp_path):
-    folder, model = tmp_path / "snapshots/abc", nn.Linear(2, 2, bias=False)
-    for place in (folder, tmp_path / "blobs"):
-        place.mkdir(parents=True)
-    for place in ("blobs/1234", "secret"):
-        save_file({"weight": torch.eye(2)}, tmp_path / place)
-    (folder / "cached").symlink_to("../../blobs/1234")
-    (folder / "outside").symlink_to("../../secret")
-    (folder / "model.safetensors.index.json").symlink_to("../../blobs/5678")
+def test_an_index_names_files_in_its_folder_which_may_be_links(tmp_path):
+    folder, model = tmp_path / "weights", nn.Linear(2, 2)
+    folder.mkdir()
+    for key, tensor in {"weight": torch.eye(2), "bias": torch.ones(2)}.items():
+        save_file({key: tensor}, tmp_path / f"cached-{key}")
+        (folder / key).symlink_to(tmp_path / f"cached-{key}")
+    (folder / "model.safetensors.index.json").symlink_to("../index")
 
-    def load(name, key="weight"):
-        (tmp_path / "blobs/5678").write_text(json.dumps({"weight_map": {key: name}}))
+    def load(name):
+        (tmp_path / "index").write_text(
+            json.dumps({"weight_map": {"weight": name, "bias": "bias"}})
+        )
         shardine.load_pretrained(model, folder)
 
-    for name in ("../../secret", str(tmp_path / "secret"), "outside"):
-        with pytest.raises(RuntimeError, match="inside the folder|outside its folder"):
+    for name in ("../cached-weight", str(tmp_path / "cached-weight")):
+        with pytest.raises(RuntimeError, match="inside the folder"):
             load(name)
-    with pytest.raises(RuntimeError, match="cached lacks 'bias'"):
-        load("cached", "bias")
-    load("cached")
-    assert torch.equal(model.weight, torch.eye(2))
+    with pytest.raises(RuntimeError, match="absent.*No such file"):
+        load("absent")
+    load("weight")
+    assert (model.weight.tolist(), model.bias.tolist()) == ([[1, 0], [0, 1]], [1, 1])
+
+
+def empty_tensors(count):
+    return b"{%s}" % b",".join(
+        b'"%x":{"dtype":"U8","shape":[0],"data_offsets":[0,0]}' % index for index in range(count)
+    )
+
+
+def index_of(count):
+    return b'{"weight_map":{%s}}' % b",".join(b'"%x":"a"' % index for index in range(count))
+
+
+@on_ranks(1, transports=("shared",))
+def test_too_much_json_is_refused_in_little_memory():
+    model, index = nn.Linear(1, 1), "model.safetensors.index.json"
+    cases = [
+        ("model.safetensors", header(empty_tensors(1_000_001), 0), "limit of 1000000"),
+        ("model.safetensors", header(empty_tensors(1_000_000), 0), "cannot get that much memory"),
+        (index, index_of(1_000_001), "limit of 1000000"),
+        (index, b'{"metadata":[%s[]]}' % (b"[]," * 10_000_000), "cannot get that much memory"),
+        (MANIFEST, b"[" + b"," * 50_000_000, "limit of 50000000"),
+        (MANIFEST, b"[%s{}]" % (b"{}," * 10_000_000), "cannot get that much memory"),
+    ]
+    load, load_pretrained = shardine.load, shardine.load_pretrained  # which imports them
+    size = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+    resource.setrlimit(resource.RLIMIT_AS, (size + 400_000_000, resource.RLIM_INFINITY))
+    for name, text, message in cases:
+        Path(name).write_bytes(text)
+        with pytest.raises(RuntimeError, match=f"{name}: .*{message}"):
+            load(".", {"model": model}) if name == MANIFEST else load_pretrained(model, ".")
+        Path(name).unlink()

@@ -1,0 +1,217 @@
+"""Loads weights through a model's own load hooks. See Note [Load hooks] in mapped_weights.h."""
+
+import collections
+import contextlib
+import copy
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+from torch.nn.modules.module import _IncompatibleKeys
+
+from shardine import _C, _dtensor
+from shardine._checkpoint.entries import Copies, local_of, shard_of
+from shardine._checkpoint.model import leave_meta_device, replace_rows
+
+#: Their pre-hooks only shard a tensor, or take a wrapper's name out of its key.
+_PASSIVE = ("shardine.", "torch.distributed.algorithms._checkpoint.")
+
+
+def _overrides(module: nn.Module, method: str) -> bool:
+    """The overrides of torch's norms only add or drop running statistics, as the engine does."""
+    cls = getattr(module, "_unsharded_class", type(module))
+    source = getattr(getattr(cls, method), "__module__", None) or ""
+    return method in vars(module) or not source.startswith("torch.nn.modules.")
+
+
+def has_load_hooks(model: nn.Module) -> bool:
+    """Whether `load_state_dict` would do more than copy each tensor to the one of its name."""
+    return _overrides(model, "load_state_dict") or any(
+        module._load_state_dict_post_hooks
+        or _overrides(module, "_load_from_state_dict")
+        or not all(
+            (getattr(getattr(each, "hook", each), "__module__", None) or "").startswith(_PASSIVE)
+            for each in module._load_state_dict_pre_hooks.values()
+        )
+        for module in model.modules()
+    )
+
+
+def _visit(
+    module: nn.Module, state: dict[str, Any], prefix: str, keys: Any, errors: list[str]
+) -> None:
+    module._load_from_state_dict(
+        state, prefix, {}, True, keys.missing_keys, keys.unexpected_keys, errors
+    )
+    by_child: dict[str, dict[str, Any]] = collections.defaultdict(dict)
+    for key, value in state.items():
+        name, dot, _ = key.removeprefix(prefix).partition(".")
+        if dot and key.startswith(prefix):
+            by_child[name][key] = value
+    for name, child in module._modules.items():
+        if child is not None:
+            _visit(child, by_child[name], f"{prefix}{name}.", keys, errors)
+    for hook in module._load_state_dict_post_hooks.values():
+        hook(module, keys)
+
+
+def load_state_dict(model: nn.Module, state: dict[str, Tensor]) -> Any:
+    """As torch's with `strict=False`, in linear time: torch searches all keys for each child."""
+    if _overrides(model, "load_state_dict"):
+        return model.load_state_dict(state, strict=False)
+    keys = _IncompatibleKeys([], [])
+    errors: list[str] = []
+    _visit(model, collections.OrderedDict(state), "", keys, errors)
+    if errors:
+        raise RuntimeError(f"[shardine.load] {errors[0]} Nothing was loaded.")
+    return keys
+
+
+def _rows_of(value: Tensor, own: Tensor, key: str) -> Tensor:
+    if not isinstance(own, DTensor):
+        return value
+    if isinstance(value, DTensor):
+        return local_of(_dtensor.cut_like(value, own))
+    shard_of(own, key)  # which refuses any other sharding than by rows
+    return _dtensor.own_rows(value, own)
+
+
+def fill_tensor(own: Tensor, value: Tensor, key: str) -> None:
+    """Gives a tensor, which may be sharded or on the meta device, its part of a full one."""
+    rows = _rows_of(value.detach(), own, key)
+    if own.is_meta:
+        leave_meta_device(own, rows)
+    else:
+        copies = Copies()
+        copies.pairs.append((own, rows))
+        copies.run()
+
+
+def _own_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    for name, own in (module._parameters | module._buffers).items():
+        if own is not None and name not in module._non_persistent_buffers_set:
+            yield name, own
+
+
+def _bytes_of(tensor: Tensor, own: Tensor) -> Tensor:
+    return tensor.detach().to("cpu", own.dtype).reshape(-1).view(torch.uint8)
+
+
+class Backup:
+    """What a load may change of a model: its tensors, where they are, and its extra state."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._rows: dict[int, tuple[Tensor, Tensor]] = {}
+        self._slots = [
+            (slots, dict(slots))
+            for module in model.modules()
+            for slots in (module._parameters, module._buffers, module._modules)
+        ]
+        self._extra = [
+            (module, copy.deepcopy(module.get_extra_state()))
+            for module in model.modules()
+            if type(module).get_extra_state is not nn.Module.get_extra_state
+            and type(module).set_extra_state is not nn.Module.set_extra_state
+        ]
+
+    def add(self, tensor: Tensor) -> None:
+        if id(tensor) not in self._rows and not nn.parameter.is_lazy(tensor):
+            rows = local_of(tensor).detach()
+            self._rows[id(tensor)] = tensor, rows.to("meta" if rows.is_meta else "cpu", copy=True)
+
+    def restore(self) -> None:
+        for slots, before in self._slots:
+            if isinstance(slots, dict):  # a script module's are not, and cannot change
+                slots.clear()
+                slots.update(before)
+        copies = Copies()
+        for tensor, rows in self._rows.values():
+            if rows.is_meta:
+                if not tensor.is_meta:
+                    replace_rows(tensor, rows)
+            elif (local_of(tensor).shape, tensor.dtype) == (rows.shape, rows.dtype):
+                copies.pairs.append((tensor, rows))
+            else:
+                tensor.data = rows.to(tensor.device)
+        copies.run()
+        for module, state in self._extra:
+            module.set_extra_state(state)
+
+
+class HookedLoad:
+    """Lets `load_state_dict` fill shards and meta tensors from full ones, and notes what it did."""
+
+    def __init__(self, model: nn.Module, backup: Backup) -> None:
+        self._model, self._backup = model, backup
+        #: By the id of the model's tensor: the key that filled it, and the rows.
+        self._filled: dict[int, tuple[str, Tensor]] = {}
+        self._tensors: dict[str, Tensor] = {}
+        self._visited: set[nn.Module] = set()
+        self._keys: Any = _IncompatibleKeys([], [])
+        self.widened: list[str] = []
+        self.fills_any = False
+
+    def run(self, load: Callable[[], Any], offered: set[str]) -> tuple[list[str], list[str]]:
+        """The missing and the unexpected keys of `load`, which was `offered` those."""
+        with contextlib.ExitStack() as hooks:
+            for module in self._model.modules():
+                # Directly, since a script module refuses the method that would register it.
+                module._load_state_dict_pre_hooks[key := -id(self)] = self._last_hook_of(module)
+                hooks.callback(module._load_state_dict_pre_hooks.pop, key)
+            result = load()
+        keys = result if hasattr(result, "missing_keys") else self._keys
+        # One name of a tie is enough.
+        missing = [
+            key for key in keys.missing_keys if id(self._tensors.get(key)) not in self._filled
+        ]
+        reported = {id(self._tensors.get(key)) for key in missing}
+        for prefix, module in self._model.named_modules():
+            for name, own in _own_tensors(module):
+                if own.is_meta and id(own) not in reported:  # a copy into it did nothing
+                    missing.append(f"{prefix}.{name}".removeprefix("."))
+                    reported.add(id(own))
+                if module not in self._visited and not self.fills_any:  # it copies by itself
+                    self.fills_any = not offered.issubset(keys.unexpected_keys)
+        return missing, list(keys.unexpected_keys)
+
+    def _last_hook_of(self, module: nn.Module) -> Callable[..., None]:
+        def hook(state: dict[str, Any], prefix: str, *arguments: Any) -> None:
+            self._visited.add(module)
+            self._keys = _IncompatibleKeys(*arguments[2:4])
+            for name, own in _own_tensors(module):
+                self._tensors[key := prefix + name] = own
+                if isinstance(state.get(key), Tensor) and state[key] is not own:
+                    state[key] = self._take(key, state[key], own)
+            if isinstance(extra := state.get(f"{prefix}_extra_state"), Tensor):
+                state[f"{prefix}_extra_state"] = extra.clone()  # which outlives the file
+                self.fills_any |= type(module).set_extra_state is not nn.Module.set_extra_state
+
+        return hook
+
+    def _take(self, key: str, saved: Tensor, own: Tensor) -> Tensor:
+        """What is left for torch to copy."""
+        if saved.dtype == torch.bits8:
+            raise _refusal(key, "has a dtype that is not supported. Dequantize the weights")
+        value = _C.weight_for(saved, own.dtype, own.shape)
+        if value is None:
+            raise _refusal(key, f"has the shape {list(saved.shape)}, and {list(own.shape)} here")
+        if value.is_meta:
+            return own
+        rows = _rows_of(value, own, key)
+        other, before = self._filled.setdefault(id(own), (key, rows))
+        if other != key and not torch.equal(_bytes_of(rows, own), _bytes_of(before, own)):
+            raise _refusal(key, f"differs from {other!r}, and they are tied here. Untie them")
+        if _C.is_widened(value.dtype, own.dtype):
+            self.widened.append(key)
+        self.fills_any |= not key.endswith("num_batches_tracked")  # a batch norm makes one up
+        self._backup.add(own)
+        if not (own.is_meta or isinstance(own, DTensor)):
+            return value
+        fill_tensor(own, value, key)
+        return own
+
+
+def _refusal(key: str, fault: str) -> RuntimeError:
+    return RuntimeError(f"[shardine.load] the weight {key!r} {fault}. Nothing was loaded.")

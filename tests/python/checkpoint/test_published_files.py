@@ -1,0 +1,126 @@
+"""What transformers and peft load gives the same values through `load_pretrained`."""
+
+import peft
+import pytest
+import torch
+import transformers as hf
+from safetensors.torch import load_file, save_file
+from torch import nn
+
+import shardine
+from checkpoints import assert_equal, barrier, snapshot
+from hugging_face import gpt2, llama
+from ranks import on_ranks
+
+
+def state_of(model):
+    return snapshot({"model": model})["model"]
+
+
+def lora(**options):
+    return peft.LoraConfig(**{"r": 2, "target_modules": ["q_proj", "up_proj"]} | options)
+
+
+def adapted(config, *others):
+    model = peft.get_peft_model(llama(), config)
+    for name in others:
+        model.add_adapter(name, lora(r=3))
+    return model
+
+
+def in_place():
+    model = llama()
+    model.add_adapter(lora())
+    return model
+
+
+ADAPTED = [
+    lambda: adapted(lora()),
+    lambda: adapted(lora(use_dora=True, modules_to_save=["lm_head"])),
+    lambda: adapted(lora(target_modules=["embed_tokens"])),
+    lambda: adapted(lora(), "second"),
+    lambda: adapted(peft.IA3Config(target_modules=["k_proj"], feedforward_modules=[])),
+    lambda: adapted(peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=4)),
+    in_place,
+]
+
+
+def seeded(build):
+    torch.manual_seed(0)
+    return build()
+
+
+@on_ranks(3, transports=("shared",))
+def test_an_exported_adapter_loads_into_a_peft_model():
+    for index, build in enumerate(ADAPTED):
+        source, folder = seeded(build), f"adapter-{index}"
+        for name, parameter in source.named_parameters():
+            if {"default", "second"} & set(name.split(".")):
+                nn.init.normal_(parameter)
+        expected = state_of(source)
+        shardine.export(shardine.shard(source), folder)
+        for wrap in (shardine.shard, lambda model: model):
+            model = wrap(seeded(build))
+            assert shardine.load_pretrained(model, folder) == ([], []), index
+            assert_equal(state_of(model), expected)
+
+    with torch.device("meta"):
+        model = shardine.shard(adapted(lora()))
+    shardine.load_pretrained(model, "adapter-0")
+    expected = state_of(peft.PeftModel.from_pretrained(llama(), "adapter-0"))
+    for name, parameter in model.named_parameters():
+        assert parameter.is_meta != ("lora_" in name)
+        assert parameter.is_meta or torch.equal(parameter.full_tensor(), expected[name])
+    barrier()
+
+
+def test_an_adapter_that_does_not_fit_is_refused(tmp_path):
+    adapted(lora(init_lora_weights=False)).save_pretrained(tmp_path)
+    for model, message in [
+        (adapted(lora(lora_alpha=1)), "lora_alpha=8, and the model's adapter 'default' has 1"),
+        (adapted(lora(target_modules=["q_proj"])), "has no .*up_proj.lora_A"),
+        (adapted(lora(target_modules=["q_proj", "up_proj", "k_proj"])), "lacks .*k_proj.lora_A"),
+        (llama(), "holds an adapter"),
+    ]:
+        before = state_of(model)
+        with pytest.raises((RuntimeError, ValueError), match=message):
+            shardine.load_pretrained(model, tmp_path)
+        assert_equal(state_of(model), before)
+    with pytest.raises(RuntimeError, match="fills nothing"):
+        shardine.load_pretrained(gpt2(), tmp_path / "adapter_model.safetensors", strict=False)
+
+
+def assert_as_from_pretrained(cls, folder, **options):
+    expected = cls.from_pretrained(folder, **options)
+    with torch.device("meta"):
+        model = cls(expected.config)
+    assert shardine.load_pretrained(model, folder) == ([], [])
+    assert_equal(state_of(model), state_of(expected))
+
+
+def test_a_variant_in_several_files_is_found(tmp_path):
+    llama().half().save_pretrained(tmp_path, variant="fp16", max_shard_size="4KB")
+    assert_as_from_pretrained(hf.LlamaForCausalLM, tmp_path, variant="fp16", dtype=torch.float32)
+
+
+def test_weights_that_transformers_does_not_save_are_computed(tmp_path):
+    sizes = {f"{side}_{key}": 2 for side in ("encoder", "decoder") for key in ("layers", "ffn_dim")}
+    tokens = {"vocab_size": 11, "pad_token_id": 1, "decoder_start_token_id": 1}
+    hf.MarianMTModel(hf.MarianConfig(d_model=16, **tokens, **sizes)).save_pretrained(tmp_path)
+    state = load_file(tmp_path / "model.safetensors")
+    assert not any("embed_positions" in key for key in state)
+    del state["final_logits_bias"]
+    save_file(state, tmp_path / "model.safetensors")
+    assert_as_from_pretrained(hf.MarianMTModel, tmp_path)
+
+
+def test_a_fused_layout_is_refused_by_its_cause(tmp_path):
+    sizes = {"hidden_size": 8, "intermediate_size": 4, "num_hidden_layers": 1, "vocab_size": 11}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 2, "num_local_experts": 2}
+    source, model = (hf.MixtralForCausalLM(hf.MixtralConfig(**sizes, **heads)) for _ in range(2))
+    source.save_pretrained(tmp_path / "published")
+    with pytest.raises(NotImplementedError, match="fuses.*experts.0.w1.*from_pretrained"):
+        shardine.load_pretrained(model, tmp_path / "published", strict=False)
+    shardine.export(source, tmp_path / "fused")
+    shardine.load_pretrained(model, tmp_path / "fused")
+    assert_equal(state_of(model), state_of(source))
