@@ -6,6 +6,7 @@
 #include "checkpoint/report.h"
 #include "checkpoint/save.h"
 #include "checkpoint/series.h"
+#include "checkpoint/shared_folder_writer.h"
 
 #include <pybind11/functional.h>
 #include <torch/csrc/Exceptions.h>
@@ -50,7 +51,7 @@ void bind_state(py::module_& module) {
   py::class_<detail::PendingSave, std::shared_ptr<detail::PendingSave>>(module, "PendingSave")
       .def("is_done", &detail::PendingSave::is_done)
       .def("wait", &detail::PendingSave::wait, WithoutGil())
-      .def("wait_and_print", &detail::PendingSave::wait_and_print, WithoutGil());
+      .def_static("has_last_failed", &detail::PendingSave::has_last_failed, WithoutGil());
 }
 
 void bind_collectives(py::module_& module) {
@@ -83,21 +84,36 @@ void bind_collectives(py::module_& module) {
       WithoutGil());
 }
 
+void bind_folder_writer(py::module_& module) {
+  using detail::SharedFolderWriter;
+  py::class_<SharedFolderWriter>(module, "FolderWriter")
+      .def(py::init<const Group&, std::string, std::string, detail::Patterns,
+                    std::optional<std::string>>(),
+           WithoutGil())
+      .def_property_readonly(
+          "path", [](const SharedFolderWriter& self) { return py::bytes(self.path().string()); })
+      .def("commit", &SharedFolderWriter::commit, WithoutGil())
+      .def("fail", &SharedFolderWriter::fail, WithoutGil());
+}
+
 void bind_commands(py::module_& module) {
   module.def("latest_checkpoint", [](const std::string& folder) -> std::optional<py::bytes> {
     torch::PyWarningHandler warnings;  // so that its warning is Python's
     const auto path = detail::as_error("latest", [&] {
       const py::gil_scoped_release released;
-      return detail::latest_in(folder);
+      return detail::latest_in(detail::local_store(), folder);
     });
     return path ? std::optional(py::bytes(path->string())) : std::nullopt;
   });
+  module.def("local_path", [](const std::string& path, const std::string& operation) {
+    return py::bytes(
+        detail::as_error(operation.c_str(), [&] { return detail::absolute_path(path).string(); }));
+  });
+  module.def("has_checkpoint", [](const std::string& path) {
+    return detail::as_error("load", [&] { return detail::has_checkpoint(path); });
+  });
   module.def("remove_checkpoint", [](const std::string& path) {
-    detail::as_error("remove", [&] {
-      if (detail::is_checkpoint(path)) {
-        detail::remove_checkpoint(detail::resolved(path));
-      }
-    });
+    detail::as_error("remove", [&] { detail::remove_checkpoint(path); });
   });
   module.def("inspect_checkpoint", [](const std::string& path) {
     return detail::as_error("inspect",
@@ -121,6 +137,7 @@ void bind_commands(py::module_& module) {
 void bind_checkpoint(py::module_& module) {
   bind_state(module);
   bind_collectives(module);
+  bind_folder_writer(module);
   bind_commands(module);
 }
 

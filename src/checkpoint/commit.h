@@ -1,55 +1,60 @@
 #pragma once
 
 // Note [Committing]
-// A checkpoint is written into a hidden folder beside its target, and synced. Then one rename puts
-// it in place: over nothing, or with RENAME_EXCHANGE over the old one. Where the file system
-// refuses that, the old one first becomes `<target>.previous`, which readers fall back to. So at
-// every moment a reader finds one whole checkpoint.
+// A save writes into a staging folder of its own inside the checkpoint's, so it overwrites nothing.
+// After the manifest it adds an empty file, the mark, and that commits it: the newest marked save
+// is the checkpoint. This takes no rename and no lock. A removal is committed likewise, as a save
+// of nothing.
 //
-// A checkpoint is hidden before it is removed, so that no half of one is ever found, and only the
-// files that a save writes are ever removed. Others move on to the checkpoint that replaces it.
+// The rest is tidying (tidy.h), which may stop at any point or never happen.
+//
+// Other programs take a folder that exists for a finished checkpoint. So where the store can rename
+// a folder, the first save to a path stages beside it, and is committed by that rename.
 
-#include "checkpoint/files.h"
+#include "checkpoint/contents.h"
 
 namespace shardine::detail {
 
-bool is_checkpoint(const Path& folder);
+/// It may be damaged.
+bool has_checkpoint(const Path& folder);
 
-/// The folder that holds the checkpoint of that path, if there is one.
-std::optional<Path> find_checkpoint(const Path& path);
-
-/// The hidden folder of a save. If it is not committed, it is removed.
+/// The folder in which a save writes. If it is not committed, it is removed.
 class Staging {
  public:
   /// Throws unless `target` is free, an empty folder or a checkpoint. It must be `resolved`.
-  explicit Staging(Path target);
+  Staging(Store& store, const Path& target);
   Staging(const Staging&) = delete;
   Staging& operator=(const Staging&) = delete;
   ~Staging();
 
+  [[nodiscard]] const Path& target() const { return target_; }
   [[nodiscard]] const Path& folder() const { return folder_; }
-  /// Its files must be synced.
-  void commit();
+  [[nodiscard]] const WriteId& id() const { return claim_.id(); }
+  /// That of the files which it replaces.
+  [[nodiscard]] const std::optional<Access>& access() const { return access_; }
+
+  /// The shard files must be finished.
+  void commit(std::string_view manifest);
 
  private:
-  void replace_by_two_renames();
+  Staging(Store& store, Path target, const Contents& contents);
+  void stage_inside(const Contents& contents);
+  /// False if it is now inside the target, and not yet committed.
+  bool commit_by_rename();
+  void commit_by_mark();
+  void clean_up() noexcept;
 
+  Store& store_;
   Path target_;
+  Claim claim_;
   Path folder_;
-  Descriptor lock_;  ///< tells other saves that this one is alive
-  bool follows_killed_save_ = false;
-  bool holds_last_checkpoint_ = false;
+  std::optional<Access> access_;
+  std::optional<FileTime> committed_at_;
 };
 
-/// Removes a checkpoint. Other files stay in its folder.
+/// Removes the checkpoint of that id, unless it has been replaced. Other files stay in its folder.
+void remove_checkpoint(Store& store, const Path& folder, const WriteId& id);
+/// Whichever is there, if any, and what killed saves have left in its folder.
 void remove_checkpoint(const Path& folder);
-
-/// A new hidden name beside a path; and the reverse, if a name is such a one.
-Path hidden_name_for(const Path& target);
-std::optional<std::string> target_of_hidden(const std::string& name);
-
-/// Removes what killed saves of that checkpoint left beside it, and says if there was any. It never
-/// throws a `Fault`.
-bool remove_leftovers(const Path& target);
 
 }  // namespace shardine::detail

@@ -1,5 +1,6 @@
 #include "checkpoint/export.h"
 
+#include "checkpoint/opening.h"
 #include "checkpoint/stages.h"
 #include "checkpoint/values.h"
 #include "comm/collectives.h"
@@ -74,7 +75,7 @@ const std::pair<const std::string, StoredItem>& model_named(const Manifest& mani
 
 void export_item(const Group& group, const Path& folder, const std::function<Item()>& model,
                  const WeightsLayout& layout) {
-  const Stages stages(group, "export", folder, "The export is not complete.");
+  const Stages stages(group, "export", folder, "No earlier export is lost.");
   Item item;
   std::vector<NamedType> types;
   std::vector<const Shard*> shards;
@@ -109,15 +110,14 @@ void export_item(const Group& group, const Path& folder, const std::function<Ite
     }
   });
   // Each write is part of the next stage, in which all ranks would hear of its error.
-  size_t next = 0;
   at::Tensor last;
   const auto write_last = [&] {
     if (const at::Tensor bytes = std::exchange(last, {}); writer && bytes.defined()) {
-      writer->write(next++, 0, bytes_in(bytes));
+      writer->append(bytes_in(bytes));
     }
   };
-  for (const Shard* shard : shards) {
-    last = whole_on_first(stages, *shard, write_last);
+  for (const size_t index : WeightsWriter::order_of(types, layout)) {
+    last = whole_on_first(stages, *shards[index], write_last);
   }
   stages.run([&] {
     write_last();
@@ -130,8 +130,7 @@ void export_item(const Group& group, const Path& folder, const std::function<Ite
 void export_stored(const Path& checkpoint, const std::string& name, const Path& folder,
                    const WeightsLayout& layout, const OnBytes& progress) {
   constexpr int64_t kBytesAtOnce = int64_t{256} << 20;
-  Source source = Source::of_checkpoint(checkpoint);
-  source.check_files();
+  Source source = open_checked(local_store(), checkpoint);
   const auto& model = *about(checkpoint, [&] { return &model_named(source.manifest(), name); });
   std::map<std::string, std::string> names;  // by key
   for (const auto& entry : model.second.value.items()) {
@@ -142,22 +141,23 @@ void export_stored(const Path& checkpoint, const std::string& name, const Path& 
   }
   std::vector<NamedType> types;
   int64_t total = 0;
+  std::vector<std::string> keys;
   for (const auto& [key, own_name] : names) {
+    keys.push_back(key);
     total += types.emplace_back(NamedType{own_name, source.type_of(key)}).type.bytes();
   }
   WeightsWriter writer(folder, types, layout);
-  size_t index = 0;
   int64_t done = 0;
-  for (const auto& [key, own_name] : names) {
+  for (const size_t index : WeightsWriter::order_of(types, layout)) {
+    const std::string& key = keys[index];
     const TensorType& type = source.type_of(key);
     const int64_t step =
         std::max<int64_t>(kBytesAtOnce / std::max<int64_t>(type.row_bytes(), 1), 1);
     for (int64_t row = 0; row < type.rows() && type.bytes() > 0; row += step) {
       const at::Tensor rows = source.read({{key, {row, std::min(step, type.rows() - row)}}})[0];
-      writer.write(index, row, bytes_in(rows));
+      writer.append(bytes_in(rows));
       progress(done += std::ssize(bytes_in(rows)), total);
     }
-    ++index;
   }
   writer.finish(model.second.attachments);
 }

@@ -1,12 +1,7 @@
 #include "checkpoint/files.h"
 
-#include "checkpoint/crc.h"
-
 #include <fcntl.h>
 #include <sys/stat.h>
-
-#include <algorithm>
-#include <random>
 
 namespace shardine::detail {
 namespace {
@@ -20,13 +15,8 @@ auto despite_signals(const auto& call) {
   return result;
 }
 
-Descriptor open_path(const Path& path, int flags, const char* action) {
-  Descriptor descriptor(
-      despite_signals([&] { return ::open(path.c_str(), flags | O_CLOEXEC, 0666); }));
-  if (!descriptor) {
-    throw system_fault(action, path);
-  }
-  return descriptor;
+Descriptor open_path(const Path& path, int flags, mode_t mode = 0) {
+  return Descriptor(despite_signals([&] { return ::open(path.c_str(), flags | O_CLOEXEC, mode); }));
 }
 
 }  // namespace
@@ -36,20 +26,33 @@ Fault system_fault(const char* action, const Path& path) {
   return Fault("could not ", action, " ", path.string(), ": ", reason);
 }
 
+bool is_unsupported(int error) {
+  // gcsfuse says EMFILE of a folder with more files than it will rename.
+  return error == EXDEV || error == ENOSYS || error == ENOTSUP || error == EPERM ||
+         error == EINVAL || error == EBUSY || error == EMFILE;
+}
+
 File File::open(const Path& path) {
-  Descriptor descriptor = open_path(path, O_RDONLY | O_NONBLOCK, "open");  // a pipe would block
+  std::optional<File> file = open_if_there(path);
+  if (!file) {
+    throw system_fault("open", path);
+  }
+  return std::move(*file);
+}
+
+std::optional<File> File::open_if_there(const Path& path) {
+  Descriptor descriptor = open_path(path, O_RDONLY | O_NONBLOCK);  // a pipe would block
+  if (!descriptor && (errno == ENOENT || errno == ENOTDIR)) {
+    return std::nullopt;
+  }
   struct stat status{};
-  if (::fstat(descriptor.get(), &status) != 0) {
+  if (!descriptor || ::fstat(descriptor.get(), &status) != 0) {
     throw system_fault("open", path);
   }
   if (!S_ISREG(status.st_mode)) {
     throw Fault(path.string(), " is not a regular file");
   }
-  return {path, std::move(descriptor), status.st_size};
-}
-
-File File::create(const Path& path) {
-  return {path, open_path(path, O_WRONLY | O_CREAT | O_EXCL, "create"), 0};
+  return File(path, std::move(descriptor), status.st_size);
 }
 
 void File::read(int64_t offset, std::span<char> bytes) const {
@@ -64,25 +67,28 @@ void File::read(int64_t offset, std::span<char> bytes) const {
   }
 }
 
-std::string File::read(int64_t offset, int64_t count) const {
-  std::string bytes(count, '\0');
-  read(offset, bytes);
-  return bytes;
+NewFile::NewFile(Path path, const std::optional<Access>& access)
+    : path_(std::move(path)),
+      descriptor_(open_path(path_, O_WRONLY | O_CREAT | O_EXCL, access ? access->mode : 0666)) {
+  if (!descriptor_) {
+    throw system_fault("create", path_);
+  }
+  grant(path_, access);
 }
 
-void File::write(int64_t offset, std::string_view bytes) {
+void NewFile::append(std::string_view bytes) {
   while (!bytes.empty()) {
     const ssize_t count = despite_signals(
-        [&] { return ::pwrite(descriptor_.get(), bytes.data(), bytes.size(), offset); });
+        [&] { return ::pwrite(descriptor_.get(), bytes.data(), bytes.size(), size_); });
     if (count <= 0) {
       throw system_fault("write", path_);
     }
     bytes.remove_prefix(count);
-    offset += count;
+    size_ += count;
     bytes_held_back_ += count;
   }
   // The disk then works while the rest is copied, and pages that it has taken are used again, so a
-  // save does not fill the page cache. Both are only hints: `sync` reports any error.
+  // save does not fill the page cache. Both are only hints: `finish` reports any error.
   if (bytes_held_back_ >= int64_t{16} << 20) {
     ::sync_file_range(descriptor_.get(), 0, 0, SYNC_FILE_RANGE_WRITE);
     ::posix_fadvise(descriptor_.get(), 0, 0, POSIX_FADV_DONTNEED);
@@ -90,35 +96,12 @@ void File::write(int64_t offset, std::string_view bytes) {
   }
 }
 
-void File::sync() const {
-  if (despite_signals([&] { return ::fsync(descriptor_.get()); }) != 0) {
+void NewFile::finish() {
+  // The mount of a bucket uploads at the close.
+  if (despite_signals([&] { return ::fsync(descriptor_.get()); }) != 0 ||
+      (::close(descriptor_.release()) != 0 && errno != EINTR)) {
     throw system_fault("write", path_);
   }
-}
-
-std::string read_text(const Path& path, int64_t longest) {
-  const File file = File::open(path);
-  if (file.size() > longest) {
-    throw Fault(path.string(), " has ", file.size(), " bytes, more than the limit of ", longest);
-  }
-  return file.read(0, file.size());
-}
-
-void write_text(const Path& path, std::string_view text) {
-  File file = File::create(path);
-  file.write(0, text);
-  file.sync();
-}
-
-bool path_exists(const Path& path) {
-  struct stat status{};
-  if (::lstat(path.c_str(), &status) == 0) {
-    return true;
-  }
-  if (errno != ENOENT && errno != ENOTDIR && errno != ENAMETOOLONG) {
-    throw system_fault("look at", path);
-  }
-  return false;
 }
 
 bool is_folder(const Path& path) {
@@ -126,78 +109,21 @@ bool is_folder(const Path& path) {
   return std::filesystem::is_directory(path, error);
 }
 
-std::vector<std::string> names_in(const Path& folder) {
-  std::vector<std::string> names;
-  std::error_code error;
-  for (std::filesystem::directory_iterator entry(folder, error), end; !error && entry != end;
-       entry.increment(error)) {
-    names.push_back(entry->path().filename());
-  }
-  if (error) {
-    throw Fault("could not list ", folder.string(), ": ", error.message());
-  }
-  std::ranges::sort(names);
-  return names;
-}
-
-void make_folders(const Path& folder) {
-  if (is_folder(folder) || folder == folder.root_path()) {
-    return;
-  }
-  make_folders(folder.parent_path());
-  if (::mkdir(folder.c_str(), 0777) != 0 && !(errno == EEXIST && is_folder(folder))) {
-    throw system_fault("make the folder", folder);
-  }
-  sync_folder(folder.parent_path());
-}
-
-void sync_folder(const Path& folder) {
-  const Descriptor descriptor = open_path(folder, O_RDONLY | O_DIRECTORY, "open");
-  // Some file systems have no such call for a folder.
-  if (despite_signals([&] { return ::fsync(descriptor.get()); }) != 0 && errno != EINVAL &&
-      errno != ENOTSUP) {
-    throw system_fault("write", folder);
+void grant(const Path& path, const std::optional<Access>& access) {
+  if (access) {
+    std::ignore = ::chown(path.c_str(), static_cast<uid_t>(-1), access->group);
+    ::chmod(path.c_str(), access->mode);
   }
 }
 
-void rename_path(const Path& from, const Path& to) {
-  if (::rename(from.c_str(), to.c_str()) != 0) {
-    throw system_fault(("rename " + from.string() + " to").c_str(), to);
+void sync_path(const Path& path) {
+  const Descriptor descriptor = open_path(path.empty() ? "." : path, O_RDONLY | O_NONBLOCK);
+  // Some file systems have no such call for a folder, and a folder need not let us read it.
+  if (descriptor ? despite_signals([&] { return ::fsync(descriptor.get()); }) != 0 &&
+                       errno != EINVAL && errno != ENOTSUP && errno != ENOSYS
+                 : errno != EACCES && errno != ENOENT) {
+    throw system_fault("write", path);
   }
-}
-
-void remove_file(const Path& path) {
-  if (::unlink(path.c_str()) != 0 && errno != ENOENT) {
-    throw system_fault("remove", path);
-  }
-}
-
-Path resolved(const Path& path) {
-  if (path.empty() || path.native().find('\0') != std::string::npos) {
-    throw Fault("the path is empty, or holds a zero byte");
-  }
-  std::error_code error;
-  Path whole = std::filesystem::absolute(path, error);
-  // Link by link, since the last may lead to a folder that a save has yet to make.
-  for (int links = 0; !error && links < 40; ++links) {
-    whole = std::filesystem::weakly_canonical(whole, error);
-    whole = whole.has_filename() ? whole : whole.parent_path();
-    std::error_code is_no_link;
-    const Path target = std::filesystem::read_symlink(whole, is_no_link);
-    if (is_no_link) {
-      break;
-    }
-    whole = whole.parent_path() / target;
-  }
-  if (error) {
-    throw Fault("could not follow the path ", path.string(), ": ", error.message());
-  }
-  return whole;
-}
-
-std::string random_token() {
-  std::random_device random;
-  return crc_text(random()) + crc_text(random());
 }
 
 }  // namespace shardine::detail

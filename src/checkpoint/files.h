@@ -1,34 +1,24 @@
 #pragma once
 
-// Every operation on files. Each throws a `Fault` that names its file.
+// Files on this host's mounts. Each operation throws a `Fault` that names its file.
 
-#include "checkpoint/json.h"
+#include "checkpoint/store.h"
 #include "comm/posix.h"
-
-#include <filesystem>
-#include <span>
 
 namespace shardine::detail {
 
-using Path = std::filesystem::path;
-
-class File {
+/// A regular file, to read.
+class File final : public Store::Reader {
  public:
-  /// A regular file, to read.
   static File open(const Path& path);
-  /// A new file, to write.
-  static File create(const Path& path);
+  static std::optional<File> open_if_there(const Path& path);
 
-  [[nodiscard]] const Path& path() const { return path_; }
+  [[nodiscard]] const Path& path() const override { return path_; }
+  [[nodiscard]] int64_t size() const override { return size_; }
   [[nodiscard]] int descriptor() const { return descriptor_.get(); }
-  /// When it was opened.
-  [[nodiscard]] int64_t size() const { return size_; }
 
-  void read(int64_t offset, std::span<char> bytes) const;
-  [[nodiscard]] std::string read(int64_t offset, int64_t count) const;
-  void write(int64_t offset, std::string_view bytes);
-  /// Returns once all that was written is on the disk.
-  void sync() const;
+  void read(int64_t offset, std::span<char> bytes) const override;
+  using Reader::read;
 
  private:
   File(Path path, Descriptor descriptor, int64_t size)
@@ -37,20 +27,27 @@ class File {
   Path path_;
   Descriptor descriptor_;
   int64_t size_;
+};
+
+/// A file that did not exist, to write.
+class NewFile final : public Store::Writer {
+ public:
+  NewFile(Path path, const std::optional<Access>& access);
+
+  void append(std::string_view bytes) override;
+  void finish() override;
+
+ private:
+  Path path_;
+  Descriptor descriptor_;
+  int64_t size_ = 0;
   int64_t bytes_held_back_ = 0;
 };
 
 /// The fault of the system call that just failed.
 Fault system_fault(const char* action, const Path& path);
-
-/// Runs `work`, and puts the path before the text of its `Fault`.
-auto about(const Path& path, const auto& work) {
-  try {
-    return work();
-  } catch (const Fault& fault) {
-    throw Fault(path.string(), ": ", fault.what());
-  }
-}
+/// Whether an `errno` of a rename or a link says that the file system cannot do that.
+bool is_unsupported(int error);
 
 /// For work that is not collective: turns its `Fault` into an `Error`.
 auto as_error(const char* operation, const auto& work) {
@@ -61,25 +58,16 @@ auto as_error(const char* operation, const auto& work) {
   }
 }
 
-std::string read_text(const Path& path, int64_t longest);
-/// A new file, synced.
-void write_text(const Path& path, std::string_view text);
-
+inline std::string read_text(const Path& path, int64_t longest) {
+  return local_store().read_all(path, longest);
+}
 /// False only if the path is known not to exist. A link to nothing exists.
-bool path_exists(const Path& path);
+inline bool path_exists(const Path& path) { return local_store().status(path).has_value(); }
 bool is_folder(const Path& path);
-/// Sorted.
-std::vector<std::string> names_in(const Path& folder);
-/// With its parents, durably. It may exist.
-void make_folders(const Path& folder);
-void sync_folder(const Path& folder);
-void rename_path(const Path& from, const Path& to);
-/// It may be gone already.
-void remove_file(const Path& path);
 
-/// Absolute, with links resolved and no slash at its end.
-Path resolved(const Path& path);
-
-std::string random_token();
+/// Sets the mode and the group, as far as this user and the file system can.
+void grant(const Path& path, const std::optional<Access>& access);
+/// Makes a file durable, or the names in a folder.
+void sync_path(const Path& path);
 
 }  // namespace shardine::detail

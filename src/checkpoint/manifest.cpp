@@ -10,8 +10,6 @@
 namespace shardine::detail {
 namespace {
 
-constexpr std::string_view kShardPrefix = "shard-";
-constexpr std::string_view kShardSuffix = "-model-00001-of-00001.safetensors";
 /// The manifest's checksum comes first, and covers what follows it.
 constexpr std::string_view kChecksumStart = R"({"checksum":")";
 
@@ -19,8 +17,8 @@ void check_version(const Json& json) {
   if (string_at(json, "format") != kFormatName) {
     throw Fault("it is not the manifest of a Shardine checkpoint");
   }
-  if (const int64_t version = count_at(json, "version"); version != kFormatVersion) {
-    throw Fault("it has format version ", version, ", and this release reads version ",
+  if (const int64_t version = count_at(json, "version"); version < 1 || version > kFormatVersion) {
+    throw Fault("it has format version ", version, ", and this release reads versions 1 to ",
                 kFormatVersion, version > kFormatVersion ? ". Upgrade Shardine to open it" : "");
   }
 }
@@ -117,7 +115,7 @@ Manifest Manifest::parse(std::string_view text) {
   const Json json = parse_json(text);
   check_version(json);
   check_own_checksum(text);
-  Manifest manifest{.saved_at = count_at(json, "saved_at")};
+  Manifest manifest{.version = count_at(json, "version"), .saved_at = count_at(json, "saved_at")};
   for (const Json& file : array_at(json, "files")) {
     manifest.files.push_back(
         {string_at(file, "name"), count_at(file, "size"), string_at(file, "header_checksum")});
@@ -165,16 +163,6 @@ std::string Manifest::text() const {
   }
   const std::string covered = "\"," + json_text(json).substr(1);
   return std::string(kChecksumStart) + crc_text(crc32c(covered)) + covered + "\n";
-}
-
-std::string shard_file_name(int rank) {
-  const std::string number = std::to_string(rank + 1);
-  return c10::str(kShardPrefix, std::string(5 - std::min<size_t>(number.size(), 5), '0'), number,
-                  kShardSuffix);
-}
-
-bool is_shard_file_name(std::string_view name) {
-  return name.starts_with(kShardPrefix) && name.ends_with(kShardSuffix);
 }
 
 }  // namespace shardine::detail

@@ -8,9 +8,8 @@
 
 namespace shardine::detail {
 
-inline constexpr int kFormatVersion = 1;
+inline constexpr int kFormatVersion = 2;
 inline constexpr std::string_view kFormatName = "shardine-checkpoint";
-inline constexpr const char* kManifestName = "shardine-manifest.json";
 inline constexpr int64_t kLongestManifest = 1'000'000'000;
 /// Each block of a piece has a checksum, so that a rank can check some rows without reading all.
 inline constexpr int64_t kBlockBytes = int64_t{4} << 20;
@@ -45,6 +44,7 @@ struct StoredItem {
 };
 
 struct Manifest {
+  int64_t version = kFormatVersion;
   int world_size = 1;
   int64_t saved_at = 0;  ///< in microseconds since 1970
   std::vector<StoredFile> files = {};
@@ -58,9 +58,5 @@ struct Manifest {
 
 /// What follows the key of a rank's own copy of a tensor.
 inline std::string suffix_of_rank(int rank) { return "@rank" + std::to_string(rank); }
-
-/// The name that torch's `HuggingFaceStorageWriter` gives a rank's file.
-std::string shard_file_name(int rank);
-bool is_shard_file_name(std::string_view name);
 
 }  // namespace shardine::detail

@@ -1,13 +1,23 @@
 #pragma once
 
+// Opens what a save beside it may be replacing, and tries again if it was. These throw `Fault`s.
+
+#include "checkpoint/contents.h"
 #include "checkpoint/source.h"
 #include "checkpoint/stages.h"
 
 namespace shardine::detail {
 
+/// The manifest of what `contents` found in a folder. It looks at no other file.
+Source source_in(Store& store, const Path& folder, const Contents& contents);
+
+/// Its files may be damaged; and the same, but their sizes and headers are checked.
+Source open_checkpoint(Store& store, const Path& path);
+Source open_checked(Store& store, const Path& path);
+
 enum class SourceKind : uint8_t { kCheckpoint, kWeights };
 
-/// Collective: all ranks run `read` on the same files, whose path it returns.
+/// Collective: all ranks run `read` on the same files, whose path it returns. `read` may run again.
 Path read_together(const Stages& stages, const Path& path, SourceKind kind,
                    c10::function_ref<void(Source&)> read);
 

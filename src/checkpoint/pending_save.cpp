@@ -4,6 +4,7 @@
 
 #include <shardine/error.h>
 
+#include <cstdlib>
 #include <iostream>
 #include <mutex>
 #include <thread>
@@ -12,16 +13,37 @@
 namespace shardine::detail {
 namespace {
 
+struct Last {
+  std::mutex mutex;
+  std::shared_ptr<PendingSave> save;
+};
+
+Last& last_save() {
+  static auto* const last = new Last();  // it is used at exit
+  return *last;
+}
+
 std::shared_ptr<PendingSave> exchange_last(std::shared_ptr<PendingSave> next) {
-  static std::mutex mutex;
-  static std::shared_ptr<PendingSave> last;
-  const std::scoped_lock lock(mutex);
-  return std::exchange(last, std::move(next));
+  const std::scoped_lock lock(last_save().mutex);
+  return std::exchange(last_save().save, std::move(next));
+}
+
+std::shared_ptr<PendingSave> copy_of_last() {
+  const std::scoped_lock lock(last_save().mutex);
+  return last_save().save;
+}
+
+void finish_at_exit(int status, void* /*unused*/) {
+  if (PendingSave::has_last_failed() && status == 0) {
+    std::exit(EXIT_FAILURE);  // glibc then runs the remaining handlers, and takes this status
+  }
 }
 
 }  // namespace
 
 std::shared_ptr<PendingSave> PendingSave::start(std::function<void()> work) {
+  // Handlers run in reverse, so this one does while all that a save uses is still there.
+  [[maybe_unused]] static const int registered = ::on_exit(finish_at_exit, nullptr);
   auto pending = std::make_shared<PendingSave>();
   // The work is destroyed before the result is ready, since the process may then exit.
   std::packaged_task<void()> task(
@@ -45,11 +67,15 @@ void PendingSave::finish_last() {
 }
 
 void PendingSave::await_last() {
-  const std::shared_ptr<PendingSave> last = exchange_last(nullptr);
-  exchange_last(last);
+  const std::shared_ptr<PendingSave> last = copy_of_last();
   if (last && ::getpid() == last->process_) {
     last->result_.wait();
   }
+}
+
+bool PendingSave::has_last_failed() noexcept {
+  const std::shared_ptr<PendingSave> last = copy_of_last();
+  return last && last->wait_and_print();
 }
 
 bool PendingSave::is_done() const {
@@ -64,13 +90,17 @@ void PendingSave::wait() {
   }
 }
 
-void PendingSave::wait_and_print() noexcept {
+bool PendingSave::wait_and_print() noexcept {
   try {
     if (::getpid() == process_ && !is_error_seen_) {
       result_.get();
     }
+    return false;
   } catch (const std::exception& error) {
-    std::cerr << "An asynchronous save failed: " << error.what() << '\n';
+    if (!is_error_printed_.exchange(true)) {
+      std::cerr << "An asynchronous save failed: " << error.what() << '\n';
+    }
+    return true;
   }
 }
 

@@ -1,6 +1,7 @@
 #include "checkpoint/report.h"
 
 #include "checkpoint/item.h"
+#include "checkpoint/opening.h"
 #include "checkpoint/values.h"
 
 namespace shardine::detail {
@@ -13,7 +14,7 @@ Json summary_of_source(const Source& source) {
     bytes += static_cast<double>(file.size);
   }
   return {{"path", source.path().string()},
-          {"version", kFormatVersion},
+          {"version", manifest.version},
           {"world_size", manifest.world_size},
           {"saved_at", manifest.saved_at},
           {"bytes", static_cast<int64_t>(std::min(bytes, 9e18))}};
@@ -22,8 +23,7 @@ Json summary_of_source(const Source& source) {
 }  // namespace
 
 Json inspect_checkpoint(const Path& path) {
-  Source source = Source::of_checkpoint(path);
-  source.check_files();
+  const Source source = open_checked(local_store(), path);
   Json report = summary_of_source(source);
   report["items"] = report["tensors"] = Json::object();
   for (const auto& [name, item] : source.manifest().items) {
@@ -49,7 +49,7 @@ Json inspect_checkpoint(const Path& path) {
 }
 
 Json verify_checkpoint(const Path& path, const OnBytes& progress) {
-  Source source = Source::of_checkpoint(path);
+  Source source = open_checkpoint(local_store(), path);
   Json report = summary_of_source(source);
   report["faults"] = Json::array();
   const int64_t total = report["bytes"];

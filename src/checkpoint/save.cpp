@@ -7,10 +7,9 @@
 #include "checkpoint/portion.h"
 #include "checkpoint/safetensors.h"
 #include "checkpoint/series.h"
+#include "checkpoint/series_name.h"
 #include "comm/collectives.h"
 #include "comm/connect.h"
-
-#include <chrono>
 
 namespace shardine::detail {
 namespace {
@@ -40,35 +39,35 @@ FileLayout lay_out_portion(const Portion& portion, const std::string& id) {
 }
 
 /// Writes a rank's file, and returns what the manifest must know of it.
-Json write_portion(Portion& portion, const Path& path, const std::string& id) {
+Json write_portion(Portion& portion, Store::Writer& file, const std::string& id) {
   const FileLayout layout = lay_out_portion(portion, id);
   Json report = {{"size", layout.size},
                  {"header_checksum", crc_text(crc32c(layout.header))},
                  {"parts", Json::array()},
                  {"values", Json::object()}};
-  File file = File::create(path);
-  file.write(0, layout.header);
-  auto next_offset = layout.offsets.begin();
-  for (Portion::Part& part : portion.parts) {
-    Json entry = part.whole.json();
-    entry["key"] = part.key;
+  std::map<int64_t, size_t> by_offset;
+  for (const Portion::Part& part : portion.parts) {
     if (has_bytes(part)) {
-      int64_t offset = *next_offset++;
-      const at::Tensor plain = plain_on_host(std::exchange(part.tensor, {}));
-      entry["piece"] = {part.rows.begin, part.rows.size,
-                        checksums_of(bytes_in(plain), [&](std::string_view bytes) {
-                          file.write(std::exchange(offset, offset + std::ssize(bytes)), bytes);
-                        })};
+      const int64_t offset = layout.offsets[by_offset.size()];
+      by_offset[offset] = report["parts"].size();
     }
-    report["parts"].push_back(std::move(entry));
+    report["parts"].emplace_back(part.whole.json())["key"] = part.key;
   }
-  file.sync();
+  file.append(layout.header);
+  for (const auto& [offset, index] : by_offset) {
+    Portion::Part& part = portion.parts[index];
+    const at::Tensor plain = plain_on_host(std::exchange(part.tensor, {}));
+    report["parts"][index]["piece"] = {
+        part.rows.begin, part.rows.size,
+        checksums_of(bytes_in(plain), [&](std::string_view bytes) { file.append(bytes); })};
+  }
+  file.finish();
   return report;
 }
 
-void add_report(Manifest& manifest, int rank, const Json& report) {
+void add_report(Manifest& manifest, int rank, const WriteId& id, const Json& report) {
   manifest.files.push_back(
-      {shard_file_name(rank), count_at(report, "size"), string_at(report, "header_checksum")});
+      {shard_file_name(rank, id), count_at(report, "size"), string_at(report, "header_checksum")});
   for (const Json& part : report["parts"]) {
     StoredTensor& tensor = manifest.tensors[string_at(part, "key")];
     tensor.type = TensorType::from(part);
@@ -81,23 +80,22 @@ void add_report(Manifest& manifest, int rank, const Json& report) {
   }
 }
 
-void write_manifest(const Path& folder, Portion& portion, const std::vector<std::string>& reports) {
-  const auto now = std::chrono::system_clock::now().time_since_epoch();
-  Manifest manifest{.world_size = static_cast<int>(reports.size()),
-                    .saved_at = std::chrono::duration_cast<std::chrono::microseconds>(now).count(),
-                    .items = std::move(portion.items)};
+std::string manifest_text(const Staging& staging, Manifest manifest,
+                          const std::vector<std::string>& reports) {
+  const Path& folder = staging.folder();
   for (int rank = 0; rank < manifest.world_size; ++rank) {
-    add_report(manifest, rank, parse_json(reports[rank]));
-    const StoredFile& file = manifest.files.back();
-    if (!path_exists(folder / file.name) || File::open(folder / file.name).size() != file.size) {
-      throw Fault("rank 0 does not see all of ", (folder / file.name).string(),
+    add_report(manifest, rank, staging.id(), parse_json(reports[rank]));
+    const Path file = folder / manifest.files.back().name;
+    if (!local_store().await(file) ||
+        local_store().open_existing(file)->size() != manifest.files.back().size) {
+      throw Fault("rank 0 does not see all of ", file.string(),
                   ". All ranks must share the file system");
     }
   }
   for (auto& [key, tensor] : manifest.tensors) {
     std::ranges::sort(tensor.pieces, {}, &Piece::first_row);
   }
-  const std::string text = manifest.text();
+  std::string text = manifest.text();
   // What could not be loaded must not replace what can.
   about(folder / kManifestName, [&] {
     if (std::ssize(text) > kLongestManifest) {
@@ -105,7 +103,7 @@ void write_manifest(const Path& folder, Portion& portion, const std::vector<std:
     }
     Manifest::parse(text);
   });
-  write_text(folder / kManifestName, text);
+  return text;
 }
 
 /// A save whose ranks have agreed on who writes what.
@@ -116,18 +114,26 @@ struct PlannedSave {
 
   /// Collective.
   void carry_out(Stages stages) {
+    Store& store = local_store();
     std::optional<Staging> staging;
-    const Path name =
-        stages.run_on_first([&] { return staging.emplace(target).folder().filename().string(); });
+    const Json place = parse_json(stages.run_on_first([&] {
+      staging.emplace(store, resolved(target));
+      Json json = {{"id", staging->id()}};
+      if (const std::optional<Access>& access = staging->access()) {
+        json["access"] = {access->mode, access->group};
+      }
+      return json_text(json);
+    }));
+    const Path folder = stages.share_folder(target, staging ? staging->folder() : Path());
     std::string report;
     stages.run([&] {
-      const Path folder = target.parent_path() / name;
-      if (!is_folder(folder)) {
-        throw Fault("rank ", stages.rank(), " does not see ", folder.string(),
-                    ", which rank 0 has made. All ranks must share the file system");
+      const WriteId id = place["id"];
+      std::optional<Access> access;
+      if (place.contains("access")) {
+        access = {.mode = place["access"][0], .group = place["access"][1]};
       }
-      const std::string id = name.string().substr(name.string().rfind('-') + 1);
-      Json json = write_portion(portion, folder / shard_file_name(stages.rank()), id);
+      const auto file = store.create(folder / shard_file_name(stages.rank(), id), access);
+      Json json = write_portion(portion, *file, id);
       for (const auto& [item_name, item] : portion.items) {
         if (stages.rank() != 0) {
           json["values"][item_name] = item.value;
@@ -137,16 +143,22 @@ struct PlannedSave {
     });
     const std::vector<std::string> reports = stages.gather(std::move(report));
     stages.set_outcome("No earlier checkpoint is lost.");
+    int64_t saved_at = 0;
     stages.run([&] {
       if (staging) {
-        write_manifest(staging->folder(), portion, reports);
-        staging->commit();
+        Manifest manifest{.world_size = stages.size(),
+                          .saved_at = time_of_saving(store, staging->target()),
+                          .items = std::move(portion.items)};
+        saved_at = manifest.saved_at;
+        staging->commit(manifest_text(*staging, std::move(manifest), reports));
+        target = staging->target();
+        staging.reset();
       }
     });
     stages.set_outcome("The new checkpoint is saved, but older ones could not be removed.");
     stages.run([&] {
-      if (staging && keep) {
-        keep_last(target, *keep);
+      if (stages.rank() == 0 && keep) {
+        keep_last(store, target, saved_at, *keep);
       }
     });
   }
@@ -157,9 +169,9 @@ PlannedSave plan_save(const Stages& stages, const SaveRequest& request) {
   std::vector<Item> items;
   stages.run([&] {
     PendingSave::finish_last();
-    planned.target = resolved(request.path);
+    planned.target = absolute_path(request.path);
     if (request.keep) {
-      check_keep(request.path, *request.keep);
+      check_keep(planned.target, *request.keep);
     }
     items = request.items();
     check_names("save", items);

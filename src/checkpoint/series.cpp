@@ -1,120 +1,177 @@
 #include "checkpoint/series.h"
 
 #include "checkpoint/commit.h"
+#include "checkpoint/leftovers.h"
+#include "checkpoint/opening.h"
 #include "checkpoint/pending_save.h"
-#include "checkpoint/source.h"
+#include "checkpoint/series_name.h"
 
 #include <algorithm>
-#include <set>
 
 namespace shardine::detail {
 namespace {
 
-/// What stands before and after the last number of a name.
-std::optional<std::pair<std::string, std::string>> series_of(const std::string& name) {
-  constexpr const char* kDigits = "0123456789";
-  const size_t last = name.find_last_of(kDigits);
-  if (last == std::string::npos) {
-    return std::nullopt;
-  }
-  return std::pair(name.substr(0, name.find_last_not_of(kDigits, last) + 1), name.substr(last + 1));
-}
-
 struct Dated {
   int64_t saved_at;
   Path path;
+  WriteId id;
+
+  /// Every job sorts them alike.
+  [[nodiscard]] auto age() const { return std::tie(saved_at, path); }
 };
 
-/// Newest first. `skip` gets the fault of each whose manifest cannot be read.
-std::vector<Dated> by_age(const std::set<Path>& paths, const auto& skip) {
-  std::vector<Dated> dated;
-  for (const Path& path : paths) {
+/// The checkpoints among some paths, as they were when it looked.
+class Survey {
+ public:
+  Survey(Store& store, const std::vector<Path>& paths) : store_(store) {
+    for (const Path& path : paths) {
+      noting_faults([&] {
+        const Contents contents = Contents::of(store, path);
+        signature_ += path.string() + contents.signature();
+        if (contents.has_checkpoint()) {
+          const int64_t saved_at = source_in(store, path, contents).manifest().saved_at;
+          dated_.push_back({saved_at, path, contents.current_id()});
+        }
+      });
+    }
+    std::ranges::sort(dated_, std::greater(), &Dated::age);
+  }
+
+  [[nodiscard]] const std::vector<Dated>& newest_first() const { return dated_; }
+  [[nodiscard]] const std::vector<std::string>& faults() const { return faults_; }
+  [[nodiscard]] const std::string& signature() const { return signature_; }
+
+  bool is_intact(const Dated& checkpoint) {
+    return noting_faults([&] { open_checked(store_, checkpoint.path); });
+  }
+
+ private:
+  bool noting_faults(const auto& work) {
     try {
-      // Files with no manifest are a damaged checkpoint too.
-      if (is_folder(path) == path_exists(path) &&
-          (find_checkpoint(path) ||
-           (is_folder(path) && std::ranges::any_of(names_in(path), is_shard_file_name)))) {
-        dated.push_back({Source::of_checkpoint(path).manifest().saved_at, path});
-      }
+      work();
+      return true;
     } catch (const Fault& fault) {
-      skip(fault);
+      faults_.emplace_back(fault.what());
+      return false;
     }
   }
-  std::ranges::stable_sort(dated, std::greater(), &Dated::saved_at);
-  return dated;
+
+  Store& store_;
+  std::vector<Dated> dated_;
+  std::vector<std::string> faults_;
+  std::string signature_;
+};
+
+/// The folders of its series by their number, its own too. A link is the user's.
+std::multimap<long double, Path> series_of(Store& store, const Path& target) {
+  std::multimap<long double, Path> paths;
+  if (const std::optional<SeriesName> series = SeriesName::of(target.filename())) {
+    std::vector<std::string> names = store.names_in(target.parent_path());
+    std::erase(names, target.filename());
+    names.push_back(target.filename());
+    for (const std::string& name : names) {
+      if (const std::optional<long double> number = series->number_of(name)) {
+        paths.emplace(*number, target.parent_path() / name);
+      }
+    }
+  }
+  return paths;
 }
 
-bool looks_whole(const Path& path, const auto& skip) {
-  try {
-    Source::of_checkpoint(path).check_files();
-    return true;
-  } catch (const Fault& fault) {
-    skip(fault);
-    return false;
+/// The folder itself if it is a checkpoint, else all in it that could be one.
+std::vector<Path> candidates_in(Store& store, const Path& folder) {
+  const Contents contents = Contents::of(store, folder);
+  if (contents.has_checkpoint()) {
+    return {folder};
+  }
+  if (contents.exists && !contents.is_folder) {
+    throw Fault(folder.string(), " is a file, and not a folder of checkpoints");
+  }
+  std::vector<Path> paths;
+  for (const std::string& name : store.names_in(folder)) {
+    if (!is_hidden_name(name) && !is_staging_name(name) && name != "lost+found" &&
+        store.status(folder / name).value_or(Store::Status{.is_folder = true}).is_folder) {
+      paths.push_back(folder / name);
+    }
+  }
+  return paths;
+}
+
+/// Version 1 moved a checkpoint to `<name>.previous` while it replaced it. Without the hidden
+/// folder of such a save, that is a copy of the user's.
+void check_not_moved_aside(Store& store, const Path& folder) {
+  const Path previous = folder.string() + ".previous";
+  if (store.status(previous) && has_leftover_of_version_1(store, resolved(folder))) {
+    throw Fault("a killed save has left the checkpoint ", folder.string(), " at ",
+                previous.string(), ". Load it by that path, or rename it");
   }
 }
 
 }  // namespace
 
-void check_keep(const Path& path, int64_t keep) {
-  require("save", keep >= 1, "keep must be at least 1", static_cast<double>(keep));
-  if (!series_of((path.has_filename() ? path : path.parent_path()).filename())) {
-    throw std::invalid_argument(
-        error_text("save", "keep counts checkpoints whose names differ in their last number, and '",
-                   path.string(), "' ends in a name with none. Name it like 'step-100'."));
-  }
-}
-
-void keep_last(const Path& target, int64_t keep) {
-  const Path folder = target.parent_path();
-  const auto series = series_of(target.filename());
-  std::set<Path> others;
-  for (const std::string& name : series ? names_in(folder) : std::vector<std::string>()) {
-    if (const auto killed = target_of_hidden(name)) {
-      if (series_of(*killed) == series) {
-        remove_leftovers(folder / *killed);
+int64_t time_of_saving(Store& store, const Path& target) {
+  int64_t time = std::chrono::system_clock::now().time_since_epoch() / std::chrono::microseconds(1);
+  try {
+    const auto series = series_of(store, target);
+    const auto own =
+        std::ranges::find(series, target, [](const auto& each) { return each.second; });
+    if (own != series.begin()) {
+      const Survey before(store, {std::prev(own)->second});
+      for (const Dated& each : before.newest_first()) {
+        time = std::max(time, std::min(each.saved_at, std::numeric_limits<int64_t>::max() - 1) + 1);
       }
-    } else if (const Path path = folder / name;
-               series_of(name) == series && path != target && resolved(path) == path) {
-      others.insert(path);
+    }
+  } catch (const Fault&) {  // NOLINT(bugprone-empty-catch): the parent need not let us list it
+  }
+  return time;
+}
+
+void keep_last(Store& store, const Path& target, int64_t saved_at, int64_t keep) {
+  std::vector<Path> paths;
+  for (const auto& [number, path] : series_of(store, target)) {
+    if (!store.status(path).value_or(Store::Status()).is_link) {
+      paths.push_back(path);
     }
   }
-  const auto leave = [](const Fault&) {};
-  for (const Dated& other : by_age(others, leave)) {
-    if (looks_whole(other.path, leave) && --keep < 1) {
-      remove_checkpoint(other.path);
+  const Dated own{saved_at, target, {}};
+  Survey survey(store, paths);
+  for (const Dated& each : survey.newest_first()) {
+    if ((each.path == target || survey.is_intact(each)) && --keep < 0 && each.age() < own.age() &&
+        each.path != target) {
+      remove_checkpoint(store, each.path, each.id);
     }
   }
 }
 
-std::optional<Path> latest_in(const Path& folder) {
+std::optional<Path> latest_in(Store& store, const Path& path) {
+  constexpr int kMostSurveys = 200;
   PendingSave::await_last();
-  if (find_checkpoint(folder)) {
-    return folder;
-  }
-  if (!path_exists(folder)) {
-    return std::nullopt;
-  }
-  std::set<Path> paths;
-  for (const std::string& name : names_in(folder)) {
-    if (const Path path = folder / name; !target_of_hidden(name) && name != "lost+found") {
-      paths.insert(path.extension() == ".previous" ? folder / path.stem() : path);
+  const Path folder = expanded(path);
+  // Another job may add one checkpoint and remove the one before while it looks. So it believes in
+  // damage, or in there being none, only once it has seen the same twice.
+  std::optional<std::string> before;
+  for (int surveys = 1;; ++surveys) {
+    Survey survey(store, candidates_in(store, folder));
+    const auto& dated = survey.newest_first();
+    const auto latest =
+        std::ranges::find_if(dated, [&](const Dated& each) { return survey.is_intact(each); });
+    const bool is_found = latest != dated.end();
+    if ((!is_found || !survey.faults().empty()) && surveys < kMostSurveys &&
+        std::exchange(before, survey.signature()) != survey.signature()) {
+      continue;
     }
-  }
-  std::vector<std::string> faults;
-  const auto note = [&](const Fault& fault) { faults.emplace_back(fault.what()); };
-  for (const Dated& candidate : by_age(paths, note)) {
-    if (looks_whole(candidate.path, note)) {
-      for (const std::string& fault : faults) {
+    if (is_found) {
+      for (const std::string& fault : survey.faults()) {
         TORCH_WARN(error_text("latest", "passing over a checkpoint: ", fault, "."));
       }
-      return candidate.path;
+      return latest->path;
     }
+    if (!survey.faults().empty()) {
+      throw Fault(survey.faults().front(), ". No checkpoint in ", folder.string(), " is whole");
+    }
+    check_not_moved_aside(store, folder);
+    return std::nullopt;
   }
-  if (!faults.empty()) {
-    throw Fault(faults.front(), ". No checkpoint in ", folder.string(), " is whole");
-  }
-  return std::nullopt;
 }
 
 }  // namespace shardine::detail

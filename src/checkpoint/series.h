@@ -1,21 +1,22 @@
 #pragma once
 
-// Several checkpoints in one folder. A series is those whose names differ only in their last
-// number, such as step-100 and step-200.
+// Several checkpoints in one folder, to which other jobs may be saving. See Note [Series] in
+// series_name.h.
 
-#include "checkpoint/files.h"
+#include "checkpoint/store.h"
 
 namespace shardine::detail {
 
-/// Throws `std::invalid_argument` unless that many of this path's series can be kept.
-void check_keep(const Path& path, int64_t keep);
+/// In microseconds since 1970: now, but later than the checkpoint before `target` in its series,
+/// which a host with another clock may have saved.
+int64_t time_of_saving(Store& store, const Path& target);
 
-/// After `target` has been saved: leaves it and the newest `keep - 1` others of its series. One
-/// that is damaged, or of a newer format, neither counts nor is removed.
-void keep_last(const Path& target, int64_t keep);
+/// After `target` has been saved at that time: removes those of its series that are older, but for
+/// the newest `keep` of all. One that is damaged, or of a newer format, neither counts nor goes.
+void keep_last(Store& store, const Path& target, int64_t saved_at, int64_t keep);
 
 /// The path itself if it is a checkpoint, else the newest one in that folder. It warns of any whose
 /// manifest or headers are damaged, and throws if all are.
-std::optional<Path> latest_in(const Path& folder);
+std::optional<Path> latest_in(Store& store, const Path& path);
 
 }  // namespace shardine::detail

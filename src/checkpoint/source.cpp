@@ -1,9 +1,7 @@
 #include "checkpoint/source.h"
 
-#include "checkpoint/commit.h"
 #include "checkpoint/crc.h"
 #include "checkpoint/item.h"
-#include "checkpoint/weights_files.h"
 #include "device/memory.h"
 #include "device/threads.h"
 
@@ -18,14 +16,15 @@ namespace {
 constexpr int64_t kChunkBytes = int64_t{256} << 10;
 }  // namespace
 
-std::string read_header(const File& file) {
+std::string read_header(const Store::Reader& file) {
   const std::string start = file.read(0, std::min(file.size(), kLengthBytes));
   return file.read(0, about(file.path(), [&] { return header_end(start, file.size()); }));
 }
 
-Source::Source(Path path, Path folder, Manifest manifest)
-    : path_(std::move(path)),
-      folder_(std::move(folder)),
+Source::Source(Store& store, Path path, std::vector<Path> folders, Manifest manifest)
+    : store_(&store),
+      path_(std::move(path)),
+      folders_(std::move(folders)),
       manifest_(std::move(manifest)),
       contents_(manifest_.files.size()),
       is_checked_(manifest_.files.size()) {
@@ -36,60 +35,50 @@ Source::Source(Path path, Path folder, Manifest manifest)
   }
 }
 
-Path Source::folder_of(const Path& path) {
-  if (const auto folder = find_checkpoint(path)) {
-    return *folder;
-  }
-  if (!path_exists(path)) {
-    throw Fault(path.string(), " does not exist");
-  }
-  if (path.extension() == ".safetensors" || find_weights(path)) {
-    throw Fault(path.string(), " holds weights and is no checkpoint. Use load_pretrained");
-  }
-  throw Fault(path.string(), " is not a checkpoint: ", (path / kManifestName).string(),
-              " is missing");
-}
-
-Source Source::of_checkpoint(const Path& path) {
-  const Path folder = folder_of(path);
-  return of_checkpoint(folder, read_text(folder / kManifestName, kLongestManifest));
-}
-
-Source Source::of_checkpoint(const Path& folder, std::string_view manifest) {
-  return {folder, folder, about(folder / kManifestName, [&] { return Manifest::parse(manifest); })};
-}
-
-Source Source::of_weights(const Path& path) {
-  WeightsFiles files = read_weights_files(path);
-  return {std::move(files.path), std::move(files.folder), std::move(files.manifest)};
-}
-
 const TensorType& Source::type_of(const std::string& key) const {
   return manifest_.tensors.at(key).type;
 }
 
-File Source::open(size_t file) const {
+std::shared_ptr<const Store::Reader> Source::open(size_t file) const {
+  if (file < held_.size()) {
+    return held_[file];
+  }
   const StoredFile& stored = manifest_.files[file];
-  File opened = File::open(folder_ / stored.name);
-  if (opened.size() != stored.size) {
-    throw Fault(opened.path().string(), " has ", opened.size(), " bytes and should have ",
+  std::shared_ptr<const Store::Reader> opened;
+  for (const Path& folder : folders_) {
+    const Path path = folder / stored.name;
+    opened = &folder == &folders_.back() ? store_->open_existing(path) : store_->open(path);
+    if (opened) {
+      break;
+    }
+  }
+  if (opened->size() != stored.size) {
+    throw Fault(opened->path().string(), " has ", opened->size(), " bytes and should have ",
                 stored.size, ", so it is cut short or damaged");
   }
   return opened;
+}
+
+bool Source::hold_files() {
+  constexpr size_t kMostHeld = 128;
+  while (manifest_.files.size() <= kMostHeld && held_.size() < manifest_.files.size()) {
+    held_.push_back(open(held_.size()));
+  }
+  return held_.size() == manifest_.files.size();
 }
 
 void Source::check_file(size_t file) {
   if (is_checked_[file]) {
     return;
   }
-  const File opened = open(file);
-  const std::string header = read_header(opened);
-  about(opened.path(), [&] {
+  const auto opened = open(file);
+  const std::string header = read_header(*opened);
+  about(opened->path(), [&] {
     if (crc_text(crc32c(header)) != manifest_.files[file].header_checksum) {
       throw Fault("the checksum of its header does not match the manifest. The file is damaged, ",
                   "or belongs to another checkpoint");
     }
-    const FileEntries entries = parse_header(header, opened.size());
+    const FileEntries entries = parse_header(header, opened->size());
     for (const auto& [tensor, piece] : contents_[file]) {
       const TensorType expected = tensor->second.type.with_rows(piece->rows).in_file();
       const auto found = entries.find(tensor->first);
@@ -108,7 +97,7 @@ void Source::check_files(size_t first, size_t step) {
   }
 }
 
-void Source::read_segment(const File& file, const Segment& segment) const {
+void Source::read_segment(const Store::Reader& file, const Segment& segment) const {
   const auto& [tensor, piece, wanted, target] = segment;
   const int64_t base = offsets_.at(piece);
   if (piece->checksums.empty()) {
@@ -173,15 +162,15 @@ std::vector<at::Tensor> Source::read(const std::vector<Request>& requests) {
                  });
   }
   for (auto& in_file : by_file) {
-    const File file = open(in_file.first);
+    const auto file = open(in_file.first);
     std::vector<Segment>& segments = in_file.second;
     std::ranges::sort(segments, {}, [&](const Segment& segment) {
       return offsets_.at(segment.piece) + segment.bytes.begin;
     });
-    const int tasks = segments.size() > 1 ? threads_for(file.size()) : 1;
+    const int tasks = segments.size() > 1 ? threads_for(file->size()) : 1;
     run_on_threads(tasks, [&](int task) {
       for (size_t i = task; i < segments.size(); i += tasks) {
-        read_segment(file, segments[i]);
+        read_segment(*file, segments[i]);
       }
     });
   }
@@ -190,11 +179,11 @@ std::vector<at::Tensor> Source::read(const std::vector<Request>& requests) {
 
 void Source::verify_file(size_t file, const std::function<void(int64_t)>& advance) {
   check_file(file);
-  const File opened = open(file);
+  const auto opened = open(file);
   for (const auto& [tensor, piece] : contents_[file]) {
     const int64_t bytes = piece->rows * tensor->second.type.row_bytes();
     for (int64_t at = 0; at < bytes && !piece->checksums.empty(); at += kBlockBytes) {
-      read_segment(opened, {tensor, piece, {at, 0}, nullptr});
+      read_segment(*opened, {tensor, piece, {at, 0}, nullptr});
       advance(std::min(kBlockBytes, bytes - at));
     }
   }

@@ -15,9 +15,10 @@ namespace shardine::detail {
 using OnBytes = std::function<void(int64_t done, int64_t total)>;
 
 /// A safetensors file up to its data.
-std::string read_header(const File& file);
+std::string read_header(const Store::Reader& file);
 
-/// Files to read tensors from: a checkpoint, or pretrained weights. It throws `Fault`s.
+/// Files to read tensors from: a checkpoint, or pretrained weights. opening.h makes one. It throws
+/// `Fault`s.
 class Source {
  public:
   struct Request {
@@ -25,16 +26,8 @@ class Source {
     Range rows;
   };
 
-  /// The item that holds pretrained weights.
-  static constexpr const char* kWeights = "model";
-
-  /// The folder that holds the checkpoint of `path`.
-  static Path folder_of(const Path& path);
-  static Source of_checkpoint(const Path& path);
-  /// With a manifest that has been read already.
-  static Source of_checkpoint(const Path& folder, std::string_view manifest);
-  /// A safetensors file, an index of several, or a folder with either.
-  static Source of_weights(const Path& path);
+  /// `folders` are where to look for a file, in turn. `path` names all of it in errors.
+  Source(Store& store, Path path, std::vector<Path> folders, Manifest manifest);
 
   // It points into its own manifest, so it can move but not be copied.
   Source(Source&&) noexcept = default;
@@ -44,6 +37,9 @@ class Source {
   [[nodiscard]] const Manifest& manifest() const { return manifest_; }
   [[nodiscard]] const TensorType& type_of(const std::string& key) const;
 
+  /// Opens all files for good, unless they are too many, so that a save beside it cannot take them
+  /// away. Returns whether it has.
+  bool hold_files();
   /// Checks the size and the header of every `step`th file from `first` on.
   void check_files(size_t first = 0, size_t step = 1);
   /// New tensors in host memory. All headers are checked before any is made.
@@ -61,17 +57,18 @@ class Source {
     char* target;
   };
 
-  Source(Path path, Path folder, Manifest manifest);
-  [[nodiscard]] File open(size_t file) const;
+  [[nodiscard]] std::shared_ptr<const Store::Reader> open(size_t file) const;
   void check_file(size_t file);
-  void read_segment(const File& file, const Segment& segment) const;
+  void read_segment(const Store::Reader& file, const Segment& segment) const;
 
+  Store* store_;
   Path path_;
-  Path folder_;  ///< empty if the user named the one file
+  std::vector<Path> folders_;
   Manifest manifest_;
   /// By file: what the manifest says it holds, and, once it is checked, where.
   std::vector<std::vector<std::pair<const Tensor*, const Piece*>>> contents_;
   std::vector<bool> is_checked_;
+  std::vector<std::shared_ptr<const Store::Reader>> held_;
   std::map<const Piece*, int64_t> offsets_;
 };
 

@@ -11,8 +11,11 @@ constexpr char kFailed = '!';
 
 /// Ranks may spell one path in several ways.
 std::string spelled_alike(const Path& path) {
-  std::error_code ignored;
-  return (std::filesystem::absolute(path, ignored) / "").lexically_normal().parent_path();
+  try {
+    return (absolute_path(path) / "").lexically_normal().parent_path();
+  } catch (const Fault&) {
+    return path;  // the first stage refuses it
+  }
 }
 
 }  // namespace
@@ -58,6 +61,23 @@ void Stages::run(c10::function_ref<void()> work) const {
 
 std::string Stages::run_on_first(c10::function_ref<std::string()> work) const {
   return std::move(share([&] { return rank() == 0 ? work() : std::string(); })[0]);
+}
+
+Path Stages::share_folder(const Path& target, const Path& made) const {
+  const std::vector<std::string> parts = split_parts(run_on_first([&] {
+    return join_parts({made.native(), made.lexically_relative(resolved(target)).native()});
+  }));
+  Path folder = parts[0];
+  run([&] {
+    // A link may lead elsewhere on this host. It is followed only now, and only if it must be,
+    // since NFS caches that a path was not found.
+    if (!local_store().exists_now(folder) &&
+        !local_store().await(folder = (resolved(target) / parts[1]).lexically_normal())) {
+      throw Fault("rank ", rank(), " does not see ", parts[0],
+                  ", which rank 0 has made. All ranks must share the file system");
+    }
+  });
+  return folder;
 }
 
 void Stages::require_same(const std::string& lines) const {

@@ -27,6 +27,9 @@ class Stages {
   /// Rank 0's work, and its text.
   std::string run_on_first(c10::function_ref<std::string()> work) const;
 
+  /// The path on this rank of `made`, a folder that rank 0 has just made in or beside `target`.
+  [[nodiscard]] Path share_folder(const Path& target, const Path& made) const;
+
   /// Throws, with the first line that differs, unless all ranks pass the same text.
   void require_same(const std::string& lines) const;
   /// On rank 0 each rank's bytes, which no other rank has to hold.

@@ -53,7 +53,7 @@ Path variant_in(const Path& folder) {
   if (std::ranges::count_if(names, is_variant) == 1) {
     return folder / *std::ranges::find_if(names, is_variant);
   }
-  if (is_checkpoint(folder)) {
+  if (has_checkpoint(folder)) {
     throw Fault(folder.string(), " is a checkpoint. Use load");
   }
   std::string others;

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "checkpoint/files.h"
+#include "checkpoint/folder_writer.h"
 #include "checkpoint/safetensors.h"
 
 namespace shardine::detail {
@@ -15,34 +15,34 @@ struct WeightsLayout {
 /// until `finish`, and its other files for good.
 class WeightsWriter {
  public:
-  WeightsWriter(const Path& folder, std::vector<NamedType> tensors, WeightsLayout layout);
-  WeightsWriter(const WeightsWriter&) = delete;
-  WeightsWriter& operator=(const WeightsWriter&) = delete;
-  ~WeightsWriter();
+  WeightsWriter(const Path& folder, const std::vector<NamedType>& tensors,
+                const WeightsLayout& layout);
 
-  /// In the order of the tensors.
-  void write(size_t tensor, int64_t first_row, std::string_view bytes);
+  /// The indices of the tensors, in the order in which their bytes must come.
+  static std::vector<size_t> order_of(const std::vector<NamedType>& tensors,
+                                      const WeightsLayout& layout);
+
+  /// The next bytes, which are all of one tensor.
+  void append(std::string_view bytes);
   void finish(const std::map<std::string, std::string>& attachments);
 
  private:
   struct Output {
     std::string name;
-    std::string header;
+    FileLayout layout;
   };
 
-  void add_output(size_t begin, size_t end);
-  /// Ends the open file, and makes the others up to this one.
-  void move_to(size_t output);
-  Path new_hidden_path(const std::string& name);
-  [[nodiscard]] Json index() const;
+  /// Ends the open file, and starts the next.
+  void start_next_file();
 
-  Path folder_;
-  std::vector<NamedType> tensors_;
-  WeightsLayout layout_;
+  std::string index_name_;
+  Patterns superseded_;
   std::vector<Output> outputs_;
-  std::vector<std::pair<size_t, int64_t>> places_;    ///< of each tensor: its file and offset
-  std::vector<std::pair<Path, std::string>> hidden_;  ///< what is written, and its name to be
-  std::optional<File> file_;
+  std::string index_;
+  std::optional<FolderWriter> folder_;
+  std::unique_ptr<Store::Writer> file_;
+  size_t started_ = 0;
+  int64_t bytes_left_ = 0;  ///< in the open file
 };
 
 }  // namespace shardine::detail

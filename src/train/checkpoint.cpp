@@ -97,7 +97,8 @@ UnmatchedKeys load(const std::filesystem::path& path, const State& state,
 }
 
 std::optional<std::filesystem::path> latest_checkpoint(const std::filesystem::path& folder) {
-  return detail::as_error("latest", [&] { return detail::latest_in(folder); });
+  return detail::as_error("latest",
+                          [&] { return detail::latest_in(detail::local_store(), folder); });
 }
 
 UnmatchedKeys load_pretrained(const Stateful& model, const std::filesystem::path& path,

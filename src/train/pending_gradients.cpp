@@ -1,6 +1,6 @@
 #include "train/pending_gradients.h"
 
-#include "checkpoint/source.h"
+#include "checkpoint/opening.h"
 #include "device/memory.h"
 
 namespace shardine::detail {
@@ -27,7 +27,7 @@ void add_pending_gradients(State& state, const std::vector<optim::Optimizer*>& o
 
 void load_pending_gradients(const std::filesystem::path& checkpoint,
                             const std::vector<optim::Optimizer*>& optimizers, const Group& group) {
-  const Source source = as_error("fit", [&] { return Source::of_checkpoint(checkpoint); });
+  const Source source = as_error("fit", [&] { return open_checkpoint(local_store(), checkpoint); });
   State gradients;
   for_each_gradient_name(optimizers, [&](const std::string& name, const Shard& parameter) {
     if (source.manifest().items.contains(name)) {

@@ -22,7 +22,7 @@ EarlierRun find_earlier_run(const Path& folder, const Group& group) {
   std::string found;
   if (group.rank() == 0) {
     const std::string latest = latest_checkpoint(folder / kStepsFolder).value_or("");
-    const auto best = as_error("fit", [&] { return find_checkpoint(best_path(folder)); });
+    const bool best = as_error("fit", [&] { return has_checkpoint(best_path(folder)); });
     found = join_parts({latest, best ? "best" : ""});
   }
   const std::vector<std::string> parts =

@@ -1,10 +1,11 @@
 """Checkpoints, and weights in Hugging Face's layout."""
 
 import atexit
+import functools
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
@@ -41,13 +42,18 @@ class Saving:
         self._pending.wait()
 
 
-_unfinished: list["_C.PendingSave"] = []
+@functools.cache
+def _finish_saving_at_exit() -> None:
+    """A forked process, such as one of `multiprocessing`, ends in `os._exit`, which runs no
+    handler. At any other exit the engine sets the status."""
+    atexit.register(_C.PendingSave.has_last_failed)  # before the process groups are destroyed
+    original = os._exit
 
+    @functools.wraps(original)
+    def finish_and_exit(status: int) -> NoReturn:
+        original(status or int(_C.PendingSave.has_last_failed()))
 
-@atexit.register
-def _finish_saving() -> None:
-    for pending in _unfinished:
-        pending.wait_and_print()
+    os._exit = finish_and_exit
 
 
 def _describing(state: Mapping[str, Any]) -> Callable[[], list["_C.Item"]]:
@@ -88,7 +94,7 @@ def async_save(
     pending = _C.async_save(
         group, os.fsencode(path), _describing(state), keep, lambda: _groups.twin_of(group)
     )
-    _unfinished[:] = [pending]
+    _finish_saving_at_exit()
     return Saving(pending)
 
 

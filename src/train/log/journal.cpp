@@ -37,7 +37,7 @@ void append(std::ofstream& file, const Path& path, const std::string& bytes) {
 
 Journal::Journal(Path folder, int64_t step) : folder_(std::move(folder)) {
   as_error("fit", [&] {
-    make_folders(resolved(folder_));
+    local_store().make_folder(resolved(folder_), {});
     trim_table(step);
   });
   events_path_ = folder_ / events_file_name();

@@ -1,0 +1,62 @@
+#pragma once
+
+// The names in a checkpoint's folder, and which save they make the current one. See Note
+// [Committing] in commit.h.
+
+#include "checkpoint/claim.h"
+
+namespace shardine::detail {
+
+inline constexpr const char* kManifestName = "shardine-manifest.json";
+/// Empty files in a staging folder.
+inline constexpr const char* kStartedMark = "started";
+inline constexpr const char* kCommittedMark = "committed";
+inline constexpr const char* kRemovedMark = "removed";
+
+std::string shard_file_name(int rank, const WriteId& id);
+/// The folder inside a checkpoint's in which a save writes.
+std::string staging_name(const WriteId& id);
+bool is_staging_name(const std::string& name);
+/// A file that stops torch's reader while the shard files are being exchanged.
+std::string guard_name(const WriteId& id);
+
+/// What a folder held at one moment.
+struct Contents {
+  enum class Mark : uint8_t { kNone, kCommitted, kRemoved };
+  struct Staged {
+    WriteId id;
+    Mark mark;
+    bool operator==(const Staged&) const = default;
+  };
+  /// A shard file or a guard, in the folder itself.
+  struct Published {
+    std::string name;
+    WriteId id;
+    bool is_shard;
+    bool operator==(const Published&) const = default;
+  };
+
+  bool exists = false;
+  bool is_folder = false;
+  bool has_manifest = false;
+  bool has_files_of_others = false;
+  std::vector<Staged> staged = {};  ///< oldest first
+  std::vector<Published> published = {};
+
+  static Contents of(Store& store, const Path& folder);
+  static Mark mark_of(Store& store, const Path& staging);
+
+  /// The newest id that has been committed, to a save or to a removal; and the newest of all.
+  [[nodiscard]] WriteId current_id() const;
+  [[nodiscard]] WriteId newest_id() const;
+  /// The current one, if it is still in its staging folder.
+  [[nodiscard]] const Staged* current_staged() const;
+  /// It may be damaged, even to the loss of its manifest.
+  [[nodiscard]] bool has_checkpoint() const;
+  /// Differs whenever the files of the current checkpoint have other places.
+  [[nodiscard]] std::string signature() const;
+
+  bool operator==(const Contents&) const = default;
+};
+
+}  // namespace shardine::detail

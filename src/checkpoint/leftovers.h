@@ -1,0 +1,39 @@
+#pragma once
+
+// The hidden things that a write puts beside its target, and the removal of those that a killed one
+// has left. Their names hold nothing of the target's, since frameworks read the names in a folder.
+
+#include "checkpoint/claim.h"
+
+namespace shardine::detail {
+
+/// Empty files that keep a hidden folder from being removed, since the files around it are not
+/// settled: a switch is changing them (folder_switch.h), or they are being written in place.
+inline constexpr const char* kSwitchingMark = "switching";
+inline constexpr const char* kInPlaceMark = "in-place";
+
+/// The hidden folder of a write; and the reverse.
+std::string partial_name(const WriteId& id);
+WriteId id_of_partial(const Path& hidden);
+/// Whether a name is any of these, or one that format version 1 used.
+bool is_hidden_name(const std::string& name);
+/// Whether a version-1 save of `target` has left its hidden folder.
+bool has_leftover_of_version_1(Store& store, const Path& target);
+
+/// The hidden folders in a folder that have that mark.
+std::vector<Path> partials_marked(Store& store, const Path& folder, const char* mark);
+
+/// Makes the hidden folder, with a file in it, if the store can rename such a folder there.
+bool stage_for_rename(Store& store, const Path& parent, const WriteId& id);
+
+/// Tells later saves beside `target` to look into it. The parent need not allow that.
+void leave_note(Store& store, const Path& target, const WriteId& id, bool is_folder_ours);
+void remove_note(Store& store, const Path& target, const WriteId& id);
+
+/// Removes what abandoned writes have left in a folder, and in those that their notes name. What
+/// cannot be removed is harmless, and stays. `now` is as for `tidy`, and `own` is the name that the
+/// caller writes.
+void remove_leftovers(Store& store, const Path& folder, std::optional<FileTime> now,
+                      const std::string& own = "");
+
+}  // namespace shardine::detail

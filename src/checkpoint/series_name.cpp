@@ -1,0 +1,114 @@
+#include "checkpoint/series_name.h"
+
+#include "comm/text.h"
+
+#include <algorithm>
+#include <array>
+
+namespace shardine::detail {
+namespace {
+
+constexpr const char* kDigits = "0123456789";
+constexpr auto kProgressWords = std::to_array<std::string_view>(
+    {"step", "globalstep", "it", "iter", "iteration", "ep", "epoch", "batch", "update", "token",
+     "sample", "round", "checkpoint", "ckpt"});
+constexpr auto kRunWords = std::to_array<std::string_view>(
+    {"fold", "seed", "trial", "split", "rank", "job", "worker", "lr"});
+
+struct NumberInName {
+  enum class Meaning : uint8_t {
+    kProgress,  ///< step-100
+    kRun,       ///< fold-0, lr0.01
+    kName,      ///< gpt2, 7b
+    kUnknown,   ///< model-100
+  };
+
+  size_t begin;
+  size_t end;
+  Meaning meaning;
+};
+using Meaning = NumberInName::Meaning;
+
+bool is_letter(char character) { return std::isalpha(character & 0xff) != 0; }
+
+Meaning meaning_of(std::string_view before, std::string_view after) {
+  const bool is_apart = before.empty() || !is_letter(before.back());
+  before.remove_suffix(is_apart && !before.empty() ? 1 : 0);
+  std::string word;
+  for (; !before.empty() && is_letter(before.back()); before.remove_suffix(1)) {
+    word.insert(word.begin(), static_cast<char>(std::tolower(before.back())));
+  }
+  const auto is_word = [&](std::string_view each) {
+    return word == each || word == c10::str(each, "s");
+  };
+  if (std::ranges::any_of(kRunWords, is_word)) {
+    return Meaning::kRun;
+  }
+  if (std::ranges::any_of(kProgressWords, is_word)) {
+    return Meaning::kProgress;
+  }
+  const bool is_in_word =
+      (word.size() >= 3 && !is_apart) || (!after.empty() && is_letter(after[0]));
+  return is_in_word ? Meaning::kName : Meaning::kUnknown;
+}
+
+std::vector<NumberInName> numbers_in(std::string_view name) {
+  const auto end_of_digits = [&](size_t at) {
+    return std::min(name.find_first_not_of(kDigits, at), name.size());
+  };
+  std::vector<NumberInName> numbers;
+  for (size_t begin = name.find_first_of(kDigits); begin < name.size();) {
+    size_t end = end_of_digits(begin);
+    if (name.substr(end).starts_with('.') && end_of_digits(end + 1) > end + 1) {
+      end = end_of_digits(end + 1);
+    }
+    numbers.push_back({begin, end, meaning_of(name.substr(0, begin), name.substr(end))});
+    begin = name.find_first_of(kDigits, end);
+  }
+  return numbers;
+}
+
+std::optional<NumberInName> counting_number(std::vector<NumberInName> numbers) {
+  const bool is_alone = numbers.size() == 1;
+  std::erase_if(numbers, [](const NumberInName& each) { return each.meaning == Meaning::kRun; });
+  if (numbers.empty()) {
+    return std::nullopt;
+  }
+  const NumberInName last = numbers.back();
+  const auto in_names = std::ranges::count(numbers, Meaning::kName, &NumberInName::meaning);
+  const bool is_clear = is_alone || last.meaning == Meaning::kProgress ||
+                        (last.meaning == Meaning::kUnknown && in_names == std::ssize(numbers) - 1);
+  return is_clear ? std::optional(last) : std::nullopt;
+}
+
+}  // namespace
+
+std::optional<SeriesName> SeriesName::of(const std::string& name) {
+  const std::optional<NumberInName> count = counting_number(numbers_in(name));
+  if (!count || name.find_first_not_of(kDigits, count->begin) < count->end) {
+    return std::nullopt;
+  }
+  return SeriesName{name.substr(0, count->begin), name.substr(count->end)};
+}
+
+std::optional<long double> SeriesName::number_of(const std::string& name) const {
+  if (name.size() <= before.size() + after.size() || !name.starts_with(before) ||
+      !name.ends_with(after)) {
+    return std::nullopt;
+  }
+  const std::string digits = name.substr(before.size(), name.size() - before.size() - after.size());
+  return digits.find_first_not_of(kDigits) == std::string::npos ? std::optional(std::stold(digits))
+                                                                : std::nullopt;
+}
+
+void check_keep(const Path& path, int64_t keep) {
+  require("save", keep >= 1, "keep must be at least 1", static_cast<double>(keep));
+  if (!SeriesName::of(path.filename())) {
+    throw std::invalid_argument(error_text(
+        "save", "keep removes this run's older checkpoints, and the name ",
+        in_quotes(path.filename().native()), " does not show which those are. End it in the ",
+        "step, and put what tells runs apart before that or in a folder: 'fold-0/step-100'."));
+  }
+}
+
+}  // namespace shardine::detail

@@ -1,0 +1,61 @@
+#include "checkpoint/store.h"
+
+namespace shardine::detail {
+
+std::string Store::Reader::read(int64_t offset, int64_t count) const {
+  std::string bytes(count, '\0');
+  read(offset, bytes);
+  return bytes;
+}
+
+std::vector<std::string> Store::names_in(const Path& folder) {
+  return list(folder).value_or(std::vector<std::string>());
+}
+
+std::optional<Access> Store::access_of(const Path& path) {
+  const std::optional<Status> found = status(path);
+  return found && !found->is_link ? std::optional(found->access) : std::nullopt;
+}
+
+std::unique_ptr<Store::Reader> Store::open_existing(const Path& path) {
+  std::unique_ptr<Reader> file = open(path);
+  if (!file && exists_now(path)) {
+    file = open(path);
+  }
+  if (!file) {
+    throw Fault("could not open ", path.string(), ": No such file or directory");
+  }
+  return file;
+}
+
+std::string Store::read_all(const Path& path, int64_t longest) {
+  const std::unique_ptr<Reader> file = open_existing(path);
+  if (file->size() > longest) {
+    throw Fault(path.string(), " has ", file->size(), " bytes, more than the limit of ", longest);
+  }
+  return file->read(0, file->size());
+}
+
+void Store::write_all(const Path& path, std::string_view text,
+                      const std::optional<Access>& access) {
+  const std::unique_ptr<Writer> file = create(path, access);
+  file->append(text);
+  file->finish();
+}
+
+void Store::walk(const Path& path, c10::function_ref<void(const Path&, const Status&)> visit) {
+  if (const std::optional<Status> found = status(path)) {
+    if (found->is_folder && !found->is_link) {
+      for (const std::string& name : names_in(path)) {
+        walk(path / name, visit);
+      }
+    }
+    visit(path, *found);
+  }
+}
+
+void Store::remove_all(const Path& path) {
+  walk(path, [&](const Path& each, const Status&) { remove(each); });
+}
+
+}  // namespace shardine::detail
