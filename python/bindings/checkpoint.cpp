@@ -109,6 +109,9 @@ void bind_commands(py::module_& module) {
     return py::bytes(
         detail::as_error(operation.c_str(), [&] { return detail::absolute_path(path).string(); }));
   });
+  module.def(
+      "finish_killed_writes",
+      [](const std::string& folder) { detail::finish_killed_writes(folder); }, WithoutGil());
   module.def("has_checkpoint", [](const std::string& path) {
     return detail::as_error("load", [&] { return detail::has_checkpoint(path); });
   });

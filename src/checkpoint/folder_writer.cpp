@@ -4,6 +4,7 @@
 #include "checkpoint/files.h"
 #include "checkpoint/folder_switch.h"
 #include "checkpoint/leftovers.h"
+#include "checkpoint/tidy.h"
 
 #include <fnmatch.h>
 #include <sys/stat.h>
@@ -150,7 +151,15 @@ void FolderWriter::write_in_place() {
       "another job is writing ", folder_.string(), ", or was killed on another ",
       "host while it did. This file system cannot rename, so write to a new folder");
   const std::vector<Path> others = partials_marked(store_, folder_, kInPlaceMark);
-  if (!std::ranges::all_of(others, has_ended, id_of_partial)) {
+  const FileTime now = store_.status(hidden_ / "probe").value_or(Store::Status()).modified;
+  const auto is_over = [&](const Path& other) {
+    const auto is_quiet = [&](const Path& path) {
+      return is_abandoned(store_, path, id_of_partial(other), now);
+    };
+    return is_quiet(other) && std::ranges::all_of(files_matching(folder_, superseded_), is_quiet,
+                                                  [&](const Path& name) { return folder_ / name; });
+  };
+  if (!superseded_.empty() && !std::ranges::all_of(others, is_over)) {
     throw Fault(is_busy);
   }
   const std::set<Path> old_files = files_matching(folder_, superseded_);

@@ -49,7 +49,7 @@ bool is_variant(const std::string& name) {
 
 /// For a folder that has none of the usual names: its only variant.
 Path variant_in(const Path& folder) {
-  const std::vector<std::string> names = names_in(folder);
+  const std::vector<std::string> names = local_store().names_in(folder);
   if (std::ranges::count_if(names, is_variant) == 1) {
     return folder / *std::ranges::find_if(names, is_variant);
   }

@@ -34,6 +34,10 @@ foreach(ranks 2 3 4)
   set_tests_properties(${ranks}_ranks_gloo PROPERTIES ENVIRONMENT SHARDINE_SHARED_MEMORY=0)
 endforeach()
 
+# The same faults for the Python tests.
+add_library(file_faults SHARED ../support/file_faults.cpp)
+target_compile_features(file_faults PRIVATE cxx_std_20)
+
 # Jobs that go wrong on purpose. tests/python/test_launch.py runs them.
 shardine_test_program(faults ../support/faults.cpp)
 

@@ -9,13 +9,16 @@ import tempfile
 import traceback
 import types
 from datetime import timedelta
+from multiprocessing import forkserver
 from multiprocessing.connection import wait
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 
 import accelerator
+import file_system
 
 ON_CPU = ("shared", "gloo")
 #: There it is torch's default device.
@@ -26,6 +29,14 @@ _PLAIN = int | float | str | list | tuple | dict | types.SimpleNamespace
 # Forking a server that has done the imports starts a rank in milliseconds.
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["preload"])
+
+
+@functools.cache
+def _start_server():
+    library = file_system.LIBRARY
+    preloaded = f"{os.environ.get('LD_PRELOAD', '')} {library if library.exists() else ''}"
+    with mock.patch.dict(os.environ, LD_PRELOAD=preloaded):
+        forkserver.ensure_running()
 
 
 def _rank_main(target, rank, size, transport, folder, report):
@@ -58,6 +69,7 @@ def _rank_main(target, rank, size, transport, folder, report):
 
 def run_ranks(body, arguments, size, transport="shared", victim=None):
     """The `victim` is a rank that will not finish."""
+    _start_server()
     target = (body.__module__, body.__name__, arguments)
     with tempfile.TemporaryDirectory() as folder:
         pipes = [_context.Pipe(duplex=False) for _ in range(size)]
