@@ -14,11 +14,9 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.utils._pytree import tree_leaves
 
-from shardine import _C, _checkpoint, _groups
+from shardine import _C, _accelerate_folders, _checkpoint, _groups
+from shardine._checkpoint.framework_folders import SUBFOLDER, together
 from shardine._checkpoint.unsharded import is_first, unsharded
-
-#: In a folder of `save_state` or of the Trainer, the checkpoint of what is sharded.
-SUBFOLDER = "shardine"
 
 
 def _named(kind: str, things: list[Any]) -> dict[str, Any]:
@@ -55,18 +53,19 @@ def _unsharded(models: list[nn.Module]) -> contextlib.AbstractContextManager[Non
     return unsharded(nn.ModuleList(models))
 
 
-def save_state(accelerator: Any, original: Callable[[], Any]) -> Any:
+def save_state(accelerator: Any, output_dir: Any, original: Callable[[str], object]) -> Path:
     is_first(_groups.world(), "save_state")
     models = accelerator._models
-    with _setting_aside(accelerator) as state:
-        if accelerator._save_model_state_pre_hook:
-            with _unsharded(models):
-                folder = original()
-        else:
-            state = _named("model", models) | state
-            with _replacing(accelerator, _models=[]):
-                folder = original()
-    _checkpoint.save(Path(folder, SUBFOLDER), state)
+    with _accelerate_folders.saving(accelerator, output_dir) as (written, folder):
+        with _setting_aside(accelerator) as state, together():
+            if accelerator._save_model_state_pre_hook:
+                with _unsharded(models):
+                    original(os.fspath(written))
+            else:
+                state = _named("model", models) | state
+                with _replacing(accelerator, _models=[]):
+                    original(os.fspath(written))
+        _checkpoint.save(written / SUBFOLDER, state)  # last, since it marks the folder as whole
     return folder
 
 

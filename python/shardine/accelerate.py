@@ -5,15 +5,15 @@ import functools
 import os
 import types
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, OffloadPolicy
 
-from shardine import _accelerate_state, _groups, _integration
+from shardine import _accelerate_folders, _accelerate_state, _groups, _integration
 from shardine._checkpoint import hugging_face, pretrained, unsharded
+from shardine._checkpoint.ranks import local_path
 from shardine._clip import clip_grad_norm_, clip_grad_value_
 from shardine._fsdp_module import register_fsdp_forward_method
 from shardine._options import NO_MIXED_PRECISION, NO_OFFLOAD
@@ -146,30 +146,37 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         self, model: nn.Module, save_directory: str | os.PathLike[str], *args: Any, **kwargs: Any
     ) -> None:
         """Collective. It adds the files with which `from_pretrained` opens the folder."""
-        original = functools.partial(super().save_model, model, save_directory, *args, **kwargs)
+        original, folder = super().save_model, local_path(save_directory, "save")
         inner = self.unwrap_model(model, keep_torch_compile=False)
 
         def write() -> None:
-            original()
-            if hugging_face.is_peft(inner):
-                inner.save_pretrained(os.fspath(save_directory))
-            for name, text in hugging_face.configuration(inner, type(inner).__name__).items():
-                Path(save_directory, name).write_text(text, "utf-8")
+            with pretrained.writing(inner, folder) as written:
+                original(model, os.fspath(written), *args, **kwargs)
+                if hugging_face.is_peft(inner):
+                    inner.save_pretrained(os.fspath(written))
+                for name, text in hugging_face.configuration(inner, type(inner).__name__).items():
+                    (written / name).write_text(text, "utf-8")
 
         on_each_node = self.project_configuration.save_on_each_node
         writes = self.is_local_main_process if on_each_node else self.is_main_process
         if not unsharded.is_sharded(model):
-            (write if writes else original)()
+            if writes:
+                write()
+            else:
+                original(model, os.fspath(folder), *args, **kwargs)
             return
         unsharded.is_first(_groups.world(), "save_model")
-        unsharded.write_unsharded(_groups.world(), model, save_directory, write if writes else None)
+        unsharded.write_unsharded(_groups.world(), model, folder, write if writes else None)
 
-    def save_state(self, *args: Any, **kwargs: Any) -> Any:
-        """Collective. Its hooks see full tensors on every rank."""
-        original = functools.partial(super().save_state, *args, **kwargs)
-        return _accelerate_state.save_state(self, original)
+    def save_state(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> Any:
+        """Collective. Its hooks see full tensors on every rank, and write to a hidden folder."""
+        method = super().save_state
+        return _accelerate_state.save_state(
+            self, output_dir, lambda folder: method(folder, *args, **kwargs)
+        )
 
-    def load_state(self, *args: Any, **kwargs: Any) -> None:
+    def load_state(self, input_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
         """Collective. Its hooks see full tensors on every rank, and their writes are kept."""
-        original = functools.partial(super().load_state, *args, **kwargs)
+        folder = _accelerate_folders.to_load(self, input_dir)
+        original = functools.partial(super().load_state, folder, *args, **kwargs)
         _accelerate_state.load_state(self, original, kwargs.get("strict", True))

@@ -12,8 +12,8 @@ from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, OffloadPolicy
 
 from shardine import _checkpoint, _groups, _integration, optim
-from shardine._accelerate_state import SUBFOLDER
 from shardine._checkpoint import hugging_face, pretrained, unsharded
+from shardine._checkpoint.framework_folders import SUBFOLDER, as_meant
 from shardine._options import NO_MIXED_PRECISION, NO_OFFLOAD
 from shardine.accelerate import Accelerator
 
@@ -21,6 +21,7 @@ try:
     import transformers
     from transformers.integrations import DVCLiveCallback, WandbCallback
 
+    from shardine import _trainer_checkpoints
     from shardine._accelerate_job import job_size
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(
@@ -64,18 +65,23 @@ def _check_callback(callback: Any) -> None:
         )
 
 
-def _with_full_tensors(method: Callable[..., Any]) -> Callable[..., Any]:
+@contextlib.contextmanager
+def _showing_full_tensors(model: nn.Module, call: str) -> Iterator[None]:
     """For a method that a subclass has changed: it runs on every rank, as it does under DDP."""
+    if not unsharded.is_sharded(model):
+        yield
+        return
+    unsharded.is_first(_groups.world(), call)
+    with unsharded.unsharded(model):
+        yield
+    unsharded.is_first(_groups.world(), call)
 
+
+def _with_full_tensors(method: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(method)
     def wrapper(self: "Trainer", *args: Any, **kwargs: Any) -> Any:
-        if not unsharded.is_sharded(self.model):
+        with _showing_full_tensors(self.model, method.__name__):
             return method(self, *args, **kwargs)
-        unsharded.is_first(_groups.world(), method.__name__)
-        with unsharded.unsharded(self.model):
-            result = method(self, *args, **kwargs)
-        unsharded.is_first(_groups.world(), method.__name__)
-        return result
 
     return wrapper
 
@@ -147,26 +153,48 @@ class _ShardedMethods(transformers.Trainer):  # type: ignore[misc]
         finally:
             self._logs_on_all_ranks = False
 
+    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        folder = _trainer_checkpoints.to_resume(resume_from_checkpoint, self.args.output_dir)
+        return super().train(folder, *args, **kwargs)
+
+    def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
+        original = functools.partial(super()._save_checkpoint, model, trial)
+        _trainer_checkpoints.save_checkpoint(self, trial, original)
+
+    def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
+        with _trainer_checkpoints.removing_whole():
+            return super()._finalize_training(*args, **kwargs)
+
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """Collective."""
         model = self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
-        # Without the upload, for which the other ranks need not wait.
-        original = functools.partial(super().save_model, output_dir, _internal_call=True)
+        folder = as_meant(self.args.output_dir if output_dir is None else output_dir)
+        is_sharded, original = unsharded.is_sharded(model), super().save_model
+
+        def write(*, is_collective: bool = False) -> None:
+            # Without the upload, for which the other ranks need not wait.
+            if not (is_collective or self.args.should_save):
+                original(folder, _internal_call=True)
+                return
+            with pretrained.writing(model, folder, is_collective=is_collective) as written:
+                original(os.fspath(written), _internal_call=True)
+
         if pretrained.is_overridden(self, "_save") or pretrained.is_overridden(
             model, "save_pretrained"
         ):
-            _with_full_tensors(transformers.Trainer.save_model)(self, output_dir, True)
-        elif not unsharded.is_sharded(model):
+            with _showing_full_tensors(self.model, "save_model"):
+                write(is_collective=is_sharded)
+        elif not is_sharded:
             with pretrained.saving_ties_once(model):
-                original()
+                write()
         else:
             unsharded.is_first(_groups.world(), "save_model")
             with pretrained.saving_ties_once(model):
                 unsharded.write_unsharded(
                     _groups.world(),
                     model,
-                    self.args.output_dir if output_dir is None else output_dir,
-                    original if self.args.should_save else None,
+                    folder,
+                    write if self.args.should_save else None,
                     pretrained.names_in_files(model),
                 )
         if self.args.push_to_hub and not _internal_call:
@@ -239,6 +267,7 @@ class Trainer(_ShardedMethods):
             self.args.__dict__.pop("_setup_devices", None)
             self.args._setup_devices  # noqa: B018
         _check_arguments(self.args)
+        self.args.output_dir = as_meant(self.args.output_dir)
         super().create_accelerator_and_postprocess()
         # The Trainer has no way to be given another class, but a subclass may have made its own.
         if not isinstance(self.accelerator, Accelerator):

@@ -3,20 +3,23 @@
 import contextlib
 import copy
 import functools
+import glob
 import inspect
 import os
 import socket
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
 from shardine import _C, _groups
-from shardine._checkpoint import unsharded
+from shardine._checkpoint import framework_folders, unsharded
 from shardine._checkpoint.hugging_face import is_peft, is_pretrained
+from shardine._checkpoint.ranks import local_path
 
 _LIBRARIES = {"accelerate", "diffusers", "peft", "shardine", "transformers"}
 
@@ -53,20 +56,34 @@ def names_in_files(model: Any) -> set[str] | None:
     }
 
 
+def writing(
+    model: Any, folder: str | os.PathLike[str], *, is_collective: bool = False, call: str = "save"
+) -> contextlib.AbstractContextManager[Path]:
+    """A hidden folder for the model's files: for this rank alone, or for all the job's."""
+    adapters = map(glob.escape, model.peft_config if is_peft(model) else ())
+    protected = [*framework_folders.WEIGHTS, *(f"{name}/adapter_model.*" for name in adapters)]
+    return framework_folders.writing(
+        folder, is_collective=is_collective, protected=protected, operation=call
+    )
+
+
 def export_adapters(group: _C.Group, model: Any, folder: str | os.PathLike[str]) -> None:
     """Collective: the first rank writes what peft writes."""
     for name, shard in unsharded.shards_of(model).items():
         if shard.device_mesh.size() > 1 and _groups.group_of(shard.device_mesh) is not group:
             raise ValueError(
-                f"[shardine.export] '{name}' is sharded over other ranks than those that export "
+                f"[shardine.export] {name!r} is sharded over other ranks than those that export "
                 "it. Call export on all of those, with their mesh."
             )
+
+    folder = local_path(folder, "export")
 
     def write() -> None:
         # transformers writes on the job's rank 0 alone, which need not be among these ranks.
         vars(model)["should_save_on_this_rank"] = bool
         try:
-            type(model).save_pretrained(model, os.fspath(folder))
+            with writing(model, folder, call="export") as written:
+                type(model).save_pretrained(model, os.fspath(written))
         finally:
             del vars(model)["should_save_on_this_rank"]
 
@@ -84,7 +101,7 @@ def _save_given(model: Any, state: Mapping[str, Any], save: Callable[[], object]
         if name.startswith("prompt_encoder.") and isinstance(shard, DTensor):
             if name not in given:
                 raise ValueError(
-                    f"[shardine.save] the state_dict lacks '{name}', from which peft computes the "
+                    f"[shardine.save] the state_dict lacks {name!r}, from which peft computes the "
                     "prompt. Leave state_dict out, and call save_pretrained on every rank."
                 )
             stand_ins[id(shard)] = nn.Parameter(given[name], shard.requires_grad)
@@ -105,6 +122,34 @@ def _gathered(state: Mapping[str, Any]) -> dict[str, Any]:
     return result
 
 
+def _save_hidden(
+    model: Any, args: Any, kwargs: Any, is_asked: bool, *, is_collective: bool = False
+) -> Any:
+    """Calls the model's `save_pretrained` on a hidden folder, and uploads once that is in place."""
+    method = functools.partial(type(model).save_pretrained, model)
+    given = args[0] if args else kwargs.get("save_directory")
+    if not isinstance(given, str | os.PathLike):  # an override with arguments of its own
+        return method(*args, **kwargs)
+    folder, upload = local_path(given, "save"), None
+    writes = model.should_save_on_this_rank(is_asked) if is_pretrained(model) else is_asked
+    with contextlib.ExitStack() as stack:
+        if is_pretrained(model) and kwargs.get("push_to_hub"):
+            before = model._get_files_timestamps(folder) if folder.is_dir() else {}
+            upload = stack.enter_context(patch.object(model, "_upload_modified_files"))
+        written = folder
+        if writes or is_collective:
+            written = stack.enter_context(writing(model, folder, is_collective=is_collective))
+        path = written if isinstance(given, Path) else os.fspath(written)
+        if args:
+            result = method(path, *args[1:], **kwargs)
+        else:
+            result = method(**kwargs | {"save_directory": path})
+    if upload is not None and upload.called:
+        repository = upload.call_args.args[1]
+        model._upload_modified_files(folder, repository, before, **upload.call_args.kwargs)
+    return result
+
+
 def save_pretrained(model: Any, *args: Any, **kwargs: Any) -> Any:
     """The model's own method. It is collective, unless it is given a state dict of full tensors."""
     method = type(model).save_pretrained
@@ -115,7 +160,8 @@ def save_pretrained(model: Any, *args: Any, **kwargs: Any) -> Any:
         shards, state = state, _gathered(state)
         args = tuple(state if each is shards else each for each in args)
         kwargs = {key: state if each is shards else each for key, each in kwargs.items()}
-    save = functools.partial(method, model, *args, **kwargs)
+    is_asked = options.get("is_main_process", True)
+    save = functools.partial(_save_hidden, model, args, kwargs, is_asked)
     if not unsharded.is_sharded(model):
         return save()
     if state is not None:
@@ -125,13 +171,13 @@ def save_pretrained(model: Any, *args: Any, **kwargs: Any) -> Any:
     is_first = unsharded.is_first(group, "save_pretrained")
     if is_overridden(model, "save_pretrained"):
         with unsharded.unsharded(model):
-            result = save()
+            result = save(is_collective=True)
         unsharded.is_first(group, "save_pretrained")
         return result
 
     # peft writes on every rank that is not told otherwise. Once is enough for each folder.
-    folder, is_asked = options["save_directory"], options.get("is_main_process", True)
-    place = f"{socket.gethostname()}:{Path(folder).absolute()}" if is_asked else ""
+    folder = local_path(options["save_directory"], "save")
+    place = f"{socket.gethostname()}:{folder}" if is_asked else ""
     is_elsewhere = place != unsharded.text_of_first(group, place) and is_peft(model)
     writes = is_asked and (is_first or is_elsewhere)
     # To convert an adapter, peft loads its initial one, which may be computed from the base model.
@@ -164,7 +210,7 @@ def _load_adapter_in_place(model: Any, folder: str) -> None:
     result = peft.set_peft_model_state_dict(model, peft.load_peft_weights(folder, "cpu"), name)
     missing = [key for key in result.missing_keys if name in key.split(".")]
     if wrong := [*result.unexpected_keys, *missing]:
-        raise RuntimeError(f"[shardine.load] {folder} is of another adapter: see '{wrong[0]}'.")
+        raise RuntimeError(f"[shardine.load] {folder} is of another adapter: see {wrong[0]!r}.")
 
 
 def _load_renamed(model: Any, folder: str, loaded: set[str]) -> None:

@@ -14,6 +14,7 @@ from torch.distributed.tensor import DTensor
 
 from shardine import _C, _dtensor
 from shardine._checkpoint.entries import Copies, local_of, shaped_like, shard_of
+from shardine._checkpoint.ranks import local_path
 from shardine._fsdp_module import FSDPModule
 from shardine._parameters import ShardedParameter
 from shardine._unit import state_of
@@ -78,7 +79,7 @@ def showing(model: nn.Module, stand_ins: Mapping[int, nn.Parameter]) -> Iterator
 def _gathered(name: str, shard: DTensor) -> Tensor:
     if shard.is_meta:
         raise RuntimeError(
-            f"[shardine.save] the weight '{name}' is on the meta device, and has no values. Fill "
+            f"[shardine.save] the weight {name!r} is on the meta device, and has no values. Fill "
             "the model with shardine.load_pretrained first."
         )
     full: Tensor = full_tensor(shard)
@@ -111,7 +112,7 @@ def _write_back(pairs: Mapping[str, tuple[DTensor, Tensor]]) -> None:
     for name, (shard, full) in pairs.items():
         if (full.shape, full.dtype) != (shard.shape, shard.dtype):
             raise RuntimeError(
-                f"[shardine.checkpoint] a hook made the sharded weight '{name}' a {full.dtype} of "
+                f"[shardine.checkpoint] a hook made the sharded weight {name!r} a {full.dtype} of "
                 f"shape {list(full.shape)}. Cast or resize a copy, and leave the model as it was."
             )
         rows = _dtensor.own_rows(full.detach(), shard).cpu()
@@ -168,11 +169,12 @@ def _in_file(tensor: Tensor, folder: Path) -> Tensor:
     """A copy in a mapped file that has no name, whose pages the kernel may drop."""
     if not tensor.numel():
         return tensor
-    folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.NamedTemporaryFile(dir=folder, prefix=".") as file:
+    nearest = next(each for each in (folder, *folder.parents) if each.exists())
+    with tempfile.TemporaryFile(dir=nearest) as file:
         file.write(tensor.reshape(-1).view(torch.uint8).numpy().data)
         file.flush()
-        mapped = torch.from_file(file.name, size=tensor.numel(), dtype=tensor.dtype, device="cpu")
+        path = f"/proc/self/fd/{file.fileno()}"
+        mapped = torch.from_file(path, size=tensor.numel(), dtype=tensor.dtype, device="cpu")
     return mapped.view(tensor.shape)
 
 
@@ -188,6 +190,7 @@ def write_unsharded(
     The others keep none, and wait for the first rank. If that one fails, all raise. With `names`,
     the other parameters are meanwhile on the meta device.
     """
+    place = local_path(folder, "save")
     shards = shards_of(model)
     wanted = {name: each for name, each in shards.items() if names is None or name in names}
     fits = write is None or _fits_in_memory(wanted.values())
@@ -198,7 +201,7 @@ def write_unsharded(
             if name in wanted:
                 full = _gathered(name, shard)
             if write is not None:
-                full = full if fits or full.is_meta else _in_file(full, Path(folder))
+                full = full if fits or full.is_meta else _in_file(full, place)
                 stand_ins[id(shard)] = nn.Parameter(full, shard.requires_grad)
         if write is not None:
             with showing(model, stand_ins):

@@ -99,7 +99,7 @@ class UnevenLoops:
         for name, parameter, _, before in self._copies:
             if not _is_equal(local_of(parameter), before):
                 raise RuntimeError(
-                    f"[shardine.lightning] the shard of '{name}' was changed between two batches, "
+                    f"[shardine.lightning] the shard of {name!r} was changed between two batches, "
                     "while ranks with unequal or unknown numbers of batches use full copies. "
                     "Change it when the epoch starts or ends, or take it from the module anew."
                 )

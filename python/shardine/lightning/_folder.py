@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import os
+import re
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -13,6 +14,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from shardine import _C, _checkpoint, _groups
+from shardine._checkpoint import ranks
 from shardine._checkpoint.unsharded import text_of_first
 from shardine.lightning._values import restored
 
@@ -21,9 +23,10 @@ def local_path(path: Any, storage_options: Any = None) -> Path:
     if storage_options is not None or not _is_local_file_protocol(path):
         raise ValueError(
             f"[shardine.lightning] checkpoints go to a folder that all ranks see, with no "
-            f"storage_options, got '{path}'. Save there, and upload the folder."
+            f"storage_options, got {str(path)!r}. Save there, and upload the folder."
         )
-    return Path(os.fspath(path).removeprefix("file://")).expanduser()
+    # The Trainer shortens a default_root_dir of file:///run to file:/run.
+    return ranks.local_path(re.sub("^file:/(?!/)", "/", os.fspath(path)), "lightning")
 
 
 def path_to_save(path: Any, storage_options: Any) -> Path:
@@ -88,10 +91,15 @@ def _as_state_dict(optimizer: Mapping[str, Any]) -> dict[str, Any]:
 
 class Folder:
     def __init__(self, path: Any) -> None:
-        self.path = local_path(path).absolute()
-        if not self.path.exists() and not Path(f"{self.path}.previous").exists():
-            raise FileNotFoundError(f"[shardine.lightning] there is no checkpoint at '{path}'.")
-        self._report = self._inspect()
+        self.path = local_path(path)
+        try:
+            self._report = self._inspect()
+        except RuntimeError as error:
+            if self.path.exists():
+                raise
+            raise FileNotFoundError(
+                f"[shardine.lightning] there is no checkpoint at {str(path)!r}. {error}"
+            ) from error
         #: The kind of each item, by name.
         self.kinds: dict[str, str] = {
             name: item["kind"]
@@ -113,8 +121,8 @@ class Folder:
         _checkpoint.load(self.path, state, alone=True)
         if self._inspect()["saved_at"] != self._report["saved_at"]:
             raise RuntimeError(
-                f"[shardine.lightning] '{self.path}' was replaced after it was opened, and "
-                f"'{name}' had not been read yet. Load it again."
+                f"[shardine.lightning] {str(self.path)!r} was replaced after it was opened, and "
+                f"{name!r} had not been read yet. Load it again."
             )
         return state[name]
 

@@ -39,9 +39,9 @@ def _refuse_missing(cls: Any, checkpoint: Checkpoint, given: dict[str, Any]) -> 
         missing, accepted = [container] if missing else [], {container}
     if names := [n for n in missing if n not in given and (signature.varkw or n in accepted)]:
         raise ValueError(
-            f"[shardine.lightning] '{checkpoint.folder.path}' has no value for the hyperparameters "
-            f"{names}: they needed a pickle, or are Enums of a module that is not imported. Pass "
-            "them to load_from_checkpoint."
+            f"[shardine.lightning] {str(checkpoint.folder.path)!r} has no value for the "
+            f"hyperparameters {names}: they needed a pickle, or are Enums of a module that is not "
+            "imported. Pass them to load_from_checkpoint."
         )
 
 

@@ -28,7 +28,7 @@ from shardine import _checkpoint, _integration
 from shardine._clip import clip_grad_norm_, clip_grad_value_
 from shardine._options import NO_MIXED_PRECISION, NO_OFFLOAD
 from shardine._unit import UnitState, state_of
-from shardine.lightning import _common, _environment, _folder
+from shardine.lightning import _common, _environment, _folder, _resuming
 from shardine.lightning._checkpoints import Checkpoint, state_to_save
 from shardine.lightning._evaluation import UnevenLoops
 from shardine.lightning._requeue import Requeue
@@ -284,10 +284,12 @@ class ShardineStrategy(DDPStrategy):
     ) -> None:
         self._while_saving.close()
         path = _folder.path_to_save(filepath, storage_options)
-        _checkpoint.save(path, state_to_save(checkpoint, self))
+        save = functools.partial(_checkpoint.save, state=state_to_save(checkpoint, self))
+        _resuming.save_over_link(self._module.trainer, path, save)
 
     def remove_checkpoint(self, filepath: Any) -> None:
         if self.is_global_zero:
+            _resuming.move_links_off(self._module.trainer, _folder.local_path(filepath))
             _folder.remove_checkpoint(filepath)
 
     def load_checkpoint(
@@ -344,3 +346,4 @@ class ShardineStrategy(DDPStrategy):
 
 
 _environment.find_jobs_for(ShardineStrategy, _AcceleratorConnector, StrategyRegistry)
+_resuming.extend_model_checkpoint_for(ShardineStrategy)

@@ -98,7 +98,7 @@ def plain_checkpoint(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
             except TypeError:
                 result.setdefault(MISSING, {}).setdefault(key, []).append(name)
                 warnings.warn(
-                    f"[shardine.lightning] the hyperparameter '{name}' is not saved, since it "
+                    f"[shardine.lightning] the hyperparameter {name!r} is not saved, since it "
                     "would need a pickle. Pass it to load_from_checkpoint, and name it in "
                     "save_hyperparameters(ignore=...).",
                     stacklevel=2,

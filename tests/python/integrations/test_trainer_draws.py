@@ -174,7 +174,7 @@ class EditsWhatItLoads(hf.Trainer):
 class NotesItsOptimizer(hf.Trainer):
     def _save_optimizer_and_scheduler(self, output_dir):
         super()._save_optimizer_and_scheduler(output_dir)
-        note("optimizer", output_dir)
+        note("optimizer", Path(output_dir).name)  # the folder is still hidden
 
     def _load_optimizer_and_scheduler(self, checkpoint):
         super()._load_optimizer_and_scheduler(checkpoint)

@@ -1,0 +1,115 @@
+"""The folders of `save_state`: each appears whole, and an old one goes only after that.
+
+With automatic naming, Accelerate would remove old ones before it writes, and would take every name
+in `checkpoints` for one. So the names are chosen here, by its rules.
+"""
+
+import contextlib
+import json
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+from shardine import _C, _groups
+from shardine._checkpoint import framework_folders
+from shardine._checkpoint.framework_folders import SUBFOLDER, as_meant, together
+from shardine._checkpoint.ranks import local_path
+from shardine._checkpoint.unsharded import text_of_first
+
+_NAME = re.compile(r"checkpoint_(\d+)")
+_OWN_FILES = (
+    *(
+        f"{stem}{index}.bin"
+        for stem in ("optimizer", "scheduler", "sampler", "dl_state_dict")
+        for index in ("", "_[0-9]", "_[0-9][0-9]")
+    ),
+    "scaler.pt",
+    "random_states_[0-9]*.pkl",
+    "custom_checkpoint_[0-9]*.pkl",
+)
+
+
+def _is_whole(folder: Path) -> bool:
+    """Of one that DDP wrote, the optimizer's file is the only sign."""
+    _C.finish_killed_writes(os.fsencode(folder))
+    return _C.has_checkpoint(os.fsencode(folder / SUBFOLDER)) or (folder / "optimizer.bin").exists()
+
+
+def _parent(accelerator: Any) -> Path:
+    return Path(as_meant(accelerator.project_dir), "checkpoints")
+
+
+def _numbered(parent: Path) -> dict[Path, bool]:
+    """Collective: whether each is whole, as rank 0 sees it. Unfinished ones, then oldest first."""
+    names = filter(None, (_NAME.fullmatch(x.name) for x in parent.glob("*") if x.is_dir()))
+    found = sorted((_is_whole(parent / name[0]), int(name[1]), name[0]) for name in names)
+    found = json.loads(text_of_first(_groups.world(), json.dumps(found)))
+    return {parent / name: is_whole for is_whole, _, name in found}
+
+
+def to_load(accelerator: Any, input_dir: Any) -> str | None:
+    """Collective."""
+    if input_dir is not None:
+        _C.finish_killed_writes(os.fsencode(local_path(input_dir, "load")))
+        return as_meant(input_dir)
+    if not accelerator.project_configuration.automatic_checkpoint_naming:
+        return None
+    parent = _parent(accelerator)
+    if whole := [folder for folder, is_whole in _numbered(parent).items() if is_whole]:
+        return os.fspath(whole[-1])
+    raise FileNotFoundError(
+        f"[shardine.accelerate] there is no whole checkpoint in {str(parent)!r}."
+    )
+
+
+def _writing(folder: Path, beside: Path | None = None) -> contextlib.AbstractContextManager[Path]:
+    return framework_folders.writing(
+        folder,
+        is_collective=True,
+        protected=_OWN_FILES if _is_whole(folder) else (),
+        superseded=_OWN_FILES,
+        beside=beside,
+    )
+
+
+def _remove(folder: Path, beside: Path | None) -> None:
+    def unmark() -> None:
+        _C.remove_checkpoint(os.fsencode(folder / SUBFOLDER))
+        (folder / "optimizer.bin").unlink(missing_ok=True)
+
+    framework_folders.remove_folder(folder, unmark, beside)
+
+
+@contextlib.contextmanager
+def saving(accelerator: Any, output_dir: Any) -> Iterator[tuple[Path, Path]]:
+    """Collective: yields the folder to give to Accelerate, and the one where its files end up."""
+    project = accelerator.project_configuration
+    if not project.automatic_checkpoint_naming:
+        with _writing(folder := Path(as_meant(output_dir))) as written:
+            yield written, folder
+        return
+
+    parent = _parent(accelerator)
+    parent.mkdir(parents=True, exist_ok=True)
+    folder, found = parent / f"checkpoint_{accelerator.save_iteration}", _numbered(parent)
+    older = [each for each, is_whole in found.items() if is_whole or each != folder]
+    excess = 0 if project.total_limit is None else max(0, len(older) + 1 - project.total_limit)
+    if folder in older[excess:]:
+        raise ValueError(
+            f"[shardine.accelerate] the checkpoint {str(folder)!r} already exists. After "
+            "load_state, set accelerator.project_configuration.iteration to the next free number."
+        )
+    # Other programs list `checkpoints` as Accelerate does, so nothing hidden goes there.
+    beside = parent.parent if parent.stat().st_dev == parent.parent.stat().st_dev else None
+    with (
+        _writing(folder, beside) as written,
+        patch.object(project, "automatic_checkpoint_naming", new=False),
+    ):
+        yield written, folder
+    with together():
+        for each in older[:excess] if accelerator.is_main_process else ():
+            if each != folder:
+                _remove(each, beside)

@@ -1,0 +1,145 @@
+"""Lightning finds the checkpoint to resume from by its name. This keeps that true after a kill."""
+
+import contextlib
+import functools
+import glob
+import os
+import re
+import secrets
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+from fsspec.core import url_to_fs  # type: ignore[import-untyped]
+from fsspec.implementations.local import LocalFileSystem  # type: ignore[import-untyped]
+from lightning.pytorch.callbacks import ModelCheckpoint, model_checkpoint
+from lightning.pytorch.trainer.connectors import checkpoint_connector
+
+from shardine import _C
+from shardine.lightning._folder import local_path, remove_checkpoint
+
+_HEX = "[0-9a-f]"
+#: The folder of a save that is under way or was killed, of either version of the format.
+_HIDDEN = re.compile(rf"\.shardine-partial-.*|\..+\.partial-{_HEX}{{16}}")
+_OF_A_SAVE = re.compile(
+    rf"(save|incomplete|shard-\d+)-{_HEX}+(\.safetensors)?|shardine-manifest\.json"
+)
+
+
+def _is_leftover(path: Path) -> bool:
+    """With no rename, a killed save or removal leaves a folder that has no checkpoint in it."""
+    if _HIDDEN.fullmatch(path.name):
+        return True
+    try:
+        with os.scandir(path) as entries:
+            is_ours = all(_OF_A_SAVE.fullmatch(each.name) for each in entries)
+    except OSError:
+        return False
+    return is_ours and not _C.has_checkpoint(os.fsencode(path))
+
+
+class _WithoutLeftovers(LocalFileSystem):  # type: ignore[misc]
+    def ls(self, path: Any, detail: bool = False, **kwargs: Any) -> list[Any]:
+        found = super().ls(path, detail, **kwargs)
+        return [each for each in found if not _is_leftover(Path(each["name"] if detail else each))]
+
+    def exists(self, path: Any, **kwargs: Any) -> bool:
+        return super().exists(path, **kwargs) and not _is_leftover(Path(self._strip_protocol(path)))
+
+
+def _url_to_fs(path: Any, **kwargs: Any) -> tuple[Any, str]:
+    files, rest = url_to_fs(str(path), **kwargs)
+    return _WithoutLeftovers() if type(files) is LocalFileSystem else files, rest
+
+
+def _replace_last(last: Path, make: Callable[[Path], object], is_first: bool = True) -> None:
+    """Makes the new one under a spare name, which `ckpt_path="last"` finds too, and renames it."""
+    spare = last.with_stem(f"{last.stem}.shardine-{secrets.token_hex(8)}")
+    make(spare)
+    if not is_first:
+        return
+    if not (last.is_symlink() and spare.is_symlink()):
+        remove_checkpoint(last)
+    try:
+        spare.replace(last)
+    except OSError:
+        if spare.is_symlink():
+            spare.unlink()
+        raise
+    pattern = f"{glob.escape(last.stem)}.shardine-{_HEX * 16}{glob.escape(last.suffix)}"
+    for left in last.parent.glob(pattern):
+        remove_checkpoint(left)
+
+
+def _point(link: Path, target: Path) -> None:
+    _replace_last(link, lambda spare: spare.symlink_to(os.path.relpath(target, link.parent)))
+
+
+def _link_checkpoint(trainer: Any, filepath: str, linkpath: str) -> None:
+    """Lightning's own removes the old link first, and where there are no links copies one file."""
+    target, link, has_failed = local_path(filepath), local_path(linkpath), False
+    if trainer.is_global_zero and target != link:
+        try:
+            _point(link, target)
+        except OSError:
+            has_failed = True
+    if trainer.strategy.reduce_boolean_decision(has_failed, all=False):
+        callbacks = [each for each in _callbacks(trainer) if each.last_model_path == linkpath]
+        trainer.save_checkpoint(linkpath, any(each.save_weights_only for each in callbacks))
+
+
+def _callbacks(trainer: Any) -> Iterable[Any]:
+    return (each for each in trainer.checkpoint_callbacks if isinstance(each, ModelCheckpoint))
+
+
+def move_links_off(trainer: Any, doomed: Path) -> None:
+    """Lightning removes the checkpoint that `last.ckpt` points at before it points at the new."""
+    for callback in _callbacks(trainer):
+        if callback.save_last == "link" and (newest := callback._last_checkpoint_saved):
+            for link in map(Path, callback._find_last_checkpoints(trainer)):
+                if link.is_symlink() and link != doomed and link.resolve() == doomed.resolve():
+                    with contextlib.suppress(OSError):
+                        _point(link, local_path(newest))
+
+
+def save_over_link(trainer: Any, path: Path, save: Callable[[Path], object]) -> None:
+    """Collective: a save replaces the link `last.ckpt`, and not the best one that it points at."""
+    strategy = trainer.strategy
+    lasts = [
+        local_path(each.last_model_path) for each in _callbacks(trainer) if each.last_model_path
+    ]
+    if not (lasts and strategy.broadcast(path in lasts and path.is_symlink())):
+        save(path)
+        return
+    _replace_last(path, lambda spare: save(strategy.broadcast(spare)), trainer.is_global_zero)
+
+
+def _folder_as_meant(folder: Any) -> Any:
+    """ModelCheckpoint takes a `dirpath` of file:///run for a folder "file:" in the working one."""
+    if url := re.search("(?:^|/)file:(/.*)", str(folder)):
+        return os.path.realpath(url[1])
+    local_path(folder)  # refuses any other URL before training
+    return folder
+
+
+def extend_model_checkpoint_for(strategy_class: type) -> None:
+    cls: Any = ModelCheckpoint
+    own_link, own_folder = cls._link_checkpoint, cls._ModelCheckpoint__resolve_ckpt_dir
+
+    @functools.wraps(own_link)
+    def link(trainer: Any, filepath: str, linkpath: str) -> None:
+        is_ours = isinstance(trainer.strategy, strategy_class)
+        (_link_checkpoint if is_ours else own_link)(trainer, filepath, linkpath)
+
+    @functools.wraps(own_folder)
+    def folder(callback: ModelCheckpoint, trainer: Any) -> Any:
+        found = own_folder(callback, trainer)
+        return _folder_as_meant(found) if isinstance(trainer.strategy, strategy_class) else found
+
+    cls._link_checkpoint, cls._ModelCheckpoint__resolve_ckpt_dir = staticmethod(link), folder
+
+
+# Lightning lists and tests names through these, and asks no strategy or plugin.
+vars(checkpoint_connector)["url_to_fs"] = _url_to_fs
+for _module in (checkpoint_connector, model_checkpoint):
+    vars(_module)["get_filesystem"] = lambda path, **kwargs: _url_to_fs(path, **kwargs)[0]
