@@ -1,5 +1,6 @@
 #include "comm/communicator.h"
 
+#include "comm/offer.h"
 #include "device/activity.h"
 #include "device/memory.h"
 
@@ -31,6 +32,23 @@ at::Tensor make_header(const Site& site, std::string_view body, bool failed) {
   at::Tensor bytes = host_bytes(sizeof(Header));
   std::memcpy(bytes.mutable_data_ptr(), &header, sizeof(Header));
   return bytes;
+}
+
+bool is_offer(const at::Tensor& header) {
+  static const uint64_t topic = hash_of(kOffer);
+  return header_in(header).topic == topic;
+}
+
+bool has_failed(const at::Tensor& header) { return header_in(header).failed != 0; }
+
+std::vector<std::string> offers_in(const std::vector<at::Tensor>& headers) {
+  std::vector<std::string> offers;
+  offers.reserve(headers.size());
+  for (const at::Tensor& header : headers) {
+    offers.emplace_back(header_in(header).body.data(),
+                        is_offer(header) ? header_in(header).body_size : 0);
+  }
+  return offers;
 }
 
 int64_t bytes_in(const std::vector<Message>& messages) {
@@ -187,9 +205,19 @@ std::vector<std::string> Communicator::meet(const Site& site, std::string_view b
     ++meetings_;
     return {std::string(body)};
   }
-  std::vector<at::Tensor> headers = post_header(site, make_header(site, body, /*failed=*/false));
-  wait(site, last_ticket_);
-  last_headers_ = headers;
+  const at::Tensor own = make_header(site, body, /*failed=*/false);
+  std::vector<at::Tensor> headers;
+  for (bool is_void = true; is_void;) {
+    headers = post_header(site, own);
+    wait(site, last_ticket_);
+    last_headers_ = headers;
+    // See Note [Offers].
+    is_void = std::ranges::any_of(headers, is_offer) && !std::ranges::all_of(headers, is_offer) &&
+              std::ranges::none_of(headers, has_failed);
+    if (is_void && is_offer(own)) {
+      return offers_in(headers);
+    }
+  }
   check_agreement(site, headers);
 
   const std::vector<at::Tensor> long_bodies = exchange_long_bodies(site, headers, body);

@@ -4,6 +4,7 @@
 #include "comm/connect.h"
 #include "comm/launch/job_store.h"
 #include "comm/launch/watcher.h"
+#include "comm/offer.h"
 #include "comm/posix.h"
 
 #include <atomic>
@@ -46,6 +47,7 @@ int run_rank(const Job& job, std::chrono::milliseconds timeout,
     world.communicator().twin = [=, twin = std::optional<Group>()]() mutable {
       return twin ? *twin : twin.emplace(connect(fresh_store(store, membership), membership));
     };
+    const JobScope scope(world);
     body(world);
     return 0;
   } catch (const std::exception& error) {

@@ -1,0 +1,82 @@
+#include "comm/offer.h"
+
+#include <algorithm>
+#include <set>
+#include <thread>
+
+namespace shardine::detail {
+namespace {
+
+struct LaunchedJob {
+  Group world;
+  pid_t process = ::getpid();
+  std::thread::id thread = std::this_thread::get_id();
+  bool has_joined = false;
+  /// What rank 0 has done alone since the last meeting that was no offer.
+  std::set<std::string> taken = {};
+  uint64_t last_offer = 0;
+};
+
+std::optional<LaunchedJob>& launched_job() {
+  static std::optional<LaunchedJob> job;
+  return job;
+}
+
+/// What each rank offers. Nothing, if the others have ended before this rank's first joint call:
+/// then the program has no such calls, while after one it has lost a rank.
+std::vector<std::string> offers_of_all(LaunchedJob& job, const Site& site, const std::string& own) {
+  Communicator& communicator = job.world.communicator();
+  if (communicator.meetings() != job.last_offer) {
+    job.taken.clear();
+  }
+  const uint64_t failures = communicator.shared_errors();
+  try {
+    std::vector<std::string> offers = communicator.meet(site, own);
+    job.last_offer = communicator.meetings();
+    return offers;
+  } catch (const PeerError&) {
+    if (job.has_joined || communicator.shared_errors() != failures) {
+      throw;
+    }
+    return {""};
+  }
+}
+
+}  // namespace
+
+JobScope::JobScope(const Group& world) { launched_job() = LaunchedJob{world}; }
+
+JobScope::~JobScope() { launched_job().reset(); }
+
+Group launched_world() {
+  const std::optional<LaunchedJob>& job = launched_job();
+  return job ? job->world : Group();
+}
+
+Group ranks_that_join(const std::string& operation, const std::string& what) {
+  std::optional<LaunchedJob>& job = launched_job();
+  if (!job || job->process != ::getpid() || job->thread != std::this_thread::get_id()) {
+    return {};
+  }
+  const std::string own = std::to_string(hash_of(what));
+  while (true) {
+    const std::vector<std::string> offers = offers_of_all(*job, {operation, kOffer, what}, own);
+    const auto alike = std::ranges::count(offers, own);
+    if (alike == job->world.size()) {
+      job->has_joined = true;
+      return job->world;
+    }
+    // Ranks that offer different things go in turn, since rank 0 may yet come to the others' call.
+    const bool is_turn = offers[0] == own || std::ranges::count(offers, "") > 0;
+    if (job->taken.contains(own) || (is_turn && alike > 1)) {
+      throw Error(error_text(operation, "several ranks, but not all at once, make ", what,
+                             ". Make the call on every rank or on one, or pass `.group`."));
+    }
+    if (is_turn) {
+      return {};
+    }
+    job->taken.insert(offers[0]);
+  }
+}
+
+}  // namespace shardine::detail
