@@ -3,6 +3,7 @@
 #include "checkpoint/values.h"
 #include "device/streams.h"
 
+#include <ATen/CPUGeneratorImpl.h>
 #include <ATen/Context.h>
 
 #include <mutex>
@@ -35,7 +36,40 @@ void set_state(at::Generator generator, const std::string& name, const Loaded& l
   }
 }
 
+bool is_generator_state(const Json& value, const Manifest& manifest) {
+  if (const Json* key = tensor_in(value)) {
+    static const TensorType torchs = whole_type(at::detail::createCPUGenerator().get_state());
+    return manifest.tensors.at(key->get<std::string>()).type == torchs;
+  }
+  if (value.is_object()) {
+    return value.contains("bit_generator");
+  }
+  // The tuples of NumPy's `get_state()`, and of Python's `getstate()` with the twister's words.
+  constexpr size_t kWords = 625;
+  return (value.size() == 5 && value[0] == "MT19937") ||
+         (value.size() == 3 && value[0] == 3 && untagged(value[1]).size() == kWords);
+}
+
+void add_generator_states(const Json& value, const Manifest& manifest, Json& states) {
+  if (!value.is_structured()) {
+    return;
+  }
+  if (is_generator_state(value, manifest)) {
+    states.push_back(value);
+    return;
+  }
+  for (const Json& member : value) {
+    add_generator_states(member, manifest, states);
+  }
+}
+
 }  // namespace
+
+Json generator_states_in(const Json& value, const Manifest& manifest) {
+  Json states = Json::array();
+  add_generator_states(value, manifest, states);
+  return states;
+}
 
 Item generators_item(const std::vector<Item>& items) {
   Item item{.name = "$random", .kind = kinds::kRandom};

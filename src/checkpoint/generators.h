@@ -3,6 +3,7 @@
 // torch's random state: the CPU's generator, and that of the accelerator which this rank uses.
 
 #include "checkpoint/load.h"
+#include "checkpoint/manifest.h"
 
 namespace shardine::detail {
 
@@ -12,6 +13,10 @@ Item generators_item(const std::vector<Item>& items);
 /// Throws unless the generators would take this state; and the same, but they take it.
 void check_generators(const std::vector<Item>& items, const Loaded& loaded);
 void restore_generators(const std::vector<Item>& items, const Loaded& loaded);
+
+/// The list of those parts of a stored value that are the state of a generator: torch's for the
+/// CPU, NumPy's or Python's.
+Json generator_states_in(const Json& value, const Manifest& manifest);
 
 /// Returns what puts them back as they are now.
 std::function<void()> keep_generators();

@@ -2,6 +2,9 @@
 
 #include "checkpoint/values.h"
 #include "comm/collectives.h"
+#include "device/storage_lock.h"
+
+#include <ATen/EmptyTensor.h>
 
 namespace shardine::detail {
 
@@ -32,11 +35,30 @@ TensorType whole_type(const Shard& shard) {
   return {.dtype = shard.local().scalar_type(), .shape = shard.shape().vec()};
 }
 
-void check_storable(const std::string& key, const Shard& shard, const Group& group) {
-  const at::Tensor& local = shard.local();
-  if (local.layout() != at::kStrided || local.is_nested()) {
+void check_plain(const std::string& key, const at::Tensor& tensor) {
+  if (tensor.layout() != at::kStrided || tensor.is_nested()) {
     throw Fault(in_quotes(key), " is not a dense tensor");
   }
+  using Key = c10::DispatchKey;
+  constexpr c10::DispatchKeySet kWrappers({Key::Python, Key::ZeroTensor, Key::Functionalize,
+                                           Key::FuncTorchGradWrapper, Key::FuncTorchBatched});
+  if (tensor.key_set().has_any(kWrappers) || !tensor.has_storage() || tensor.is_quantized()) {
+    throw Fault(in_quotes(key), " is a quantized tensor or a wrapper, which is no plain tensor");
+  }
+  if (tensor.numel() == 0 || tensor.is_meta()) {
+    return;
+  }
+  const size_t needed = at::detail::computeStorageNbytes(
+      tensor.sizes(), tensor.strides(), tensor.element_size(), tensor.storage_offset());
+  if (is_locked(tensor) || tensor.storage().data() == nullptr ||
+      tensor.storage().nbytes() < needed) {
+    throw Fault(in_quotes(key), " has no values, since its memory was freed or resized");
+  }
+}
+
+void check_storable(const std::string& key, const Shard& shard, const Group& group) {
+  const at::Tensor& local = shard.local();
+  check_plain(key, local);
   if (!file_name_of(local.scalar_type()) ||
       whole_type(shard).in_file().shape.size() > kMostDimensions) {
     throw Fault(in_quotes(key), " is ", whole_type(shard).text(), ", which no file can hold");
@@ -55,15 +77,16 @@ Identity identity_of(const Shard& shard) {
   return {memory,
           local.storage_offset(),
           shard.shape().vec(),
-          local.strides().vec(),
+          local.layout() == at::kStrided ? local.strides().vec() : std::vector<int64_t>(),
           local.scalar_type(),
-          local.is_conj() || local.is_neg()};
+          local.is_conj(),
+          local.is_neg()};
 }
 
 std::string UniqueNames::operator()(const std::string& name) {
   std::string unique = name;
-  for (int number = 2; !taken_.insert(unique).second; ++number) {
-    unique = c10::str(name, "#", number);
+  while (!taken_.emplace(unique, 1).second) {
+    unique = name + "#" + std::to_string(++taken_[name]);
   }
   return unique;
 }

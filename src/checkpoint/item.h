@@ -12,7 +12,6 @@
 
 namespace shardine::detail {
 
-/// Python has one more, "object", for anything else that loads its own state.
 namespace kinds {
 /// Its value is the object of its tensors by name.
 inline constexpr const char* kModel = "model";
@@ -21,6 +20,8 @@ inline constexpr const char* kModel = "model";
 inline constexpr const char* kOptimizer = "optimizer";
 inline constexpr const char* kScaler = "scaler";
 inline constexpr const char* kSchedule = "schedule";
+/// Anything else that loads its own state. Its type is "Generator" if that is all that it is.
+inline constexpr const char* kObject = "object";
 /// The user's own. Its tensors are filled in place, as a model's are.
 inline constexpr const char* kValue = "value";
 /// A rank gets only what the same rank saved.
@@ -48,12 +49,14 @@ TensorType whole_type(const Shard& shard);
 /// Whether ranks hold it together. Any other tensor is one rank's own.
 inline bool is_spread(const Shard& shard) { return shard.group().size() > 1; }
 
+/// Throws a `Fault` unless the tensor's values are what its own memory holds.
+void check_plain(const std::string& key, const at::Tensor& tensor);
 /// Throws a `Fault` unless `group` can save and load the tensor.
 void check_storable(const std::string& key, const Shard& shard, const Group& group);
 
 /// Equal for two names of one tensor, even where it is empty or on the meta device.
 using Identity = std::tuple<const void*, int64_t, std::vector<int64_t>, std::vector<int64_t>,
-                            c10::ScalarType, bool>;
+                            c10::ScalarType, bool, bool>;
 Identity identity_of(const Shard& shard);
 
 /// Tells apart paths that read alike, such as those of {"a.b": x} and {"a": {"b": y}}.
@@ -62,7 +65,8 @@ class UniqueNames {
   std::string operator()(const std::string& name);
 
  private:
-  std::set<std::string> taken_;
+  /// With the last number that each has been given.
+  std::map<std::string, int64_t> taken_;
 };
 
 /// The bytes of a tensor in row-major order, in host memory. It copies only if it must.

@@ -1,5 +1,8 @@
 #include "checkpoint/optimizer_form.h"
 
+#include "checkpoint/values.h"
+#include "comm/collectives.h"
+
 #include <c10/util/ArrayRef.h>
 
 #include <algorithm>
@@ -24,7 +27,53 @@ std::vector<size_t> group_of_each(const std::vector<int64_t>& sizes) {
   return groups;
 }
 
+bool is_local_state(const Json& value) { return value.size() == 1 && value.contains(kLocalTag); }
+
+Json own_rows_of(const Shard& parameter) {
+  const Range rows = cut_of(parameter).rows(parameter.group().rank());
+  return {rows.begin, rows.begin + rows.size};
+}
+
 }  // namespace
+
+bool has_local_state(const Item& item) {
+  return item.kind == kinds::kOptimizer &&
+         std::ranges::any_of(item.value["state"], [](const Json& state) {
+           return std::any_of(state.begin(), state.end(), is_local_state);
+         });
+}
+
+Item with_local_state(Item item) {
+  Json& states = item.value["state"];
+  for (size_t index = 0; index < states.size(); ++index) {
+    const Shard parameter = item.tensors.at(index);
+    for (Json& value : states[index]) {
+      if (const Json* tensor = tensor_in(value)) {
+        const Shard shard = item.tensors.at(tensor->get<size_t>());
+        if (is_spread(shard) && !shard.shape().empty() && shard.shape() == parameter.shape() &&
+            shard.replicas() == parameter.replicas()) {
+          value = {{kLocalTag, {{"value", item.add(shard.local())}}}};
+        }
+      }
+      if (is_local_state(value)) {
+        value.front()["rows"] = own_rows_of(parameter);
+      }
+    }
+  }
+  return item;
+}
+
+void check_local_state(const Json& state, const Shard& parameter, size_t index) {
+  for (const Json& value : state) {
+    if (is_local_state(value) && array_at(value.front(), "rows") != own_rows_of(parameter)) {
+      throw Fault(
+          "its state is in a tensor subclass, which cannot be resharded. That of parameter ", index,
+          " is for the rows ", json_text(value.front()["rows"]).substr(0, 50),
+          ", and this rank has ", json_text(own_rows_of(parameter)),
+          ". Load at the world size and strategy that saved it, or leave the optimizer out");
+    }
+  }
+}
 
 Json stored_optimizer(const Item& item, const KeysByIdentity& keys) {
   Json stored = {{"param_groups", item.value["param_groups"]},

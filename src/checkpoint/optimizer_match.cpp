@@ -21,10 +21,14 @@ void Matcher::match_optimizer(const Item& item, Loaded& loaded) {
     if (parameter.local().is_meta()) {
       throw Fault("its parameters are on the meta device. Load the model alone first");
     }
+    check_local_state(states[index], parameter, index);
     each_tensor_in(states[index], "", [&](Json& key, const std::string& path) {
       const bool is_counter = parameter.shape().empty() && !path.empty() &&
                               std::ranges::count(kCounters, path.substr(1)) > 0;
-      const bool is_shaped = source_.type_of(key).shape == parameter.shape() && !is_counter;
+      const bool is_inner =
+          path.find(kLocalTag) != std::string::npos || path.find(kSubclassTag) != std::string::npos;
+      const bool is_shaped =
+          source_.type_of(key).shape == parameter.shape() && !is_counter && !is_inner;
       want(key, item, is_shaped ? std::optional(index) : std::nullopt, loaded);
     });
   }

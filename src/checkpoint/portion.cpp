@@ -11,6 +11,41 @@
 namespace shardine::detail {
 namespace {
 
+/// A path as a key. It gets a last "#" if it could be taken for a rank's copy, for the position of
+/// a parameter, or for a header's metadata.
+std::string unreserved(const std::string& path) {
+  const std::string_view stem(path.data(), path.find_last_not_of("0123456789") + 1);
+  return stem.ends_with("@rank") || stem == "#" || path == "__metadata__" ? path + "#" : path;
+}
+
+uint64_t hash_of_value(const std::string& name, const Json& value) {
+  try {
+    json_text(name);
+    return hash_of(json_text(value));
+  } catch (const Fault& fault) {
+    throw Fault("in ", in_quotes(name), ", ", fault.what());
+  }
+}
+
+/// Collective: the optimizers that have local state on any rank. See Note [Local state].
+std::set<uint64_t> optimizers_with_local_state(const Stages& stages,
+                                               const std::vector<Item>& items) {
+  const std::vector<std::string> lists = stages.share([&] {
+    Json names = Json::array();
+    for (const Item& item : items) {
+      if (has_local_state(item)) {
+        names.push_back(hash_of(item.name));
+      }
+    }
+    return json_text(names);
+  });
+  std::set<uint64_t> names;
+  for (const std::string& list : lists) {
+    names.merge(parse_json(list).get<std::set<uint64_t>>());
+  }
+  return names;
+}
+
 /// The state with a key for each tensor.
 struct Keyed {
   std::map<std::string, StoredItem> items;
@@ -26,7 +61,7 @@ struct Keyed {
         .attachments = item.attachments};
     // In the front end's order, so that a tie goes by its first name.
     std::multimap<size_t, std::pair<Json*, std::string>> places;
-    each_tensor_in(stored.value, item.name, [&](Json& index, const std::string& path) {
+    each_named_tensor_in(stored.value, item.name, [&](Json& index, const std::string& path) {
       places.emplace(index.get<size_t>(), std::pair(&index, path));
     });
     for (const auto& [index, place] : places) {
@@ -37,7 +72,7 @@ struct Keyed {
       }
       std::string& key = keys[identity_of(shard)];
       if (key.empty()) {
-        key = unique(place.second);
+        key = unique(unreserved(place.second));
         tensors.emplace(key, shard);
       }
       *place.first = key;
@@ -104,7 +139,7 @@ Portion portion_beside(const Json& first, const Json& own, Keyed& keyed, int ran
         key = found->second;
       }
     });
-    if (rank == 0 || first["items"][name] != hash_of(json_text(item.value))) {
+    if (rank == 0 || first["items"][name] != hash_of_value(name, item.value)) {
       portion.items[name] = std::move(item);
     }
   }
@@ -128,21 +163,27 @@ std::string checksums_of(std::string_view bytes, c10::function_ref<void(std::str
 }
 
 Portion portion_of(const Stages& stages, const std::vector<Item>& items) {
+  const std::set<uint64_t> local = optimizers_with_local_state(stages, items);
   Keyed keyed;
   Json own = Json::object();
   stages.run([&] {
     // Optimizers last, since they go by the keys of their parameters.
     for (const bool optimizers : {false, true}) {
       for (const Item& item : items) {
-        if ((item.kind == kinds::kOptimizer) == optimizers) {
+        if ((item.kind == kinds::kOptimizer) != optimizers) {
+          continue;
+        }
+        if (optimizers && local.contains(hash_of(item.name))) {
+          keyed.add(with_local_state(item), stages.group());
+        } else {
           keyed.add(item, stages.group());
         }
       }
     }
-    own["tensors"] = stages.size() > 1 ? keyed.fingerprints() : Json::object();
     for (const auto& [name, item] : keyed.items) {
-      own["items"][name] = hash_of(json_text(item.value));
+      own["items"][name] = hash_of_value(name, item.value);
     }
+    own["tensors"] = stages.size() > 1 ? keyed.fingerprints() : Json::object();
   });
   stages.require_same(keyed.outline());
   const std::string first_text = stages.run_on_first([&] { return json_text(own); });

@@ -1,14 +1,52 @@
 #include "checkpoint/rank_values.h"
 
-namespace shardine::detail {
+#include "checkpoint/generators.h"
+#include "checkpoint/values.h"
+#include "comm/offer.h"
 
-const Json& value_for_rank(const Item& /*item*/, const StoredItem& stored, const Manifest& manifest,
+#include <algorithm>
+
+namespace shardine::detail {
+namespace {
+
+/// A generator stores its whole state, and another object the states of those that it holds.
+bool generators_differed(const Item& item, const StoredItem& stored, const Manifest& manifest) {
+  if (item.kind != kinds::kObject || stored.rank_values.empty()) {
+    return false;
+  }
+  if (item.type == "Generator") {
+    return true;
+  }
+  const Json first = generator_states_in(stored.value, manifest);
+  return std::ranges::any_of(stored.rank_values, [&](const auto& own) {
+    return generator_states_in(own.second, manifest) != first;
+  });
+}
+
+const Json& own_value(const Item& item, const StoredItem& stored, const Manifest& manifest,
+                      const Group& group) {
+  // A launched rank needs no other to find its own values.
+  const Group ranks = group.size() > 1 ? group : launched_world();
+  if (manifest.world_size == ranks.size() || stored.kind == kinds::kRandom) {
+    const auto own = stored.rank_values.find(ranks.rank());
+    return own != stored.rank_values.end() ? own->second : stored.value;
+  }
+  if (generators_differed(item, stored, manifest)) {
+    throw Fault("its random generator differed between the ", manifest.world_size,
+                " ranks that saved it, and the world size is now ", ranks.size(),
+                ". Leave it out of the state that you load, and seed it anew on each rank. With "
+                "None in its place, a load gives you rank 0's state");
+  }
+  return stored.value;
+}
+
+}  // namespace
+
+const Json& value_for_rank(const Item& item, const StoredItem& stored, const Manifest& manifest,
                            const Group& group) {
-  const auto own = stored.rank_values.find(group.rank());
-  const bool is_same_job = manifest.world_size == group.size();
-  return own != stored.rank_values.end() && (is_same_job || stored.kind == kinds::kRandom)
-             ? own->second
-             : stored.value;
+  const Json& value = own_value(item, stored, manifest, group);
+  // A model also takes a state dict that was saved as an OrderedDict.
+  return item.kind == kinds::kModel && stored.kind != kinds::kModel ? untagged(value) : value;
 }
 
 }  // namespace shardine::detail

@@ -5,7 +5,8 @@
 
 namespace shardine::detail {
 
-/// Which rank's saved value this rank of `group` gets for an item.
+/// Which rank's saved value this rank of `group` gets for an item. Throws a `Fault` at another
+/// world size if the item is an object whose random generators differed between the ranks.
 const Json& value_for_rank(const Item& item, const StoredItem& stored, const Manifest& manifest,
                            const Group& group);
 

@@ -4,11 +4,84 @@
 #include <limits>
 
 namespace shardine::detail {
+namespace {
+
+/// Its tag, or nothing.
+std::string_view tag_of(const Json& value) {
+  const bool is_tag = value.is_object() && value.size() == 1 && value.begin().key()[0] == '$';
+  return is_tag ? value.begin().key() : std::string_view();
+}
+
+bool is_pair(const Json& value) { return value.is_array() && value.size() == 2; }
+
+struct PathWalk {
+  std::string path;
+  bool is_exact;
+  PathVisitor visit;
+
+  void walk(Json& value) {
+    const std::string_view tag = tag_of(value);
+    if (tensor_in(value) != nullptr) {
+      visit(value.front(), path);
+    } else if (tag == "$as" && is_pair(value.front())) {
+      walk(value.front()[1]);
+    } else if ((tag == "$dict" || tag == "$counter") && value.front().is_array()) {
+      walk_pairs(value.front());
+    } else if (tag == "$tuple" || tag == "$array" || (!tag.empty() && !is_exact)) {
+      walk(value.front());
+    } else if (value.is_object()) {
+      for (const auto& member : value.items()) {
+        walk_member(member.key(), member.value());
+      }
+    } else if (value.is_array()) {
+      for (size_t index = 0; index < value.size(); ++index) {
+        walk_member(index, value[index]);
+      }
+    }
+  }
+
+  void walk_pairs(Json& pairs) {
+    for (size_t index = 0; index < pairs.size(); ++index) {
+      Json& pair = pairs[index];
+      bool is_by_key = is_pair(pair);
+      if (is_by_key) {
+        // A tensor is a key by its identity, of which no file knows.
+        each_tensor_in(pair[0], [&](const Json&) { is_by_key = false; });
+      }
+      if (is_by_key) {
+        walk_member(pair[0], pair[1]);
+      } else {
+        walk_member(index, pair);
+      }
+    }
+  }
+
+  void walk_member(const auto& key, Json& member) {
+    if (member.is_structured()) {
+      const size_t size = path.size();
+      path += step_to(key);
+      walk(member);
+      path.resize(size);
+    }
+  }
+
+  [[nodiscard]] std::string step_to(const Json& key) const {
+    if (key.is_string()) {
+      const auto& name = key.get_ref<const std::string&>();
+      if (!is_exact || name.find_first_of(".[#") == std::string::npos) {
+        return "." + name;
+      }
+    }
+    const std::string text = untagged(key).dump(-1, ' ', false, Json::error_handler_t::replace);
+    return is_exact ? "[" + text + "]" : "." + text;
+  }
+};
+
+}  // namespace
 
 const Json* tensor_in(const Json& value) {
-  return value.is_object() && value.size() == 1 && value.begin().key() == kTensorTag
-             ? &value.front()
-             : nullptr;
+  // An object there is a model's only tensor, which has the tag for its name.
+  return tag_of(value) == kTensorTag && !value.front().is_object() ? &value.front() : nullptr;
 }
 
 void each_tensor_in(const Json& value, c10::function_ref<void(const Json&)> visit) {
@@ -21,18 +94,12 @@ void each_tensor_in(const Json& value, c10::function_ref<void(const Json&)> visi
   }
 }
 
-void each_tensor_in(Json& value, const std::string& root,
-                    c10::function_ref<void(Json&, const std::string&)> visit) {
-  if (tensor_in(value) != nullptr) {
-    visit(value.front(), root);
-  } else if (value.is_structured()) {
-    for (const auto& item : value.items()) {
-      if (item.value().is_structured()) {
-        const bool is_tag = value.size() == 1 && item.key().starts_with('$');
-        each_tensor_in(item.value(), is_tag ? root : root + "." + item.key(), visit);
-      }
-    }
-  }
+void each_tensor_in(Json& value, const std::string& root, PathVisitor visit) {
+  PathWalk{.path = root, .is_exact = true, .visit = visit}.walk(value);
+}
+
+void each_named_tensor_in(Json& value, const std::string& root, PathVisitor visit) {
+  PathWalk{.path = root, .is_exact = false, .visit = visit}.walk(value);
 }
 
 Json number_value(double number) {
@@ -58,13 +125,12 @@ double number_in(const Json& value) {
 }
 
 const Json& untagged(const Json& value) {
-  if (value.is_object() && value.size() == 1) {
-    if (value.begin().key() == "$tuple") {
-      return value.front();
-    }
-    if (value.begin().key() == "$numpy" && value.front().is_array() && value.front().size() == 2) {
-      return value.front()[1];
-    }
+  const std::string_view tag = tag_of(value);
+  if (tag == "$tuple") {
+    return value.front();
+  }
+  if ((tag == "$numpy" || tag == "$as") && is_pair(value.front())) {
+    return untagged(value.front()[1]);
   }
   return value;  // NOLINT(bugprone-return-const-ref-from-parameter)
 }

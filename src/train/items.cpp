@@ -1,6 +1,7 @@
 #include "train/items.h"
 
 #include "checkpoint/values.h"
+#include "comm/offer.h"
 #include "device/memory.h"
 #include "device/storage_lock.h"
 #include "optim/loss_scale.h"
@@ -21,6 +22,7 @@ void add_module(Item& item, const torch::nn::Module& module) {
         throw Fault(in_quotes(item.name),
                     " is the module of a sharded model. Pass the model itself");
       }
+      check_plain(item.name + "." + tensor.key(), tensor.value());
       item.value[tensor.key()] = item.add(tensor.value());
     }
   }
@@ -168,6 +170,14 @@ Group group_of_state(const State& state, const std::optional<Group>& chosen) {
     }
   }
   return {};
+}
+
+Group group_to_save(const State& state, const std::optional<Group>& chosen, const Path& path) {
+  Group group = group_of_state(state, chosen);
+  if (chosen || group.size() > 1) {
+    return group;
+  }
+  return ranks_that_join("save", Stages(group, "save", path, "").site().topic);
 }
 
 void reshard_models(const State& state) {

@@ -11,6 +11,9 @@ namespace shardine::detail {
 /// The group of the first sharded thing, unless one is chosen.
 Group group_of_state(const State& state, const std::optional<Group>& chosen);
 
+/// The same for a save. With nothing sharded, it is the launched ranks if all of them save there.
+Group group_to_save(const State& state, const std::optional<Group>& chosen, const Path& path);
+
 /// Collective: makes the shards of each model hold its weights.
 void reshard_models(const State& state);
 

@@ -2,8 +2,7 @@
 
 import copy
 import json
-import random
-import sys
+from collections import OrderedDict
 from collections.abc import Callable, MutableMapping, MutableSequence
 from typing import Any
 
@@ -12,7 +11,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Shard
 
 from shardine import _C, _dtensor
-from shardine._checkpoint.values import Encoder, decode
+from shardine._checkpoint.values import Encoder, decode, is_utf8, is_wrapper
 from shardine._groups import group_of
 
 
@@ -21,12 +20,12 @@ def local_of(tensor: Tensor) -> Tensor:
 
 
 def shard_of(tensor: Tensor, where: str) -> "_C.Shard":
+    if is_wrapper(local := local_of(tensor)):
+        raise TypeError(
+            f"[shardine.checkpoint] {where!r} holds a {type(local).__name__}, which is no "
+            "plain tensor. Turn it into one."
+        )
     if not isinstance(tensor, DTensor):
-        if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
-            raise TypeError(
-                f"[shardine.checkpoint] '{where}' holds a {type(tensor).__name__}, which is no "
-                "plain tensor. Turn it into one."
-            )
         return _C.Shard(tensor)
     mesh = tensor.device_mesh
     *outer, inner = tensor.placements
@@ -34,7 +33,7 @@ def shard_of(tensor: Tensor, where: str) -> "_C.Shard":
         inner.is_replicate() or (type(inner) is Shard and inner.dim == 0)
     ):
         raise NotImplementedError(
-            f"[shardine.checkpoint] '{where}' holds a DTensor placed as {tensor.placements}, and "
+            f"[shardine.checkpoint] {where!r} holds a DTensor placed as {tensor.placements}, and "
             "only rows can be sharded. Use torch.distributed.checkpoint."
         )
     replicas = mesh.size() // _dtensor.shard_count(tensor)
@@ -95,13 +94,24 @@ class Entry:
         """Takes back what `prepare` has done, which may be nothing."""
 
     def item(self, is_load: bool) -> "_C.Item":
-        encoder = Encoder()
+        if not is_utf8(self.name):
+            raise ValueError(
+                f"[shardine.checkpoint] the name {self.name!r} is not valid UTF-8. Rename it."
+            )
+        encoder = Encoder(is_load)
         return self._item(self.describe(encoder, is_load), encoder)
 
     def _item(self, value: Any, encoder: Encoder) -> "_C.Item":
         self.tensors = encoder.tensors
         shards = [shard_of(tensor, self.name) for tensor in self.tensors]
-        return _C.Item(self.name, self.kind, self.type, json.dumps(value), shards, self.attachments)
+        text = json.dumps(value)
+        try:
+            return _C.Item(self.name, self.kind, self.type, text, shards, self.attachments)
+        except RuntimeError as error:
+            raise ValueError(
+                f"[shardine.checkpoint] {self.name!r} is too large: {error}. Pass its numbers as "
+                "tensors or arrays."
+            ) from None
 
 
 class Copies:
@@ -131,39 +141,41 @@ class ValueEntry(Entry):
         self._container, self._key = container, key
         self._copies = Copies()
         self._value: Any = None
+        self._is_in_place = False
 
     def describe(self, encoder: Encoder, is_load: bool) -> Any:
-        present = self._container[self._key]
-        if is_load and not (
-            isinstance(self._container, MutableMapping | MutableSequence)
-            or isinstance(present, Tensor | dict | list)
-        ):
-            raise TypeError(
-                f"[shardine.load] '{self.name}' cannot be replaced in a "
-                f"{type(self._container).__name__}. Pass a dict or a list."
-            )
-        value = encoder.encode(present, self.name)
+        value = encoder.encode(self._container[self._key], self.name)
         if is_load and any(tensor.is_meta for tensor in encoder.tensors):
             raise ValueError(
-                f"[shardine.load] '{self.name}' has a tensor on the meta device. Pass its module."
+                f"[shardine.load] {self.name!r} has a tensor on the meta device. Pass its module."
             )
         return value
 
     def prepare(self, loaded: "_C.Loaded") -> None:
         self._value = decode(json.loads(loaded.value), self._copies.take(loaded, self.tensors))
+        present = self._container[self._key]
+        self._is_in_place = present is self._value or any(
+            isinstance(present, cls) and isinstance(self._value, cls) for cls in (dict, list)
+        )
+        if not (self._is_in_place or isinstance(self._container, MutableMapping | MutableSequence)):
+            raise TypeError(
+                f"[shardine.load] {self.name!r} cannot be replaced in a "
+                f"{type(self._container).__name__}. Pass a dict or a list."
+            )
 
     def commit(self) -> None:
         self._copies.run()
         present = self._container[self._key]
-        if isinstance(present, dict) and isinstance(self._value, dict):
-            if present.keys() != self._value.keys():
+        if not self._is_in_place:
+            self._container[self._key] = self._value
+        elif isinstance(present, dict):
+            # It keeps its own order where it can, since a model's names are stored without theirs.
+            if present.keys() != self._value.keys() or isinstance(self._value, OrderedDict):
                 present.clear()
             for key, value in self._value.items():  # a Counter's update would add
                 present[key] = value
-        elif isinstance(present, list) and isinstance(self._value, list):
+        elif isinstance(present, list):
             present[:] = self._value
-        elif present is not self._value:
-            self._container[self._key] = self._value
 
 
 class ObjectEntry(Entry):
@@ -188,22 +200,3 @@ class ObjectEntry(Entry):
     def undo(self) -> None:
         if self._before:
             self._put(self._before.pop())
-
-
-def _python_random_state() -> dict[str, Any]:
-    version, words, gauss = random.getstate()
-    state: dict[str, Any] = {"random": (version, torch.tensor(words, device="cpu"), gauss)}
-    if "numpy" in sys.modules:
-        state["numpy"] = sys.modules["numpy"].random.get_state(legacy=False)
-    return state
-
-
-def _set_python_random_state(state: dict[str, Any]) -> None:
-    version, words, gauss = state["random"]
-    random.setstate((version, tuple(words.tolist()), gauss))
-    if "numpy" in state and "numpy" in sys.modules:
-        sys.modules["numpy"].random.set_state(state["numpy"])
-
-
-def python_random_entry() -> Entry:
-    return ObjectEntry("$python_random", "random", _python_random_state, _set_python_random_state)

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate
 
-from shardine import _C
-from shardine._checkpoint.entries import Entry, class_name, take_shaped
-from shardine._checkpoint.values import Encoder, decode
+from shardine import _C, _dtensor
+from shardine._checkpoint.entries import Entry, class_name, local_of, take_shaped
+from shardine._checkpoint.values import Encoder, decode, is_wrapper
 from shardine._former import follow_sharding
 from shardine.optim._base import EXECUTION, Optimizer, parameters_of
 
@@ -30,6 +30,41 @@ def _beside(value: Any, parameter: Tensor) -> Any:
     return DTensor.from_local(value, mesh, [Replicate()] * mesh.ndim, run_check=False)
 
 
+def _is_local(value: Any, parameter: Tensor) -> bool:
+    """Whether it is a subclass that holds this rank's rows. See Note [Local state]."""
+    return (
+        isinstance(value, Tensor)
+        and is_wrapper(local_of(value))
+        and not local_of(value).is_nested
+        and value.shape == parameter.shape
+        and getattr(value, "placements", None) == getattr(parameter, "placements", None)
+    )
+
+
+def _encoded(encoder: Encoder, members: dict[Any, Any], where: str) -> Any:
+    """Sorted, since their order means nothing to an optimizer."""
+    return encoder.encode(dict(sorted(members.items(), key=lambda pair: str(pair[0]))), where)
+
+
+def _encoded_state(encoder: Encoder, state: dict[Any, Any], parameter: Tensor, where: str) -> Any:
+    local = {key for key, value in state.items() if _is_local(value, parameter)}
+    members = {key: local_of(each) if key in local else _dense(each) for key, each in state.items()}
+    encoded = _encoded(encoder, members, where)
+    if local and "$dict" in encoded:
+        raise TypeError(
+            f"[shardine.checkpoint] {where!r} holds a tensor subclass, and keys that are not "
+            "plain names. Rename them."
+        )
+    return encoded | {key: {"$local": {"value": encoded[key]}} for key in local}
+
+
+def _placed(value: Any, parameter: Tensor) -> Any:
+    if not (type(value) is dict and value.keys() == {"$local"}):
+        return _beside(value, parameter)
+    rows = value["$local"]["value"].to(local_of(parameter).device)
+    return _dtensor.wrap_like(rows, parameter) if isinstance(parameter, DTensor) else rows
+
+
 class OptimizerEntry(Entry):
     kind = "optimizer"
 
@@ -45,20 +80,21 @@ class OptimizerEntry(Entry):
         indices = [index for group in saved["param_groups"] for index in group["params"]]
         if others := (saved.keys() - {"state", "param_groups"}) | (saved["state"].keys() - indices):
             raise TypeError(
-                f"[shardine.checkpoint] the optimizer '{self.name}' keeps "
+                f"[shardine.checkpoint] the optimizer {self.name!r} keeps "
                 f"{sorted(map(str, others))} beside its parameters' state. "
                 "Pass its state_dict() as a value."
             )
-        encoder.tensors += parameters_of(self._optimizer.param_groups)
+        parameters = parameters_of(self._optimizer.param_groups)
+        encoder.tensors += parameters
         groups, states = [], []
         for group in saved["param_groups"]:
             options = {} if is_load else {k: v for k, v in group.items() if k not in _NOT_OPTIONS}
             groups.append(
-                {"size": len(group["params"]), "options": encoder.members(options, self.name)}
+                {"size": len(group["params"]), "options": _encoded(encoder, options, self.name)}
             )
-        for index in () if is_load else indices:
-            state = {key: _dense(value) for key, value in saved["state"].get(index, {}).items()}
-            states.append(encoder.members(state, f"{self.name}.state.{index}"))
+        for index, parameter in () if is_load else zip(indices, parameters, strict=True):
+            state, where = saved["state"].get(index, {}), f"{self.name}.state.{index}"
+            states.append(_encoded_state(encoder, state, parameter, where))
         return {"param_groups": groups, "state": states}
 
     def prepare(self, loaded: "_C.Loaded") -> None:
@@ -66,7 +102,7 @@ class OptimizerEntry(Entry):
         parameters = parameters_of(optimizer.param_groups)
         saved = decode(json.loads(loaded.value), take_shaped(loaded, parameters))
         states = {
-            index: {key: _beside(value, parameters[index]) for key, value in state.items()}
+            index: {key: _placed(value, parameters[index]) for key, value in state.items()}
             for index, state in enumerate(saved["state"])
             if state
         }

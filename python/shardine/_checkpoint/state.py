@@ -1,5 +1,7 @@
 """Sorts what the user names into entries."""
 
+import enum
+import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -7,43 +9,29 @@ import torch
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
-from shardine._checkpoint.entries import (
-    Entry,
-    ObjectEntry,
-    ValueEntry,
-    class_name,
-    python_random_entry,
-)
+from shardine._checkpoint import classes
+from shardine._checkpoint.entries import Entry, ObjectEntry, ValueEntry, class_name
+from shardine._checkpoint.generators import generator_entry, is_generator, python_random_entry
 from shardine._checkpoint.model import ModelEntry
 from shardine._checkpoint.optimizer import OptimizerEntry
-from shardine._checkpoint.values import MOST_NESTING
+from shardine._checkpoint.survey import Survey, check_count
+from shardine._checkpoint.values import Encoder
 from shardine._grad_scaler import GradScaler
 
 
 def _is_stateful(thing: object) -> bool:
-    return isinstance(thing, torch.Generator) or (
+    if type(thing) in (list, tuple, dict):
+        return False
+    return is_generator(thing) or (
         hasattr(thing, "state_dict") and hasattr(thing, "load_state_dict")
     )
 
 
-def _keys_of(thing: Any) -> Any:
-    if isinstance(thing, list | tuple):
-        return range(len(thing))
-    return thing.keys() if isinstance(thing, Mapping) else ()
-
-
-def _statefuls_in(thing: Any, seen: set[int], depth: int = 0) -> Iterator[Any]:
-    if _is_stateful(thing):
-        yield thing
-    elif depth < MOST_NESTING and id(thing) not in seen:
-        seen.add(id(thing))
-        for key in _keys_of(thing):
-            yield from _statefuls_in(thing[key], seen, depth + 1)
-
-
 def reshard_models(state: Any) -> None:
     """Collective after `unshard`."""
-    for thing in _statefuls_in(state, set()):
+    survey = Survey(_is_stateful)
+    survey.size_of(state)
+    for thing in survey.found:
         for module in thing.modules() if isinstance(thing, nn.Module) else ():
             if isinstance(module, FSDPModule):
                 module.reshard()
@@ -54,8 +42,8 @@ def _stateful_entry(name: str, thing: Any) -> Entry:
         return ModelEntry(name, thing)
     if isinstance(thing, torch.optim.Optimizer):
         return OptimizerEntry(name, thing)
-    if isinstance(thing, torch.Generator):
-        return ObjectEntry(name, "object", thing.get_state, thing.set_state)
+    if is_generator(thing):
+        return generator_entry(name, thing)
     kind = "object"
     if isinstance(thing, torch.optim.lr_scheduler.LRScheduler):
         kind = "schedule"
@@ -66,15 +54,38 @@ def _stateful_entry(name: str, thing: Any) -> Entry:
     return entry
 
 
-def _entries_in(container: Any, prefix: str, above: frozenset[int]) -> Iterator[Entry]:
-    for key in _keys_of(container):
-        name, thing = f"{prefix}{key}", container[key]
-        if _is_stateful(thing):
-            yield _stateful_entry(name, thing)
-        elif id(thing) not in above and any(True for _ in _statefuls_in(thing, set())):
-            yield from _entries_in(thing, f"{name}.", above | {id(thing)})
-        else:
-            yield ValueEntry(name, container, key)
+def _name_of(key: Any, prefix: str) -> str:
+    """The same in every process, as the text of a set or of any object is not."""
+    if isinstance(key, str | int | enum.Enum):
+        return f"{prefix}{key}"
+    encoder = Encoder()
+    text = json.dumps(encoder.encode(key, f"{prefix}keys()"))
+    if encoder.tensors:
+        raise TypeError(
+            f"[shardine.checkpoint] {prefix[:-1]!r} holds modules, optimizers or the like, and a "
+            "tensor as a key. Pass names for keys."
+        )
+    return f"{prefix}{text if '$set' in text else key}"
+
+
+class _Sorter:
+    def __init__(self) -> None:
+        self._survey = Survey(_is_stateful)
+        self._values = 0
+
+    def entries_in(self, container: Any, prefix: str, above: frozenset[int]) -> Iterator[Entry]:
+        for key in container if isinstance(container, Mapping) else range(len(container)):
+            name, thing = _name_of(key, prefix), container[key]
+            size = self._survey.size_of(thing)
+            check_count(self._values + size.values, name)
+            has_keys = isinstance(thing, list | tuple | Mapping)
+            if _is_stateful(thing):
+                yield _stateful_entry(name, thing)
+            elif size.has_found and has_keys and id(thing) not in above:
+                yield from self.entries_in(thing, f"{name}.", above | {id(thing)})
+            else:
+                self._values += size.values
+                yield ValueEntry(name, container, key)
 
 
 def entries_of(state: Any) -> list[Entry]:
@@ -84,4 +95,5 @@ def entries_of(state: Any) -> list[Entry]:
             "[shardine.checkpoint] expected a dict with names for keys, such as "
             f"{{'model': model}}, got {state!r:.100}."
         )
-    return [*_entries_in(state, "", frozenset({id(state)})), python_random_entry()]
+    classes.named_tuple.cache_clear()  # the program may have defined others since
+    return [*_Sorter().entries_in(state, "", frozenset({id(state)})), python_random_entry()]

@@ -1,89 +1,199 @@
 """Python values as the JSON of a manifest, and back. docs/checkpoint-format.md lists the tags."""
 
 import collections
+import json
 import math
 import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path, PurePath
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
+from shardine._checkpoint import classes
+from shardine._checkpoint.survey import MOST_NESTING as MOST_NESTING
+from shardine._checkpoint.survey import Survey, check_count
 from shardine._former import current
 
-MOST_NESTING = 64
+#: An entry's name and the keys below it. It becomes text only in an error.
+_Place = tuple[Any, ...]
+
+
+def _text(place: _Place) -> str:
+    return repr(".".join(map(str, place))[:200])
+
+
+def _refuse(place: _Place, what: str) -> NoReturn:
+    raise TypeError(f"[shardine.checkpoint] {_text(place)} holds {what}")
+
+
+def is_utf8(text: str) -> bool:
+    """A name from `os.listdir` need not be: it keeps other bytes as lone surrogates."""
+    return text.isascii() or text.encode(errors="replace").decode() == text
+
+
+def is_wrapper(tensor: Tensor) -> bool:
+    """Whether its class computes its values, as a quantized or a fake tensor's does."""
+    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
+def _is_name(key: Any) -> bool:
+    return type(key) is str and key[:1] != "$" and is_utf8(key)
 
 
 class Encoder:
     """Turns values into JSON, and collects their tensors."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_load: bool = False) -> None:
         self.tensors: list[Tensor] = []
+        self._is_load = is_load
+        self._arrays: dict[int, tuple[Any, Any]] = {}
 
-    def encode(self, value: Any, where: str, depth: int = 0) -> Any:
-        if depth > MOST_NESTING:
+    def encode(self, value: Any, where: str) -> Any:
+        check_count(Survey().size_of(value).values, where)
+        return self._value(value, (where,))
+
+    def members(self, state: Mapping[str, Any], where: str) -> dict[str, Any]:
+        """A model's state, as an object of plain tensors and other values by name."""
+        check_count(Survey().size_of(state).values, where)
+        members = {}
+        for name, value in state.items():
+            is_tensor = isinstance(value, Tensor)
+            if not (isinstance(name, str) and is_utf8(name)) or (name[:1] == "$" and not is_tensor):
+                _refuse((where,), f"the name {name!r:.200}, which no file can hold. Rename it.")
+            members[name] = (self._tensor if is_tensor else self._value)(value, (where, name))
+        return members
+
+    def _value(self, value: Any, place: _Place) -> Any:
+        kind = type(value)
+        if kind in _SCALARS:
+            return _SCALARS[kind](value)
+        if len(place) > MOST_NESTING + 1:
             raise ValueError(
-                f"[shardine.checkpoint] '{where:.100}' nests deeper than the limit of "
+                f"[shardine.checkpoint] {_text(place)} nests deeper than the limit of "
                 f"{MOST_NESTING}, or holds itself."
             )
         if isinstance(value, Tensor):
-            self.tensors.append(current(value))
-            return {"$tensor": len(self.tensors) - 1}
+            value = current(value)
+            is_subclass = is_wrapper(value) and not (isinstance(value, DTensor) or value.is_nested)
+            return self._subclass(value, place) if is_subclass else self._tensor(value, place)
+        plain = self._plain(value, place)
+        form = classes.form_of(value)
+        return plain if form is None else {"$as": [form, plain]}
+
+    def _plain(self, value: Any, place: _Place) -> Any:
         if isinstance(value, Mapping):
-            return self._mapping(value, where, depth + 1)
-        if isinstance(value, list | tuple | set):
-            members = [self.encode(each, where, depth + 1) for each in value]
-            if isinstance(value, list):
-                return members
-            return {"$tuple": members} if isinstance(value, tuple) else {"$set": members}
-        numpy = sys.modules.get("numpy")
-        if numpy and isinstance(value, numpy.ndarray) and value.dtype.kind in "biufc":
-            array = numpy.require(value, requirements="CW")
-            return {"$array": self.encode(torch.from_numpy(array), where)}
-        if numpy and isinstance(value, numpy.generic) and value.dtype.kind in "biuf":
-            return {"$numpy": [value.dtype.name, _scalar(value.item(), where)]}
-        return _scalar(value, where)
+            return self._mapping(value, place)
+        if isinstance(value, list | tuple):
+            members = [self._value(each, (*place, index)) for index, each in enumerate(value)]
+            return members if isinstance(value, list) else {"$tuple": members}
+        if isinstance(value, set | frozenset):
+            return {"$set": self._set(value, place)}
+        if isinstance(value, PurePath):
+            return {"$path": _string(str(value))}
+        if numpy := sys.modules.get("numpy"):
+            if type(value) in (numpy.ndarray, numpy.memmap):
+                return self._array(value, place)
+            if isinstance(value, numpy.generic) and value.dtype.char in _NUMPY_NUMBERS:
+                return {"$numpy": [value.dtype.name, self._value(value.item(), place)]}
+        return _refuse(
+            place,
+            f"a {type(value).__qualname__}, and a checkpoint pickles nothing. Pass tensors, "
+            "numbers, strings, and lists or dicts of them, or an object with state_dict() and "
+            "load_state_dict().",
+        )
 
-    def members(self, mapping: Mapping[str, Any], where: str, depth: int = 0) -> dict[str, Any]:
-        """A JSON object, whose keys a manifest sorts."""
-        return {key: self.encode(each, f"{where}.{key}", depth) for key, each in mapping.items()}
-
-    def _mapping(self, mapping: Mapping[Any, Any], where: str, depth: int) -> Any:
+    def _mapping(self, mapping: Mapping[Any, Any], place: _Place) -> Any:
         is_counter = isinstance(mapping, collections.Counter)
-        if is_counter or not all(type(key) is str and key[:1] != "$" for key in mapping):
+        if is_counter or not all(map(_is_name, mapping)):
             pairs = [
-                [self.encode(key, where, depth), self.encode(each, f"{where}.{key}", depth)]
+                [self._value(key, (*place, "keys()")), self._value(each, (*place, key))]
                 for key, each in mapping.items()
             ]
             return {"$counter" if is_counter else "$dict": pairs}
-        keys = list(mapping)
-        return self.members(mapping, where, depth) | (
-            {} if keys == sorted(keys) else {"$order": keys}
-        )
+        members = {key: self._value(each, (*place, key)) for key, each in mapping.items()}
+        keys = list(members)  # a manifest sorts them
+        return members if keys == sorted(keys) else members | {"$order": keys}
+
+    def _set(self, members: set[Any] | frozenset[Any], place: _Place) -> list[Any]:
+        """Sorted, so that it is the same key in every process."""
+        # Nothing tells which saved tensor is which of a set here, so a load fills none in place.
+        kept = [each for each in members if not (self._is_load and _has_tensor(each))]
+        return sorted((self._value(each, (*place, "{}")) for each in kept), key=json.dumps)
+
+    def _array(self, array: Any, place: _Place) -> Any:
+        if array.dtype.char not in _NUMPY_NUMBERS or not array.dtype.isnative:
+            _refuse(
+                place,
+                f"an array of dtype {array.dtype.str}, which no file can hold. Turn it into a "
+                "list, or into numbers of this machine's byte order with astype().",
+            )
+        if id(array) not in self._arrays:
+            is_shared = array.flags.carray and all(
+                stride >= 0 and stride % array.itemsize == 0 for stride in array.strides
+            )
+            tensor = torch.from_numpy((array if is_shared else array.copy()).view(array.dtype.name))
+            self._arrays[id(array)] = {"$array": self._tensor(tensor, place)}, array
+        return self._arrays[id(array)][0]
+
+    def _tensor(self, tensor: Tensor, place: _Place) -> Any:
+        tensor = current(tensor)
+        local = tensor._local_tensor if isinstance(tensor, DTensor) else tensor
+        if local.is_nested:
+            _refuse(place, "a nested tensor, which is not a dense tensor. Pass its parts.")
+        if is_wrapper(local) or (nn.parameter.is_lazy(local) and not self._is_load):
+            _refuse(place, f"a {type(local).__name__}, which is no plain tensor. Turn it into one.")
+        self.tensors.append(tensor)
+        return {"$tensor": len(self.tensors) - 1}
+
+    def _subclass(self, tensor: Any, place: _Place) -> Any:
+        name = classes.full_name(type(tensor))
+        if classes.tensor_class(name) is not type(tensor):
+            _refuse(
+                place,
+                f"a {type(tensor).__name__}, which is no plain tensor. Turn it into one, or give "
+                "its class __tensor_flatten__ and pass it to torch.serialization.add_safe_globals.",
+            )
+        names, context = tensor.__tensor_flatten__()
+        parts = {
+            "class": name,
+            "context": context,
+            "inner": {each: getattr(tensor, each) for each in names},
+            "shape": list(tensor.shape),
+            "stride": list(tensor.stride()),
+        }
+        return {"$subclass": self._mapping(parts, place)}
 
 
-def _scalar(value: Any, where: str) -> Any:
-    kind = type(value)
-    if kind is float and not math.isfinite(value):
-        return {"$float": str(value)}
-    if kind is int and not -(2**63) <= value < 2**64:
-        return {"$int": hex(value)}
-    if value is None or kind in (bool, int, float, str):
-        return value
-    if kind is bytes:
-        return {"$bytes": value.hex()}
-    if kind is complex:
-        return {"$complex": [_scalar(value.real, where), _scalar(value.imag, where)]}
-    if isinstance(value, PurePath):
-        return {"$path": str(value)}
-    if kind in (torch.dtype, torch.device):
-        return {f"${kind.__name__}": str(value).removeprefix("torch.")}
-    raise TypeError(
-        f"[shardine.checkpoint] '{where}' holds a {kind.__qualname__}, and a checkpoint pickles "
-        "nothing. Pass tensors, numbers, strings, and lists or dicts of them, or an object with "
-        "state_dict() and load_state_dict()."
-    )
+def _has_tensor(member: Any) -> bool:
+    if isinstance(member, tuple | frozenset):
+        return any(map(_has_tensor, member))
+    return isinstance(member, Tensor)
+
+
+def _float(number: float) -> Any:
+    return number if math.isfinite(number) else {"$float": str(number)}
+
+
+def _string(text: str) -> Any:
+    return text if is_utf8(text) else {"$str": text.encode(errors="surrogatepass").hex()}
+
+
+#: The codes of NumPy's dtypes that torch has too.
+_NUMPY_NUMBERS = "?bBhHiIlLqQefdFD"
+_SCALARS: dict[type, Callable[[Any], Any]] = {
+    type(None): lambda value: value,
+    bool: lambda value: value,
+    int: lambda value: value if -(2**63) <= value < 2**64 else {"$int": hex(value)},
+    float: _float,
+    complex: lambda value: {"$complex": [_float(value.real), _float(value.imag)]},
+    str: _string,
+    bytes: lambda value: {"$bytes": value.hex()},
+    torch.dtype: lambda value: {"$dtype": str(value).removeprefix("torch.")},
+    torch.device: lambda value: {"$device": str(value)},
+}
 
 
 def _dtype(name: str) -> torch.dtype:
@@ -96,9 +206,19 @@ def _numpy_scalar(pair: list[Any]) -> Any:
     import numpy
 
     dtype = numpy.dtype(pair[0])
-    if dtype.kind not in "biuf":
+    if dtype.char not in _NUMPY_NUMBERS:
         raise ValueError(f"[shardine.load] {dtype} is not a dtype of numbers.")
     return dtype.type(pair[1])
+
+
+def _subclass(parts: dict[str, Any]) -> Any:
+    if (cls := classes.tensor_class(parts["class"])) is None:
+        raise TypeError(
+            f"[shardine.load] the checkpoint holds a tensor of the class {parts['class']!r:.200}. "
+            "Import that class, and pass it to torch.serialization.add_safe_globals."
+        )
+    shape, stride = torch.Size(parts["shape"]), tuple(parts["stride"])
+    return cls.__tensor_unflatten__(parts["inner"], parts["context"], shape, stride)
 
 
 _TAGS: dict[str, Callable[[Any], Any]] = {
@@ -110,11 +230,14 @@ _TAGS: dict[str, Callable[[Any], Any]] = {
     "$int": lambda text: int(text, 16),
     "$bytes": bytes.fromhex,
     "$complex": lambda pair: complex(*pair),
+    "$str": lambda text: bytes.fromhex(text).decode(errors="surrogatepass"),
     "$path": Path,
     "$dtype": _dtype,
     "$device": torch.device,
-    "$array": lambda tensor: tensor.numpy(),
+    "$array": lambda tensor: tensor.detach().numpy(),
     "$numpy": _numpy_scalar,
+    "$as": lambda pair: classes.in_form(*pair),
+    "$subclass": _subclass,
 }
 
 
@@ -125,8 +248,9 @@ def decode(value: Any, tensors: list[Tensor]) -> Any:
         return value
     if len(value) == 1:
         ((tag, content),) = value.items()
-        if tag == "$tensor":
+        if tag == "$tensor" and isinstance(content, int):
             return tensors[content]
         if tag in _TAGS:
             return _TAGS[tag](decode(content, tensors))
-    return {key: decode(value[key], tensors) for key in value.get("$order", value)}
+    order = value.get("$order")  # a model may have a tensor of that name
+    return {key: decode(value[key], tensors) for key in (order if type(order) is list else value)}
