@@ -23,6 +23,12 @@ void bind_weights(py::module_& module) {
                return detail::with_dimensions_of(saved, own);
              });
   module.def(
+      "keys_of_weights",
+      [](const Group& group, const std::string& path) {
+        return detail::keys_of_weights(group, path);
+      },
+      WithoutGil());
+  module.def(
       "load_weights",
       [](const Group& group, const std::string& path, const decltype(LoadRequest::items)& items,
          const decltype(LoadRequest::prepare)& prepare, bool strict, const detail::Rename& rename,

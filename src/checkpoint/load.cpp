@@ -94,4 +94,15 @@ void load_items(const LoadRequest& request) {
   restore_generators(items, generators);
 }
 
+std::vector<std::string> keys_of_weights(const Group& group, const Path& path) {
+  std::vector<std::string> keys;
+  Stages(group, "load", path, "Nothing was loaded.").run([&] {
+    const WeightsFiles files = read_weights_files(path);
+    for (const auto& [key, tensor] : files.manifest.tensors) {
+      keys.push_back(key);
+    }
+  });
+  return keys;
+}
+
 }  // namespace shardine::detail

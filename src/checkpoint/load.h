@@ -52,4 +52,7 @@ struct LoadRequest {
 /// Collective: when it returns, all ranks have prepared, and torch's random state is restored.
 void load_items(const LoadRequest& request);
 
+/// Collective: the keys of pretrained weights, from their headers.
+std::vector<std::string> keys_of_weights(const Group& group, const Path& path);
+
 }  // namespace shardine::detail

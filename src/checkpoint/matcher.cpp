@@ -217,8 +217,7 @@ void Matcher::read() {
     if (bytes_in(values_of(tie.first)) != bytes_in(values_of(tie.second))) {
       throw Fault(source_.path().string(), ": ", in_quotes(requests_[tie.first].key), " and ",
                   in_quotes(requests_[tie.second].key),
-                  " differ there, and are tied here: they are one tensor. Untie them in the model",
-                  " (tie_word_embeddings=False in transformers)");
+                  " differ there, and are tied here: they are one tensor. Untie them in the model");
     }
   }
   for (const Place& place : places_) {

@@ -1,5 +1,6 @@
 """Loads pretrained weights."""
 
+import functools
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -8,7 +9,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from shardine import _C
-from shardine._checkpoint import adapters, hooks, hugging_face
+from shardine._checkpoint import adapters, hooks, hugging_face, ties
 from shardine._checkpoint.loading import UnmatchedKeys, fill
 from shardine._checkpoint.model import COMPILED, ModelEntry
 from shardine._checkpoint.ranks import group_for
@@ -43,6 +44,18 @@ def _with_own_keys(entry: ModelEntry, weights: dict[str, Tensor]) -> dict[str, T
         return entry.names.get(name) or compiled.get(name[:end], "") + name[end:]
 
     return {own_key(name): tensor for name, tensor in weights.items()}
+
+
+def _load_in_place(
+    group: _C.Group, path: Path, entry: ModelEntry, strict: bool, rename: _Rename
+) -> UnmatchedKeys:
+    may_lack = hugging_face.may_lack(entry.model)
+    return fill(
+        lambda: [entry],
+        lambda describe, prepare: _C.load_weights(
+            group, os.fsencode(path), describe, prepare, strict, rename, may_lack
+        ),
+    )
 
 
 def _load_through_hooks(
@@ -126,17 +139,12 @@ def load_pretrained(
 
     generation_config = hugging_face.published_generation_config(entry.model, path)
     path = hugging_face.weights_at(entry.model, path)
-    renamed = rename or _default_rename(model, entry)
-    if is_plain:
-        may_lack = hugging_face.may_lack(entry.model)
-        unmatched = fill(
-            lambda: [entry],
-            lambda describe, prepare: _C.load_weights(
-                group, os.fsencode(path), describe, prepare, strict, renamed, may_lack
-            ),
-        )
-    else:
-        unmatched = _load_through_hooks(group, path, entry, {}, strict, renamed)
+    renamed = functools.cache(rename or _default_rename(model, entry))
+    with ties.untying(group, path, entry.model, renamed):
+        if is_plain:
+            unmatched = _load_in_place(group, path, entry, strict, renamed)
+        else:
+            unmatched = _load_through_hooks(group, path, entry, {}, strict, renamed)
     _compute_unsaved(entry, unmatched.missing_keys)
     if generation_config is not None:
         entry.model.generation_config = generation_config

@@ -1,5 +1,7 @@
 """What transformers and peft load gives the same values through `load_pretrained`."""
 
+import itertools
+
 import peft
 import pytest
 import torch
@@ -8,8 +10,8 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 import shardine
-from checkpoints import assert_equal, barrier, snapshot
-from hugging_face import gpt2, llama
+from checkpoints import assert_equal, barrier, on_first, snapshot
+from hugging_face import batch_for, gpt2, llama, t5
 from ranks import on_ranks
 
 
@@ -124,3 +126,36 @@ def test_a_fused_layout_is_refused_by_its_cause(tmp_path):
     shardine.export(source, tmp_path / "fused")
     shardine.load_pretrained(model, tmp_path / "fused")
     assert_equal(state_of(model), state_of(source))
+
+
+def after_a_step(model):
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    model(**batch_for(t5, 0, 0)).loss.backward()
+    optimizer.step()
+    return state_of(model)
+
+
+@on_ranks(2, transports=("shared",))
+def test_tied_weights_that_differ_in_the_file_are_untied():
+    def publish():
+        t5().save_pretrained("flan")
+        state = load_file("flan/model.safetensors")
+        state["encoder.embed_tokens.weight"] = state["shared.weight"].clone()
+        state["lm_head.weight"] = torch.randn_like(state["shared.weight"])
+        save_file(state, "flan/model.safetensors")
+        save_file(state | {"more": torch.ones(1)}, "other.safetensors")
+
+    on_first(publish)
+    expected = after_a_step(hf.T5ForConditionalGeneration.from_pretrained("flan"))
+    for device, is_sharded in itertools.product(("cpu", "meta"), (False, True)):
+        with torch.device(device):
+            model = shardine.shard(t5()) if is_sharded else t5()
+        if device == "cpu":
+            model(**batch_for(t5, 0, 0))
+        with pytest.raises(RuntimeError, match="has no 'more'"):
+            shardine.load_pretrained(model, "other.safetensors")
+        assert model.lm_head.weight is model.shared.weight
+        with pytest.warns(UserWarning, match="'lm_head.weight' and 'shared.weight' differ"):
+            assert shardine.load_pretrained(model, "flan") == ([], [])
+        assert model.encoder.embed_tokens.weight is model.shared.weight
+        torch.testing.assert_close(after_a_step(model), expected)
