@@ -123,9 +123,8 @@ class Backup:
 
     def restore(self) -> None:
         for slots, before in self._slots:
-            if isinstance(slots, dict):  # a script module's are not, and cannot change
-                slots.clear()
-                slots.update(before)
+            slots.clear()
+            slots.update(before)
         copies = Copies()
         for tensor, rows in self._rows.values():
             if rows.is_meta:
@@ -157,9 +156,7 @@ class HookedLoad:
         """The missing and the unexpected keys of `load`, which was `offered` those."""
         with contextlib.ExitStack() as hooks:
             for module in self._model.modules():
-                # Directly, since a script module refuses the method that would register it.
-                module._load_state_dict_pre_hooks[key := -id(self)] = self._last_hook_of(module)
-                hooks.callback(module._load_state_dict_pre_hooks.pop, key)
+                hooks.enter_context(module.register_load_state_dict_pre_hook(self._last_hook))
             result = load()
         keys = result if hasattr(result, "missing_keys") else self._keys
         # One name of a tie is enough.
@@ -176,19 +173,16 @@ class HookedLoad:
                     self.fills_any = not offered.issubset(keys.unexpected_keys)
         return missing, list(keys.unexpected_keys)
 
-    def _last_hook_of(self, module: nn.Module) -> Callable[..., None]:
-        def hook(state: dict[str, Any], prefix: str, *arguments: Any) -> None:
-            self._visited.add(module)
-            self._keys = _IncompatibleKeys(*arguments[2:4])
-            for name, own in _own_tensors(module):
-                self._tensors[key := prefix + name] = own
-                if isinstance(state.get(key), Tensor) and state[key] is not own:
-                    state[key] = self._take(key, state[key], own)
-            if isinstance(extra := state.get(f"{prefix}_extra_state"), Tensor):
-                state[f"{prefix}_extra_state"] = extra.clone()  # which outlives the file
-                self.fills_any |= type(module).set_extra_state is not nn.Module.set_extra_state
-
-        return hook
+    def _last_hook(self, module: nn.Module, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        self._visited.add(module)
+        self._keys = _IncompatibleKeys(*rest[2:4])
+        for name, own in _own_tensors(module):
+            self._tensors[key := prefix + name] = own
+            if isinstance(state.get(key), Tensor) and state[key] is not own:
+                state[key] = self._take(key, state[key], own)
+        if isinstance(extra := state.get(f"{prefix}_extra_state"), Tensor):
+            state[f"{prefix}_extra_state"] = extra.clone()  # which outlives the file
+            self.fills_any |= type(module).set_extra_state is not nn.Module.set_extra_state
 
     def _take(self, key: str, saved: Tensor, own: Tensor) -> Tensor:
         """What is left for torch to copy."""

@@ -14,6 +14,7 @@ from shardine._checkpoint import hugging_face
 from shardine._checkpoint.entries import Copies, Entry, local_of, take_shaped
 from shardine._checkpoint.values import Encoder, decode
 from shardine._parameters import ShardedParameter
+from shardine._tensor.attributes import keep_hooks
 from shardine._unit import state_of
 
 COMPILED = "_orig_mod."
@@ -35,12 +36,12 @@ def _reacts_to_loading(module: nn.Module) -> bool:
 
 def replace_rows(target: Tensor, rows: Tensor) -> None:
     """The tensor stays the same object, so that ties hold."""
+    new = _dtensor.wrap_like(rows, target) if isinstance(target, DTensor) else rows.detach()
+    # swap_tensors refuses a tensor with a weak reference, such as each weight of an LSTM.
+    torch._C._swap_tensor_impl(target, new.requires_grad_(target.requires_grad))
+    keep_hooks(target)
     if isinstance(target, DTensor):
-        rows = _dtensor.wrap_like(rows, target)
-    if isinstance(target, nn.Parameter):
-        rows = nn.Parameter(rows, target.requires_grad)
-    rows.__dict__.update(target.__dict__)
-    torch.utils.swap_tensors(target, rows)
+        target._local_tensor = rows
 
 
 def leave_meta_device(target: Tensor, rows: Tensor) -> None:

@@ -117,6 +117,7 @@ PLAIN = [
     (lambda: nn.BatchNorm1d(5), old_batch_norm),
     (scalar, lambda state, _: state.update(gain=state["gain"][None])),
     (tied, lambda *_: None),
+    (lambda: nn.LSTM(2, 3), lambda *_: None),
     (lambda: checkpoint_wrapper(nn.Linear(2, 2)), lambda *_: None),
 ]
 HOOKED = [
