@@ -12,7 +12,7 @@ from shardine import _C
 from shardine._checkpoint import adapters, hooks, hugging_face, ties
 from shardine._checkpoint.loading import UnmatchedKeys, fill
 from shardine._checkpoint.model import COMPILED, ModelEntry
-from shardine._checkpoint.ranks import group_for
+from shardine._checkpoint.ranks import group_for, local_path
 from shardine._checkpoint.state import reshard_models
 
 _Rename = Callable[[str], str | None]
@@ -133,7 +133,7 @@ def load_pretrained(
     reshard_models([model])
     group, entry = group_for(mesh, alone), ModelEntry("model", model, is_pretrained=True)
     is_plain = entry.is_own_tensors(entry.state()) and not hooks.has_load_hooks(entry.model)
-    path = Path(path)
+    path = local_path(path, "load")
     if adapter_files := adapters.files_at(path, entry.model):
         return _load_through_hooks(group, path, entry, adapter_files, strict, rename or str)
 

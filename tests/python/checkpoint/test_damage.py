@@ -246,11 +246,13 @@ def test_too_much_json_is_refused_in_little_memory():
         (MANIFEST, b"[" + b"," * 50_000_000, "limit of 50000000"),
         (MANIFEST, b"[%s{}]" % (b"{}," * 10_000_000), "cannot get that much memory"),
     ]
-    load, load_pretrained = shardine.load, shardine.load_pretrained  # which imports them
+    shardine.save("ckpt", state := {"model": model})
     size = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
     resource.setrlimit(resource.RLIMIT_AS, (size + 400_000_000, resource.RLIM_INFINITY))
     for name, text, message in cases:
-        Path(name).write_bytes(text)
+        (path := Path("ckpt" if name == MANIFEST else ".", name)).write_bytes(text)
         with pytest.raises(RuntimeError, match=f"{name}: .*{message}"):
-            load(".", {"model": model}) if name == MANIFEST else load_pretrained(model, ".")
-        Path(name).unlink()
+            shardine.load("ckpt", state) if name == MANIFEST else shardine.load_pretrained(
+                model, "."
+            )
+        path.unlink()

@@ -159,3 +159,16 @@ def test_tied_weights_that_differ_in_the_file_are_untied():
             assert shardine.load_pretrained(model, "flan") == ([], [])
         assert model.encoder.embed_tokens.weight is model.shared.weight
         torch.testing.assert_close(after_a_step(model), expected)
+
+
+def test_files_beside_the_weights_are_found_under_a_tilde(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    source = llama()
+    source.generation_config.max_length = 7
+    source.save_pretrained(tmp_path / "base")
+    shardine.load_pretrained(model := llama(), "~/base")
+    assert model.generation_config.max_length == 7
+    source = peft.get_peft_model(source, lora(init_lora_weights=False))
+    source.save_pretrained(tmp_path / "adapter")
+    shardine.load_pretrained(model := peft.get_peft_model(model, lora()), "~/adapter")
+    assert_equal(state_of(model), state_of(source))
