@@ -28,33 +28,31 @@ from checkpoints import (
 )
 from ranks import ON_CPU, on_ranks
 
-FIRST = "shard-00001-model-00001-of-00001.safetensors"
-LAST = "shard-00003-model-00001-of-00001.safetensors"
-
 
 @on_ranks(3, transports=ON_CPU)
 def test_a_damaged_file_is_named():
     shardine.save("good", train(new_state(), 2))
     shardine.save("other", train(new_state(), 3))
     state = train(new_state(1), 1)
-    last, manifest = Path("ckpt", LAST), Path("ckpt", MANIFEST)
+    good, other = (next(Path(each).glob("shard-00003-*")) for each in ("good", "other"))
+    last, manifest = Path("ckpt", good.name), Path("ckpt", MANIFEST)
 
     def replace(old, new):
         return lambda: manifest.write_text(manifest.read_text().replace(old, new))
 
     for damage, *parts in [
-        (lambda: flip_bit(last, -1), LAST, "the checksum of '"),
-        (lambda: flip_bit(last, 100), LAST, "checksum of its header"),
-        (lambda: flip_bit(last, 7), LAST, "limit"),
-        (lambda: os.truncate(last, last.stat().st_size - 1), LAST, "cut short"),
-        (lambda: last.write_bytes(last.read_bytes() + b" "), LAST),
-        (last.unlink, LAST, "No such file"),
-        (lambda: (last.unlink(), os.mkfifo(last)), LAST, "not a regular file"),
-        (lambda: shutil.copy(Path("other", LAST), last), LAST, "another checkpoint"),
+        (lambda: flip_bit(last, -1), last.name, "the checksum of '"),
+        (lambda: flip_bit(last, 100), last.name, "checksum of its header"),
+        (lambda: flip_bit(last, 7), last.name, "limit"),
+        (lambda: os.truncate(last, last.stat().st_size - 1), last.name, "cut short"),
+        (lambda: last.write_bytes(last.read_bytes() + b" "), last.name),
+        (last.unlink, last.name, "No such file"),
+        (lambda: (last.unlink(), os.mkfifo(last)), last.name, "not a regular file"),
+        (lambda: shutil.copy(other, last), last.name, "another checkpoint"),
         (manifest.unlink, MANIFEST, "is missing"),
         (lambda: os.truncate(manifest, 100), MANIFEST, "not valid JSON"),
         (replace('"lr":0.005', '"lr":0.004'), MANIFEST, "damaged"),
-        (replace('"version":1', '"version":2'), "format version 2", "Upgrade"),
+        (replace('"version":', '"version":9'), "format version 9", "Upgrade"),
         (lambda: shutil.rmtree("ckpt"), "ckpt does not exist"),
     ]:
         on_first(
@@ -148,7 +146,10 @@ def test_a_manifest_opens_however_it_was_saved_again(tmp_path):
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (lambda m: m["files"][0].update(name=f"../ckpt/{FIRST}"), "does not stay inside"),
+        (
+            lambda m: m["files"][0].update(name="../ckpt/" + m["files"][0]["name"]),
+            "does not stay inside",
+        ),
         (lambda m: m["files"][0].update(name="/dev/zero"), "does not stay inside"),
         (lambda m: m["tensors"]["x"].update(shape=[3, 2**62]), "too large"),
         (lambda m: m["tensors"]["x"].update(shape=[3, 2**40]), "wrong number of checksums"),
