@@ -90,6 +90,11 @@ void bind_unit(py::module_& module) {
   py::class_<detail::InputCopy>(module, "InputCopy")
       .def(py::init<at::Tensor, at::Tensor>())
       .def("write_back", &detail::InputCopy::write_back);
+  module.def("with_reduced_gradients",
+             [](const detail::Parameters& parameters, const py::function& action) {
+               Engine::with_reduced_gradients(parameters, [&] { action(); });
+             });
+  module.def("free_memory", &Engine::free_memory);
   py::class_<PythonUnit>(module, "Unit")
       .def(py::init([](const Group& group) {
         return PythonUnit{.unit = std::make_shared<detail::Unit>(
@@ -97,9 +102,10 @@ void bind_unit(py::module_& module) {
                           .fingerprint = {}};
       }))
       .def("bind",
-           [](PythonUnit& self, std::string name, detail::Parameters parameters,
+           [](PythonUnit& self, std::string name, size_t modules, detail::Parameters parameters,
               const std::vector<PythonUnit*>& children) {
              self.unit->name = std::move(name);
+             self.unit->modules = modules;
              self.unit->parameters = std::move(parameters);
              self.unit->children.clear();
              for (const PythonUnit* child : children) {
@@ -117,10 +123,6 @@ void bind_unit(py::module_& module) {
            })
       .def("set_broadcast_buffers",
            [](const PythonUnit& self, bool on) { self.unit->buffer_schedule.follows_ddp = on; })
-      .def("with_reduced_gradients",
-           [](const PythonUnit& self, const py::function& action) {
-             Engine::with_reduced_gradients(detail::tree_of(self.unit), [&] { action(); });
-           })
       .def(
           "enter",
           [](const PythonUnit& self, py::handle state) {
@@ -152,7 +154,6 @@ void bind_unit(py::module_& module) {
           WithoutGil())
       .def("discard_unreduced",
            [](const PythonUnit& self) { Engine::discard_unreduced(detail::tree_of(self.unit)); })
-      .def("free_memory", [](const PythonUnit& self) { Engine::free_memory({self.unit}); })
       .def("describe", [](const PythonUnit& self) { return detail::describe_units(self.unit); });
 }
 

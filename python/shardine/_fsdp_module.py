@@ -7,13 +7,14 @@ import functools
 import inspect
 import math
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any, NoReturn, TypeVar, cast
 
 import torch.distributed.fsdp as torch_fsdp
 from torch import nn
 from torch._dynamo.eval_frame import skip_code
 
+from shardine import _C
 from shardine._parameters import ShardedParameter, keeping_attributes
 from shardine._tensor import ShardedUseError
 from shardine._to_empty import Conversion, is_to_empty, materializing
@@ -94,13 +95,10 @@ class FSDPModule(torch_fsdp.FSDPModule):
         """Drops gradients that are not reduced yet. The engine recovers from an error by itself."""
         self._shardine.core.discard_unreduced()
 
-    def _states(self, recurse: bool) -> Iterator[UnitState]:
+    def _states(self, recurse: bool) -> Iterable[UnitState]:
         module = cast("nn.Module", self)
-        return (
-            state
-            for each in (module.modules() if recurse else [module])
-            if (state := state_of(each))
-        )
+        modules = module.modules() if recurse else [module]
+        return dict.fromkeys(filter(None, map(state_of, modules)))
 
     def _as_plain_module(self) -> Any:
         return super(torch_fsdp.FSDPModule, self)
@@ -121,16 +119,20 @@ class FSDPModule(torch_fsdp.FSDPModule):
 
     def _apply(self, fn: Conversion, *args: Any, **kwargs: Any) -> Any:
         self.reshard()
+        module = cast("nn.Module", self)
+        # Not the unit's, or each module of a list would go over those of all.
+        parameters = list(filter(None, map(ShardedParameter.find, module.parameters())))
+        cores = [parameter.core for parameter in parameters]
         with contextlib.ExitStack() as stack:
-            stack.enter_context(keeping_attributes(self._shardine.parameters))
+            stack.enter_context(keeping_attributes(parameters))
             if is_to_empty(fn):
                 recurse = args[0] if args else kwargs.get("recurse", True)
-                fn = stack.enter_context(materializing(cast("nn.Module", self), fn, recurse))
+                fn = stack.enter_context(materializing(module, fn, recurse))
                 self._shardine.core.remember([])  # so the next forward checks what is unfilled
-            self._shardine.core.with_reduced_gradients(
-                lambda: self._as_plain_module()._apply(fn, *args, **kwargs)
+            _C.with_reduced_gradients(
+                cores, lambda: self._as_plain_module()._apply(fn, *args, **kwargs)
             )
-        self._shardine.core.free_memory()
+        _C.free_memory(cores)
         return self
 
     def _save_to_state_dict(self, *args: Any, **kwargs: Any) -> None:
@@ -261,9 +263,9 @@ def _explaining(method: Callable[..., Any]) -> Callable[..., Any]:
             return method(self, *args, **kwargs)
         except ShardedUseError as error:
             raise RuntimeError(
-                f"[shardine.forward] {method.__name__}() of unit '{self._shardine.name}' computed "
+                f"[shardine.forward] {method.__name__}() of unit {self._shardine.name!r} computed "
                 "with a sharded weight. Call register_fsdp_forward_method(module, "
-                f"'{method.__name__}'), or put the call between unshard() and reshard()."
+                f"{method.__name__!r}), or put the call between unshard() and reshard()."
             ) from error
 
     return explaining

@@ -18,6 +18,8 @@ from shardine._parameters import ShardedParameter, is_sharded_with
 from shardine._unreduced import watch_steps
 
 _IGNORED = "_shardine_ignored"
+# Each parameter keeps its unit's name for its errors, so a name must not grow with a list.
+_MOST_NAMED_MODULES = 4
 
 
 class Slot(NamedTuple):
@@ -42,6 +44,7 @@ class UnitState:
 
     def __init__(self, modules: list[nn.Module], options: Options, ignored: set[Tensor]) -> None:
         self._modules = [weakref.ref(module) for module in modules]
+        self._indices = {id(module): index for index, module in enumerate(modules)}
         self.ignored = ignored
         #: Of each module, below the outermost unit; empty for that one.
         self.paths = [""] * len(modules)
@@ -62,10 +65,10 @@ class UnitState:
         # The copied modules are not filled in yet, so the copy finds its parameters at first use.
         clone = memo[id(self)] = UnitState.__new__(UnitState)
         UnitState.__init__(clone, copy.deepcopy(self.modules, memo), self.options, set())
-        clone.paths = list(self.paths)
+        clone.paths = [path for path, _ in self._named_modules()]
         clone.awaits_buffers = self.awaits_buffers
         clone._gradient_options = dict(self._gradient_options)
-        clone.core.bind(self.name, [], [])
+        clone.core.bind(self.name, len(self.modules), [], [])
         return clone
 
     @property
@@ -74,10 +77,20 @@ class UnitState:
 
     @property
     def name(self) -> str:
-        return ", ".join(
+        names = [
             path or type(module).__qualname__.rpartition(".")[2]
-            for path, module in zip(self.paths, self.modules, strict=False)
-        )
+            for path, module in self._named_modules()
+        ]
+        if len(names) > _MOST_NAMED_MODULES:
+            return f"{names[0]}, {names[1]} and {len(names) - 2} more"
+        return ", ".join(names)
+
+    def _named_modules(self) -> list[tuple[str, nn.Module]]:
+        return [
+            (path, module)
+            for path, reference in zip(self.paths, self._modules, strict=True)
+            if (module := reference()) is not None
+        ]
 
     def set_options(self, options: Options) -> None:
         self.options = options
@@ -99,7 +112,7 @@ class UnitState:
     def walk(self) -> Iterator[tuple[str, nn.Module, "UnitState"]]:
         """The unit's modules and submodules, and the units right below it, each with its state."""
         seen = set()
-        waiting = list(zip(self.paths, self.modules, strict=False))[::-1]
+        waiting = self._named_modules()[::-1]
         while waiting:
             path, module = waiting.pop()
             if id(module) in seen:
@@ -149,7 +162,7 @@ class UnitState:
         children: dict[UnitState, None] = {}
         for path, module, state in self.walk():
             if state is not self:
-                state.paths[state.modules.index(module)] = path
+                state.paths[state._indices[id(module)]] = path
                 if state.group is self.group:
                     children[state] = None
         self.parameters, self.children = list(parameters), list(children)
@@ -158,7 +171,10 @@ class UnitState:
         self.set_gradient_options()
         self._list_buffers()
         self.core.bind(
-            name, [parameter.core for parameter in parameters], [child.core for child in children]
+            name,
+            len(self.modules),
+            [parameter.core for parameter in parameters],
+            [child.core for child in children],
         )
 
     def _list_buffers(self) -> None:
@@ -191,7 +207,7 @@ class UnitState:
     def _adopt(self, slot: Slot) -> ShardedParameter:
         if not is_sharded_with(slot.tensor, self.options):
             raise RuntimeError(
-                f"[shardine.forward] the parameter '{slot.name}' of unit '{self.name}' was added "
+                f"[shardine.forward] the parameter {slot.name!r} of unit {self.name!r} was added "
                 "or replaced after sharding, so its gradient would not be averaged. Change the "
                 "model before fully_shard(), call fully_shard() on the new submodule, or copy "
                 "values into the sharded parameter."
@@ -205,14 +221,15 @@ class UnitState:
         """Collective: every rank takes rank 0's, on the device that the unit computes on."""
         device = self.options.policy.device
         slots = [slot for slot in self.slots("_buffers") if not isinstance(slot.tensor, DTensor)]
-        for slot, tensor in zip(
+        for (*_, tensor), received in zip(
             slots,
             self.group.broadcast_buffers([(slot.name, slot.tensor) for slot in slots]),
             strict=True,
         ):
+            if tensor.is_meta and not received.is_meta:  # it stays one object, so that ties hold
+                torch._C._swap_tensor_impl(tensor, received)
             if tensor.is_cpu and device.type != "cpu":
                 tensor.data = tensor.to(device)
-            slot.module._buffers[slot.key] = tensor
 
     def refresh(self) -> None:
         """The engine calls this before the first forward, and when it finds the modules changed."""

@@ -73,7 +73,7 @@ void Engine::open_backward() {
       parameter->follow_handle();
       cut_stale_link(parameter->whole(), parameter->binding().handle());
       if (parameter->shows_an_edit()) {  // a recomputation must see it, as it would unsharded
-        Exchange::forget_stale({parameter});
+        exchange_.forget_stale({parameter});
         Exchange::publish(*parameter);
         parameter->expect_no_edit();
       }
@@ -82,10 +82,11 @@ void Engine::open_backward() {
     agree_on_order();
     // Held throughout, these also serve tensors that left their forward as no output. None is
     // gathered for that: it may be of a model that another rank has freed by now.
-    for (const auto& kept : kept_) {
+    for (const auto& [number, kept] : kept_) {
       if (const auto unit = kept.lock();
           unit && std::ranges::all_of(unit->parameters, &Parameter::is_kept)) {
-        hold(*reached_.emplace_back(std::make_shared<Call>(unit)), {});
+        unit->held_in_backward = held_throughout_.emplace_back(std::make_shared<Call>(unit));
+        hold(*held_throughout_.back(), {});
       }
     }
   });
@@ -139,14 +140,22 @@ void Engine::reach(const std::shared_ptr<Call>& call) {
     begin_backward();
   }
   if (call->is_held) {
+    if (call->runs_left > 0 && c10::GradMode::is_enabled()) {
+      pin(*call);  // create_graph, between two forwards of a list
+    }
     return;
   }
-  std::erase_if(reached_, [&](const std::shared_ptr<Call>& earlier) {
+  // A weight that is tied to that of the call before stays in its modules, however many they are.
+  std::ranges::for_each(call->parameters, &Parameter::show);
+  const auto hide =
+      c10::make_scope_exit([&] { std::ranges::for_each(call->parameters, &Parameter::hide); });
+  for (const auto& earlier : reached_) {
     if (earlier->begin > call->end) {
+      collect_borrowers_edits(*earlier);
       release(*earlier);
     }
-    return !earlier->is_held;
-  });
+  }
+  std::erase_if(reached_, [](const auto& earlier) { return !earlier->is_held; });
   if (pass_ == Pass::kBackward) {
     offer_complete(call->unit->last_end);
   }
@@ -162,10 +171,33 @@ void Engine::reach(const std::shared_ptr<Call>& call) {
   }
   if (call->is_recomputation) {
     // A reentrant checkpoint runs a backward of its own, whose calls are later than all others.
-    at_end_of_backward([self = shared_from_this(), call] { self->release(*call); }, nullptr);
+    const auto release_later = [self = shared_from_this(), call] {
+      const std::scoped_lock later_lock(self->mutex_);
+      self->release(*call);
+    };
+    at_end_of_backward(release_later, nullptr);
+  } else {
+    call->unit->held_in_backward = call;
   }
   if (c10::GradMode::is_enabled()) {
     pin(*call);  // create_graph
+  }
+}
+
+std::shared_ptr<Call> Engine::lender_for(const Unit& unit) {
+  auto lender = unit.held_in_backward.lock();
+  if (unit.modules == 1 || pass_ != Pass::kBackward || !lender || !lender->is_held) {
+    return nullptr;
+  }
+  if (!std::exchange(lender->has_lent, true)) {
+    exchange_.watch(lender->parameters, Watch::kRecomputation);
+  }
+  return lender;
+}
+
+void Engine::collect_borrowers_edits(Call& call) {
+  if (call.has_lent) {
+    collect_edits(call.parameters, Watch::kRecomputation);
   }
 }
 
@@ -216,7 +248,8 @@ void Engine::reduce_latecomers() {
 // A step is about to follow, after which their wholes would be stale.
 void Engine::reshard_trained_units() {
   Units trained;
-  for (const auto& entry : unsharded_) {
+  std::erase_if(unsharded_, [](const auto& entry) { return entry.second.expired(); });
+  for (const auto& [number, entry] : unsharded_) {
     if (auto unit = entry.lock();
         unit && std::ranges::any_of(unit->parameters, &Parameter::has_reduced_gradient)) {
       trained.push_back(std::move(unit));
@@ -231,6 +264,11 @@ void Engine::end_backward() {
   }
   const ActivityScope checking(Activity::kCheck, "backward");
   or_abort([&] {
+    for (const auto* calls : {&reached_, &held_throughout_}) {
+      for (const auto& call : *calls) {
+        collect_borrowers_edits(*call);
+      }
+    }
     offer_complete(0);
     reduce_latecomers();
   });

@@ -74,6 +74,13 @@ void Engine::end_pass() {
   for (const auto& call : std::exchange(reached_, {})) {
     release(*call);
   }
+  for (const auto& call : std::exchange(held_throughout_, {})) {
+    release(*call);
+  }
+  for (const auto& [number, call] : std::exchange(paused_, {})) {
+    call->runs_left = 0;
+    release(*call);
+  }
   for (const auto& parameter : std::exchange(shown_, {})) {
     parameter->follow_handle();
     parameter->expect_no_edit();
@@ -84,6 +91,7 @@ void Engine::end_pass() {
   if (was_backward) {
     kept_.clear();
   }
+  exchange_.may_free(living_);
   for (const auto& parameter : std::exchange(living_, {})) {
     parameter->is_kept = false;
     parameter->show_unreduced();
@@ -122,7 +130,7 @@ void Engine::open(const std::shared_ptr<Unit>& root, Refresh refresh) {
   for (const auto& parameter : adoption.added) {
     follow_gradients(parameter);
   }
-  Exchange::forget_stale(parameters);
+  exchange_.forget_stale(parameters);
   for (const auto& parameter : pass_ == Pass::kForward ? parameters : Parameters()) {
     shown_.emplace_back(parameter)->show();
     parameter->expect_no_edit();
@@ -133,6 +141,9 @@ void Engine::open(const std::shared_ptr<Unit>& root, Refresh refresh) {
   }
   for (const auto& unit : tree) {
     unit->opened_in = passes_;
+    if (unit->number == 0) {
+      unit->number = ++clock_;
+    }
   }
 }
 
@@ -185,7 +196,7 @@ void Engine::settle_edits(Parameters edited) {
   if (pass_ != Pass::kUnshard) {
     for (const auto& parameter : merge_renormed_rows(communicator_, site_, registry_, edited)) {
       Exchange::note_written(*parameter);
-      Exchange::forget_stale({parameter});
+      exchange_.forget_stale({parameter});
     }
   }
   std::string lines;
@@ -223,8 +234,10 @@ void Engine::hold(Call& call, const std::weak_ptr<Unit>& next) {
   }
 }
 
-void Engine::release(Call& call) {  // NOLINT(*-to-static)
+void Engine::release(Call& call) {
   if (std::exchange(call.is_held, false)) {
+    call.has_lent = false;
+    exchange_.may_free(call.parameters);
     for (const auto& parameter : call.parameters) {
       parameter->drop();
     }
@@ -263,10 +276,8 @@ void Engine::unshard(const std::shared_ptr<Unit>& root, const Units& units, Refr
     fetch();
     close({});
   });
-  std::erase_if(unsharded_,
-                [](const auto& unit) { return unit.expired() || !unit.lock()->unsharded; });
   for (const auto& unit : units) {
-    unsharded_.push_back(unit);
+    unsharded_[unit->number] = unit;
     unit->unsharded = unit->parameters;
     for (const auto& parameter : unit->parameters) {
       parameter->hold();
@@ -285,7 +296,10 @@ void Engine::reshard(const Units& units) {
   const auto collect = [&] {
     const auto drop = c10::make_scope_exit([&] {
       for (const auto& unit : held) {
-        for (const auto& parameter : std::exchange(unit->unsharded, {}).value_or(Parameters())) {
+        const Parameters parameters = std::exchange(unit->unsharded, {}).value_or(Parameters());
+        unsharded_.erase(unit->number);
+        exchange_.may_free(parameters);
+        for (const auto& parameter : parameters) {
           parameter->drop();
           if (pass_ != Pass::kBackward) {
             parameter->binding().rest();
@@ -309,22 +323,24 @@ void Engine::reshard(const Units& units) {
   end_pass();
 }
 
-void Engine::free_memory(const Units& units) {
-  for (const auto& parameter : parameters_of(units)) {
+void Engine::free_memory(const Parameters& parameters) {
+  for (const auto& parameter : parameters) {
     if (parameter->is_held() || parameter->device().is_cpu()) {
       continue;
     }
     if (!parameter->is_placed(parameter->shard())) {
       parameter->unplace();
     } else if (parameter->is_offloaded() && !parameter->is_pinned()) {
-      Exchange::forget_stale({parameter});
+      GatheredWeights::forget(*parameter);
+      parameter->is_kept = false;
       parameter->memory.reset();
     }
   }
 }
 
-void Engine::with_reduced_gradients(const Units& units, c10::function_ref<void()> action) {
-  const Parameters hidden = hide_unreduced(parameters_of(units));
+void Engine::with_reduced_gradients(const Parameters& parameters,
+                                    c10::function_ref<void()> action) {
+  const Parameters hidden = hide_unreduced(parameters);
   const auto show = c10::make_scope_exit([&] {
     for (const auto& parameter : hidden) {
       parameter->show_unreduced();

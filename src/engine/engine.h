@@ -15,6 +15,13 @@
 // Most graphs tell more: when each gradient arrives. If all ranks foresee the same, gradients are
 // reduced in that order, each as it arrives. It is then still in the cache, and so is its memory
 // when autograd takes it for the next.
+//
+// Note [Lists of modules]
+// A unit of N modules stays unsharded from the first of their forwards to the N-th, as in FSDP2, or
+// until the pass ends. Those forwards are one call, which pauses between them, so each costs the
+// same however long the list is. They are counted, and not told apart, since ranks agree only on
+// the units that they enter. A recomputation borrows the parameters
+// from the call that the backward holds, if there is one.
 
 #include "comm/communicator.h"
 #include "engine/exchange.h"
@@ -25,6 +32,7 @@
 #include <c10/util/FunctionRef.h>
 
 #include <deque>
+#include <map>
 #include <memory>
 #include <mutex>
 #include <span>
@@ -57,15 +65,16 @@ class Engine : public std::enable_shared_from_this<Engine> {
   void reshard(const Units& units);
   /// Drops the gradients that these units have not reduced yet.
   static void discard_unreduced(const Units& units);
-  /// Runs `action` while the handles of these units show their reduced gradients alone.
-  static void with_reduced_gradients(const Units& units, c10::function_ref<void()> action);
-  /// After a move: frees what these units still hold on an accelerator that their shards are not
-  /// on.
-  static void free_memory(const Units& units);
+  /// Runs `action` while the handles show their reduced gradients alone.
+  static void with_reduced_gradients(const Parameters& parameters,
+                                     c10::function_ref<void()> action);
+  /// After a move: frees what these still hold on an accelerator that their shards are not on.
+  static void free_memory(const Parameters& parameters);
 
  private:
   enum class Pass : uint8_t { kNone, kForward, kBackward, kUnshard };
   enum class Pins : uint8_t { kNone, kNeeded, kUsed };
+  using UnitsByNumber = std::map<uint64_t, std::weak_ptr<Unit>>;
 
   // engine.cpp
   void begin_pass(Pass pass, Site site);
@@ -90,9 +99,14 @@ class Engine : public std::enable_shared_from_this<Engine> {
   // forward.cpp
   void begin_forward(const std::shared_ptr<Unit>& unit);
   void note_entry(Call& call);
+  /// The paused call of this unit, if it has one, goes on.
+  std::shared_ptr<Call> resume(const Unit& unit);
   void follow_outputs(const std::shared_ptr<Call>& call, std::span<at::Tensor> outputs);
   void pin(const Call& call);
-  void pop(Call& call);
+  /// After its last forward: prepares for its backward.
+  void finish(Call& call);
+  /// Ends a forward. The call pauses if it waits for more, and else lets go of its parameters.
+  void pop(const std::shared_ptr<Call>& call);
   void end_forward();
   /// Returns whether any rank has run a backward inside this forward.
   bool close_forward();
@@ -102,6 +116,9 @@ class Engine : public std::enable_shared_from_this<Engine> {
   void open_backward();
   void agree_on_order();
   void reach(const std::shared_ptr<Call>& call);
+  /// The call that a recomputation of this unit borrows from, if any.
+  std::shared_ptr<Call> lender_for(const Unit& unit);
+  void collect_borrowers_edits(Call& call);
   void note_gradient(Parameter& parameter);
   /// Offers, in order, the gradients that were foreseen and have arrived, and those of parameters
   /// that were first used at `time` or later.
@@ -124,6 +141,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
   uint64_t shared_errors_ = 0;  ///< the communicator's, when the pass began
 
   std::vector<std::shared_ptr<Call>> stack_;
+  std::map<uint64_t, std::shared_ptr<Call>> paused_;  ///< by their unit's number
   std::string trace_;  ///< the units that this forward has entered, a line each
   /// All that this forward opened. Were a unit that is not running to show shards, a parent could
   /// write them while other ranks read.
@@ -134,10 +152,11 @@ class Engine : public std::enable_shared_from_this<Engine> {
   std::weak_ptr<Unit> last_entered_;
   std::weak_ptr<Unit> last_left_;
 
-  Parameters living_;                           ///< all that this backward may reach
-  std::vector<std::shared_ptr<Call>> reached_;  ///< held for a backward
-  std::vector<std::weak_ptr<Unit>> kept_;       ///< not resharded after their forward
-  std::vector<std::weak_ptr<Unit>> unsharded_;
+  Parameters living_;                                   ///< all that this backward may reach
+  std::vector<std::shared_ptr<Call>> reached_;          ///< held for a backward
+  std::vector<std::shared_ptr<Call>> held_throughout_;  ///< the kept units, in a backward
+  UnitsByNumber kept_;                                  ///< not resharded after their forward
+  UnitsByNumber unsharded_;
   std::deque<std::shared_ptr<Parameter>> to_reduce_;
   bool is_foreseen_ = false;
   Pins pins_ = Pins::kNone;

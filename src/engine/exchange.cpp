@@ -58,6 +58,13 @@ void Exchange::forget_stale(const Parameters& parameters) {
       parameter->is_kept = false;
     }
   }
+  may_free(parameters);
+}
+
+void Exchange::may_free(const Parameters& parameters) {
+  for (const auto& parameter : parameters) {
+    gathered_.may_free(parameter);
+  }
 }
 
 bool Exchange::can_stage(const Parameter& parameter) const {

@@ -37,7 +37,9 @@ class Exchange {
   /// Before a meeting: lets the other ranks see what this shard holds now.
   static void publish(const Parameter& parameter) { SharedWeights::publish(parameter); }
   /// Their shards may have been written since they were last fetched.
-  static void forget_stale(const Parameters& parameters);
+  void forget_stale(const Parameters& parameters);
+  /// These lose a hold, a pin or `is_kept`. The next fetch frees those that nothing else needs.
+  void may_free(const Parameters& parameters);
 
   /// The meeting that opens a backward, which may reach any of `parameters`.
   std::vector<std::string> open_backward(const Site& site, std::string_view body,

@@ -15,14 +15,21 @@ std::shared_ptr<Call> Engine::enter(const std::shared_ptr<Unit>& unit, Refresh r
   if (pass_ == Pass::kNone && in_backward()) {
     begin_backward();  // a checkpoint recomputes before any output of ours is reached
   }
+  const bool may_pause =
+      unit->modules > 1 && pass_ == Pass::kForward && !in_backward() &&
+      std::ranges::none_of(stack_, [&](const auto& running) { return running->unit == unit; });
+  if (auto resumed = may_pause ? resume(*unit) : nullptr) {
+    return resumed;
+  }
   const bool is_outermost = pass_ == Pass::kNone;
   std::shared_ptr<Call> call;
   const auto start = [&] {
     if (pass_ == Pass::kForward ? unit->opened_in != passes_ : unit->opened_in == 0) {
       open(unit, refresh);
     }
-    call = std::make_shared<Call>(unit);
+    call = std::make_shared<Call>(unit, lender_for(*unit));
     call->is_outermost = is_outermost;
+    call->runs_left = may_pause ? unit->modules : 1;
     note_entry(*call);
     // A unit that this forward has not opened may be stale, or freed on another rank.
     const auto next = unit->next_in_forward.lock();
@@ -44,9 +51,11 @@ void Engine::begin_forward(const std::shared_ptr<Unit>& unit) {
   reshard(tree_of(unit));
   if (pins_ == Pins::kUsed) {
     pins_ = Pins::kNone;
-    for (const auto& parameter : registry_.living()) {
+    const Parameters living = registry_.living();
+    for (const auto& parameter : living) {
       parameter->unpin();
     }
+    exchange_.may_free(living);
   }
   begin_pass(Pass::kForward, {"forward", "the forward of unit '" + unit->name + "'"});
   add_to(Count::kForwards);
@@ -75,17 +84,41 @@ void Engine::note_entry(Call& call) {
   }
 }
 
+std::shared_ptr<Call> Engine::resume(const Unit& unit) {
+  auto paused = paused_.extract(unit.number);
+  if (paused.empty()) {
+    return nullptr;
+  }
+  trace_.append(unit.name).push_back('\n');
+  move_to(unit);
+  paused.mapped()->first_node = next_node_number();
+  return stack_.emplace_back(std::move(paused.mapped()));
+}
+
 void Engine::leave(const std::shared_ptr<Call>& call, std::span<at::Tensor> outputs) {
   const std::scoped_lock lock(mutex_);
   const ActivityScope checking(Activity::kCheck, call->unit->name);
   try {
-    collect_edits(call->parameters, call->watch());
+    const bool is_last = call->runs_left == 1;
+    if (is_last) {
+      collect_edits(call->parameters, call->watch());
+    }
     follow_outputs(call, outputs);
+    if (call->is_outermost) {
+      for (const auto& [number, paused] : paused_) {
+        collect_edits(paused->parameters, paused->watch());
+        finish(*paused);
+      }
+    }
+    if (is_last) {
+      finish(*call);
+    }
   } catch (const std::exception& error) {
     leave_by_error(call, summary_of(error));
     throw;
   }
-  pop(*call);
+  --call->runs_left;
+  pop(call);
   if (pass_ == Pass::kForward && stack_.empty()) {
     end_forward();
   }
@@ -97,20 +130,28 @@ void Engine::leave_by_error(const std::shared_ptr<Call>& call, std::string_view 
   if (failed_place_.empty()) {
     failed_place_ = "at unit '" + call->unit->name + "'";
   }
-  pop(*call);
+  // A list that has run before still has that forward's edits to collect.
+  if (call->end == 0) {
+    call->runs_left = 0;
+  }
+  pop(call);
   if (pass_ == Pass::kForward && stack_.empty()) {
     site_.place = failed_place_;
     abort_pass(cause);
   }
 }
 
-void Engine::pop(Call& call) {
-  std::erase_if(stack_, [&](const auto& entry) { return entry.get() == &call; });
-  call.end = ++clock_;
-  if (!call.is_recomputation) {
-    call.unit->last_end = call.end;
+void Engine::pop(const std::shared_ptr<Call>& call) {
+  std::erase(stack_, call);
+  call->end = ++clock_;
+  if (!call->is_recomputation) {
+    call->unit->last_end = call->end;
   }
-  release(call);
+  if (call->runs_left == 0) {
+    release(*call);
+  } else {
+    paused_.emplace(call->unit->number, call);
+  }
   if (!stack_.empty()) {
     move_to(*stack_.back()->unit);
   }
@@ -118,34 +159,35 @@ void Engine::pop(Call& call) {
 
 void Engine::follow_outputs(const std::shared_ptr<Call>& call, std::span<at::Tensor> outputs) {
   const std::function<void()> reached = [call] { call->unit->engine->reach(call); };
-  bool has_backward = false;
+  call->ran_with_grad = call->ran_with_grad || c10::GradMode::is_enabled();
   for (at::Tensor& output : outputs) {
-    if (std::ranges::any_of(call->parameters, [&](const auto& parameter) {
-          return parameter->shares_storage_with(output);
-        })) {
+    if (call->shares_storage_with(output)) {
       output = output.clone();
     }
     if (c10::GradMode::is_enabled() && has_hidden_graph(output)) {
       pin(*call);
     }
-    has_backward = before_backward_of(output, call->first_node, reached) || has_backward;
+    if (before_backward_of(output, call->first_node, reached)) {
+      call->has_backward = true;
+    }
   }
-  if (call->is_recomputation || !c10::GradMode::is_enabled()) {
+}
+
+void Engine::finish(Call& call) {
+  if (call.is_recomputation || !call.ran_with_grad) {
     return;
   }
-  const std::optional<int> shards = call->unit->shards_after_forward;
+  const std::optional<int> shards = call.unit->shards_after_forward;
   if (shards > 1) {
-    exchange_.keep_cut(call->parameters, shards.value_or(1));
-  } else if (shards || call->is_outermost) {
-    std::erase_if(kept_,
-                  [&](const auto& unit) { return unit.expired() || unit.lock() == call->unit; });
-    kept_.push_back(call->unit);
-    for (const auto& parameter : call->parameters) {
+    exchange_.keep_cut(call.parameters, shards.value_or(1));
+  } else if (shards || call.is_outermost) {
+    kept_[call.unit->number] = call.unit;
+    for (const auto& parameter : call.parameters) {
       parameter->is_kept = true;
     }
   }
-  if (has_backward) {
-    call->next_in_backward = std::exchange(last_left_, call->unit);
+  if (call.has_backward) {
+    call.next_in_backward = std::exchange(last_left_, call.unit);
   }
 }
 

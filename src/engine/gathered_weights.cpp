@@ -11,13 +11,17 @@ struct GatheredWhole {
   /// The memory is current, or will be once these two are through.
   bool is_current = false;
   uint64_t wished_in = 0;
-  bool is_listed = false;  ///< in `present_`
+  uint64_t needed_in = 0;
+  bool is_present = false;  ///< it is there or on its way
+  bool is_to_check = false;
+  bool was_edited = false;  ///< it is in `edited_`
   Transport::Ticket ticket = 0;
   uint64_t work = 0;
   /// After a forward: this rank's part of the whole, cut over `part_shards` ranks.
   at::Tensor part;
   int part_shards = 0;
-  at::Tensor checksum;  ///< of the whole as it arrived
+  bool was_cut = false;  ///< it is in `cut_`
+  at::Tensor checksum;   ///< of the whole as it arrived
   bool is_edited = false;
 };
 
@@ -52,22 +56,35 @@ void GatheredWeights::forget(const Parameter& parameter) {
   }
 }
 
+void GatheredWeights::may_free(const std::shared_ptr<Parameter>& parameter) {
+  if (GatheredWhole* whole = parameter->gathered.get();
+      whole != nullptr && whole->is_present && !std::exchange(whole->is_to_check, true)) {
+    to_check_.push_back(parameter);
+  }
+}
+
 void GatheredWeights::free_all_but(const Parameters& needed, const Parameters& next) {
   ++fetches_;
-  std::erase_if(present_, [&](const std::weak_ptr<Parameter>& entry) {
+  for (const Parameters* some : {&needed, &next}) {
+    for (const auto& parameter : *some) {
+      if (parameter->gathered) {
+        parameter->gathered->needed_in = fetches_;
+      }
+    }
+  }
+  std::erase_if(to_check_, [&](const std::weak_ptr<Parameter>& entry) {
     const auto parameter = entry.lock();
     if (!parameter || !parameter->gathered) {
       return true;
     }
     GatheredWhole& whole = *parameter->gathered;
-    const bool is_needed = parameter->is_held() || parameter->is_pinned() || parameter->is_kept ||
-                           whole.is_edited ||
-                           std::ranges::find(needed, parameter) != needed.end() ||
-                           std::ranges::find(next, parameter) != next.end();
-    if (is_needed && whole.is_current) {
-      return false;
+    const bool is_in_use =
+        parameter->is_held() || parameter->is_pinned() || parameter->is_kept || whole.is_edited;
+    if (whole.is_current && (is_in_use || whole.needed_in == fetches_)) {
+      whole.is_to_check = !is_in_use;
+      return is_in_use;
     }
-    whole.is_current = whole.is_listed = false;
+    whole.is_current = whole.is_present = whole.is_to_check = false;
     whole.checksum.reset();
     // The other strategies gather into the same memory again, unless it may still be in use.
     if (parameter->policy().strategy == Strategy::kFull || whole.ticket != 0) {
@@ -88,9 +105,8 @@ std::vector<Wish> GatheredWeights::wish_for(const Parameters& parameters) {
     if (!parameter->memory.defined()) {
       parameter->memory = new_bytes(parameter->whole_bytes(), parameter->device());
     }
-    if (!std::exchange(whole->is_listed, true)) {
-      present_.push_back(parameter);
-    }
+    whole->is_present = true;
+    may_free(parameter);
     wishes.push_back(
         {.id = parameter->id,
          .shards = whole->part.defined() ? whole->part_shards : parameter->cut().shards()});
@@ -208,7 +224,9 @@ void GatheredWeights::keep_cut(const Parameters& parameters, int shards) {
           cut_for(*parameter, shards).bytes(communicator_.rank(), parameter->element_size());
       parameter->gathered->part = part_of(parameter->memory, own).clone();
       parameter->gathered->part_shards = shards;
-      cut_.push_back(parameter);
+      if (!std::exchange(parameter->gathered->was_cut, true)) {
+        cut_.push_back(parameter);
+      }
     }
   }
 }
@@ -232,6 +250,7 @@ void GatheredWeights::drop_cuts() {
   for (const auto& entry : std::exchange(cut_, {})) {
     if (const auto parameter = entry.lock(); parameter && parameter->gathered) {
       parameter->gathered->part.reset();
+      parameter->gathered->was_cut = false;
     }
   }
 }
@@ -242,13 +261,15 @@ void GatheredWeights::end_pass(bool was_backward) {
     parameter->is_kept = false;
     forget(*parameter);
   }
+  for (const auto& entry : std::exchange(edited_, {})) {
+    if (const auto parameter = entry.lock(); parameter && parameter->gathered) {
+      parameter->gathered->was_edited = false;
+      may_free(parameter);
+    }
+  }
   if (was_backward) {
     drop_cuts();
   }
-  std::erase_if(cut_, [](const auto& entry) {
-    const auto parameter = entry.lock();
-    return !parameter || !parameter->gathered || !parameter->gathered->part.defined();
-  });
   free_all_but({}, {});
 }
 
@@ -269,6 +290,9 @@ void GatheredWeights::inspect(const Parameters& parameters, Watch how) {
     }
     if (parameter->device().is_cpu() || how == Watch::kUser || parameter->shows_an_edit()) {
       whole->is_edited = !checksum_of(parameter->memory).equal(whole->checksum);
+      if (whole->is_edited && !std::exchange(whole->was_edited, true)) {
+        edited_.push_back(parameter);
+      }
     } else if (how == Watch::kForward) {
       late_edits_.add(parameter->title(), whole->checksum, checksum_of(parameter->memory));
     }
@@ -281,7 +305,7 @@ bool GatheredWeights::is_edited(const Parameter& parameter) {
 
 Parameters GatheredWeights::edited() {
   Parameters edited;
-  for (const auto& entry : present_) {
+  for (const auto& entry : edited_) {
     if (auto parameter = entry.lock(); parameter && is_edited(*parameter)) {
       edited.push_back(std::move(parameter));
     }

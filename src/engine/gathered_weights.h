@@ -38,6 +38,9 @@ class GatheredWeights {
   /// The next fetch starts from the shards.
   static void forget(const Parameter& parameter);
 
+  /// Has the next fetch look at it. A fetch passes over what was in use at the last look, so that
+  /// its cost does not grow with the units that stay unsharded.
+  void may_free(const std::shared_ptr<Parameter>& parameter);
   /// Begins a fetch.
   void free_all_but(const Parameters& needed, const Parameters& next);
   /// Allocates those that are neither there nor on their way.
@@ -74,8 +77,9 @@ class GatheredWeights {
   Transport::Ticket ticket_ = 0;
   Mark uploaded_;
   uint64_t fetches_ = 0;
-  std::vector<std::weak_ptr<Parameter>> present_;  ///< those that are there or on their way
-  std::vector<std::weak_ptr<Parameter>> cut_;      ///< those that `keep_cut` has left a part of
+  std::vector<std::weak_ptr<Parameter>> to_check_;  ///< see `may_free`
+  std::vector<std::weak_ptr<Parameter>> edited_;    ///< all that were seen edited in this pass
+  std::vector<std::weak_ptr<Parameter>> cut_;       ///< those that `keep_cut` has left a part of
 };
 
 }  // namespace shardine::detail

@@ -240,13 +240,10 @@ void Parameter::take_memory_back() {
   storage_.unsafeGetStorageImpl()->set_resizable(true);
 }
 
-bool Parameter::shares_storage_with(const at::Tensor& tensor) const {
-  return tensor.has_storage() && tensor.storage().is_alias_of(storage_);
-}
-
 void Parameter::absorb_assignment() {
   const bool fits = whole_.sizes() == cut_.shape() && whole_.scalar_type() == dtype_;
-  if (fits && shares_storage_with(whole_) && has_layout(whole_, dtype_, device_)) {
+  if (fits && whole_.has_storage() && whole_.storage().is_alias_of(storage_) &&
+      has_layout(whole_, dtype_, device_)) {
     return;
   }
   const PlainTensorScope plain;

@@ -90,7 +90,7 @@ class Parameter : public std::enable_shared_from_this<Parameter> {
   void pin() { is_pinned_ = true; }
   void unpin();
   [[nodiscard]] bool is_pinned() const { return is_pinned_; }
-  [[nodiscard]] bool shares_storage_with(const at::Tensor& tensor) const;
+  [[nodiscard]] const c10::Storage& storage() const { return storage_; }
   /// Turns `weight.data = ...` into an edit in place.
   void absorb_assignment();
   /// Whether there was such an assignment, or a write that autograd saw, since `expect_no_edit`.

@@ -208,10 +208,9 @@ struct ShardedModel::State {
         parameter = detail::shard_parameter({name, whole}, group, policy);
         parameter->rename(name, unit->name);
       }
-      if (std::ranges::find(unit->parameters, parameter) == unit->parameters.end()) {
-        unit->parameters.push_back(parameter);
-      }
+      unit->parameters.push_back(parameter);
     }
+    unit->parameters = detail::parameters_of({unit});  // a tied one once
     for (const at::Tensor& weight : outline.renormed) {
       built.at(weight.unsafeGetTensorImpl())->is_renormed = true;
     }
@@ -310,7 +309,7 @@ void ShardedModel::to(at::ScalarType dtype) const {
       detail::replace_data(tensor, tensor.to(dtype));
     }
   };
-  detail::Engine::with_reduced_gradients(detail::tree_of(root()), [&] {
+  detail::Engine::with_reduced_gradients(detail::parameters_of(detail::tree_of(root())), [&] {
     for (const auto& [name, shard] : state_->shards) {
       cast(shard.local());
       cast(shard.local().grad());
@@ -325,7 +324,7 @@ void ShardedModel::to(at::Device device) const {
   device = detail::resolve_device(device);
   reshard();
   if (!state_->is_offloaded) {
-    detail::Engine::with_reduced_gradients(detail::tree_of(root()), [&] {
+    detail::Engine::with_reduced_gradients(detail::parameters_of(detail::tree_of(root())), [&] {
       for (const auto& [name, shard] : state_->shards) {
         detail::move_in_place(shard.local(), device);
         detail::move_in_place(shard.local().grad(), device);
@@ -335,7 +334,7 @@ void ShardedModel::to(at::Device device) const {
       detail::move_in_place(buffer, device);
     }
   }
-  detail::Engine::free_memory(detail::tree_of(root()));
+  detail::Engine::free_memory(detail::parameters_of(detail::tree_of(root())));
 }
 
 }  // namespace shardine

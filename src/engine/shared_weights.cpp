@@ -42,6 +42,7 @@ class Arena {
   /// The written pages of `wholes`, if no whole was used since they were looked for.
   std::vector<Range> written;
   bool is_scanned = false;
+  bool is_used = false;  ///< in this pass
 
  private:
   [[nodiscard]] bool differs(const Parameter& parameter) const {
@@ -118,7 +119,7 @@ void SharedWeights::note_use(const Parameters& parameters) {
     if (parameter->shared) {
       const std::shared_ptr<Arena>& arena = parameter->shared->arena;
       arena->is_scanned = false;
-      if (std::ranges::find(used_, arena) == used_.end()) {
+      if (!std::exchange(arena->is_used, true)) {
         used_.push_back(arena);
       }
     }
@@ -136,6 +137,7 @@ Parameters SharedWeights::edited() {
 
 void SharedWeights::end_pass() {
   for (const auto& arena : std::exchange(used_, {})) {
+    arena->is_used = false;
     for (const Range& range : arena->is_scanned ? arena->written : arena->wholes->written()) {
       arena->wholes->discard(range);
     }

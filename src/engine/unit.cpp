@@ -30,4 +30,12 @@ Parameters parameters_of(const Units& units) {
   return parameters;
 }
 
+bool Call::shares_storage_with(const at::Tensor& tensor) {
+  for (; listed_ < parameters.size(); ++listed_) {
+    storages_.insert(parameters[listed_]->storage().unsafeGetStorageImpl());
+  }
+  return (tensor.has_storage() && storages_.contains(tensor.storage().unsafeGetStorageImpl())) ||
+         (lender && lender->shares_storage_with(tensor));
+}
+
 }  // namespace shardine::detail

@@ -101,3 +101,16 @@ def test_caches_stay_each_ranks_own():
     model[1].centre.fill_(rank)
     score(model)
     assert {*model.scratch.tolist(), *model.ragged.tolist(), *model[1].centre.tolist()} == {rank}
+
+
+@on_ranks(2)
+def test_a_tied_buffer_stays_tied_on_a_rank_that_built_on_the_meta_device():
+    with torch.device("meta" if dist.get_rank() else torch.get_default_device()):
+        model = nn.Sequential(*(nn.Linear(5, 5) for _ in range(3)))
+        table = torch.arange(3.0)
+    for layer in model:
+        layer.register_buffer("table", table)
+    shardine.fully_shard(model[0])
+    shardine.fully_shard(model)
+    model[0].table.add_(1)
+    assert [layer.table.tolist() for layer in model] == [[1, 2, 3]] * 3
