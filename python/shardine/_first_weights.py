@@ -59,7 +59,7 @@ def check_filled(state: "UnitState") -> None:
             for key, tensor in members.items():
                 if _is_unfilled(module, key, tensor):
                     raise RuntimeError(
-                        f"[shardine.forward] the {kind} '{prefix}{key}' of unit '{state.name}' was "
+                        f"[shardine.forward] the {kind} {prefix + key!r} of unit {state.name!r} was "
                         "built on the meta device and never filled, or not all of it. Initialize "
                         "or load it after to_empty(), and before the first forward."
                     )
@@ -67,7 +67,7 @@ def check_filled(state: "UnitState") -> None:
         for key in vars(module).keys() - _OF_EVERY_MODULE:
             for tensor in tensors_in(vars(module)[key], in_objects=False):
                 if type(tensor) is Tensor and tensor.is_meta:
-                    _left_on_meta(tensor, f"'{prefix}{key}' of unit '{state.name}'")
+                    _left_on_meta(tensor, f"{prefix + key!r} of unit {state.name!r}")
     for child in state.children:
         check_filled(child)
 

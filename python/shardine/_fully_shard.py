@@ -159,12 +159,12 @@ def _checked_slots(state: UnitState, shard_placement_fn: _PlacementFn | None) ->
             and next(module.parameters(), None) is not None
         ):
             raise ValueError(
-                f"[shardine.shard] '{path or state.name}' is a ScriptModule, whose weights Python "
+                f"[shardine.shard] {path or state.name!r} is a ScriptModule, whose weights Python "
                 "cannot swap. Shard the module that it was made from."
             )
         if isinstance(module, TorchFSDPModule) and state_of(module) is None:
             raise ValueError(
-                f"[shardine.shard] '{path}' was sharded by torch's fully_shard. Use one of the "
+                f"[shardine.shard] {path!r} was sharded by torch's fully_shard. Use one of the "
                 "two for the whole model."
             )
     options = state.options
@@ -182,7 +182,7 @@ def _checked_slots(state: UnitState, shard_placement_fn: _PlacementFn | None) ->
         _C.check_device(name, tensor, options.policy)
         placement = shard_placement_fn(tensor) if shard_placement_fn else None  # type: ignore[arg-type]
         if placement not in (None, Shard(0)):
-            raise unsupported(f"the placement {placement} for '{name}'")
+            raise unsupported(f"the placement {placement} for {name!r}")
     _C.check_distinct_memory([(slot.name, slot.tensor) for slot in slots])
     _check_distinct_origins(state, slots)
     return slots
@@ -202,7 +202,7 @@ def _check_distinct_origins(state: UnitState, slots: list[Slot]) -> None:
         first_name, first = seen.setdefault(origin, (name, tensor))
         if origin and first is not tensor and (first.requires_grad or tensor.requires_grad):
             raise ValueError(
-                f"[shardine.shard] '{first_name}' and '{name}' are two parameters in one memory. "
+                f"[shardine.shard] {first_name!r} and {name!r} are two parameters in one memory. "
                 "To tie them, use the same parameter in both places; else clone one."
             )
 
@@ -210,7 +210,7 @@ def _check_distinct_origins(state: UnitState, slots: list[Slot]) -> None:
 def _check_tie(name: str, tied: ShardedParameter, options: Options) -> None:
     if tied.handle.device_mesh != options.mesh:
         raise ValueError(
-            f"[shardine.shard] '{name}' is tied to '{tied.name}' of unit '{tied.unit}', which is "
+            f"[shardine.shard] {name!r} is tied to {tied.name!r} of unit {tied.unit!r}, which is "
             "sharded over another mesh. Give both units one mesh, or clone the weight."
         )
     _C.check_tie(name, tied.policy, options.policy_for(tied.handle))
@@ -219,13 +219,13 @@ def _check_tie(name: str, tied: ShardedParameter, options: Options) -> None:
 def _check_parameter(name: str, tensor: Tensor) -> None:
     if nn.parameter.is_lazy(tensor):
         raise ValueError(
-            f"[shardine.shard] '{name}' is not initialized yet. Run a forward before sharding a "
+            f"[shardine.shard] {name!r} is not initialized yet. Run a forward before sharding a "
             "lazy module."
         )
     if isinstance(tensor, DTensor):
-        raise unsupported(f"'{name}' being a DTensor of another mesh or placement")
+        raise unsupported(f"{name!r} being a DTensor of another mesh or placement")
     if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
-        raise unsupported(f"the tensor subclass {type(tensor).__name__} of '{name}'")
+        raise unsupported(f"the tensor subclass {type(tensor).__name__} of {name!r}")
     if tensor.grad_dtype not in (None, tensor.dtype):
-        raise unsupported(f"the grad_dtype {tensor.grad_dtype} of '{name}'")
+        raise unsupported(f"the grad_dtype {tensor.grad_dtype} of {name!r}")
     _C.check_shardable(name, tensor)

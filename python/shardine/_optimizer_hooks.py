@@ -20,7 +20,7 @@ def _step_the_shards(optimizer: torch.optim.Optimizer, *_: object) -> None:
         if sharded is not None and sharded.handle.grad is not None:
             raise RuntimeError(
                 f"[shardine.optim] this {type(optimizer).__name__} would never update "
-                f"'{sharded.name}' of unit '{sharded.unit}': it was made between unshard() and "
+                f"{sharded.name!r} of unit {sharded.unit!r}: it was made between unshard() and "
                 "reshard(). Make it from the parameters of the sharded model."
             )
 

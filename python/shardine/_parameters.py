@@ -36,10 +36,10 @@ def refuse_call(module: nn.Module, _: object) -> None:
     for key, parameter in module._parameters.items():
         if isinstance(parameter, DTensor):
             known = ShardedParameter.find(parameter)
-            place = f"the forward of unit '{known.unit}'" if known else "any unit"
+            place = f"the forward of unit {known.unit!r}" if known else "any unit"
             raise RuntimeError(
                 f"[shardine.forward] a {type(module).__name__} was called while its weight "
-                f"'{known.name if known else key}' is sharded: the call is outside {place}. Make "
+                f"{known.name if known else key!r} is sharded: the call is outside {place}. Make "
                 "the method that calls it a forward with register_fsdp_forward_method(), call "
                 "fully_shard() on it, or put the call between unshard() and reshard()."
             )
@@ -115,7 +115,7 @@ def title_of(tensor: Tensor) -> str:
     known = ShardedParameter.find(getattr(tensor, "sharded_base", tensor))
     if known is None:
         return "a tensor that was computed from a sharded weight"
-    return f"the sharded weight '{known.name}' of unit '{known.unit}'"
+    return f"the sharded weight {known.name!r} of unit {known.unit!r}"
 
 
 def _shown_for(handle: Tensor) -> Tensor:

@@ -16,7 +16,7 @@ def _refuse_step(optimizer: torch.optim.Optimizer) -> None:
         known = ShardedParameter.find(parameter)
         if known is not None and not isinstance(known.handle.grad, DTensor | None):
             raise RuntimeError(
-                f"[shardine.optim] the gradient of '{known.name}' is not reduced yet. Run a "
+                f"[shardine.optim] the gradient of {known.name!r} is not reduced yet. Run a "
                 "backward with gradient sync on before stepping."
             )
 

@@ -47,7 +47,7 @@ def parameter_names(groups: Groups) -> list[str]:
         name for group in groups for name in group.get("param_names", [None] * len(group["params"]))
     ]
     return [
-        f"parameter {index}" if name is None else f"parameter '{name}'"
+        f"parameter {index}" if name is None else f"parameter {name!r}"
         for index, name in enumerate(names)
     ]
 
