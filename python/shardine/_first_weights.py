@@ -59,9 +59,9 @@ def check_filled(state: "UnitState") -> None:
             for key, tensor in members.items():
                 if _is_unfilled(module, key, tensor):
                     raise RuntimeError(
-                        f"[shardine.forward] the {kind} {prefix + key!r} of unit {state.name!r} was "
-                        "built on the meta device and never filled, or not all of it. Initialize "
-                        "or load it after to_empty(), and before the first forward."
+                        f"[shardine.forward] the {kind} {prefix + key!r} of unit {state.name!r} "
+                        "was built on the meta device and never filled, or not all of it. "
+                        "Initialize or load it after to_empty(), and before the first forward."
                     )
         vars(module).pop(MARKED, None)
         for key in vars(module).keys() - _OF_EVERY_MODULE:
