@@ -8,7 +8,7 @@ import sys
 import time
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from shardine import _C, __version__, _doctor, _plan
 
@@ -148,8 +148,13 @@ def _byte_count(text: str) -> int:
     return int(text)
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(_printable(message))
+
+
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+    parser = _Parser(
         "shardine",
         description="Checkpoints, plans for jobs, and the state of this installation.",
         epilog=_EXIT_CODES,

@@ -12,10 +12,17 @@
 
 namespace shardine::detail {
 
-/// The text of an error: "[shardine.<where>] " and then the parts.
+/// UTF-8 that cannot steer a terminal, and is valid in XML. Control characters that are not `kept`,
+/// and bytes that are not UTF-8, become escapes such as `\x1b`.
+std::string printable(std::string_view text, std::string_view kept = "");
+
+/// The text itself if it is UTF-8, and else what it says in Latin-1.
+std::string as_utf8(std::string_view text);
+
+/// The text of an error: "[shardine.<where>] " and then the parts, made `printable`.
 template <typename... Parts>
 std::string error_text(std::string_view where, const Parts&... parts) {
-  return c10::str("[shardine.", where, "] ", parts...);
+  return printable(c10::str("[shardine.", where, "] ", parts...), "\n\t");
 }
 
 /// Throws `std::invalid_argument` unless a number keeps a rule.
@@ -25,7 +32,7 @@ inline void require(std::string_view where, bool holds, const char* rule, double
   }
 }
 
-/// An exception's text without the C++ stack trace that torch appends.
+/// An exception's `printable` text, without the C++ stack trace that torch appends.
 std::string summary_of(const std::exception& error);
 
 /// "1.5 MB"

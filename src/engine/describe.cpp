@@ -63,20 +63,20 @@ std::string describe_units(const std::shared_ptr<Unit>& root) {
   const Parameters parameters = parameters_of(units);
   int width = 5;
   for (const auto& unit : units) {
-    width = std::max(width, static_cast<int>(unit->name.size()));
+    width = std::max(width, static_cast<int>(printable(unit->name).size()));
   }
   std::ostringstream out;
   const auto row = [&](const std::string& name, const auto& elements, const std::string& bytes) {
     out << std::left << std::setw(width) << name << std::right << std::setw(14) << elements
         << std::setw(11) << bytes << '\n';
   };
-  out << root->name << " on " << group.size() << (group.size() == 1 ? " rank (" : " ranks (")
-      << group.transport() << ")\n"
+  out << printable(root->name) << " on " << group.size()
+      << (group.size() == 1 ? " rank (" : " ranks (") << group.transport() << ")\n"
       << settings_of(parameters, group);
   row("unit", "parameters", "whole");
   for (const auto& unit : units) {
     const Totals totals = totals_of(unit->parameters, 0);
-    row(unit->name, totals.elements, readable_bytes(totals.bytes));
+    row(printable(unit->name), totals.elements, readable_bytes(totals.bytes));
   }
   const Totals all = totals_of(parameters, 0);
   row("total", all.elements, readable_bytes(all.bytes));

@@ -154,8 +154,8 @@ std::ostream& operator<<(std::ostream& out, const Parity& parity) {
     text << "The parameters are equal after every step.";
   } else {
     text << "The parameters part at step " << parity.first_step.value_or(0) << ", first in '"
-         << parity.first_parameter << "'. They end up to " << std::setprecision(3)
-         << parity.max_difference << " apart.";
+         << detail::printable(parity.first_parameter) << "'. They end up to "
+         << std::setprecision(3) << parity.max_difference << " apart.";
   }
   for (const auto& [name, cost] :
        {std::pair("DDP", parity.ddp), std::pair("sharded", parity.sharded)}) {
