@@ -4,7 +4,6 @@
 
 #include <array>
 #include <charconv>
-#include <filesystem>
 #include <limits>
 #include <stdexcept>
 #include <string_view>
@@ -79,13 +78,4 @@ Flags parse_flags(int argc, char** argv) {
     throw std::invalid_argument("--text FILE is required. See --help.");
   }
   return flags;
-}
-
-std::string new_run_folder() {
-  for (int number = 1;; ++number) {
-    if (std::string folder = "runs/gpt-" + std::to_string(number);
-        !std::filesystem::exists(folder)) {
-      return folder;
-    }
-  }
 }

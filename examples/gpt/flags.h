@@ -15,6 +15,3 @@ struct Flags {
 Flags parse_flags(int argc, char** argv);
 
 const char* usage();
-
-/// The first of runs/gpt-1, runs/gpt-2 and so on that does not exist.
-std::string new_run_folder();

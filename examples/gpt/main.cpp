@@ -4,6 +4,7 @@
 
 #include <shardine/shardine.h>
 
+#include <filesystem>
 #include <iomanip>
 #include <iostream>
 
@@ -29,6 +30,17 @@ shardine::SummedLoss token_loss(const torch::Tensor& logits, const torch::Tensor
   return {.sum = loss_of(logits, targets) * tokens, .count = tokens};
 }
 
+/// The first of runs/gpt-1, runs/gpt-2 and so on that rank 0 can make: no other job gets that one.
+std::string new_run_folder(const shardine::Group& world) {
+  const auto folder = [](int64_t number) { return "runs/gpt-" + std::to_string(number); };
+  int64_t number = 1;
+  while (world.rank() == 0 && (std::filesystem::exists(folder(number)) ||
+                               !std::filesystem::create_directories(folder(number)))) {
+    ++number;
+  }
+  return folder(world.broadcast(torch::tensor(number)).item<int64_t>());
+}
+
 void run(const shardine::Group& world, const Flags& flags, std::string& text) {
   using shardine::Loader, shardine::Tokens, shardine::optim::cosine, shardine::optim::warmup;
   const auto bytes = torch::from_blob(text.data(), {std::ssize(text)}, torch::kByte);
@@ -38,13 +50,14 @@ void run(const shardine::Group& world, const Flags& flags, std::string& text) {
                         {.batch_size = 16, .seed = static_cast<uint64_t>(flags.seed)});
   const Loader validation(Tokens(held_out, {.context = kConfig.context}), {.batch_size = 16});
 
+  const std::string folder = flags.out.empty() ? new_run_folder(world) : flags.out;
   torch::manual_seed(flags.seed);
   shardine::Trainer trainer(Gpt(kConfig), world,
                             {.steps = flags.steps,
                              .max_grad_norm = 1.0,
                              .schedule = warmup(flags.steps / 20) * cosine(flags.steps, 0.05),
                              .validate_every = 200,
-                             .folder = flags.out,
+                             .folder = folder,
                              .checkpoint_every = 100,
                              .log_every = std::clamp(flags.steps / 20, 1, 100),
                              .count_name = "tokens"});
@@ -59,7 +72,8 @@ void run(const shardine::Group& world, const Flags& flags, std::string& text) {
       trainer.fit(optimizer, token_loss, training, validation).metrics.at("val_loss");
   out << "\nsample:\n"
       << printable(sample(trainer.model(), held_out.slice(0, 0, kConfig.context), 400))
-      << "\n\nloss curve: " << printable(flags.out) << "/loss.svg\n"
+      << "\n\nloss curve: " << printable((std::filesystem::path(folder) / "loss.svg").string())
+      << '\n'
       << "held-out loss: " << std::fixed << std::setprecision(3) << loss << '\n'
       << std::flush;
 }
@@ -68,18 +82,16 @@ void run(const shardine::Group& world, const Flags& flags, std::string& text) {
 
 int main(int argc, char** argv) {
   try {
-    Flags flags = parse_flags(argc, argv);
+    const Flags flags = parse_flags(argc, argv);
     if (flags.help) {
       std::cout << usage();
       return 0;
     }
     std::string text = read_text(flags.text, 10 * (kConfig.context + 1));
-    // No rank writes before all have come here, so all find the same name.
-    flags.out = flags.out.empty() ? new_run_folder() : flags.out;
     return shardine::launch({.ranks = flags.ranks},
                             [&](const shardine::Group& world) { run(world, flags, text); });
   } catch (const std::exception& error) {
-    std::cerr << "gpt: " << error.what() << '\n';
+    std::cerr << "gpt: " << printable(error.what()) << '\n';
     return 2;
   }
 }

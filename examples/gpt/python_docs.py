@@ -1,5 +1,6 @@
 """Writes the language reference that ships with Python, as the demo's default text."""
 
+import os
 import sys
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -8,4 +9,7 @@ from pydoc_data.topics import topics
 paragraphs = dict.fromkeys(
     part.strip("\n") for text in topics.values() for part in text.split("\n\n")
 )
-Path(sys.argv[1]).write_text("\n\n".join(paragraphs) + "\n", encoding="utf-8")
+# Another demo may be reading the file.
+draft = Path(f"{sys.argv[1]}.{os.getpid()}")
+draft.write_text("\n\n".join(paragraphs) + "\n", encoding="utf-8")
+draft.replace(sys.argv[1])

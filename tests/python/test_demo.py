@@ -55,9 +55,18 @@ def test_the_demo_learns_and_after_sigterm_resumes_on_the_same_bits(tmp_path):
     curve = ElementTree.parse(folder / "loss.svg").find("{*}polyline")
     assert len(curve.get("points").split()) == 30
 
-    path.write_text(TEXT * 2, encoding="utf-8")
-    status, _, err = run(GPT, "--text", path, "--out", folder)
-    assert (status, "Use another folder for other data" in err) == (1, True), err
+    for other in (TEXT * 2, TEXT[::-1]):
+        path.write_text(other, encoding="utf-8")
+        status, _, err = run(GPT, "--text", path, "--out", folder)
+        assert (status, "Use another folder for other data" in err) == (1, True), err
+
+
+def test_demos_that_start_at_once_get_a_folder_each(tmp_path):
+    (tmp_path / "text.txt").write_text(TEXT, encoding="utf-8")
+    jobs = [start(GPT, "--text", "text.txt", "--steps", n, cwd=tmp_path) for n in (1, 2)]
+    folders = [re.search(r"loss curve: (.*)/loss.svg", finish(job)[1])[1] for job in jobs]
+    assert sorted(folders) == ["runs/gpt-1", "runs/gpt-2"]
+    assert [list(losses_in(tmp_path / folder)) for folder in folders] == [[1], [1, 2]]
 
 
 def test_a_terminal_gets_a_bar(tmp_path):
@@ -94,6 +103,7 @@ def test_the_demo_reads_the_same_text_however_it_was_saved(tmp_path):
     ("flags", "message"),
     [
         (["--text", "missing.txt"], "'missing.txt' cannot be read: No such file"),
+        (["--text", "\033[2J"], "'?[2J' cannot be read"),
         (["--text", "empty.txt"], "'empty.txt' is empty"),
         (["--text", "short.txt"], "'short.txt' is too short: it has 5 bytes"),
         (["--text", "huge.txt"], "larger than 1 GiB"),
