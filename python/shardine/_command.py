@@ -105,10 +105,8 @@ def _export(flags: argparse.Namespace) -> _Report:
         _C.export_checkpoint(
             source, os.fsencode(flags.model), folder, flags.max_file_bytes, progress
         )
-    return {
-        "path": flags.folder,
-        "files": sorted(each.name for each in Path(flags.folder).iterdir()),
-    }
+    written = Path(os.fsdecode(_C.local_path(folder, "export")))
+    return {"path": flags.folder, "files": sorted(each.name for each in written.iterdir())}
 
 
 def _show_export(report: _Report, _: argparse.Namespace) -> None:

@@ -1,4 +1,6 @@
+#include "checkpoint/opening.h"
 #include "comm/communicator.h"
+#include "train/fingerprint.h"
 #include "train/log/reporter.h"
 #include "train/pending_gradients.h"
 #include "train/run_folder.h"
@@ -58,11 +60,11 @@ class Fit {
         validate();
         is_signalled = agree_on_stopping();
       }
-      if (is_over() || is_signalled || progress_.step % options_.checkpoint_every == 0) {
-        save_step();
-      }
       if (is_over() || is_signalled) {
         return finish(is_signalled);
+      }
+      if (progress_.step % options_.checkpoint_every == 0) {
+        save_step();
       }
       train_step();
     }
@@ -125,6 +127,10 @@ class Fit {
       schedules_.emplace_back(*optimizers_[i], options_.schedule.value_or(optim::Curve()), plateau);
     }
     if (!options_.folder.empty()) {
+      folder_ = as_error("fit", [&] { return resolved(options_.folder); });
+      if (group_.rank() == 0) {
+        as_error("fit", [&] { claim_.emplace(folder_); });
+      }
       resume();
       signal_.emplace();
     }
@@ -132,33 +138,58 @@ class Fit {
       StateAccess::set_max_grad_norm(*optimizers_[i], *options_.max_grad_norm);
     }
     saved_at_ = progress_.step;
-    reporter_.start();
+    if (claim_) {
+      reporter_.start_journal(*claim_);
+    }
     for (const auto& callback : options_.callbacks) {
       callback->on_start(progress_);
     }
   }
 
   void resume() {
-    const EarlierRun earlier = find_earlier_run(options_.folder, group_);
-    if (!earlier.latest.empty()) {
-      std::string data;
-      load(earlier.latest, {{"trainer.data", data}}, {.group = group_});
-      if (data != data_) {
-        throw Error(error_text("fit", earlier.latest, " is of a run on ", data,
-                               ", and this one has ", data_,
-                               ". Use another folder for other data."));
-      }
-      load(earlier.latest, state());
-      load_pending_gradients(earlier.latest, optimizers_, group_);
-      reporter_.display().say(c10::str("resumed from ", earlier.latest));
+    const EarlierRun earlier = find_earlier_run(folder_, group_);
+    if (earlier.latest.empty()) {
+      return;
     }
+    std::string data;
+    std::vector<int64_t> means;
+    State notes{{"trainer.data", data}};
+    const Source source =
+        as_error("fit", [&] { return open_checkpoint(local_store(), earlier.latest); });
+    if (source.manifest().items.contains("trainer.samples")) {  // version 0.1.0 wrote neither
+      notes.push_back({"trainer.samples", fingerprint_.numbers()});
+      notes.push_back({"trainer.means", means});
+    }
+    load(earlier.latest, notes, {.group = group_});
+    check_data(earlier.latest, data);
+    load(earlier.latest, state());
+    load_pending_gradients(earlier.latest, optimizers_, group_);
+    stepper_.means().restore(group_, means);
+    reporter_.display().say(c10::str("resumed from ", earlier.latest));
     // It may be newer than the checkpoint that the run goes on from.
     if (earlier.has_best) {
-      load(best_path(options_.folder), {{"trainer.best", best_}}, {.group = group_});
+      load(best_path(folder_), {{"trainer.best", best_}}, {.group = group_});
     }
     if (taken_ >= split_.epoch_size()) {  // drop_last on other ranks
       taken_ = 0;
       ++progress_.epoch;
+    }
+  }
+
+  void check_data(const std::string& checkpoint, const std::string& data) {
+    if (data != data_) {
+      throw Error(error_text("fit", checkpoint, " is of a run on ", data, ", and this one has ",
+                             data_, ". Use another folder for other data."));
+    }
+    if (!options_.compare_samples) {
+      fingerprint_.numbers().clear();
+    }
+    const bool matches = group_.rank() != 0 || fingerprint_.matches();
+    if (summed(group_, "the comparison of samples", {matches ? 0.0 : 1.0})[0] > 0) {
+      group_.communicator().refuse(
+          error_text("fit", checkpoint, " is of a run on other samples, though as many (", data,
+                     "). Use another folder for other data, or set compare_samples = false to go "
+                     "on with these."));
     }
   }
 
@@ -179,7 +210,8 @@ class Fit {
     std::vector<Share> shares;
     for (; std::ssize(shares) < options_.accumulate && taken_ < split_.epoch_size();
          taken_ += split_.stride()) {
-      shares.push_back(share_of(training_, split_, setting_, progress_.epoch, taken_));
+      const OnBatch note = claim_ ? fingerprint_.noter(split_, progress_.epoch, taken_) : OnBatch();
+      shares.push_back(share_of(training_, split_, setting_, progress_.epoch, taken_, note));
     }
     const double lr = optimizers_[0]->lr(0);
     const double counted = stepper_.train(progress_.step + 1, shares, training_.is_manual);
@@ -232,7 +264,7 @@ class Fit {
     if (!options_.folder.empty() && wants_best) {
       if (const double score = options_.monitor.score(*metrics); score < best_) {
         best_ = score;
-        save_to(best_path(options_.folder), std::nullopt);
+        save_to(best_path(folder_), std::nullopt);
       }
     }
     has_measured_ = true;
@@ -240,23 +272,29 @@ class Fit {
 
   void save_step() {
     if (!options_.folder.empty() && std::exchange(saved_at_, progress_.step) != progress_.step) {
-      save_to(step_path(options_.folder, progress_.step), options_.keep);
+      save_to(step_path(folder_, progress_.step), options_.keep);
     }
   }
 
   void save_to(const Path& path, std::optional<int64_t> keep) {
     check_finite_weights(setting_.model, progress_.step);
+    reporter_.sync();
+    const std::vector<double> samples = unpack<double>(group_.communicator().meet(
+        {"fit", "the notes on the samples"}, claim_ ? pack(fingerprint_.numbers()) : "")[0]);
+    const std::vector<int64_t> means = stepper_.means().pool(group_);
     State all = state();
+    all.insert(all.end(), {{"trainer.samples", samples}, {"trainer.means", means}});
     add_pending_gradients(all, optimizers_);
     save(path, all, {.keep = keep});
   }
 
   Progress finish(bool is_signalled) {
     reporter_.report_training(stepper_, last_step());
+    save_step();
     if (validation_ != nullptr && !has_measured_ && !is_signalled) {  // an earlier run did the rest
       progress_.metrics.merge(measure().value_or(Metrics()));
     }
-    reporter_.finish();
+    reporter_.sync();
     if (is_signalled) {
       group_.barrier();
       throw Interrupted(error_text("fit", "stopped by a signal after step ", progress_.step,
@@ -285,7 +323,10 @@ class Fit {
       c10::str(training_.size, " samples ",
                training_.options.shuffle ? c10::str("shuffled by seed ", training_.options.seed)
                                          : "in order");
+  Fingerprint fingerprint_{training_};
 
+  Path folder_;
+  std::optional<FolderClaim> claim_;  ///< on rank 0
   int64_t saved_at_ = 0;
   bool has_measured_ = false;
   std::optional<StopSignal> signal_;

@@ -18,7 +18,16 @@ class Means {
   /// Collective: the means over all ranks, which need not have the same names. It starts anew.
   Metrics take(const Group& group, const std::string& prefix);
 
+  /// Collective: moves the sums of all ranks to rank 0, and returns them on all, for a checkpoint.
+  /// So a run that restores them reports what an unbroken one does.
+  std::vector<int64_t> pool(const Group& group);
+  void restore(const Group& group, const std::vector<int64_t>& pooled);
+
  private:
+  [[nodiscard]] std::string packed() const;
+  void add_packed(std::string_view bytes);
+  Means take_all(const Group& group);
+
   std::map<std::string, std::pair<double, double>> sums_;
 };
 

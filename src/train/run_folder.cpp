@@ -10,6 +10,21 @@ namespace {
 
 constexpr const char* kStepsFolder = "checkpoints";
 
+void copy_durably(const Path& from, const Path& to) {
+  if (std::filesystem::is_symlink(from)) {
+    std::filesystem::copy_symlink(from, to);
+  } else if (is_folder(from)) {
+    std::filesystem::create_directory(to, from);
+    for (const std::string& name : local_store().names_in(from)) {
+      copy_durably(from / name, to / name);
+    }
+    sync_path(to);
+  } else {
+    std::filesystem::copy_file(from, to);
+    sync_path(to);
+  }
+}
+
 }  // namespace
 
 Path best_path(const Path& folder) { return folder / "best"; }
@@ -28,6 +43,33 @@ EarlierRun find_earlier_run(const Path& folder, const Group& group) {
   const std::vector<std::string> parts =
       split_parts(group.communicator().meet({"fit", "the search for a checkpoint"}, found)[0]);
   return {.latest = parts[0], .has_best = !parts[1].empty()};
+}
+
+Path new_earlier_folder(const Path& folder) {
+  for (int number = 1;; ++number) {
+    if (Path earlier = folder / ("earlier-" + std::to_string(number)); !path_exists(earlier)) {
+      local_store().make_folder(earlier, {});
+      return earlier;
+    }
+  }
+}
+
+void move_into(const Path& folder, const Path& path) {
+  const Path target = folder / path.filename();
+  if (!path_exists(path) || local_store().move(path, target) == Store::Move::kDone) {
+    return;
+  }
+  try {
+    copy_durably(path, target);
+    sync_path(folder);
+    if (std::filesystem::is_directory(std::filesystem::symlink_status(path))) {
+      remove_checkpoint(path);  // first, so that a kill leaves no part of one
+    }
+    local_store().remove_all(path);
+  } catch (const std::filesystem::filesystem_error& error) {
+    throw Fault("could not move ", path.string(), " to ", folder.string(), ": ",
+                error.code().message());
+  }
 }
 
 void check_finite_weights(const ShardedModel& model, int64_t step) {

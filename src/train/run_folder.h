@@ -1,6 +1,6 @@
 #pragma once
 
-// The checkpoints in the folder of a fit.
+// The checkpoints in the folder of a fit, and what it keeps of earlier runs.
 
 #include "checkpoint/files.h"
 
@@ -20,6 +20,11 @@ struct EarlierRun {
 
 /// Collective: what rank 0 finds in the folder.
 EarlierRun find_earlier_run(const Path& folder, const Group& group);
+
+/// Makes the first of earlier-1, earlier-2 and so on that the folder does not have.
+Path new_earlier_folder(const Path& folder);
+/// Moves a file or a checkpoint, if it exists. Where there is no rename, it is copied and then removed.
+void move_into(const Path& folder, const Path& path);
 
 /// Collective: throws unless the trained weights are finite. A finite loss can have a gradient that
 /// is not, and such weights must not replace good ones.

@@ -64,10 +64,10 @@ std::vector<at::Tensor> freeze_others(const std::vector<optim::Optimizer*>& opti
 }  // namespace
 
 Share share_of(const Task& task, const Split& split, const Setting& setting, int64_t epoch,
-               int64_t taken) {
+               int64_t taken, const OnBatch& on_batch) {
   const std::vector<size_t> indices = split.indices(epoch, taken, setting.model.group().rank());
   return {.run = task.load(indices.empty() ? split.indices(epoch, 0, 0) : indices,
-                           resolve_device(setting.options.shard.device)),
+                           resolve_device(setting.options.shard.device), on_batch),
           .samples = std::ssize(indices),
           .all_samples = std::min(split.stride(), split.epoch_size() - taken)};
 }

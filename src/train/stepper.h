@@ -22,7 +22,7 @@ struct Share {
 };
 
 Share share_of(const Task& task, const Split& split, const Setting& setting, int64_t epoch,
-               int64_t taken);
+               int64_t taken, const OnBatch& on_batch = {});
 
 /// Runs step functions, with autocast, loss scaling and the optimizers.
 class Stepper {

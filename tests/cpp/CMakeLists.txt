@@ -41,6 +41,10 @@ target_compile_features(file_faults PRIVATE cxx_std_20)
 # Jobs that go wrong on purpose. tests/python/test_launch.py runs them.
 shardine_test_program(faults ../support/faults.cpp)
 
+# A small fit, which tests/python/trainer runs.
+shardine_test_program(training_job ../support/training_job.cpp)
+target_link_libraries(training_job PRIVATE file_faults ${CMAKE_DL_LIBS})
+
 # It links only the two lowest parts, so that `make tsan` builds no more.
 add_executable(protocol_tests ../support/protocol.cpp)
 target_compile_options(protocol_tests PRIVATE -O0)

@@ -1,8 +1,10 @@
 #include "accelerator/accelerator.h"
 #include "folder.h"
 #include "reference.h"
+#include "train/log/journal.h"
 
 #include <torch/data/datasets/base.h>
+#include <torch/data/datasets/map.h>
 #include <torch/data/transforms/stack.h>
 
 #include <csignal>
@@ -18,7 +20,7 @@ using shardine::TrainerOptions;
 using Training = InFolder;
 
 /// Sample i is row i of `rows`, and its target is i.
-struct Rows : torch::data::Dataset<Rows> {
+struct Rows : torch::data::datasets::Dataset<Rows> {
   explicit Rows(int64_t count)
       : rows(at::randn({count, 5}, at::make_generator<at::CPUGeneratorImpl>(1))) {}
   torch::data::Example<> get(size_t index) override {
@@ -337,6 +339,24 @@ TEST_F(Training, StopsEarlyKeepsTheBestAndWritesNamesAsText) {
       c10::str("\n1,1,\"'=loss,\"\"<b>\"\"\",", (world().size() - 1) / 2.0, "\n");
   EXPECT_NE(text_in(folder / "metrics.csv").find(row), std::string::npos);
   EXPECT_EQ(text_in(folder / "loss.svg").find("<b>"), std::string::npos);
+}
+
+TEST_F(Training, AMillionRowsGiveASmallPictureThatShowsASpike) {
+  if (world().size() > 1) {
+    GTEST_SKIP() << "only rank 0 logs";
+  }
+  const shardine::detail::FolderClaim claim(folder);
+  std::ofstream table(folder / "metrics.csv");
+  table << "step,epoch,name,value\n";
+  for (int step = 1; step <= 1'000'000; ++step) {
+    table << step << ",0,loss," << (step == 654'321 ? 60 : 2 + (step % 7)) << '\n';
+  }
+  table.close();
+  shardine::detail::Journal(claim, 1'000'000).sync();
+  const std::string picture = text_in(folder / "loss.svg");
+  EXPECT_LT(picture.size(), 50'000);
+  // Steps 0 to a million lie from x = 70 to 690, and the highest value at y = 20.
+  EXPECT_NE(picture.find(c10::str(' ', 70 + (620 * 0.654321), ",20 ")), std::string::npos);
 }
 
 TEST_F(Training, ALossOrWeightThatIsNotFiniteStopsAllRanksAndLeavesTheCheckpoints) {

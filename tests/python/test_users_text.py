@@ -32,6 +32,12 @@ def test_an_error_escapes_a_path_and_an_entrys_name(tmp_path):
     assert str(error.value).isprintable()
 
 
+def test_the_command_names_what_it_exported_to_a_file_url(tmp_path, capsys):
+    shardine.save(tmp_path / "saved", {"model": nn.Linear(2, 2)})
+    assert main(["export", str(tmp_path / "saved"), f"file://{tmp_path}/{NAME}"]) == 0
+    assert capsys.readouterr().out.endswith(f"{SHOWN} now holds model.safetensors\n")
+
+
 def test_the_command_escapes_its_arguments(tmp_path, capsys):
     assert main(["inspect", str(tmp_path / NAME)]) == 1
     with pytest.raises(SystemExit):

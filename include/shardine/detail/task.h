@@ -13,12 +13,14 @@ namespace shardine::detail {
 using StepResult = std::variant<std::monostate, at::Tensor, SummedLoss>;
 /// The step function, with its batch.
 using BoundStep = std::function<StepResult(Step&)>;
+/// Is shown the tensors of a batch, before they are moved to the device.
+using OnBatch = std::function<void(const std::vector<at::Tensor*>&)>;
 
 struct Task {
   int64_t size;
   LoaderOptions options;
   bool is_manual;
-  std::function<BoundStep(const std::vector<size_t>&, at::Device)> load;
+  std::function<BoundStep(const std::vector<size_t>&, at::Device, const OnBatch&)> load;
 };
 
 template <typename BatchType, typename Function>
@@ -26,10 +28,14 @@ Task task_of(const Loader<BatchType>& loader, const Function& function) {
   constexpr bool kIsManual =
       std::is_void_v<std::invoke_result_t<Function, const BatchType&, Step&>>;
   return {loader.size, loader.options, kIsManual,
-          [&loader, function](const std::vector<size_t>& indices, at::Device device) -> BoundStep {
+          [&loader, function](const std::vector<size_t>& indices, at::Device device,
+                              const OnBatch& on_batch) -> BoundStep {
             auto batch = std::make_shared<BatchType>(loader.get_batch(indices));
             std::vector<at::Tensor*> tensors;
             find_tensors<false>(*batch, tensors);
+            if (on_batch) {
+              on_batch(tensors);
+            }
             for (at::Tensor* tensor : tensors) {
               *tensor = tensor->to(device, tensor->scalar_type());
             }

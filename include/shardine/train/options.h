@@ -44,11 +44,13 @@ struct TrainerOptions {
   Monitor monitor = {};
 
   /// For checkpoints, metrics and a picture of the loss. A fit resumes from what it finds there.
-  /// Empty, nothing is written.
+  /// Empty, nothing is written. It may start with `~` or `file://`. One job uses it at a time.
   std::filesystem::path folder = {};
   int64_t checkpoint_every = 1000;
   /// How many checkpoints stay, beside the best.
   int64_t keep = 2;
+  /// Whether a resume reads some of the run's batches again, and refuses other samples.
+  bool compare_samples = true;
 
   /// Steps between reports. A report has the means since the last.
   int64_t log_every = 50;

@@ -3,7 +3,9 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <set>
 #include <sstream>
+#include <utility>
 
 namespace shardine::detail {
 namespace {
@@ -40,27 +42,73 @@ class Axis {
   double gaps_;
 };
 
-/// In ASCII, which is valid XML whatever bytes a name has.
 std::string xml_text(const std::string& text) {
   std::string escaped;
-  for (const unsigned char character : text) {
-    const bool is_plain = character >= ' ' && character < 0x7f;
+  for (const char character : text) {
     escaped += character == '<' || character == '>' || character == '&'
                    ? "&#" + std::to_string(character) + ";"
-                   : std::string(1, is_plain ? static_cast<char>(character) : '?');
+                   : std::string(1, character);
   }
   return escaped;
 }
 
+using NamedPoints = std::vector<std::pair<std::string, std::vector<Curve::Point>>>;
+
+NamedPoints shown_curves(const Curves& curves) {
+  constexpr size_t kMostCurves = 18;
+  std::vector<std::string> names;
+  for (const auto& [name, curve] : curves) {
+    names.push_back(name);
+  }
+  std::ranges::stable_sort(names, {}, [](const std::string& name) { return name.size(); });
+  names.resize(std::min(names.size(), kMostCurves));
+  NamedPoints shown;
+  for (const std::string& name : names) {
+    shown.emplace_back(name, curves.at(name).points());
+  }
+  return shown;
+}
+
 }  // namespace
 
+void Curve::add(int64_t step, double value) {
+  constexpr int64_t kMostSpans = 1024;
+  while (step >> shift_ >= kMostSpans) {
+    ++shift_;
+    for (const auto& [span, extremes] : std::exchange(extremes_, {})) {
+      keep_if_extreme(extremes.first);
+      keep_if_extreme(extremes.second);
+    }
+  }
+  const Point point{step, std::clamp(value, -1e300, 1e300)};  // so that an axis has a finite length
+  keep_if_extreme(point);
+  last_ = std::max(last_, point);
+}
+
+void Curve::keep_if_extreme(const Point& point) {
+  const auto by_value = [](const Point& each) { return std::pair(each.second, each.first); };
+  auto& [lowest, highest] =
+      extremes_.try_emplace(point.first >> shift_, point, point).first->second;
+  lowest = std::ranges::min(lowest, point, {}, by_value);
+  highest = std::ranges::max(highest, point, {}, by_value);
+}
+
+std::vector<Curve::Point> Curve::points() const {
+  std::set<Point> points{last_};
+  for (const auto& [span, extremes] : extremes_) {
+    points.insert({extremes.first, extremes.second});
+  }
+  return {points.begin(), points.end()};
+}
+
 std::string chart_of(const Curves& curves) {
+  const NamedPoints shown = shown_curves(curves);
   double last_step = 1;
   double low = INFINITY;
   double high = -low;
-  for (const auto& [name, points] : curves) {
+  for (const auto& [name, points] : shown) {
     for (const auto& [step, value] : points) {
-      last_step = std::max(last_step, step);
+      last_step = std::max(last_step, static_cast<double>(step));
       low = std::min(low, value);
       high = std::max(high, value);
     }
@@ -81,16 +129,16 @@ std::string chart_of(const Curves& curves) {
         << "' text-anchor='end'>" << value << "</text>\n";
   });
   size_t index = 0;
-  for (const auto& [name, points] : curves) {
+  for (const auto& [name, points] : shown) {
     const char* colour = kColours[index++ % kColours.size()];
     svg << "<polyline fill='none' stroke-width='2' stroke='" << colour << "' points='";
     for (const auto& [step, value] : points) {
-      svg << x.place(step) << ',' << y.place(value) << ' ';
+      svg << x.place(static_cast<double>(step)) << ',' << y.place(value) << ' ';
     }
-    svg << "'/>\n<circle r='3.5' fill='" << colour << "' cx='" << x.place(points.back().first)
-        << "' cy='" << y.place(points.back().second) << "'/>\n<text x='685' y='"
-        << 20 + (18 * index) << "' text-anchor='end' fill='" << colour << "'>" << xml_text(name)
-        << "</text>\n";
+    svg << "'/>\n<circle r='3.5' fill='" << colour << "' cx='"
+        << x.place(static_cast<double>(points.back().first)) << "' cy='"
+        << y.place(points.back().second) << "'/>\n<text x='685' y='" << 20 + (18 * index)
+        << "' text-anchor='end' fill='" << colour << "'>" << xml_text(name) << "</text>\n";
   }
   svg << "</svg>\n";
   return svg.str();

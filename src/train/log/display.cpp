@@ -1,8 +1,11 @@
 #include "train/log/display.h"
 
+#include "comm/text.h"
+
 #include <sys/ioctl.h>
 #include <unistd.h>
 
+#include <bit>
 #include <iomanip>
 #include <iostream>
 #include <sstream>
@@ -12,9 +15,17 @@ namespace {
 
 constexpr const char* kClearLine = "\r\033[K";
 
-std::string without_controls(std::string text) {
-  std::ranges::replace_if(text, [](unsigned char c) { return c < ' ' || c == 0x7f; }, '?');
-  return text;
+/// Its start, cut between characters. One of three bytes or more may be two columns wide.
+std::string fitted(const std::string& line, size_t columns) {
+  size_t used = 0;
+  for (size_t i = 0; i < line.size(); ++i) {
+    const int ones = std::countl_one(static_cast<unsigned char>(line[i]));
+    used += static_cast<size_t>(ones != 1) + static_cast<size_t>(ones >= 3);
+    if (used > columns) {
+      return line.substr(0, i);
+    }
+  }
+  return line;
 }
 
 std::string step_text(int64_t step, int64_t steps) {
@@ -25,7 +36,7 @@ std::string step_text(int64_t step, int64_t steps) {
 std::string metrics_text(const Metrics& metrics) {
   std::ostringstream text;
   for (const auto& [name, value] : metrics) {
-    text << "  " << name << ' ' << std::showpoint << std::setprecision(4) << value;
+    text << "  " << as_utf8(name) << ' ' << std::showpoint << std::setprecision(4) << value;
   }
   return text.str();
 }
@@ -76,7 +87,7 @@ void Display::draw(int64_t step, int64_t steps) {
         (drawn_at_ - first_->first) / (step - first_->second);
     line += "  " + duration_text(each.count() * static_cast<double>(steps - step)) + " left";
   }
-  std::cout << kClearLine << without_controls(line).substr(0, terminal_width() - 1) << std::flush;
+  std::cout << kClearLine << fitted(printable(line), terminal_width() - 1) << std::flush;
   has_bar_ = true;
 }
 
@@ -95,8 +106,7 @@ void Display::announce(int64_t step, int64_t steps, const Metrics& metrics) {
 
 void Display::say(const std::string& line) {
   if (is_shown_) {
-    std::cout << (std::exchange(has_bar_, false) ? kClearLine : "") << without_controls(line)
-              << '\n'
+    std::cout << (std::exchange(has_bar_, false) ? kClearLine : "") << printable(line) << '\n'
               << std::flush;
   }
 }

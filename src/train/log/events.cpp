@@ -9,6 +9,9 @@
 namespace shardine::detail {
 namespace {
 
+constexpr const char* kEventsPrefix = "events.out.tfevents.";
+constexpr const char* kEventsSuffix = ".shardine";
+
 enum class Wire : uint8_t { kVarint = 0, kDouble = 1, kBytes = 2, kFloat = 5 };
 
 std::string varint(uint64_t value) {
@@ -50,12 +53,18 @@ std::string record(int64_t step, uint64_t kind, const std::string& content) {
 }  // namespace
 
 std::string events_file_name() {
-  return "events.out.tfevents." + std::to_string(seconds_since_1970()) + ".shardine";
+  return kEventsPrefix + std::to_string(seconds_since_1970()) + kEventsSuffix;
 }
 
-std::string start_events(int64_t step) {
+bool is_events_file_name(const std::string& name) {
+  return name.starts_with(kEventsPrefix) && name.ends_with(kEventsSuffix);
+}
+
+std::string version_event() { return record(0, kFileVersion, "brain.Event:2"); }
+
+std::string restart_event(int64_t step) {
   const std::string status_is_start = field(1, Wire::kVarint, varint(1));
-  return record(0, kFileVersion, "brain.Event:2") + record(step, kSessionLog, status_is_start);
+  return record(step, kSessionLog, status_is_start);
 }
 
 std::string scalar_events(int64_t step, const Metrics& metrics) {

@@ -13,9 +13,10 @@ Reporter::Reporter(const TrainerOptions& options, Group group, Progress& progres
       progress_(progress),
       display_(group_.rank() == 0 && options.progress) {}
 
-void Reporter::start() {
-  if (group_.rank() == 0 && !options_.folder.empty()) {
-    journal_.emplace(options_.folder, progress_.step);
+void Reporter::start_journal(const FolderClaim& claim) {
+  if (const std::string& notice = journal_.emplace(claim, progress_.step).notice();
+      !notice.empty()) {
+    display_.say(notice);
   }
 }
 
@@ -42,7 +43,7 @@ void Reporter::report_training(Stepper& stepper, int64_t last_step) {
   }
   record(metrics);
   display_.report(progress_.step, last_step, shown,
-                  c10::str(std::llround(rate), " ", options_.count_name, "/s  ",
+                  c10::str(std::llround(rate), " ", as_utf8(options_.count_name), "/s  ",
                            std::llround(sums[0] / 1e6), " MB"));
 }
 
@@ -51,9 +52,9 @@ void Reporter::report_validation(const Metrics& metrics, int64_t last_step) {
   display_.announce(progress_.step, last_step, metrics);
 }
 
-void Reporter::finish() const {
+void Reporter::sync() const {
   if (journal_) {
-    journal_->draw();
+    journal_->sync();
   }
 }
 

@@ -16,14 +16,15 @@ class Reporter {
  public:
   Reporter(const TrainerOptions& options, Group group, Progress& progress);
 
-  /// Once the progress is that which the fit goes on from.
-  void start();
+  /// On rank 0, once the progress is that which the fit goes on from.
+  void start_journal(const FolderClaim& claim);
   /// Notes a step: how much all ranks counted in it, and how long it took here.
   void add_step(double counted, std::chrono::duration<double> time);
   /// Collective: reports the steps since the last report, if there were any.
   void report_training(Stepper& stepper, int64_t last_step);
   void report_validation(const Metrics& metrics, int64_t last_step);
-  void finish() const;
+  /// Before a save, so that no checkpoint is ahead of the logs, and at the end.
+  void sync() const;
 
   [[nodiscard]] Display& display() { return display_; }
 
