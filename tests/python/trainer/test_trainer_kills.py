@@ -3,6 +3,7 @@
 import contextlib
 import os
 import random
+import re
 import signal
 import time
 
@@ -17,14 +18,18 @@ KILLS = int(os.environ.get("SHARDINE_TEST_KILLS", "8"))
 SETTINGS = {"ranks": 2, "steps": 40, "augment": "torch"}
 
 
+def lines_of(job, count):
+    """Unbuffered, since `finish` reads the rest from the descriptor."""
+    lines = b""
+    while lines.count(b"\n") < count and (byte := os.read(job.stdout.fileno(), 1)):
+        lines += byte
+    return lines.decode()
+
+
 def started_fit(folder, **settings):
     """The job, and its ranks' processes, as the fit begins."""
     job = start_fit(folder, **SETTINGS, **settings)
-    # Unbuffered, since `finish` reads the rest from the descriptor.
-    lines = b""
-    while lines.count(b"\n") < SETTINGS["ranks"] and (byte := os.read(job.stdout.fileno(), 1)):
-        lines += byte
-    return job, [int(line.split()[-1]) for line in lines.splitlines()]
+    return job, [int(line.split()[-1]) for line in lines_of(job, SETTINGS["ranks"]).splitlines()]
 
 
 def saved_in(path):
@@ -45,22 +50,25 @@ def test_after_kills_a_run_ends_on_the_bits_and_rows_of_an_unbroken_one(tmp_path
     weights, rows = weights_in(job.stdout.read()), rows_in(unbroken)
     assert finish(job)[0] == 0
 
-    generator = random.Random(0)
+    generator = random.Random(KILLS)
     kills = 0
     while kills < KILLS:
         folder, step = tmp_path / f"after-{kills}", 0
         lacks = generator.choice(["", "rename"])
         while True:
             job, ranks = started_fit(folder, lacks=lacks)
+            out = ""
             if kills < KILLS:
-                time.sleep(generator.uniform(0, duration / 2))
+                # Counting lines spreads the kills over the run, however busy the machine is.
+                out = lines_of(job, generator.randrange(6))
+                time.sleep(generator.uniform(0, duration / 10))
                 with contextlib.suppress(ProcessLookupError):
                     os.kill(generator.choice([-job.pid, *ranks]), signal.SIGKILL)
-            status, out, err = finish(job)
-            if status == 0:
+            status, rest, err = finish(job)
+            if re.search("^weights.*\n", out := out + rest, re.MULTILINE):
                 break
             assert status in (-signal.SIGKILL, 128 + signal.SIGKILL) or "SIGKILL" in err, err
-            kills += "weights" not in out
+            kills += 1
             earlier, (step, _) = step, saved_in(shardine.latest_checkpoint(folder / "checkpoints"))
             assert step >= earlier
             if step > 0:
