@@ -104,7 +104,7 @@ class Backup:
 
     def __init__(self, model: nn.Module) -> None:
         self._rows: dict[int, tuple[Tensor, Tensor]] = {}
-        self._slots = [
+        self._slots: list[tuple[dict[str, Any], dict[str, Any]]] = [
             (slots, dict(slots))
             for module in model.modules()
             for slots in (module._parameters, module._buffers, module._modules)

@@ -400,7 +400,7 @@ def test_what_is_exported_or_saved_comes_back():
             module.register_load_state_dict_pre_hook(lambda *_: None)
         return shardine.shard(module)
 
-    for names in (["$order"], ["$dict"], ["$order", "$tensor", "scalar", "weight"]):
+    for names in (["$order"], ["$tensor"], ["$dict"], ["$order", "$tensor", "scalar", "weight"]):
         shardine.export(source := build(names), "out")
         shardine.save("ckpt", {"model": source})
         assert set(load_file("out/model.safetensors")) == set(names)
