@@ -65,7 +65,7 @@ void Staging::stage_inside(const Contents& contents) {
   folder_ = target_ / staging_name(id());
   leave_note(store_, target_, id(), /*is_folder_ours=*/!contents.exists);
   store_.make_folder(folder_, store_.access_of(target_));
-  store_.write_all(folder_ / kStartedMark, "");  // a bucket has no empty folders for others to see
+  store_.create(folder_ / kStartedMark, {});  // a bucket has no empty folders for others to see
 }
 
 void Staging::commit(std::string_view manifest) {

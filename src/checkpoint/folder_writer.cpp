@@ -142,7 +142,7 @@ bool FolderWriter::stage_inside() {
     access->mode &= ~static_cast<uint32_t>(S_IRWXG | S_IRWXO);
     grant(hidden_, access);
   }
-  store_.write_all(hidden_ / "probe", "");
+  store_.create(hidden_ / "probe", {});
   return store_.move(hidden_ / "probe", hidden_ / kStartedMark) == Store::Move::kDone;
 }
 

@@ -114,7 +114,7 @@ std::vector<Path> partials_marked(Store& store, const Path& folder, const char* 
 bool stage_for_rename(Store& store, const Path& parent, const WriteId& id) {
   const Path probe = parent / (partial_name(id) + kProbeSuffix);
   store.make_folder(probe, {});
-  store.write_all(probe / kStartedMark, "");  // some stores rename only empty folders
+  store.create(probe / kStartedMark, {});  // some stores rename only empty folders
   if (store.move(probe, parent / partial_name(id)) == Store::Move::kDone) {
     return true;
   }

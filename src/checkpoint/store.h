@@ -48,7 +48,7 @@ class Store {
    public:
     virtual ~Writer() = default;
     virtual void append(std::string_view bytes) = 0;
-    /// Returns once all of it is durable.
+    /// Returns once all of it is durable. Without this call a power cut may lose the file.
     virtual void finish() = 0;
   };
 

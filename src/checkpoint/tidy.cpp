@@ -26,7 +26,7 @@ void remove_staging(Store& store, const Path& staging) {
 void put_guard(Store& store, const Path& path) {
   const Json metadata = {{"DCP_SHARDING_INFO", "This checkpoint is being replaced."}};
   try {
-    store.write_all(path, lay_out_file({}, metadata).header);
+    store.create(path, {})->append(lay_out_file({}, metadata).header);
   } catch (const Fault&) {
     if (!store.status(path)) {  // another job's will do, and so will an empty one on a full disk
       throw;

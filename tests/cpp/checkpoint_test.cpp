@@ -178,17 +178,14 @@ TEST_F(Checkpoint, SurvivesTheFailureOfEachFileOperation) {
   };
   save(1);
   for (const int flags : {0, 1, 2, 3, 4, 5}) {
-    const FileFaults faults{
-        .mark = folder, .is_for_good = flags % 2 == 1, .refuses_exchange = flags / 2 == 1};
+    const FileFaults faults{.mark = folder, .is_for_good = flags % 2, .is_bucket = flags / 2 % 2};
     fail_each_operation(
         faults, flags / 4, [&] { save(2); },
         [&](bool has_thrown) {
           fill(0);
           shardine::load(folder / "ckpt", state);
           EXPECT_TRUE(is_consistent() && (version == 2 || (version == 1 && has_thrown)));
-          file_faults().refuses_exchange = faults.refuses_exchange;
           save(1);
-          file_faults() = {};
           EXPECT_EQ(std::distance(std::filesystem::directory_iterator(folder), {}), 1);
         });
   }
@@ -204,15 +201,31 @@ TEST_F(Checkpoint, SurvivesTheFailureOfEachFileOperation) {
 }
 
 TEST_F(Checkpoint, SyncsAllOfTheNewOneBeforeItRemovesTheOld) {
-  for (const bool refuses_exchange : {false, true}) {
+  for (const int is_bucket : {0, 1}) {
     shardine::save(folder / "ckpt", {{"step", 1}}, {.group = world()});
-    file_faults() = {.mark = folder, .refuses_exchange = refuses_exchange};
+    file_faults() = {.mark = folder, .is_bucket = is_bucket};
     shardine::save(folder / "ckpt", {{"step", 2}}, {.group = world()});
-    const std::string log = std::exchange(file_faults(), {}).log;
-    // Its own file, the manifest and the folder; then the swap, the parent, and the old files.
-    const char* first = refuses_exchange ? "mo+w+so+wsosnosnosnu+d" : "mo+w+so+wsosxoso+u+d";
-    EXPECT_TRUE(std::regex_match(log, std::regex(world().rank() == 0 ? first : "ow*s"))) << log;
+    std::string log = std::exchange(file_faults(), {}).log;
+    std::erase_if(log, [](char letter) { return letter == 'o' || letter == 'r'; });
+    // The note and the staging folder; its own file, the manifest and the folder; the mark and the
+    // folder. Only then is anything renamed or removed.
+    const char* first = "cwmsccw+scwsscs+cw[nu].*";
+    EXPECT_TRUE(std::regex_match(log, std::regex(world().rank() == 0 ? first : "cw*s"))) << log;
   }
+}
+
+TEST_F(Checkpoint, AFailedSaveThatNobodyWaitedForSetsTheExitStatus) {
+  if (world().size() != 1) {
+    GTEST_SKIP() << "it forks";
+  }
+  const auto exit_after_saving = [](const std::filesystem::path& path) {
+    static const shardine::Saving* const left =
+        new shardine::Saving(shardine::async_save(path, {{"step", 1}}));
+    std::exit(left != nullptr ? 0 : 2);
+  };
+  EXPECT_EXIT(exit_after_saving(folder / "ckpt"), testing::ExitedWithCode(0), "");
+  EXPECT_TRUE(shardine::latest_checkpoint(folder).has_value());
+  EXPECT_EXIT(exit_after_saving(folder), testing::ExitedWithCode(1), "asynchronous save failed");
 }
 
 // tests/python/checkpoint/test_exchange.py runs this.

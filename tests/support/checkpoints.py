@@ -15,6 +15,16 @@ import shardine
 from reference import Block, Net, batch, whole
 
 MANIFEST = "shardine-manifest.json"
+VERSION_1 = Path(__file__).parent.parent / "data/version-1"
+
+
+def names(folder):
+    return sorted(path.name for path in Path(folder).iterdir())
+
+
+def step_in(path):
+    shardine.load(path, state := {"step": None})
+    return state["step"]
 
 
 def rank():

@@ -51,7 +51,8 @@ bool refuses(bool applies, int error) {
 
 bool fails(char operation, std::string_view path) {
   static std::mutex mutex;
-  if (!is_marked(path)) {
+  const bool changes_nothing = operation == 'o' || operation == 'r' || operation == 's';
+  if (!is_marked(path) || (file_faults().kills && changes_nothing)) {
     return false;
   }
   const std::scoped_lock lock(mutex);
@@ -111,9 +112,10 @@ int open_at(int folder, const char* path, int flags, std::va_list rest) {
   const bool creates = (flags & O_CREAT) != 0;
   const bool overwrites = (flags & O_ACCMODE) != O_RDONLY && (flags & O_EXCL) == 0 &&
                           is_on_bucket(path) && real_status(path).st_mode != 0;
-  const int result = unless(
-      refuses(overwrites, EPERM) || (!creates && is_cached_as_missing(path)) || fails('o', path),
-      SYS_openat, folder, path, flags, mode);
+  const int result =
+      unless(refuses(overwrites, EPERM) || (!creates && is_cached_as_missing(path)) ||
+                 fails(creates ? 'c' : 'o', path),
+             SYS_openat, folder, path, flags, mode);
   return creates ? after_making(path, result) : result;
 }
 

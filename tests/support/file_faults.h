@@ -11,7 +11,8 @@ struct FileFaults {
   std::string mark = {};
   /// Which operation fails, from 0.
   int failing = -1;
-  /// Whether all after it fail too; and whether the process is killed there instead.
+  /// Whether all after it fail too; and whether the process is killed there instead, in which case
+  /// only those count that change something.
   int is_for_good = 0;
   int kills = 0;
 
@@ -26,8 +27,8 @@ struct FileFaults {
   /// Not 0, the process seems to be on a host of that number, whose locks are its own.
   int host = 0;
 
-  /// A letter for each operation so far: open, mkdir, write, read, sync, n for rename, link,
-  /// unlink, and d for rmdir.
+  /// A letter for each operation so far: open, create, mkdir, write, read, sync, n for rename,
+  /// link, unlink, and d for rmdir.
   std::string log = {};
 };
 

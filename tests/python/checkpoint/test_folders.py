@@ -1,64 +1,81 @@
-"""What a save does to the folders around it, and saves that fail."""
+"""What a save does to the folders around it, and what a path means."""
 
 import os
-import resource
-import signal
-import sys
+import shutil
+import stat
 from pathlib import Path
 
 import pytest
-import torch
+import torch.distributed.checkpoint as dcp
+from torch import nn
 
 import shardine
-from checkpoints import MANIFEST, assert_equal, barrier, new_state, on_first, rank, snapshot, train
-from programs import run
-from ranks import ON_CPU, on_ranks
-from reference import batch
-
-both_routes = pytest.mark.parametrize("exchange", ["1", "0"], ids=["exchange", "two-renames"])
+from checkpoints import MANIFEST, VERSION_1, names, rewrite_manifest, step_in
 
 
-def names(folder):
-    return sorted(path.name for path in Path(folder).iterdir())
-
-
-def step_in(path):
-    shardine.load(path, state := {"step": None})
-    return state["step"]
-
-
-@both_routes
-def test_only_a_checkpoint_is_replaced_and_other_files_in_it_stay(tmp_path, monkeypatch, exchange):
-    monkeypatch.setenv("SHARDINE_RENAME_EXCHANGE", exchange)
-    for name in ("file", "photos/cat.jpg", f"settings/{MANIFEST}", "ckpt.previous/notes"):
+def test_only_a_checkpoint_is_replaced_and_other_files_in_it_stay(tmp_path):
+    for name in ("file", "photos/cat.jpg", f"settings/{MANIFEST}"):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text("mine")
     for name in ("file", "photos", "settings", "."):
         with pytest.raises(RuntimeError, match="is not a checkpoint"):
             shardine.save(tmp_path / name, {"step": 1})
     shardine.save(tmp_path / "ckpt", {"step": 1})
-    if exchange == "0":
-        with pytest.raises(RuntimeError, match="ckpt.previous exists and is not a checkpoint"):
-            shardine.save(tmp_path / "ckpt", {"step": 2})
-    (tmp_path / "ckpt.previous").rename(tmp_path / "ckpt/mine")
+    mine = ["ckpt/mine/notes", "ckpt/shard-1-mine.safetensors", "ckpt/save-1/notes"]
+    for name in mine:
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text("mine")
     (tmp_path / "link").symlink_to("ckpt")
     shardine.save(tmp_path / "link", {"step": 3})
     assert step_in(tmp_path / "ckpt") == 3
     assert names(tmp_path) == ["ckpt", "file", "link", "photos", "settings"]
-    assert (tmp_path / "ckpt/mine/notes").read_text() == "mine"
+    assert [(tmp_path / name).read_text() for name in mine] == ["mine"] * 3
 
 
-def test_a_save_that_was_killed_between_two_renames_is_found_and_tidied(tmp_path):
-    shardine.save(tmp_path / "new", {"step": 2})
-    (tmp_path / "new").rename(tmp_path / ".ckpt.partial-0123456789abcdef")
-    shardine.save(tmp_path / "ckpt.previous", {"step": 1})
-    assert shardine.latest_checkpoint(tmp_path) == tmp_path / "ckpt"
-    assert step_in(tmp_path / "ckpt") == 1
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_what_torchs_writer_wrote_is_not_taken_for_a_damaged_checkpoint(tmp_path):
+    writer = dcp.HuggingFaceStorageWriter(str(tmp_path / "step-1"), save_distributed=True)
+    dcp.save(nn.Linear(2, 2).state_dict(), storage_writer=writer)
+    before = names(tmp_path / "step-1")
+    assert "shard-00001-model-00001-of-00001.safetensors" in before
+    assert shardine.latest_checkpoint(tmp_path) is None
+    with pytest.raises(RuntimeError, match="is not a checkpoint"):
+        shardine.save(tmp_path / "step-1", {"step": 1})
+    shardine.save(tmp_path / "step-2", {"step": 2}, keep=1)
+    assert names(tmp_path / "step-1") == before
+
+
+def test_a_copy_named_previous_is_the_users(tmp_path):
+    shardine.save(tmp_path / "model.previous", {"step": 1})
+    assert shardine.latest_checkpoint(tmp_path / "model") is None
+    with pytest.raises(RuntimeError, match="there is one at .*model.previous"):
+        step_in(tmp_path / "model")
+    for step in (2, 3):
+        shardine.save(tmp_path / "model", {"step": step})
+    assert [step_in(tmp_path / name) for name in names(tmp_path)] == [3, 1]
+
+
+def test_what_a_killed_save_of_version_1_left_opens_and_is_tidied(tmp_path):
+    shutil.copytree(VERSION_1, tmp_path / "ckpt.previous")
+    hidden = shutil.copytree(VERSION_1, tmp_path / ".ckpt.partial-0123456789abcdef")
+    (hidden / "notes").write_text("mine")
+    with pytest.raises(RuntimeError, match="killed save has left .* at .*ckpt.previous"):
+        shardine.latest_checkpoint(tmp_path / "ckpt")
+    assert shardine.latest_checkpoint(tmp_path) == tmp_path / "ckpt.previous"
     shardine.save(tmp_path / "ckpt", {"step": 3})
-    assert names(tmp_path) == ["ckpt"]
-    (tmp_path / "ckpt").rename(tmp_path / "ckpt.previous")  # now it is the user's own copy
-    shardine.save(tmp_path / "ckpt", {"step": 4})
-    assert step_in(tmp_path / "ckpt.previous") == 3
+    assert names(tmp_path) == ["ckpt", "ckpt.previous"]
+    assert (tmp_path / "ckpt/notes").read_text() == "mine"
+    assert step_in(tmp_path / "ckpt.previous") == step_in(VERSION_1)
+
+
+def test_a_checkpoint_of_version_1_is_replaced_and_counts_for_keep(tmp_path):
+    for name in ("step-1", "step-2"):
+        shutil.copytree(VERSION_1, tmp_path / name)
+    (tmp_path / "step-1/notes").touch()
+    shardine.save(tmp_path / "step-2", {"step": 7}, keep=1)
+    assert names(tmp_path / "step-1") == ["notes"]
+    assert len(names(tmp_path / "step-2")) == 2
+    assert step_in(tmp_path / "step-2") == 7
 
 
 def test_keeping_the_last_removes_only_whole_ones_of_the_series(tmp_path):
@@ -78,9 +95,51 @@ def test_keeping_the_last_removes_only_whole_ones_of_the_series(tmp_path):
     assert names(tmp_path) == ["best", "epoch-1", "step-1", "step-10", "step-11", "step-9"]
     shardine.save(tmp_path / "step-2", {"step": 2}, keep=1)
     assert names(tmp_path) == ["best", "epoch-1", "step-1", "step-10", "step-2"]
-    for name, keep in [("step-3", 0), ("last", 1)]:
-        with pytest.raises(ValueError, match="keep"):
-            shardine.save(tmp_path / name, {"step": 3}, keep=keep)
+    with pytest.raises(ValueError, match="keep"):
+        shardine.save(tmp_path / "step-3", {"step": 3}, keep=0)
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        "epoch-{step}-fold-{run}",
+        "fold-{run}-epoch-{step}",
+        "step{step}_seed{run}.ckpt",
+        "run-{run}-step-{step}",
+        "Step={step}-lr=0.0{run}",
+        "gpt{run}-{step}",
+        "llama-{run}b-{step}",
+        "{step}-fold{run}",
+        "fold-{run}/{step}",
+    ],
+)
+def test_keeping_the_last_leaves_other_runs_alone(tmp_path, pattern):
+    def path(run, step):
+        return tmp_path / pattern.format(run=run, step=step)
+
+    for run in range(3):
+        for step in (8, 9, 10):
+            shardine.save(path(run, step), {"step": step}, keep=2)
+    kept = {each.parent for each in tmp_path.rglob(MANIFEST)}
+    assert kept == {path(run, step) for run in range(3) for step in (9, 10)}
+
+
+@pytest.mark.parametrize(
+    "name", ["last", "2-0", "e2-f0", "best-fold-1", "step-100-3", "step-9-loss-0.52", "ckpt-1-100"]
+)
+def test_keeping_the_last_refuses_a_name_that_leaves_the_run_in_doubt(tmp_path, name):
+    with pytest.raises(ValueError, match="does not show which those are"):
+        shardine.save(tmp_path / name, {"step": 3}, keep=2)
+    assert names(tmp_path) == []
+
+
+def test_a_save_after_one_from_a_host_whose_clock_is_ahead_is_the_latest(tmp_path):
+    shardine.save(tmp_path / "step-1", {"step": 1})
+    rewrite_manifest(tmp_path / "step-1", lambda m: m.update(saved_at=m["saved_at"] + 10**10))
+    shardine.save(tmp_path / "step-2", {"step": 2})
+    assert shardine.latest_checkpoint(tmp_path) == tmp_path / "step-2"
+    shardine.save(tmp_path / "step-3", {"step": 3}, keep=1)
+    assert names(tmp_path) == ["step-3"]
 
 
 def test_a_folder_of_only_damaged_checkpoints_is_not_taken_for_an_empty_one(tmp_path):
@@ -92,72 +151,85 @@ def test_a_folder_of_only_damaged_checkpoints_is_not_taken_for_an_empty_one(tmp_
             shardine.latest_checkpoint(tmp_path)
 
 
-@on_ranks(2, transports=ON_CPU)
-def test_a_save_on_one_rank_names_both_operations():
-    state = new_state()
-    shardine.save("ckpt", state)
-    with pytest.raises(RuntimeError, match="rank 0 is in the save of .*; rank 1 is in the forward"):
-        shardine.save("ckpt", state | {"step": 1}) if rank() == 0 else state["model"](batch(0, 0))
-    assert step_in("ckpt") == 0
+def test_a_path_means_what_it_does_in_a_shell_or_a_browser(tmp_path, monkeypatch):
+    home, work = tmp_path / "my höme", tmp_path / "work"
+    work.mkdir()
+    monkeypatch.setenv("HOME", str(home))
+    monkeypatch.chdir(work)
+    (tmp_path / "link").symlink_to(home)
+    model = nn.Linear(2, 2)
+    uri = home.as_uri()
+    starts = ["~", uri, f"file://{home}", uri.replace("//", "//localhost"), "../link", f"{home}/"]
+    for step, start in enumerate(starts):
+        for kind in (str, Path) if "localhost" not in start else (str,):
+            shardine.async_save(kind(f"{start}/run/step-{step}/"), {"step": step}, keep=1)
+            assert shardine.latest_checkpoint(kind(f"{start}/run")).samefile(*home.glob("run/*"))
+            assert step_in(kind(f"{start}/run/step-{step}/")) == step
+            shardine.export(model, kind(f"{start}/out-{step}/"))
+            assert shardine.load_pretrained(model, kind(f"{start}/out-{step}")) == ([], [])
+    assert names(work) == []
+    assert len(names(home)) == 1 + len(starts)
 
 
-@on_ranks(2, transports=ON_CPU)
-def test_a_rank_that_cannot_write_leaves_the_last_checkpoint():
-    state = new_state()
-    shardine.async_save("out/ckpt", state).wait()
-    train(state, 1)
-    signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-    _, most = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (100 if rank() == 1 else most, most))
-    message = "could not write .*shard-00002"
-    with pytest.raises(RuntimeError, match=message):
-        shardine.save("out/ckpt", state)
-    with pytest.raises(RuntimeError, match=message):
-        shardine.async_save("out/ckpt", state).wait()
-    shardine.async_save("out/ckpt", state)
-    with pytest.raises(RuntimeError, match=f"{message}.*the asynchronous save before this call"):
-        shardine.save("elsewhere", state)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (most, most))
-
-    barrier()
-    is_root = os.geteuid() == 0
-    Path("out").chmod(0o555)
-    if is_root and rank() == 1:
-        Path().chmod(0o755)
-        os.seteuid(65534)
-    with pytest.raises(RuntimeError, match="Permission denied"):
-        shardine.save("out/ckpt", state)
-    os.seteuid(os.getuid())
-    on_first(lambda: Path("out").chmod(0o755))
-    assert step_in("out/ckpt") == 0
-    assert names("out") == ["ckpt"]
+@pytest.mark.parametrize(
+    "url", ["s3://bucket/run", "gs://b", "hf://a/b", "cache::s3://b/c", "file://elsewhere/run"]
+)
+def test_another_url_is_refused_and_never_becomes_a_folder(tmp_path, monkeypatch, url):
+    monkeypatch.chdir(tmp_path)
+    model = nn.Linear(2, 2)
+    for path in [url] if "file" in url else [url, Path(url), Path(url).absolute()]:
+        for call in (
+            lambda path: shardine.save(path, {"step": 1}),
+            lambda path: shardine.async_save(path, {"step": 1}),
+            lambda path: shardine.export(model, path),
+            lambda path: shardine.load_pretrained(model, path),
+            shardine.latest_checkpoint,
+            step_in,
+        ):
+            with pytest.raises(RuntimeError, match="is a URL|names another host"):
+                call(path)
+    assert names(tmp_path) == []
 
 
-@on_ranks(2)
-def test_training_goes_on_beside_an_asynchronous_save():
-    state = train(new_state(), 1) | {"ballast": torch.zeros(4_000_000)}
-    for _ in range(2):
-        expected = snapshot(state)
-        saving = shardine.async_save(f"run/step-{state['step']}", state, keep=1)
-        state["ballast"] += 1
-        train(state, 2)
-        saving.wait()
-        assert saving.done()
-        other = new_state(1) | {"ballast": None}
-        shardine.load(shardine.latest_checkpoint("run"), other)
-        assert_equal(snapshot(other), expected)
-    assert names("run") == ["step-3"]
+def test_a_path_need_not_be_utf8_or_short(tmp_path):
+    for name in (os.fsdecode(b"caf\xe9-1"), "a" * 253 + "-1", "12:30-step-1"):
+        for step in (1, 2):
+            shardine.save(tmp_path / name / name, {"step": step}, keep=1)
+            shardine.export(nn.Linear(2, 2), tmp_path / name / name[1:])
+        assert step_in(shardine.latest_checkpoint(tmp_path / name)) == 2
+        with pytest.raises(RuntimeError, match="does not exist"):
+            step_in(tmp_path / name / "none")
 
 
-def test_a_program_finishes_its_last_save_and_shows_an_error_that_nobody_saw(tmp_path):
-    program = """if True:
-        import os, sys, torch, shardine
-        shardine.async_save("good", {"step": 1, "ballast": torch.zeros(20_000_000)})
-        if os.fork() == 0:
-            shardine.async_save(".", {"step": 1})
-        else:
-            os.wait()"""
-    status, _, err = run(sys.executable, "-c", program, cwd=tmp_path)
-    assert status == 0
-    assert "An asynchronous save failed: [shardine.save]" in err
-    assert step_in(tmp_path / "good") == 1
+def test_the_working_directory_may_be_the_checkpoint_or_be_gone(tmp_path, monkeypatch):
+    (tmp_path / "work").mkdir()
+    monkeypatch.chdir(tmp_path / "work")
+    for step in (1, 2):
+        shardine.save(".", {"step": step})
+    assert step_in(".") == 2
+    shutil.rmtree(tmp_path / "work")
+    shardine.save(tmp_path / "step-1", {"step": 3}, keep=1)
+    shardine.export(model := nn.Linear(2, 2), tmp_path / "out")
+    shardine.load_pretrained(model, tmp_path / "out")
+    assert step_in(shardine.latest_checkpoint(tmp_path)) == 3
+    with pytest.raises(RuntimeError, match="working directory that cannot be found"):
+        shardine.save("ckpt", {"step": 1})
+
+
+@pytest.mark.parametrize("modes", [(0o700, 0o600), (0o2775, 0o664), (0o755, 0o640)])
+def test_replacing_keeps_modes_and_groups(tmp_path, modes):
+    group = 4321 if os.geteuid() == 0 else max([os.getegid(), *os.getgroups()])
+
+    def write(bytes_per_file):
+        shardine.save(tmp_path / "ckpt", {"step": 1})
+        shardine.export(nn.Linear(2, 2), tmp_path / "out", max_file_bytes=bytes_per_file)
+
+    write(1000)
+    for path in tmp_path.rglob("*"):
+        os.chown(path, -1, group)
+        path.chmod(modes[path.is_file()])
+    for bytes_per_file in (1000, 10):
+        write(bytes_per_file)
+        for path in tmp_path.rglob("*"):
+            status = path.stat()
+            assert (stat.S_IMODE(status.st_mode), status.st_gid) == (modes[path.is_file()], group)

@@ -13,65 +13,85 @@ import torch
 from torch import nn
 
 import shardine
-from checkpoints import new_state, rank, train
+from checkpoints import barrier, new_state, rank, train
+from file_system import KINDS, faulty
 from programs import TORCHRUN, run
 from ranks import run_ranks
 from reference import batch, local
 
-KILLS = int(os.environ.get("SHARDINE_TEST_KILLS", "8"))
+KILLS = int(os.environ.get("SHARDINE_TEST_KILLS", "3"))
 
 
 def new_model():
     return nn.Sequential(*(nn.Linear(256, 512) for _ in range(4)))
 
 
-def save_until_killed(folder, victim, moment, exchange, is_async):
-    """Saves version after version, each with its number in every element."""
-    os.environ["SHARDINE_RENAME_EXCHANGE"] = exchange
-    state = {"model": shardine.shard(new_model()), "version": 0}
-    if shardine.latest_checkpoint(folder):
-        shardine.load(folder / "ckpt", state)
+def write(writer, folder, state):
+    if writer == "save":
+        shardine.save(folder / "ckpt", state)
+    elif writer == "async_save":
+        shardine.async_save(folder / "ckpt", state).wait()
+    elif writer == "keep":
+        shardine.save(folder / f"step-{state['version']}", state, keep=1)
+    else:
+        shardine.export(state["model"], folder, max_file_bytes=10**6 << 2 * (state["version"] % 2))
 
-    def save():
+
+def version_in(writer, folder):
+    model = new_model()
+    if writer == "export":
+        shardine.load_pretrained(model, folder, alone=True)
+    else:
+        shardine.load(shardine.latest_checkpoint(folder), {"model": model}, alone=True)
+    (version,) = torch.cat([each.flatten() for each in model.parameters()]).unique().tolist()
+    return int(version)
+
+
+def write_until_killed(writer, folder, first, victim, moment, kind):
+    """Writes version after version, each with its number in every element."""
+    state = {"model": shardine.shard(new_model()), "version": first}
+
+    def write_next():
         state["version"] += 1
         for parameter in state["model"].parameters():
             local(parameter).detach().fill_(state["version"])
         start = time.monotonic()
-        if is_async:
-            shardine.async_save(folder / "ckpt", state).wait()
-        else:
-            shardine.save(folder / "ckpt", state)
+        write(writer, folder / "run", state)
         (folder / f"finished-{rank()}-{state['version']}").touch()
         return time.monotonic() - start
 
-    save()
-    duration = save()
-    if rank() == victim:
-        threading.Timer(moment * duration, os.kill, (os.getpid(), signal.SIGKILL)).start()
-    with pytest.raises(RuntimeError, match=f"rank {victim} ended"):  # noqa: PT012
-        while True:
-            save()
+    with faulty(folder / "run", **KINDS[kind]):
+        write_next()
+        assert not list(folder.rglob(".shardine*")), "what the last kill left is still there"
+        barrier()
+        duration = write_next()
+        if rank() == victim:
+            threading.Timer(moment * duration, os.kill, (os.getpid(), signal.SIGKILL)).start()
+        with pytest.raises(RuntimeError, match=f"rank {victim} ended"):  # noqa: PT012
+            while True:
+                write_next()
 
 
-def test_a_kill_at_any_moment_of_a_save_loses_and_mixes_nothing(tmp_path):
-    generator = random.Random(0)
-    model = new_model()
-    for kill in range(KILLS):
+@pytest.mark.parametrize("writer", ["save", "async_save", "keep", "export"])
+def test_a_kill_at_any_moment_of_a_save_loses_and_mixes_nothing(tmp_path, writer):
+    generator = random.Random(writer)
+    version = 0
+    for _ in range(KILLS):
         size = generator.choice([2, 3])
-        victim = generator.randrange(size)
         arguments = {
+            "writer": writer,
             "folder": tmp_path,
-            "victim": victim,
+            "first": version,
+            "victim": (victim := generator.choice([0, generator.randrange(size)])),
             "moment": generator.uniform(0, 2),
-            "exchange": "01"[kill % 2],
-            "is_async": generator.random() < 0.3,
+            "kind": generator.choice(
+                ["local", "overlay", "local" if writer == "export" else "bucket"]
+            ),
         }
-        run_ranks(save_until_killed, arguments, size, generator.choice(["shared", "gloo"]), victim)
-        shardine.load(tmp_path / "ckpt", state := {"model": model, "version": None})
+        run_ranks(write_until_killed, arguments, size, generator.choice(["shared", "gloo"]), victim)
+        version = version_in(writer, tmp_path / "run")
         finished = max(int(path.name.split("-")[2]) for path in tmp_path.glob("finished-*"))
-        assert state["version"] in (finished, finished + 1), arguments
-        assert all((parameter == state["version"]).all() for parameter in model.parameters())
-        assert len(list(tmp_path.glob(".ckpt*"))) <= 2
+        assert version in (finished, finished + 1), arguments
 
 
 def train_until_signalled(phase, number):
