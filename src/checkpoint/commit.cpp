@@ -108,10 +108,18 @@ void remove_checkpoint(Store& store, const Path& folder, const WriteId& id) {
   Claim claim = Claim::right_after(id);
   const Path staging = folder / staging_name(claim.id());
   leave_note(store, folder, claim.id(), /*is_folder_ours=*/true);
-  store.make_folder(staging, store.access_of(folder));
-  store.write_all(staging / kRemovedMark, "");
-  claim.release();
-  tidy(store, folder, std::nullopt);
+  try {
+    store.make_folder(staging, store.access_of(folder));
+    store.write_all(staging / kRemovedMark, "");
+    claim.release();
+    tidy(store, folder, std::nullopt);
+  } catch (const Fault&) {
+    // Unless another job has removed or replaced it meanwhile.
+    if (const Contents contents = Contents::of(store, folder);
+        contents.exists && (contents.current_id() == claim.id() || (contents.has_checkpoint() && contents.current_id() == id))) {
+      throw;
+    }
+  }
   store.remove(folder);
   remove_note(store, folder, claim.id());
 }

@@ -60,10 +60,13 @@ void sync_parents(const Path& root, const std::vector<Path>& names) {
 
 /// Readers start from an index or from the weights, so these come last and go first.
 int readers_order(const Path& name) {
+  if (name.has_parent_path()) {
+    return 0;
+  }
   if (name.native().ends_with(".index.json")) {
     return 2;
   }
-  return name.extension() == ".safetensors" || name.extension() == ".bin" ? 1 : 0;
+  return name.extension() == ".safetensors" || name.filename() == "pytorch_model.bin" ? 1 : 0;
 }
 
 void settle_links(const Path& hidden, const std::vector<Path>& names) {

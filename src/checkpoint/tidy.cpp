@@ -25,11 +25,18 @@ void remove_staging(Store& store, const Path& staging) {
 /// raises at this one, whose sharding is not JSON.
 void put_guard(Store& store, const Path& path) {
   const Json metadata = {{"DCP_SHARDING_INFO", "This checkpoint is being replaced."}};
-  try {
-    store.create(path, {})->append(lay_out_file({}, metadata).header);
-  } catch (const Fault&) {
-    if (!store.status(path)) {  // another job's will do, and so will an empty one on a full disk
-      throw;
+  for (int tries = 1;; ++tries) {
+    try {
+      store.create(path, {})->append(lay_out_file({}, metadata).header);
+      return;
+    } catch (const Fault&) {
+      // Another job's will do, and so will an empty one on a full disk.
+      if (store.status(path) || !store.status(path.parent_path())) {
+        return;
+      }
+      if (tries == 3) {
+        throw;
+      }
     }
   }
 }
@@ -97,7 +104,15 @@ void tidy(Store& store, const Path& folder, std::optional<FileTime> now) {
       remove_staging(store, staging);
     }
   }
-  if (current != nullptr) {
+  if (current == nullptr) {
+    return;
+  }
+  const Path started = folder / staging_name(current->id) / kStartedMark;
+  const bool has_nothing_to_do =
+      current->mark == Contents::Mark::kCommitted && contents.published.empty() &&
+      !contents.has_manifest &&
+      store.move(started, started.parent_path() / "moving") == Store::Move::kUnsupported;
+  if (!has_nothing_to_do) {
     publish(store, folder, *current);
   }
 }

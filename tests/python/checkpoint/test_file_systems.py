@@ -191,8 +191,8 @@ def export_to_a_bucket():
     def write(version):
         shardine.export(Versioned(version), folder, max_file_bytes=10)
 
-    for _ in kill_at_each_operation(folder, lambda: write(1), is_bucket=True):
-        with faulty(folder, is_bucket=True):
+    for _ in kill_at_each_operation(folder.parent, lambda: write(1), is_bucket=True):
+        with faulty(folder.parent, is_bucket=True):
             try:
                 write(2)
             except RuntimeError:
