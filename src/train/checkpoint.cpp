@@ -30,7 +30,7 @@ Item model_item(const Stateful& model, const char* operation) {
 
 SaveRequest save_request(const Path& path, const State& state, const SaveOptions& options) {
   reshard_models(state);
-  return {.group = group_of_state(state, options.group),
+  return {.group = group_to_save(state, options.group, path),
           .path = path,
           .items = [&] { return items_of(state); },
           .keep = options.keep};

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 import shardine
 from checkpoints import assert_equal, assert_refused, rank, rewrite_manifest, snapshot
+from programs import BUILD, run
 from ranks import on_ranks, run_ranks
 
 Point = collections.namedtuple("Point", "x y")
@@ -271,6 +272,21 @@ def load_generators(folder):
 def test_generators_that_differed_are_refused_at_another_world_size(tmp_path):
     run_ranks(save_generators, {"folder": tmp_path}, 2)
     run_ranks(load_generators, {"folder": tmp_path}, 3)
+
+
+@pytest.mark.parametrize("shared_memory", ["0", "1"])
+def test_in_cpp_rank_0_saves_alone_after_the_others_have_ended(tmp_path, shared_memory):
+    status, out, err = run(
+        BUILD / "tests/cpp/shardine_tests",
+        3,
+        "--gtest_also_run_disabled_tests",
+        "--gtest_filter=LastValues.*",
+        SHARDINE_TEST_CHECKPOINT=str(tmp_path),
+        SHARDINE_SHARED_MEMORY=shared_memory,
+    )
+    assert status == 0, out + err
+    shardine.load(tmp_path, state := {"number": 0})
+    assert state == {"number": 2}
 
 
 def test_too_many_values_are_refused_before_any_is_encoded(tmp_path):
