@@ -76,11 +76,13 @@ struct NamedStateful {
 using State = std::vector<NamedStateful>;
 
 struct SaveOptions {
-  /// After the save, leaves only this many of the checkpoints beside it whose names differ from its
-  /// own in their last number alone.
+  /// After the save, leaves only this many of the run's checkpoints beside it: those whose names
+  /// differ from its own in the number of the step alone. A name that leaves that in doubt is
+  /// refused.
   std::optional<int64_t> keep = {};
-  /// The ranks that take part. Unset, they are those of the first sharded thing in the state; with
-  /// none, this process is alone.
+  /// The ranks that take part. Unset, they are those of the first sharded thing in the state. With
+  /// none, they are the launched ranks if all of them make this call, and else this rank is alone;
+  /// it waits for the others' next collective call to learn which. `Group()` is alone at once.
   std::optional<Group> group = {};
 };
 
@@ -89,7 +91,8 @@ struct SaveOptions {
 /// other folder that is not empty is refused. If it fails on one rank, it throws on all.
 void save(const std::filesystem::path& path, const State& state, const SaveOptions& options = {});
 
-/// A save that is under way. Its destructor waits, and prints an error that nobody has seen.
+/// A save that is under way. Its destructor waits, and prints an error that nobody has seen. Unless
+/// a later save or load throws that error, the process then exits with status 1.
 class Saving {
  public:
   /// One that is done.
@@ -161,7 +164,7 @@ struct ExportOptions {
 };
 
 /// Collective: rank 0 writes a model's weights in Hugging Face's layout, one tensor at a time. They
-/// replace the folder's weights, and its other files stay.
+/// replace the folder's weights all at once, and its other files stay.
 void export_model(const Stateful& model, const std::filesystem::path& folder,
                   const ExportOptions& options = {});
 

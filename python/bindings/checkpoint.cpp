@@ -71,8 +71,8 @@ void bind_collectives(py::module_& module) {
       "load",
       [](const Group& group, const std::string& path, const Items& items,
          const decltype(detail::LoadRequest::prepare)& prepare, bool strict,
-         std::optional<bool> random_state, const decltype(detail::LoadRequest::rename)& rename) {
-        detail::load_items({group, path, items, prepare, strict, random_state, rename});
+         std::optional<bool> random_state) {
+        detail::load_items({group, path, items, prepare, strict, random_state});
       },
       WithoutGil());
   module.def(

@@ -226,7 +226,6 @@ def load(
     prepare: Callable[[list[Loaded]], None],
     strict: bool,
     random_state: bool | None,
-    rename: Callable[[str], str | None] | None,
     /,
 ) -> None: ...
 

@@ -96,7 +96,8 @@ void load_items(const LoadRequest& request) {
 
 std::vector<std::string> keys_of_weights(const Group& group, const Path& path) {
   std::vector<std::string> keys;
-  Stages(group, "load", path, "Nothing was loaded.").run([&] {
+  open_weights_together(Stages(group, "load", path, "Nothing was loaded."), {path}, [&] {
+    keys.clear();
     const WeightsFiles files = read_weights_files(path);
     for (const auto& [key, tensor] : files.manifest.tensors) {
       keys.push_back(key);

@@ -1,7 +1,7 @@
 #include "checkpoint/mapped_weights.h"
 
+#include "checkpoint/opening.h"
 #include "checkpoint/pending_save.h"
-#include "checkpoint/source.h"
 #include "device/memory.h"
 
 #include <ATen/ops/from_blob.h>
@@ -54,8 +54,9 @@ void load_mapped(const MappedRequest& request) {
   const Stages stages(request.group, "load", request.path, "Nothing was loaded.");
   // No rank changes its model before all have opened the files.
   std::vector<MappedWeights> weights;
-  stages.run([&] {
-    PendingSave::finish_last();
+  stages.run(PendingSave::finish_last);
+  open_weights_together(stages, request.files, [&] {
+    weights.clear();
     for (const Path& path : request.files) {
       weights.push_back(map_weights(path, request.rename));
     }

@@ -1,13 +1,11 @@
 #include "checkpoint/opening.h"
 
+#include "checkpoint/change_watch.h"
 #include "checkpoint/folder_writer.h"
 #include "checkpoint/weights_files.h"
 
 namespace shardine::detail {
 namespace {
-
-/// Each try takes milliseconds, and fails only if a save ends within it.
-constexpr int kMostTries = 200;
 
 Fault absence_of(Store& store, const Path& path, const Contents& contents) {
   const Path previous = path.string() + ".previous";
@@ -53,126 +51,71 @@ struct Found {
   }
 };
 
-/// Runs `work` until it succeeds, or fails on a checkpoint that has not changed meanwhile.
-auto on_settled(Store& store, const Path& folder, const auto& work) {
-  for (int tries = 1;; ++tries) {
-    const Contents contents = Contents::of(store, folder);
-    try {
-      return work(contents);
-    } catch (const Fault&) {
-      if (tries == kMostTries || Contents::of(store, folder).signature() == contents.signature()) {
-        throw;
-      }
-    }
-  }
-}
-
 /// Every export replaces the index, or the one file, at the instant that it replaces the rest.
 std::string signature_of_weights(const Path& path) {
+  if (local_store().exists_now(path) && is_folder(path) && !find_weights(path)) {
+    finish_killed_writes(path);
+  }
   const std::optional<Path> file = is_folder(path) ? find_weights(path) : path;
   const Store::Status status = local_store().status(file.value_or(path)).value_or(Store::Status());
   return c10::str(file.value_or(""), status.identity, " ",
                   status.modified.time_since_epoch().count());
 }
 
-/// One try of all ranks. Rank 0 reads the manifest for all, and judges whether files have changed.
-class SharedOpening {
- public:
-  SharedOpening(const Stages& stages, Path path, SourceKind kind, bool is_last)
-      : stages_(stages), path_(std::move(path)), kind_(kind), is_last_(is_last) {}
-
-  /// The path of the source, or none to try again.
-  std::optional<Path> run(c10::function_ref<void(Source&)> read) {
-    const std::vector<std::string> found =
-        split_parts(stages_.run_on_first([&] { return find(); }));
+// NOLINTBEGIN(*-optional-access)
+/// Rank 0 reads the manifest for all. A save's files have names of their own, so once they are
+/// open they are the right ones.
+Path read_checkpoint(const Stages& stages, const Path& folder,
+                     c10::function_ref<void(Source&)> read) {
+  Store& store = local_store();
+  ChangeWatch watch(stages, folder, [&] { return Contents::of(store, folder).signature(); });
+  for (;;) {
+    watch.start();
+    std::string found;
     std::optional<Source> source;
-    bool holds_files = false;
-    // NOLINTBEGIN(*-optional-access)
-    const auto open = [&] {
-      if (kind_ == SourceKind::kWeights) {
-        WeightsFiles files = read_weights_files(path_);
-        source.emplace(local_store(), files.path, std::vector{files.folder},
-                       std::move(files.manifest));
-      } else {
-        source = Found{found[0], found[1]}.source(local_store(), path_);
+    const auto find = [&] {
+      if (stages.rank() == 0) {
+        const Found own = Found::in(store, folder, Contents::of(store, folder));
+        found = join_parts({own.staging, own.manifest});
       }
-      holds_files = source->hold_files();
-      source->check_files(stages_.rank(), stages_.size());
     };
-    // Weights keep their names when they are replaced, and have no checksums to show it.
-    const bool are_weights = kind_ == SourceKind::kWeights;
-    if (!succeeds(open) || (are_weights && has_changed(true)) ||
-        !succeeds([&] { read(*source); }) || (are_weights && has_changed(!holds_files))) {
-      return std::nullopt;
+    const auto open = [&] {
+      const std::vector<std::string> parts = split_parts(found);
+      source = Found{parts[0], parts[1]}.source(store, folder);
+      source->hold_files();
+      source->check_files(stages.rank(), stages.size());
+    };
+    if (!watch.succeeds(find)) {
+      continue;
     }
-    return source->path();
-    // NOLINTEND(*-optional-access)
-  }
-
- private:
-  std::string find() {
-    if (kind_ == SourceKind::kWeights) {
-      if (local_store().exists_now(path_) && is_folder(path_) && !find_weights(path_)) {
-        finish_killed_writes(path_);
-      }
-      signature_ = signature_of_weights(path_);
-      return join_parts({"", ""});
+    found = stages.run_on_first([&] { return std::move(found); });
+    if (watch.succeeds(open) && watch.succeeds([&] { read(*source); })) {
+      return folder;
     }
-    return on_settled(local_store(), path_, [&](const Contents& contents) {
-      signature_ = contents.signature();
-      const Found found = Found::in(local_store(), path_, contents);
-      return join_parts({found.staging, found.manifest});
-    });
   }
+}
 
-  /// Collective. Only rank 0's `matters` counts.
-  [[nodiscard]] bool has_changed(bool matters) const {
-    return !stages_
-                .run_on_first([&]() -> std::string {
-                  if (!matters ||
-                      signature_ == (kind_ == SourceKind::kWeights
-                                         ? signature_of_weights(path_)
-                                         : Contents::of(local_store(), path_).signature())) {
-                    return "";
-                  }
-                  if (is_last_) {
-                    throw Fault(path_.string(), " is replaced faster than it can be read");
-                  }
-                  return "changed";
-                })
-                .empty();
-  }
-
-  /// Collective: false if it has failed on some rank, and the files have changed.
-  [[nodiscard]] bool succeeds(c10::function_ref<void()> work) const {
-    std::optional<Fault> own;
-    const std::vector<std::string> results = stages_.share([&] {
-      try {
-        work();
-      } catch (const Fault& fault) {
-        own = fault;
-      }
-      return std::string(own ? "failed" : "");
-    });
-    if (std::ranges::all_of(results, &std::string::empty)) {
-      return true;
+Path read_weights(const Stages& stages, const Path& path, c10::function_ref<void(Source&)> read) {
+  std::optional<Source> source;
+  bool has_read = false;
+  open_weights_together(stages, {path}, [&] {
+    WeightsFiles files = read_weights_files(path);
+    source.emplace(local_store(), files.path, std::vector{files.folder}, std::move(files.manifest));
+    // Files that are held can be read at leisure.
+    has_read = !source->hold_files();
+    source->check_files(stages.rank(), stages.size());
+    if (has_read) {
+      read(*source);
     }
-    if (!has_changed(true)) {
-      stages_.run([&] {
-        if (own) {
-          throw Fault(*own);
-        }
-      });
+  });
+  stages.run([&] {
+    if (!has_read) {
+      read(*source);
     }
-    return false;
-  }
-
-  const Stages& stages_;
-  Path path_;
-  SourceKind kind_;
-  bool is_last_;
-  std::string signature_;
-};
+  });
+  return source->path();
+}
+// NOLINTEND(*-optional-access)
 
 }  // namespace
 
@@ -190,23 +133,43 @@ Source open_checkpoint(Store& store, const Path& path) {
 
 Source open_checked(Store& store, const Path& path) {
   const Path folder = expanded(path);
-  return on_settled(store, folder, [&](const Contents& contents) {
-    Source source = source_in(store, folder, contents);
-    source.hold_files();
-    source.check_files();
-    return source;
+  for (int tries = 1;; ++tries) {
+    const Contents contents = Contents::of(store, folder);
+    try {
+      Source source = source_in(store, folder, contents);
+      source.hold_files();
+      source.check_files();
+      return source;
+    } catch (const Fault&) {
+      if (tries == kMostReadTries ||
+          Contents::of(store, folder).signature() == contents.signature()) {
+        throw;
+      }
+    }
+  }
+}
+
+void open_weights_together(const Stages& stages, const std::vector<Path>& paths,
+                           c10::function_ref<void()> open) {
+  // Weights keep their names when they are replaced, and have no checksums to show it.
+  ChangeWatch watch(stages, paths.at(0), [&] {
+    std::string signature;
+    for (const Path& path : paths) {
+      signature += signature_of_weights(path);
+    }
+    return signature;
   });
+  do {
+    watch.start();
+  } while (!watch.succeeds(open) || watch.has_changed());
 }
 
 Path read_together(const Stages& stages, const Path& path, SourceKind kind,
                    c10::function_ref<void(Source&)> read) {
   Path local;
   stages.run([&] { local = expanded(path); });
-  for (int tries = 1;; ++tries) {
-    if (auto opened = SharedOpening(stages, local, kind, tries == kMostTries).run(read)) {
-      return *opened;
-    }
-  }
+  return kind == SourceKind::kWeights ? read_weights(stages, local, read)
+                                      : read_checkpoint(stages, local, read);
 }
 
 }  // namespace shardine::detail

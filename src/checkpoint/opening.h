@@ -15,6 +15,10 @@ Source source_in(Store& store, const Path& folder, const Contents& contents);
 Source open_checkpoint(Store& store, const Path& path);
 Source open_checked(Store& store, const Path& path);
 
+/// Collective: runs `open` until no export has replaced these weights while it ran.
+void open_weights_together(const Stages& stages, const std::vector<Path>& paths,
+                           c10::function_ref<void()> open);
+
 enum class SourceKind : uint8_t { kCheckpoint, kWeights };
 
 /// Collective: all ranks run `read` on the same files, whose path it returns. `read` may run again.

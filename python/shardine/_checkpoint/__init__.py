@@ -26,7 +26,7 @@ _Path = str | os.PathLike[str]
 
 
 class Saving:
-    """A save that is under way. A program waits for it when it exits."""
+    """A save that is under way. A program waits for it at exit, and has status 1 if it fails."""
 
     def __init__(self, pending: "_C.PendingSave") -> None:
         self._pending = pending
@@ -75,8 +75,10 @@ def save(
     An earlier checkpoint at `path` is replaced only once the new one is whole and on the disk, and
     any other folder that is not empty is refused. If it fails on one rank, it raises on all.
 
-    `keep` then leaves only that many of the checkpoints beside it whose names differ from its own
-    in their last number alone. All ranks take part, or those of `mesh`, or this one `alone`.
+    `keep` then leaves only that many of the run's checkpoints beside it: those whose names differ
+    from its own in the number of the step alone. A name that leaves that in doubt is refused.
+
+    All ranks take part, or those of `mesh`, or this one `alone`.
     """
     _C.save(group_for(mesh, alone), os.fsencode(path), _describing(state), keep)
 
@@ -119,7 +121,7 @@ def export(
     """Collective: rank 0 writes a model in Hugging Face's layout, one tensor at a time.
 
     A Hugging Face model's configuration goes with it, and of a PEFT model peft writes the
-    adapters. This replaces the folder's weights, and its other files stay.
+    adapters. This replaces the folder's weights all at once, and its other files stay.
     """
     reshard_models([model])
     entry = ModelEntry("model", model)

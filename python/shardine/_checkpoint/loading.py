@@ -69,6 +69,6 @@ def load(
     return fill(
         lambda: entries_of(state),
         lambda describe, prepare: _C.load(
-            group, os.fsencode(path), describe, prepare, strict, random_state, None
+            group, os.fsencode(path), describe, prepare, strict, random_state
         ),
     )
