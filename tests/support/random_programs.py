@@ -14,7 +14,7 @@ from random_jobs import PlainJob, Rows, ShardedJob, copy_of
 from random_models import Delays, divisors, drawn_model, drawn_values
 from reference import batch
 
-ACTIONS = 8
+ACTIONS = 7
 TOLERANCE = 1e-9
 
 
@@ -61,6 +61,8 @@ class Program:
         if is_meta:
             self.job.to_empty()
             self.load_other_weights()
+        if self.chance(0.7):  # so that an early save holds an optimizer's state
+            self.train()
         for action in self.draw.choices(list(actions), list(actions.values()), k=ACTIONS):
             action()
         self.train(clears=False)
@@ -101,6 +103,10 @@ class Program:
         self.see("weights", {name: copy_of(p) for name, p in named.items()})
         self.see("buffers", {name: copy_of(b) for name, b in self.model.named_buffers()})
         self.see("ties", [list(map(id, named.values())).index(id(p)) for p in named.values()])
+        states = self.optimizer.state_dict()["state"].items()
+        self.see(
+            "moments", {i: {k: copy_of(v) for k, v in each.items()} for i, each in states if each}
+        )
         self.see("values", copy.deepcopy([self.state["values"], self.state["rank"]]))
         self.see("learning rate", [self.optimizer.param_groups[0]["lr"], self.schedule.last_epoch])
 

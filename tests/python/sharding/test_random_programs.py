@@ -19,12 +19,12 @@ from ranks import run_ranks
 
 # Small worlds come up more often, since they are cheaper.
 WORLDS = [
-    *[(1, "shared")] * 3,
-    (1, "accelerator"),
-    *[(2, "shared")] * 7,
-    *[(2, "gloo")] * 4,
+    *[(1, "shared")] * 6,
+    *[(1, "accelerator")] * 2,
+    *[(2, "shared")] * 11,
+    *[(2, "gloo")] * 3,
     *[(2, "accelerator")] * 2,
-    *[(3, "shared")] * 2,
+    *[(3, "shared")] * 3,
     (3, "gloo"),
     (3, "accelerator"),
     (4, "shared"),
@@ -32,7 +32,7 @@ WORLDS = [
     (4, "accelerator"),
 ]
 FIRST_SEED = int(os.environ.get("SHARDINE_TEST_FIRST_SEED", "0"))
-SEEDS = range(FIRST_SEED, FIRST_SEED + int(os.environ.get("SHARDINE_TEST_PROGRAMS", "72")))
+SEEDS = range(FIRST_SEED, FIRST_SEED + int(os.environ.get("SHARDINE_TEST_PROGRAMS", "64")))
 PROGRAMS_PER_GROUP = 200
 
 MATCHED = "matched the reference"
