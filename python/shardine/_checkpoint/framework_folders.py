@@ -87,10 +87,13 @@ def _other_splits(written: Path) -> Iterator[str]:
 
 def _move_entries(source: Path, target: Path) -> None:
     for entry in list(source.iterdir()):
-        if entry.is_dir() and not entry.is_symlink() and (target / entry.name).is_dir():
-            _move_entries(entry, target / entry.name)
-        else:
-            shutil.move(entry, target / entry.name)
+        moved = target / entry.name
+        if entry.is_dir() and not entry.is_symlink() and moved.is_dir():
+            _move_entries(entry, moved)
+            continue
+        if moved.is_symlink():  # or `move` would go through it
+            moved.unlink()
+        shutil.move(entry, moved)
     source.rmdir()
 
 
@@ -132,8 +135,9 @@ def writing(
 
     group = _groups.world() if is_collective else _C.Group()
     is_first = not (is_collective and dist.is_initialized() and dist.get_rank())
-    for left in (beside or folder.parent).glob(f"{_REMOVED}*") if is_first else ():
-        shutil.rmtree(left, ignore_errors=True)
+    for place in (folder, beside or folder.parent) if is_first else ():
+        for left in place.glob(f"{_REMOVED}*"):
+            shutil.rmtree(left, ignore_errors=True)
     patterns = list(protected)
     with replacing(group, folder, patterns, operation, beside) as hidden:
         is_hidden = hidden.resolve() != folder.resolve()

@@ -161,6 +161,8 @@ def test_a_subclass_and_a_callback_find_their_files_where_ddp_puts_them():
             if self.args.should_save:
                 (beside := Path(output_dir).parent / "heads").mkdir(exist_ok=True)
                 (beside / f"{Path(output_dir).name}.txt").touch()
+                (latest := beside.with_name("latest")).unlink(missing_ok=True)
+                latest.symlink_to(Path(output_dir).name)
 
         def _push_from_checkpoint(self, folder):
             assert not self.args.should_save or Path(folder, "trainer_state.json").is_file()
@@ -178,7 +180,7 @@ def test_a_subclass_and_a_callback_find_their_files_where_ddp_puts_them():
         trainer.args.push_to_hub = True  # now, when it no longer makes a repository
         trainer.train()
         folder = trainer.state.best_model_checkpoint
-        listings = names_in("out"), names_in("out/heads")
+        listings = names_in("out"), names_in("out/heads"), Path("out/latest").readlink()
         state = json.loads(Path(folder, "trainer_state.json").read_text())
         results.append((pushed, folder, state["best_model_checkpoint"], listings))
         on_first(lambda: shutil.rmtree("out"))
