@@ -103,7 +103,7 @@ def saving(accelerator: Any, output_dir: Any) -> Iterator[tuple[Path, Path]]:
             "load_state, set accelerator.project_configuration.iteration to the next free number."
         )
     # Other programs list `checkpoints` as Accelerate does, so nothing hidden goes there.
-    beside = parent.parent if parent.stat().st_dev == parent.parent.stat().st_dev else None
+    beside = parent.parent if os.access(parent.parent, os.W_OK) else None
     with (
         _writing(folder, beside) as written,
         patch.object(project, "automatic_checkpoint_naming", new=False),

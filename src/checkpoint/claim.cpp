@@ -105,11 +105,14 @@ bool has_ended(const WriteId& id) {
 }
 
 bool is_unchanged_since(Store& store, const Path& path, FileTime time) {
-  bool is_unchanged = true;
+  std::optional<FileTime> newest;
   store.walk(path, [&](const Path&, const Store::Status& status) {
-    is_unchanged = is_unchanged && status.modified < time;
+    // A bucket keeps no times for folders, and its mount makes some up.
+    if (!status.is_folder || !newest) {
+      newest = std::max(newest.value_or(FileTime()), status.modified);
+    }
   });
-  return is_unchanged;
+  return newest < time;
 }
 
 }  // namespace shardine::detail

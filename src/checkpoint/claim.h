@@ -41,7 +41,7 @@ std::optional<WriteId> id_in(std::string_view name, std::string_view prefix,
 /// Whether the writer ran on this host, and has ended or given up.
 bool has_ended(const WriteId& id);
 
-/// Whether nothing at or below the path has changed since then.
+/// Whether no file at or below the path has changed since then.
 bool is_unchanged_since(Store& store, const Path& path, FileTime time);
 
 }  // namespace shardine::detail

@@ -28,6 +28,7 @@ Staging::Staging(Store& store, const Path& target)
     : Staging(store, target, replaceable_contents(store, target)) {
   // This object is complete by now, so its destructor cleans up if any of this throws. Leftovers
   // go first, since the disk may be too full for both.
+  now_ = surely_past();
   clean_up();
   const Contents contents = replaceable_contents(store_, target_);
   if (!contents.exists && stage_for_rename(store_, target_.parent_path(), id())) {
@@ -35,6 +36,8 @@ Staging::Staging(Store& store, const Path& target)
   } else {
     stage_inside(contents);
   }
+  now_ = store_.status(folder_ / kStartedMark).value_or(Store::Status()).modified;
+  clean_up();
 }
 
 Staging::Staging(Store& store, Path target, const Contents& contents)
@@ -51,10 +54,10 @@ Staging::~Staging() {
 
 void Staging::clean_up() noexcept {
   try {
-    remove_leftovers(store_, target_.parent_path(), committed_at_, target_.filename());
-    tidy(store_, target_, committed_at_);
+    remove_leftovers(store_, target_.parent_path(), now_, target_.filename());
+    tidy(store_, target_, now_);
   } catch (const std::exception& error) {
-    if (committed_at_) {
+    if (is_committed_) {
       TORCH_WARN(error_text("save", "the checkpoint is saved, but ", summary_of(error),
                             ". The next save tries again."));
     }
@@ -70,11 +73,10 @@ void Staging::stage_inside(const Contents& contents) {
 
 void Staging::commit(std::string_view manifest) {
   store_.write_all(folder_ / kManifestName, manifest, access_);
-  const std::optional<Store::Status> written = store_.status(folder_ / kManifestName);
   if (folder_.parent_path() == target_ || !commit_by_rename()) {
     commit_by_mark();
   }
-  committed_at_ = written ? written->modified : FileTime();
+  is_committed_ = true;
 }
 
 bool Staging::commit_by_rename() {
@@ -110,13 +112,15 @@ void remove_checkpoint(Store& store, const Path& folder, const WriteId& id) {
   leave_note(store, folder, claim.id(), /*is_folder_ours=*/true);
   try {
     store.make_folder(staging, store.access_of(folder));
+    store.make_folder(staging / kTrash, {});
     store.write_all(staging / kRemovedMark, "");
     claim.release();
-    tidy(store, folder, std::nullopt);
+    tidy(store, folder, surely_past());
   } catch (const Fault&) {
     // Unless another job has removed or replaced it meanwhile.
     if (const Contents contents = Contents::of(store, folder);
-        contents.exists && (contents.current_id() == claim.id() || (contents.has_checkpoint() && contents.current_id() == id))) {
+        contents.exists && (contents.current_id() == claim.id() ||
+                            (contents.has_checkpoint() && contents.current_id() == id))) {
       throw;
     }
   }

@@ -27,7 +27,6 @@ class Staging {
   Staging& operator=(const Staging&) = delete;
   ~Staging();
 
-  [[nodiscard]] const Path& target() const { return target_; }
   [[nodiscard]] const Path& folder() const { return folder_; }
   [[nodiscard]] const WriteId& id() const { return claim_.id(); }
   /// That of the files which it replaces.
@@ -49,7 +48,8 @@ class Staging {
   Claim claim_;
   Path folder_;
   std::optional<Access> access_;
-  std::optional<FileTime> committed_at_;
+  FileTime now_;  ///< as `tidy` takes it
+  bool is_committed_ = false;
 };
 
 /// Removes the checkpoint of that id, unless it has been replaced. Other files stay in its folder.

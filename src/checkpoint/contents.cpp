@@ -1,5 +1,6 @@
 #include "checkpoint/contents.h"
 
+#include "checkpoint/leftovers.h"
 #include "checkpoint/manifest.h"
 
 #include <algorithm>
@@ -46,7 +47,7 @@ Contents contents_named(Store& store, const Path& folder, const std::vector<std:
     } else if (shard && (!shard->empty() || contents.has_manifest ||
                          starts_with_text(store, folder / name, "\"shardine_id\""))) {
       contents.published.push_back({name, *shard, /*is_shard=*/true});
-    } else if (name != kManifestName && !is_of_the_system(name)) {
+    } else if (name != kManifestName && !is_of_the_system(name) && !is_hidden_name(name)) {
       contents.has_files_of_others = true;
     }
   }

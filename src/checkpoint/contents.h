@@ -12,6 +12,8 @@ inline constexpr const char* kManifestName = "shardine-manifest.json";
 inline constexpr const char* kStartedMark = "started";
 inline constexpr const char* kCommittedMark = "committed";
 inline constexpr const char* kRemovedMark = "removed";
+/// The folder in a removal's staging folder that takes the manifest.
+inline constexpr const char* kTrash = "trash";
 
 std::string shard_file_name(int rank, const WriteId& id);
 /// The folder inside a checkpoint's in which a save writes.

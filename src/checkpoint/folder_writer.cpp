@@ -4,7 +4,6 @@
 #include "checkpoint/files.h"
 #include "checkpoint/folder_switch.h"
 #include "checkpoint/leftovers.h"
-#include "checkpoint/tidy.h"
 
 #include <fnmatch.h>
 #include <sys/stat.h>
@@ -14,6 +13,10 @@
 
 namespace shardine::detail {
 namespace {
+
+constexpr const char* kProbe = "probe";
+/// Of a write in place: the patterns of which no file existed when it began, one on each line.
+constexpr const char* kOwnPatterns = "own-patterns";
 
 /// Every file at or below a path, relative to `root`.
 void add_files(std::set<Path>& names, const Path& root, const Path& path) {
@@ -32,10 +35,10 @@ void add_matches(std::set<Path>& names, const Path& root, const Path& folder, Pa
     if (::fnmatch(pattern.c_str(), name.c_str(), FNM_PERIOD) != 0) {
       continue;
     }
-    if (part == end) {
-      add_files(names, root, folder / name);
-    } else {
+    if (part != end) {
       add_matches(names, root, folder / name, part, end);
+    } else if (!is_folder(folder / name)) {
+      names.insert((folder / name).lexically_relative(root));
     }
   }
 }
@@ -48,6 +51,19 @@ std::set<Path> files_matching(const Path& folder, const Patterns& patterns) {
     }
   }
   return names;
+}
+
+Patterns patterns_owned_by(const std::vector<Path>& writes) {
+  Patterns patterns;
+  for (const Path& hidden : writes) {
+    if (path_exists(hidden / kOwnPatterns)) {
+      std::istringstream lines(read_text(hidden / kOwnPatterns, int64_t{1} << 30));
+      for (std::string line; std::getline(lines, line) && !lines.eof();) {
+        patterns.push_back(line);
+      }
+    }
+  }
+  return patterns;
 }
 
 /// A checkpoint's files have new names each time.
@@ -100,12 +116,27 @@ FolderWriter::FolderWriter(const Path& folder, Patterns superseded,
   if (exists && !is_folder(folder_)) {
     throw Fault(folder_.string(), " is a file, and a folder of that name is to be written");
   }
-  const Path parent = beside ? resolved(*beside) : folder_.parent_path();
-  remove_leftovers(store_, parent, std::nullopt);
-  remove_leftovers(store_, folder_, std::nullopt);
-  if (!exists && stage_for_rename(store_, parent, claim_.id())) {
+  Path parent = folder_.parent_path();
+  // The kernel compares the mounts of a rename before it looks for the file.
+  if (const Path none = partial_name(claim_.id());
+      beside && store_.move(resolved(*beside) / none, parent / none) == Store::Move::kMissing) {
+    parent = resolved(*beside);
+  }
+  const auto clean_up = [&] {
+    remove_leftovers(store_, parent, now_);
+    remove_leftovers(store_, folder_, now_);
+  };
+  clean_up();
+  const bool is_beside = !exists && stage_for_rename(store_, parent, claim_.id());
+  if (is_beside) {
     hidden_ = parent / partial_name(claim_.id());
-  } else if (!stage_inside()) {
+  }
+  const bool can_rename = is_beside || stage_inside();
+  now_ = store_.status(hidden_ / (can_rename ? kStartedMark : kProbe))
+             .value_or(Store::Status())
+             .modified;
+  clean_up();
+  if (!can_rename) {
     write_in_place();
     return;
   }
@@ -117,7 +148,7 @@ FolderWriter::~FolderWriter() {
   try {
     if (path_ == folder_) {
       for (const Path& name :
-           committed_at_ ? std::set<Path>() : files_matching(folder_, superseded_)) {
+           is_committed_ ? std::set<Path>() : files_matching(folder_, superseded_)) {
         store_.remove(folder_ / name);
       }
       store_.remove(hidden_ / kInPlaceMark);
@@ -126,7 +157,7 @@ FolderWriter::~FolderWriter() {
   }
   claim_.release();
   for (const Path& each : {folder_, folder_.parent_path(), hidden_.parent_path()}) {
-    remove_leftovers(store_, each, committed_at_);
+    remove_leftovers(store_, each, now_);
   }
 }
 
@@ -142,8 +173,8 @@ bool FolderWriter::stage_inside() {
     access->mode &= ~static_cast<uint32_t>(S_IRWXG | S_IRWXO);
     grant(hidden_, access);
   }
-  store_.create(hidden_ / "probe", {});
-  return store_.move(hidden_ / "probe", hidden_ / kStartedMark) == Store::Move::kDone;
+  store_.create(hidden_ / kProbe, {});
+  return store_.move(hidden_ / kProbe, hidden_ / kStartedMark) == Store::Move::kDone;
 }
 
 void FolderWriter::write_in_place() {
@@ -151,10 +182,9 @@ void FolderWriter::write_in_place() {
       "another job is writing ", folder_.string(), ", or was killed on another ",
       "host while it did. This file system cannot rename, so write to a new folder");
   const std::vector<Path> others = partials_marked(store_, folder_, kInPlaceMark);
-  const FileTime now = store_.status(hidden_ / "probe").value_or(Store::Status()).modified;
   const auto is_over = [&](const Path& other) {
     const auto is_quiet = [&](const Path& path) {
-      return is_abandoned(store_, path, id_of_partial(other), now);
+      return is_abandoned(store_, path, id_of_partial(other), now_);
     };
     return is_quiet(other) && std::ranges::all_of(files_matching(folder_, superseded_), is_quiet,
                                                   [&](const Path& name) { return folder_ / name; });
@@ -163,12 +193,14 @@ void FolderWriter::write_in_place() {
     throw Fault(is_busy);
   }
   const std::set<Path> old_files = files_matching(folder_, superseded_);
-  if (others.empty() && !old_files.empty()) {
-    throw Fault((folder_ / *old_files.begin()).string(), " exists, and this file system cannot ",
-                "rename, so a kill while it is replaced would lose it. Write to a new folder, or ",
-                "remove the old files first");
+  const std::set<Path> unfinished = files_matching(folder_, patterns_owned_by(others));
+  for (const Path& name : old_files) {
+    if (!unfinished.contains(name)) {
+      throw Fault((folder_ / name).string(), " exists, and this file system cannot rename, so a ",
+                  "kill while it is replaced would lose it. Write to a new folder, or remove the ",
+                  "old files first");
+    }
   }
-  // The write that was killed had found none of these, so they are its own.
   for (const Path& name : old_files) {
     store_.remove(folder_ / name);
   }
@@ -182,24 +214,20 @@ void FolderWriter::write_in_place() {
     throw Fault(is_busy);
   }
   path_ = folder_;
+  store_.write_all(hidden_ / kOwnPatterns, c10::Join("\n", superseded_) + "\n");
 }
 
 void FolderWriter::commit(const Patterns& superseded) {
-  const auto hidden = store_.status(hidden_);
-  if (!hidden || !is_folder(path_)) {
+  if (!is_folder(hidden_) || !is_folder(path_)) {
     throw Fault(path_.string(), " was removed while it was being written");
   }
-  FileTime newest = hidden->modified;
   if (path_ == folder_) {
     for (const Path& name : files_matching(folder_, superseded)) {
       sync_path(folder_ / name);
     }
     store_.remove(hidden_ / kInPlaceMark);
   } else if (!store_.names_in(path_).empty() || !files_matching(folder_, superseded).empty()) {
-    store_.walk(path_, [&](const Path& each, const Store::Status& status) {
-      newest = std::max(newest, status.modified);
-      sync_path(each);
-    });
+    store_.walk(path_, [](const Path& each, const Store::Status&) { sync_path(each); });
     const bool is_beside = hidden_.parent_path() != folder_;
     if (is_beside) {
       store_.make_folder(folder_.parent_path(), {});
@@ -213,7 +241,7 @@ void FolderWriter::commit(const Patterns& superseded) {
       switch_files(superseded);
     }
   }
-  committed_at_ = newest;
+  is_committed_ = true;
 }
 
 void FolderWriter::move_inside() {
@@ -265,7 +293,7 @@ void finish_killed_writes(const Path& folder) {
         const FolderSwitch finishing(hidden);
       }
       claim.release();
-      remove_leftovers(local_store(), folder, std::nullopt);
+      remove_leftovers(local_store(), folder, surely_past());
     }
   } catch (const Fault&) {  // NOLINT(bugprone-empty-catch): the reader then says what it lacks
   }

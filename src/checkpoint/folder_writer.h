@@ -1,10 +1,10 @@
 #pragma once
 
-#include "checkpoint/claim.h"
+#include "checkpoint/tidy.h"
 
 namespace shardine::detail {
 
-/// `fnmatch` patterns of relative paths.
+/// `fnmatch` patterns of the relative paths of files.
 using Patterns = std::vector<std::string>;
 
 /// Writes files that other libraries read by fixed names, so that they appear in a folder all at
@@ -41,7 +41,8 @@ class FolderWriter {
   Claim claim_ = Claim::after("");
   Path hidden_;
   Path path_;
-  std::optional<FileTime> committed_at_;
+  FileTime now_ = surely_past();  ///< as `tidy` takes it
+  bool is_committed_ = false;
 };
 
 /// Finishes what killed writes were changing in a folder, if this process may.

@@ -42,12 +42,16 @@ void remove_version_1(Store& store, const Path& hidden, const Path& target) {
   store.remove(hidden);
 }
 
+bool is_moved_aside(Store& store, const Path& target) {
+  return !store.status(target) && store.status(target.string() + ".previous");
+}
+
 Path note_path(const Path& target, const WriteId& id) {
   return target.parent_path() / (partial_name(id) + kNoteSuffix);
 }
 
 /// A note is '+' if the save made the folder, else '-', and the folder's name.
-void follow_note(Store& store, const Path& note, const WriteId& id, std::optional<FileTime> now) {
+void follow_note(Store& store, const Path& note, const WriteId& id, FileTime now) {
   const std::string text = store.read_all(note, 4096);
   if (text.size() > 1 && text.find('/') == std::string::npos) {
     const Path folder = note.parent_path() / text.substr(1);
@@ -63,8 +67,7 @@ void follow_note(Store& store, const Path& note, const WriteId& id, std::optiona
   store.remove(note);
 }
 
-void remove_if_left(Store& store, const Path& path, std::optional<FileTime> now,
-                    const std::string& own) {
+void remove_if_left(Store& store, const Path& path, FileTime now, const std::string& own) {
   const std::string name = path.filename();
   const auto is_left = [&](const char* suffix) {
     const std::optional<WriteId> id = id_in(name, kPartialPrefix, suffix);
@@ -76,8 +79,10 @@ void remove_if_left(Store& store, const Path& path, std::optional<FileTime> now,
                                        !store.status(path / kInPlaceMark))) {
     store.remove_all(path);
   } else if (const auto target = target_in_version_1(name);
-             target && now &&
-             (target == own || is_unchanged_since(store, path, *now - std::chrono::hours(1)))) {
+             target &&
+             (store.status(path.parent_path() / *target) ||
+              (target != own && !is_moved_aside(store, path.parent_path() / *target))) &&
+             (target == own || is_unchanged_since(store, path, now - std::chrono::hours(1)))) {
     remove_version_1(store, path, path.parent_path() / *target);
   }
 }
@@ -94,10 +99,11 @@ bool is_hidden_name(const std::string& name) {
   return name.starts_with(kPartialPrefix) || target_in_version_1(name);
 }
 
-bool has_leftover_of_version_1(Store& store, const Path& target) {
-  return std::ranges::any_of(store.names_in(target.parent_path()), [&](const std::string& name) {
-    return target_in_version_1(name) == target.filename();
-  });
+bool was_moved_aside_by_version_1(Store& store, const Path& target) {
+  return is_moved_aside(store, target) &&
+         std::ranges::any_of(store.names_in(target.parent_path()), [&](const std::string& name) {
+           return target_in_version_1(name) == target.filename();
+         });
 }
 
 std::vector<Path> partials_marked(Store& store, const Path& folder, const char* mark) {
@@ -134,8 +140,7 @@ void remove_note(Store& store, const Path& target, const WriteId& id) {
   if_possible([&] { store.remove(note_path(target, id)); });
 }
 
-void remove_leftovers(Store& store, const Path& folder, std::optional<FileTime> now,
-                      const std::string& own) {
+void remove_leftovers(Store& store, const Path& folder, FileTime now, const std::string& own) {
   if_possible([&] {
     for (const std::string& name : store.names_in(folder)) {
       if (is_hidden_name(name)) {

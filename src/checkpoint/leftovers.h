@@ -17,8 +17,9 @@ std::string partial_name(const WriteId& id);
 WriteId id_of_partial(const Path& hidden);
 /// Whether a name is any of these, or one that format version 1 used.
 bool is_hidden_name(const std::string& name);
-/// Whether a version-1 save of `target` has left its hidden folder.
-bool has_leftover_of_version_1(Store& store, const Path& target);
+/// Version 1 moved a checkpoint to `<name>.previous` while it replaced it. Without the hidden
+/// folder of a save that was killed then, that is a copy of the user's.
+bool was_moved_aside_by_version_1(Store& store, const Path& target);
 
 /// The hidden folders in a folder that have that mark.
 std::vector<Path> partials_marked(Store& store, const Path& folder, const char* mark);
@@ -33,7 +34,6 @@ void remove_note(Store& store, const Path& target, const WriteId& id);
 /// Removes what abandoned writes have left in a folder, and in those that their notes name. What
 /// cannot be removed is harmless, and stays. `now` is as for `tidy`, and `own` is the name that the
 /// caller writes.
-void remove_leftovers(Store& store, const Path& folder, std::optional<FileTime> now,
-                      const std::string& own = "");
+void remove_leftovers(Store& store, const Path& folder, FileTime now, const std::string& own = "");
 
 }  // namespace shardine::detail

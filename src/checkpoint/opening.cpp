@@ -98,21 +98,24 @@ Path read_checkpoint(const Stages& stages, const Path& folder,
 Path read_weights(const Stages& stages, const Path& path, c10::function_ref<void(Source&)> read) {
   std::optional<Source> source;
   bool has_read = false;
-  open_weights_together(stages, {path}, [&] {
+  const auto open = [&] {
     WeightsFiles files = read_weights_files(path);
     source.emplace(local_store(), files.path, std::vector{files.folder}, std::move(files.manifest));
-    // Files that are held can be read at leisure.
     has_read = !source->hold_files();
     source->check_files(stages.rank(), stages.size());
     if (has_read) {
       read(*source);
     }
-  });
-  stages.run([&] {
+  };
+  // A file that is held stays the same, though on NFS reading it may fail once it is replaced.
+  ChangeWatch watch(stages, path, [&] { return signature_of_weights(path); });
+  do {
+    watch.start();
+  } while (!watch.succeeds(open) || watch.has_changed() || !watch.succeeds([&] {
     if (!has_read) {
       read(*source);
     }
-  });
+  }));
   return source->path();
 }
 // NOLINTEND(*-optional-access)

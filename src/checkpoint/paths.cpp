@@ -90,6 +90,27 @@ void refuse_url(const Path& path) {
   }
 }
 
+/// Unlike `weakly_canonical`, it follows a link to a folder that a save has yet to make.
+Path following_links(const Path& path, int& links_left) {
+  Path full;
+  for (const Path& name : path) {
+    std::error_code is_no_link;
+    if (name == "..") {
+      full = full.parent_path();
+    } else if (name.empty() || name == ".") {
+      continue;
+    } else if (const Path target = std::filesystem::read_symlink(full / name, is_no_link);
+               is_no_link) {
+      full /= name;
+    } else if (--links_left < 0) {
+      throw Fault("could not follow the path ", path.string(), ": its links go in a circle");
+    } else {
+      full = following_links(full / target, links_left);
+    }
+  }
+  return full;
+}
+
 }  // namespace
 
 Path expanded(const Path& path) {
@@ -113,26 +134,8 @@ Path absolute_path(const Path& path) {
 }
 
 Path resolved(const Path& path) {
-  std::error_code error;
-  Path full = absolute_path(path);
-  // Link by link, since the last may lead to a folder that a save has yet to make.
-  for (int links = 0; !error && links < 40; ++links) {
-    full = std::filesystem::weakly_canonical(full, error);
-    if (error == std::errc::no_such_file_or_directory) {  // another job has just removed it
-      return resolved(absolute_path(path).parent_path()) / absolute_path(path).filename();
-    }
-    full = full.has_filename() ? full : full.parent_path();
-    std::error_code is_no_link;
-    const Path target = std::filesystem::read_symlink(full, is_no_link);
-    if (is_no_link) {
-      break;
-    }
-    full = full.parent_path() / target;
-  }
-  if (error) {
-    throw Fault("could not follow the path ", path.string(), ": ", error.message());
-  }
-  return full;
+  int links_left = 40;
+  return following_links(absolute_path(path), links_left);
 }
 
 }  // namespace shardine::detail

@@ -20,6 +20,22 @@ Json summary_of_source(const Source& source) {
           {"bytes", static_cast<int64_t>(std::min(bytes, 9e18))}};
 }
 
+/// As after a copy of one checkpoint over another.
+void add_stray_files(Json& faults, const Source& source) {
+  const Contents contents = Contents::of(local_store(), source.path());
+  const auto is_listed = [&](const Contents::Published& file) {
+    return std::ranges::count(source.manifest().files, file.name, &StoredFile::name) > 0;
+  };
+  if (contents.staged.empty() && std::ranges::any_of(contents.published, is_listed)) {
+    for (const Contents::Published& file : contents.published) {
+      if (!is_listed(file)) {
+        faults.push_back(c10::str((source.path() / file.name).string(), " is of another save, and ",
+                                  "torch's reader would take it for one of this. Remove it"));
+      }
+    }
+  }
+}
+
 }  // namespace
 
 Json inspect_checkpoint(const Path& path) {
@@ -61,6 +77,7 @@ Json verify_checkpoint(const Path& path, const OnBytes& progress) {
       report["faults"].push_back(fault.what());
     }
   }
+  add_stray_files(report["faults"], source);
   return report;
 }
 

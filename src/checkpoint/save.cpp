@@ -144,21 +144,22 @@ struct PlannedSave {
     const std::vector<std::string> reports = stages.gather(std::move(report));
     stages.set_outcome("No earlier checkpoint is lost.");
     int64_t saved_at = 0;
+    Path in_series;  // if it is a link, the series is beside the link
     stages.run([&] {
       if (staging) {
+        in_series = resolved(target.parent_path()) / target.filename();
         Manifest manifest{.world_size = stages.size(),
-                          .saved_at = time_of_saving(store, staging->target()),
+                          .saved_at = time_of_saving(store, in_series),
                           .items = std::move(portion.items)};
         saved_at = manifest.saved_at;
         staging->commit(manifest_text(*staging, std::move(manifest), reports));
-        target = staging->target();
         staging.reset();
       }
     });
     stages.set_outcome("The new checkpoint is saved, but older ones could not be removed.");
     stages.run([&] {
       if (stages.rank() == 0 && keep) {
-        keep_last(store, target, saved_at, *keep);
+        keep_last(store, in_series, saved_at, *keep);
       }
     });
   }

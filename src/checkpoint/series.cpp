@@ -16,8 +16,8 @@ struct Dated {
   Path path;
   WriteId id;
 
-  /// Every job sorts them alike.
-  [[nodiscard]] auto age() const { return std::tie(saved_at, path); }
+  /// Every job sorts them alike. A copy, such as `<name>.previous`, comes after its original.
+  [[nodiscard]] auto order() const { return std::pair(-saved_at, path); }
 };
 
 /// The checkpoints among some paths, as they were when it looked.
@@ -34,7 +34,7 @@ class Survey {
         }
       });
     }
-    std::ranges::sort(dated_, std::greater(), &Dated::age);
+    std::ranges::sort(dated_, {}, &Dated::order);
   }
 
   [[nodiscard]] const std::vector<Dated>& newest_first() const { return dated_; }
@@ -97,16 +97,6 @@ std::vector<Path> candidates_in(Store& store, const Path& folder) {
   return paths;
 }
 
-/// Version 1 moved a checkpoint to `<name>.previous` while it replaced it. Without the hidden
-/// folder of such a save, that is a copy of the user's.
-void check_not_moved_aside(Store& store, const Path& folder) {
-  const Path previous = folder.string() + ".previous";
-  if (store.status(previous) && has_leftover_of_version_1(store, resolved(folder))) {
-    throw Fault("a killed save has left the checkpoint ", folder.string(), " at ",
-                previous.string(), ". Load it by that path, or rename it");
-  }
-}
-
 }  // namespace
 
 int64_t time_of_saving(Store& store, const Path& target) {
@@ -129,14 +119,13 @@ int64_t time_of_saving(Store& store, const Path& target) {
 void keep_last(Store& store, const Path& target, int64_t saved_at, int64_t keep) {
   std::vector<Path> paths;
   for (const auto& [number, path] : series_of(store, target)) {
-    if (!store.status(path).value_or(Store::Status()).is_link) {
+    if (path == target || !store.status(path).value_or(Store::Status()).is_link) {
       paths.push_back(path);
     }
   }
-  const Dated own{saved_at, target, {}};
   Survey survey(store, paths);
   for (const Dated& each : survey.newest_first()) {
-    if ((each.path == target || survey.is_intact(each)) && --keep < 0 && each.age() < own.age() &&
+    if ((each.path == target || survey.is_intact(each)) && --keep < 0 && each.saved_at < saved_at &&
         each.path != target) {
       remove_checkpoint(store, each.path, each.id);
     }
@@ -169,7 +158,11 @@ std::optional<Path> latest_in(Store& store, const Path& path) {
     if (!survey.faults().empty()) {
       throw Fault(survey.faults().front(), ". No checkpoint in ", folder.string(), " is whole");
     }
-    check_not_moved_aside(store, folder);
+    if (store.status(folder.string() + ".previous") &&
+        was_moved_aside_by_version_1(store, resolved(folder))) {
+      throw Fault("a killed save has left the checkpoint ", folder.string(), " at ",
+                  folder.string(), ".previous. Load it by that path, or rename it");
+    }
     return std::nullopt;
   }
 }

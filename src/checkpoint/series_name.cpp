@@ -9,17 +9,20 @@ namespace shardine::detail {
 namespace {
 
 constexpr const char* kDigits = "0123456789";
+constexpr auto kStepWords =
+    std::to_array<std::string_view>({"step", "globalstep", "it", "iter", "iteration", "update"});
 constexpr auto kProgressWords = std::to_array<std::string_view>(
-    {"step", "globalstep", "it", "iter", "iteration", "ep", "epoch", "batch", "update", "token",
-     "sample", "round", "checkpoint", "ckpt"});
+    {"ep", "epoch", "batch", "token", "sample", "round", "checkpoint", "ckpt"});
 constexpr auto kRunWords = std::to_array<std::string_view>(
-    {"fold", "seed", "trial", "split", "rank", "job", "worker", "lr"});
+    {"run", "exp", "fold", "seed", "trial", "split", "rank", "job", "worker", "lr", "bs", "wd"});
 
 struct NumberInName {
   enum class Meaning : uint8_t {
-    kProgress,  ///< step-100
-    kRun,       ///< fold-0, lr0.01
+    kStep,      ///< step-100
+    kProgress,  ///< epoch-2; but batch-32 may be a size
+    kRun,       ///< fold-0, lr1e-4
     kName,      ///< gpt2, 7b
+    kBare,      ///< with no word before it
     kUnknown,   ///< model-100
   };
 
@@ -44,14 +47,19 @@ Meaning meaning_of(std::string_view before, std::string_view after) {
   if (std::ranges::any_of(kRunWords, is_word)) {
     return Meaning::kRun;
   }
+  if (std::ranges::any_of(kStepWords, is_word)) {
+    return Meaning::kStep;
+  }
   if (std::ranges::any_of(kProgressWords, is_word)) {
     return Meaning::kProgress;
   }
-  const bool is_in_word =
-      (word.size() >= 3 && !is_apart) || (!after.empty() && is_letter(after[0]));
-  return is_in_word ? Meaning::kName : Meaning::kUnknown;
+  if ((word.size() >= 3 && !is_apart) || (!after.empty() && is_letter(after[0]))) {
+    return Meaning::kName;
+  }
+  return word.empty() ? Meaning::kBare : Meaning::kUnknown;
 }
 
+/// With their fractions and exponents.
 std::vector<NumberInName> numbers_in(std::string_view name) {
   const auto end_of_digits = [&](size_t at) {
     return std::min(name.find_first_not_of(kDigits, at), name.size());
@@ -59,8 +67,11 @@ std::vector<NumberInName> numbers_in(std::string_view name) {
   std::vector<NumberInName> numbers;
   for (size_t begin = name.find_first_of(kDigits); begin < name.size();) {
     size_t end = end_of_digits(begin);
-    if (name.substr(end).starts_with('.') && end_of_digits(end + 1) > end + 1) {
-      end = end_of_digits(end + 1);
+    for (const std::string_view joint : {".", "e-"}) {
+      const size_t next = end + joint.size();
+      if (name.substr(end).starts_with(joint) && end_of_digits(next) > next) {
+        end = end_of_digits(next);
+      }
     }
     numbers.push_back({begin, end, meaning_of(name.substr(0, begin), name.substr(end))});
     begin = name.find_first_of(kDigits, end);
@@ -69,15 +80,23 @@ std::vector<NumberInName> numbers_in(std::string_view name) {
 }
 
 std::optional<NumberInName> counting_number(std::vector<NumberInName> numbers) {
-  const bool is_alone = numbers.size() == 1;
-  std::erase_if(numbers, [](const NumberInName& each) { return each.meaning == Meaning::kRun; });
+  const bool names_a_run = std::erase_if(numbers, [](const NumberInName& each) {
+                             return each.meaning == Meaning::kRun;
+                           }) > 0;
   if (numbers.empty()) {
     return std::nullopt;
   }
   const NumberInName last = numbers.back();
-  const auto in_names = std::ranges::count(numbers, Meaning::kName, &NumberInName::meaning);
-  const bool is_clear = is_alone || last.meaning == Meaning::kProgress ||
-                        (last.meaning == Meaning::kUnknown && in_names == std::ssize(numbers) - 1);
+  numbers.pop_back();
+  const auto others = [&](Meaning meaning) {
+    return std::ranges::count(numbers, meaning, &NumberInName::meaning);
+  };
+  const bool is_only_one = others(Meaning::kName) == std::ssize(numbers);
+  const bool is_clear = last.meaning == Meaning::kStep ||
+                        (last.meaning == Meaning::kProgress &&
+                         others(Meaning::kStep) + others(Meaning::kProgress) == 0) ||
+                        (last.meaning == Meaning::kBare && is_only_one) ||
+                        (last.meaning == Meaning::kUnknown && is_only_one && !names_a_run);
   return is_clear ? std::optional(last) : std::nullopt;
 }
 

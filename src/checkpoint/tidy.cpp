@@ -10,8 +10,13 @@ namespace {
 void remove_staging(Store& store, const Path& staging) {
   // Another job's tidying may still move a file in.
   for (int tries = 0; tries < 3; ++tries) {
-    for (const char* first : {kStartedMark, kCommittedMark, kRemovedMark}) {
-      store.remove(staging / first);
+    for (const std::string& name : store.names_in(staging)) {
+      if (name != kCommittedMark && name != kRemovedMark) {
+        store.remove_all(staging / name);
+      }
+    }
+    if (store.names_in(staging).size() > 1) {
+      continue;
     }
     store.remove_all(staging);
     if (store.names_in(staging).empty()) {
@@ -69,9 +74,9 @@ void publish(Store& store, const Path& folder, const Contents::Staged& current) 
     }
   }
   const bool is_removal = current.mark == Contents::Mark::kRemoved;
-  const bool has_moved =
-      is_removal ? store.move(manifest, staging / kManifestName) != Store::Move::kUnsupported
-                 : move_up(store, staging);
+  const bool has_moved = is_removal ? store.move(manifest, staging / kTrash / kManifestName) !=
+                                          Store::Move::kUnsupported
+                                    : move_up(store, staging);
   if (!has_moved) {
     store.remove(manifest);  // it came with a copy from elsewhere
   }
@@ -84,11 +89,13 @@ void publish(Store& store, const Path& folder, const Contents::Staged& current) 
 
 }  // namespace
 
-bool is_abandoned(Store& store, const Path& path, const WriteId& id, std::optional<FileTime> now) {
-  return has_ended(id) || (now && is_unchanged_since(store, path, *now - std::chrono::hours(1)));
+FileTime surely_past() { return std::chrono::system_clock::now() - std::chrono::hours(24); }
+
+bool is_abandoned(Store& store, const Path& path, const WriteId& id, FileTime now) {
+  return has_ended(id) || is_unchanged_since(store, path, now - std::chrono::hours(1));
 }
 
-void tidy(Store& store, const Path& folder, std::optional<FileTime> now) {
+void tidy(Store& store, const Path& folder, FileTime now) {
   const Contents contents = Contents::of(store, folder);
   const Contents::Staged* current = contents.current_staged();
   if (current != nullptr) {

@@ -6,17 +6,20 @@
 // their names, and readers look in both places.
 //
 // Any number of jobs may tidy one folder at once. Only the manifest has a name that they share, and
-// it moves only from or into a staging folder. A job first removes all older staging folders, so
-// once it has, no older manifest can arrive and none can be taken away.
+// it moves only from or into a staging folder. A job first empties all older staging folders, and
+// takes their marks last. Once it has, no older manifest can arrive and none can be taken away.
 
 #include "checkpoint/contents.h"
 
 namespace shardine::detail {
 
-/// `now` is the time by the store's clock. Without it, only this host's leftovers are removed.
-void tidy(Store& store, const Path& folder, std::optional<FileTime> now);
+/// A time that has passed by the store's clock too, even if one of them is in the wrong time zone.
+FileTime surely_past();
+
+/// `now` is the time by the store's clock, or an earlier one.
+void tidy(Store& store, const Path& folder, FileTime now);
 
 /// Whether the writer of that id has ended, or has not touched `path` for an hour.
-bool is_abandoned(Store& store, const Path& path, const WriteId& id, std::optional<FileTime> now);
+bool is_abandoned(Store& store, const Path& path, const WriteId& id, FileTime now);
 
 }  // namespace shardine::detail

@@ -174,6 +174,8 @@ def kill_exports(kind):
                 with faulty(folder, **faults):
                     shardine.load_pretrained(Versioned(0), folder)
             assert exported_version(folder) in ((1, 2) if is_killed else (2,))
+            shardine.load_pretrained(model := Versioned(0), folder)
+            assert model.a[0] == model.b[0] == exported_version(folder)
             write(1, was_split, is_direct)
             assert sorted(folder.parent.rglob("*")) == before
             assert not any(each.is_symlink() for each in before)
@@ -204,6 +206,20 @@ def export_to_a_bucket():
         assert exported_version(folder) in (1, 2)
         assert len(files_in(folder)) == 3
         shutil.rmtree(folder)
+
+    def write_other():
+        with replacing(shardine._C.Group(), folder, ["other.bin"]) as written:
+            (written / "other.bin").touch()
+
+    write(1)
+    for _ in kill_at_each_operation(folder.parent, write_other, is_bucket=True):
+        with (
+            faulty(folder.parent, is_bucket=True),
+            pytest.raises(RuntimeError, match="cannot rename"),
+        ):
+            write(2)
+        assert exported_version(folder) == 1
+        (folder / "other.bin").unlink(missing_ok=True)
 
 
 def test_without_a_rename_a_new_export_is_written_and_replacing_one_is_refused():
@@ -286,7 +302,9 @@ def leave_from_another_host():
         assert all(each.exists() for each in left), "it could still be alive"
         for each in folder.rglob("*"):
             os.utime(each, (0, time.time() - 4000))
-        shardine.save(folder / "other", state_of(1))
+        with faulty(folder):
+            shardine.save(folder / "other", state_of(1))
+            assert "u" in operations().partition("w")[0], "it must make room before it writes"
         assert_tidy(folder, ["best", "other"], "local")
         shutil.rmtree(folder / "other")
 

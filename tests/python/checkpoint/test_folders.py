@@ -11,6 +11,7 @@ from torch import nn
 
 import shardine
 from checkpoints import MANIFEST, VERSION_1, names, rewrite_manifest, step_in
+from shardine._command import main
 
 
 def test_only_a_checkpoint_is_replaced_and_other_files_in_it_stay(tmp_path):
@@ -53,6 +54,38 @@ def test_a_copy_named_previous_is_the_users(tmp_path):
     for step in (2, 3):
         shardine.save(tmp_path / "model", {"step": step})
     assert [step_in(tmp_path / name) for name in names(tmp_path)] == [3, 1]
+    shutil.rmtree(tmp_path / "model.previous")
+    shutil.copytree(tmp_path / "model", tmp_path / "model.previous")
+    assert shardine.latest_checkpoint(tmp_path) == tmp_path / "model"
+
+
+def test_a_copy_over_a_checkpoint_loads_and_verify_names_the_stray_file(tmp_path, capsys):
+    for step in (1, 2):
+        shardine.save(tmp_path / str(step), {"step": step})
+    (stray,) = (tmp_path / "2").glob("shard-*")
+    shutil.copytree(tmp_path / "1", tmp_path / "2", dirs_exist_ok=True)
+    assert step_in(tmp_path / "2") == 1
+    assert main(["verify", str(tmp_path / "2")]) == 1
+    assert f"{stray.name} is of another save" in capsys.readouterr().err
+
+
+def test_an_export_leaves_a_folder_that_is_named_like_weights(tmp_path):
+    shardine.export(nn.Linear(2, 2), tmp_path / "model.safetensors")
+    shardine.export(nn.Linear(2, 2), tmp_path, max_file_bytes=10)
+    with pytest.raises(RuntimeError, match="is a folder, and a file of that name"):
+        shardine.export(nn.Linear(2, 2), tmp_path)
+    assert names(tmp_path / "model.safetensors") == ["model.safetensors"]
+    assert len(names(tmp_path)) == 4
+
+
+def test_keeping_the_last_goes_by_the_name_of_a_link_and_not_by_where_it_leads(tmp_path):
+    for step in (1, 2):
+        shardine.save(tmp_path / f"other/step-{step}", {"step": step})
+    (tmp_path / "mine").symlink_to("not/made/yet")
+    shardine.save(tmp_path / "mine/step-8", {"step": 8})
+    (tmp_path / "mine/step-9").symlink_to(tmp_path / "other/step-3")
+    shardine.save(tmp_path / "mine/step-9", {"step": 9}, keep=1)
+    assert (names(tmp_path / "mine"), len(names(tmp_path / "other"))) == (["step-9"], 3)
 
 
 def test_what_a_killed_save_of_version_1_left_opens_and_is_tidied(tmp_path):
@@ -62,6 +95,11 @@ def test_what_a_killed_save_of_version_1_left_opens_and_is_tidied(tmp_path):
     with pytest.raises(RuntimeError, match="killed save has left .* at .*ckpt.previous"):
         shardine.latest_checkpoint(tmp_path / "ckpt")
     assert shardine.latest_checkpoint(tmp_path) == tmp_path / "ckpt.previous"
+    for each in hidden.iterdir():
+        os.utime(each, (0, 0))
+    shardine.export(nn.Linear(2, 2), tmp_path / "out")
+    shutil.rmtree(tmp_path / "out")
+    assert (hidden / MANIFEST).exists()
     shardine.save(tmp_path / "ckpt", {"step": 3})
     assert names(tmp_path) == ["ckpt", "ckpt.previous"]
     assert (tmp_path / "ckpt/notes").read_text() == "mine"
@@ -107,6 +145,7 @@ def test_keeping_the_last_removes_only_whole_ones_of_the_series(tmp_path):
         "step{step}_seed{run}.ckpt",
         "run-{run}-step-{step}",
         "Step={step}-lr=0.0{run}",
+        "epoch-{step}-lr1e-{run}",
         "gpt{run}-{step}",
         "llama-{run}b-{step}",
         "{step}-fold{run}",
@@ -125,7 +164,9 @@ def test_keeping_the_last_leaves_other_runs_alone(tmp_path, pattern):
 
 
 @pytest.mark.parametrize(
-    "name", ["last", "2-0", "e2-f0", "best-fold-1", "step-100-3", "step-9-loss-0.52", "ckpt-1-100"]
+    "name",
+    "last 2-0 e2-f0 best-fold-1 step-100-3 step-9-loss-0.52 ckpt-1-100 best-lr1e-4 llama-7b "  # noqa: SIM905
+    "resnet50 step-200-batch-64 seed-0-width-64 run-2 step-200-epoch-1".split(),
 )
 def test_keeping_the_last_refuses_a_name_that_leaves_the_run_in_doubt(tmp_path, name):
     with pytest.raises(ValueError, match="does not show which those are"):

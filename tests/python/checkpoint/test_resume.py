@@ -391,10 +391,14 @@ def test_a_rank_holds_and_reads_only_its_part():
         assert bytes_read() - before < 0.3 * size
 
 
-def test_the_committed_checkpoint_of_version_1_opens():
+@pytest.mark.parametrize("version", ["1", "2", "2-staged"])
+def test_the_committed_checkpoint_of_each_version_opens(version):
     state = new_state(1, None)
-    folder = Path(__file__).parent.parent.parent / "data/version-1"
+    folder = Path(__file__).parent.parent.parent / f"data/version-{version}"
     shardine.load(folder, state)
+    if version != "1":
+        shardine.load(folder, tagged := {"tagged": None})
+        assert_equal(tagged["tagged"], {"set": frozenset([1]), "text": "\udce9"})
     assert (state["step"], state["schedule"].last_epoch, state["scaler"].get_scale()) == (2, 2, 1)
     for index, parameter in enumerate(state["model"].parameters()):
         assert parameter.flatten().tolist() == [index + i / 64 for i in range(parameter.numel())]
