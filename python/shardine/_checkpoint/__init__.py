@@ -11,11 +11,11 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from shardine import _C, _groups
-from shardine._checkpoint import hugging_face, pretrained
+from shardine._checkpoint import adapters, hugging_face, pretrained
 from shardine._checkpoint.loading import UnmatchedKeys as UnmatchedKeys
 from shardine._checkpoint.loading import load as load
 from shardine._checkpoint.model import ModelEntry
-from shardine._checkpoint.ranks import group_for
+from shardine._checkpoint.ranks import group_for, local_path
 from shardine._checkpoint.state import entries_of, reshard_models
 from shardine._checkpoint.weights import load_pretrained as load_pretrained
 
@@ -121,12 +121,18 @@ def export(
     """Collective: rank 0 writes a model in Hugging Face's layout, one tensor at a time.
 
     A Hugging Face model's configuration goes with it, and of a PEFT model peft writes the
-    adapters. This replaces the folder's weights all at once, and its other files stay.
+    adapters. This replaces the folder's weights all at once, and its other files stay. Full weights
+    are refused a folder with an adapter, which `from_pretrained` would apply to them.
     """
     reshard_models([model])
     entry = ModelEntry("model", model)
     group = group_for(mesh, alone)
     if hugging_face.is_peft(entry.model):
         pretrained.export_adapters(group, entry.model, folder)
-    else:
-        _C.export(group, os.fsencode(folder), entry.exported_item, "model", max_file_bytes)
+        return
+
+    def describe() -> "_C.Item":
+        adapters.check_none_is_applied(entry.model, local_path(folder, "export"))
+        return entry.exported_item()
+
+    _C.export(group, os.fsencode(folder), describe, "model", max_file_bytes)

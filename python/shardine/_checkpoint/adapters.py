@@ -1,17 +1,17 @@
 """The folders that peft writes, which hold a model's adapters and nothing else."""
 
-import json
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
 from shardine._checkpoint import hugging_face
+from shardine._checkpoint.adapter_settings import check_settings
 from shardine._checkpoint.hooks import HookedLoad
 
 _WEIGHTS = "adapter_model.safetensors"
-#: They change what the same tensors compute.
-_SETTINGS = ("peft_type", "r", "lora_alpha", "alpha_pattern", "use_rslora")
+#: `from_pretrained` applies an adapter if the folder itself has this file.
+_CONFIG = "adapter_config.json"
 
 
 def files_at(path: Path, model: Any) -> dict[str, Path]:
@@ -30,28 +30,52 @@ def files_at(path: Path, model: Any) -> dict[str, Path]:
     return files
 
 
-def check_settings(model: Any, name: str, file: Path) -> None:
-    if not (path := file.with_name("adapter_config.json")).is_file():
+def check_none_is_dropped(path: Path) -> None:
+    """For a load of full weights from `path`."""
+    if not (path / _CONFIG).is_file():
         return
-    saved, own = json.loads(path.read_bytes()), model.peft_config[name].to_dict()
-    for key in _SETTINGS:
-        if key in saved and key in own and saved[key] != own[key]:
+    for file in (
+        *sorted(path.glob("*.safetensors.index.json")),
+        *sorted(path.glob("*.safetensors")),
+    ):
+        if file.name != _WEIGHTS:
             raise ValueError(
-                f"[shardine.load] {str(path)!r} has {key}={saved[key]!r}, and the model's adapter "
-                f"{name!r} has {own[key]!r}. Build the model from that file, with "
-                "peft.PeftConfig.from_pretrained. Nothing was loaded."
+                f"[shardine.load] {str(path)!r} holds an adapter beside the full weights, which "
+                "from_pretrained applies and this load would leave out. For the weights alone, "
+                f"pass {str(file)!r}. To add the adapter, then load the folder into a PEFT model. "
+                "Nothing was loaded."
             )
 
 
+def check_none_is_applied(model: Any, folder: Path) -> None:
+    """For an export of full weights to `folder`."""
+    if hugging_face.is_pretrained(model) and (folder / _CONFIG).is_file():
+        raise ValueError(
+            f"[shardine.export] {str(folder)!r} holds an adapter, which from_pretrained would "
+            f"apply on top of these weights. Export to another folder, or remove {_CONFIG} and "
+            "the adapter's weights from it. Nothing was written."
+        )
+
+
 def load(
-    model: Any, name: str, state: dict[str, Tensor], hooked: HookedLoad
+    model: Any, name: str, file: Path, state: dict[str, Tensor], hooked: HookedLoad
 ) -> tuple[list[str], list[str]]:
     """The keys that only the adapter has, and that only the file has."""
     import peft
 
-    missing, unexpected = hooked.run(
-        lambda: peft.set_peft_model_state_dict(model, state, name), set()
-    )
+    if file.with_name(_CONFIG).is_file():
+        check_settings(model, name, file.with_name(_CONFIG))
+    try:
+        missing, unexpected = hooked.run(
+            lambda: peft.set_peft_model_state_dict(model, state, name), set()
+        )
+    except KeyError as error:  # peft looks up modules_to_save, trainable tokens and prompts
+        raise ValueError(
+            f"[shardine.load] {str(file)!r} lacks {error}, which the model's adapter {name!r} "
+            "needs. Build the model with the settings of the saved adapter. Nothing was loaded."
+        ) from error
+    # peft does not save AdaLoRA's ranknum, which is `r`.
+    missing = [key for key in missing if ".ranknum." not in key or model.get_parameter(key).is_meta]
     # Of a prompt encoder peft saves only the result, under keys that have no module's name.
     has_prompt = model.peft_config[name].is_prompt_learning
     return (

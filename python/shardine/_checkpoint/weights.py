@@ -73,11 +73,9 @@ def _load_through_hooks(
         backups.append(backup := hooks.Backup(model))
         hooked = hooks.HookedLoad(model, backup)
         if adapter_files:
-            for name, file in adapter_files.items():
-                adapters.check_settings(model, name, file)
             results = [
-                adapters.load(model, name, state, hooked)
-                for name, state in zip(adapter_files, weights, strict=True)
+                adapters.load(model, name, file, state, hooked)
+                for (name, file), state in zip(adapter_files.items(), weights, strict=True)
             ]
         else:
             for tensor in (*model.parameters(), *model.buffers()):  # a hook may write to any
@@ -137,6 +135,7 @@ def load_pretrained(
     if adapter_files := adapters.files_at(path, entry.model):
         return _load_through_hooks(group, path, entry, adapter_files, strict, rename or str)
 
+    adapters.check_none_is_dropped(path)
     generation_config = hugging_face.published_generation_config(entry.model, path)
     path = hugging_face.weights_at(entry.model, path)
     renamed = functools.cache(rename or _default_rename(model, entry))

@@ -1,6 +1,7 @@
 """What transformers and peft load gives the same values through `load_pretrained`."""
 
 import itertools
+import json
 
 import peft
 import pytest
@@ -90,6 +91,96 @@ def test_an_adapter_that_does_not_fit_is_refused(tmp_path):
         assert_equal(state_of(model), before)
     with pytest.raises(RuntimeError, match="fills nothing"):
         shardine.load_pretrained(gpt2(), tmp_path / "adapter_model.safetensors", strict=False)
+
+
+def logits_of(model):
+    return model.eval()(input_ids=torch.tensor([[3, 4, 5]])).logits
+
+
+def trained(config):
+    model = seeded(lambda: adapted(config))
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            nn.init.normal_(parameter, std=0.2)
+    return model
+
+
+def loha(**options):
+    return peft.LoHaConfig(r=2, target_modules=["v_proj"], **options)
+
+
+def adalora(**options):
+    return peft.AdaLoraConfig(target_modules=["v_proj"], total_step=5, **options)
+
+
+def vera(**options):
+    return peft.VeraConfig(r=2, target_modules=["v_proj"], save_projection=False, **options)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    ("make", "key", "saved", "own"),
+    [
+        (lora, "trainable_token_indices", [3, 4], [4, 3]),
+        (lora, "init_lora_weights", "pissa", True),
+        (lora, "init_lora_weights", True, "olora"),
+        (lora, "modules_to_save", None, ["lm_head"]),
+        (lora, "modules_to_save", ["lm_head"], None),
+        (adalora, "lora_alpha", 8, 2),
+        (loha, "alpha", 8, 2),
+        (vera, "projection_prng_key", 1, 0),
+    ],
+)
+def test_an_adapter_loads_only_under_its_own_settings(tmp_path, make, key, saved, own):
+    (source := trained(make(**{key: saved}))).save_pretrained(tmp_path)
+    before = state_of(model := adapted(make(**{key: own})))
+    with pytest.raises(ValueError, match=f"has {key}="):
+        shardine.load_pretrained(model, tmp_path)
+    assert_equal(state_of(model), before)
+    model = seeded(lambda: adapted(peft.PeftConfig.from_pretrained(tmp_path)))
+    shardine.load_pretrained(model, tmp_path)
+    assert torch.equal(logits_of(model), logits_of(source))
+
+
+def test_settings_without_effect_may_differ_as_may_the_version_of_peft(tmp_path):
+    (source := trained(lora(lora_dropout=0.1, init_lora_weights=False))).save_pretrained(tmp_path)
+    model = seeded(lambda: adapted(lora(target_modules=".*(q|up)_proj", task_type="CAUSAL_LM")))
+    shardine.load_pretrained(model, tmp_path)
+    assert torch.equal(logits_of(model), logits_of(source))
+
+    config = tmp_path / "adapter_config.json"
+    old = {
+        "peft_type": "LORA",
+        "r": 2,
+        "lora_alpha": 8,
+        "enable_lora": None,
+        "merge_weights": False,
+    }
+    config.write_text(json.dumps(old))
+    assert shardine.load_pretrained(model, tmp_path) == ([], [])
+    with pytest.raises(ValueError, match="use_rslora=False"):
+        shardine.load_pretrained(adapted(lora(use_rslora=True)), tmp_path)
+    config.write_text(json.dumps(old | {"use_novelty": True}))
+    with pytest.raises(ValueError, match=r"'use_novelty'.*Upgrade peft"):
+        shardine.load_pretrained(model, tmp_path)
+    config.unlink()
+    with pytest.raises(ValueError, match=r"lacks .*lm_head\.weight"):
+        shardine.load_pretrained(adapted(lora(modules_to_save=["lm_head"])), tmp_path)
+
+
+@on_ranks(2, transports=("shared",))
+def test_full_weights_and_an_adapter_in_one_folder_are_refused():
+    shardine.export(base := seeded(llama), "both")
+    shardine.export(source := trained(lora()), "both")
+    with pytest.raises(ValueError, match="holds an adapter, which from_pretrained would"):
+        shardine.export(shardine.shard(source.merge_and_unload()), "both")
+    with pytest.raises(ValueError, match=r"holds an adapter beside .*both/model\.safetensors'"):
+        shardine.load_pretrained(llama(), "both")
+    shardine.load_pretrained(model := llama(), "both/model.safetensors")
+    assert_equal(state_of(model), state_of(base))
+    shardine.export(trained(lora()), "nested/other")
+    shardine.export(base, "nested")
+    assert shardine.load_pretrained(model, "nested") == ([], [])
 
 
 def assert_as_from_pretrained(cls, folder, **options):
