@@ -13,7 +13,7 @@ from torch.nn.modules.module import _IncompatibleKeys
 
 from shardine import _C, _dtensor
 from shardine._checkpoint.entries import Copies, local_of, shard_of
-from shardine._checkpoint.model import leave_meta_device, replace_rows
+from shardine._checkpoint.meta import leave_meta_device, replace_rows
 
 #: Their pre-hooks only shard a tensor, or take a wrapper's name out of its key.
 _PASSIVE = ("shardine.", "torch.distributed.algorithms._checkpoint.")
@@ -26,16 +26,18 @@ def _overrides(module: nn.Module, method: str) -> bool:
     return method in vars(module) or not source.startswith("torch.nn.modules.")
 
 
+def has_early_hook(module: nn.Module) -> bool:
+    """Whether it has code that sees the saved tensors before they are copied."""
+    return _overrides(module, "_load_from_state_dict") or not all(
+        (getattr(getattr(each, "hook", each), "__module__", None) or "").startswith(_PASSIVE)
+        for each in module._load_state_dict_pre_hooks.values()
+    )
+
+
 def has_load_hooks(model: nn.Module) -> bool:
     """Whether `load_state_dict` would do more than copy each tensor to the one of its name."""
     return _overrides(model, "load_state_dict") or any(
-        module._load_state_dict_post_hooks
-        or _overrides(module, "_load_from_state_dict")
-        or not all(
-            (getattr(getattr(each, "hook", each), "__module__", None) or "").startswith(_PASSIVE)
-            for each in module._load_state_dict_pre_hooks.values()
-        )
-        for module in model.modules()
+        module._load_state_dict_post_hooks or has_early_hook(module) for module in model.modules()
     )
 
 
@@ -95,7 +97,7 @@ def _own_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
             yield name, own
 
 
-def _bytes_of(tensor: Tensor, own: Tensor) -> Tensor:
+def bytes_of(tensor: Tensor, own: Tensor) -> Tensor:
     return tensor.detach().to("cpu", own.dtype).reshape(-1).view(torch.uint8)
 
 
@@ -104,6 +106,7 @@ class Backup:
 
     def __init__(self, model: nn.Module) -> None:
         self._rows: dict[int, tuple[Tensor, Tensor]] = {}
+        self._lazy: list[tuple[Tensor, type[Tensor], Tensor]] = []
         self._slots: list[tuple[dict[str, Any], dict[str, Any]]] = [
             (slots, dict(slots))
             for module in model.modules()
@@ -117,7 +120,9 @@ class Backup:
         ]
 
     def add(self, tensor: Tensor) -> None:
-        if id(tensor) not in self._rows and not nn.parameter.is_lazy(tensor):
+        if nn.parameter.is_lazy(tensor):
+            self._lazy.append((tensor, type(tensor), tensor.data))
+        elif id(tensor) not in self._rows:
             rows = local_of(tensor).detach()
             self._rows[id(tensor)] = tensor, rows.to("meta" if rows.is_meta else "cpu", copy=True)
 
@@ -135,6 +140,8 @@ class Backup:
             else:
                 tensor.data = rows.to(tensor.device)
         copies.run()
+        for tensor, cls, empty in self._lazy:
+            tensor.data, tensor.__class__ = empty, cls
         for module, state in self._extra:
             module.set_extra_state(state)
 
@@ -195,7 +202,7 @@ class HookedLoad:
             return own
         rows = _rows_of(value, own, key)
         other, before = self._filled.setdefault(id(own), (key, rows))
-        if other != key and not torch.equal(_bytes_of(rows, own), _bytes_of(before, own)):
+        if other != key and not torch.equal(bytes_of(rows, own), bytes_of(before, own)):
             raise _refusal(key, f"differs from {other!r}, and they are tied here. Untie them")
         if _C.is_widened(value.dtype, own.dtype):
             self.widened.append(key)

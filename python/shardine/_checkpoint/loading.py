@@ -8,6 +8,8 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from shardine import _C
 from shardine._checkpoint.entries import Entry
+from shardine._checkpoint.model import ModelEntry
+from shardine._checkpoint.optimizer import OptimizerEntry
 from shardine._checkpoint.ranks import group_for
 from shardine._checkpoint.state import entries_of, reshard_models
 
@@ -47,6 +49,16 @@ def fill(make_entries: Callable[[], list[Entry]], run: Callable[[Any, Any], None
     return unmatched
 
 
+def _entries_to_load(state: MutableMapping[str, Any]) -> list[Entry]:
+    entries = entries_of(state)
+    optimizers = (entry for entry in entries if isinstance(entry, OptimizerEntry))
+    optimized = {id(each) for entry in optimizers for each in entry.parameters()}
+    for entry in entries:
+        if isinstance(entry, ModelEntry):
+            entry.optimized = optimized
+    return entries
+
+
 def load(
     path: _Path,
     state: MutableMapping[str, Any],
@@ -67,7 +79,7 @@ def load(
     reshard_models(state)
     group = group_for(mesh, alone)
     return fill(
-        lambda: entries_of(state),
+        lambda: _entries_to_load(state),
         lambda describe, prepare: _C.load(
             group, os.fsencode(path), describe, prepare, strict, random_state
         ),

@@ -5,16 +5,13 @@ import copy
 import json
 from typing import Any
 
-import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
 
-from shardine import _C, _dtensor
-from shardine._checkpoint import hugging_face
+from shardine import _C
+from shardine._checkpoint import hooks, hugging_face, resizing
 from shardine._checkpoint.entries import Copies, Entry, local_of, take_shaped
+from shardine._checkpoint.meta import leave_meta_device
 from shardine._checkpoint.values import Encoder, decode
-from shardine._parameters import ShardedParameter
-from shardine._tensor.attributes import keep_hooks
 from shardine._unit import state_of
 
 COMPILED = "_orig_mod."
@@ -34,31 +31,10 @@ def _reacts_to_loading(module: nn.Module) -> bool:
     )
 
 
-def replace_rows(target: Tensor, rows: Tensor) -> None:
-    """The tensor stays the same object, so that ties hold."""
-    new = _dtensor.wrap_like(rows, target) if isinstance(target, DTensor) else rows.detach()
-    # swap_tensors refuses a tensor with a weak reference, such as each weight of an LSTM.
-    torch._C._swap_tensor_impl(target, new.requires_grad_(target.requires_grad))
-    keep_hooks(target)
-    if isinstance(target, DTensor):
-        target._local_tensor = rows
-
-
-def leave_meta_device(target: Tensor, rows: Tensor) -> None:
-    device = torch.get_default_device()
-    if known := ShardedParameter.find(target):
-        device = known.policy.home
-    elif isinstance(target, DTensor):
-        device = torch.device(target.device_mesh.device_type)
-    device = torch.device("cpu") if device.type == "meta" else device
-    local = local_of(target)
-    real = torch.empty_strided(local.shape, local.stride(), dtype=local.dtype, device=device)
-    replace_rows(target, real.copy_(rows))
-
-
 class ModelEntry(Entry):
     """Its tensors are filled in place, in time linear in their number, which `load_state_dict` is
-    not. That is called only for a module whose state is more than its own tensors."""
+    not. That is called only for a module whose state is more than its own tensors, or whose hook
+    is to resize one."""
 
     kind = "model"
 
@@ -68,6 +44,10 @@ class ModelEntry(Entry):
         self.model = _unwrapped(model)
         #: The state dict's own key for each name, which has no trace of `torch.compile`.
         self.names: dict[str, str] = {}
+        #: The ids of the parameters whose optimizer is loaded too.
+        self.optimized: set[int] = set()
+        self._resizable: dict[str, Tensor] = {}
+        self._backup: hooks.Backup | None = None
         self._copies = Copies()
         self._is_in_place = True
         self._before: dict[str, Any] | None = None
@@ -97,6 +77,9 @@ class ModelEntry(Entry):
             self._is_in_place = has_meta or (
                 is_all_own and not any(map(_reacts_to_loading, self.model.modules()))
             )
+            if not (has_meta or self._is_pretrained):
+                self._resizable = resizing.resizable(self.model, state, self.optimized)
+                state |= dict.fromkeys(self._resizable)
         elif not hugging_face.is_peft(self.model):
             with contextlib.suppress(TypeError):  # only an export needs it, and that will raise
                 self.attachments = hugging_face.configuration(self.model, self.type)
@@ -109,17 +92,54 @@ class ModelEntry(Entry):
         return self._item(encoder.members(state, self.name), encoder)
 
     def prepare(self, loaded: "_C.Loaded") -> None:
-        if self._is_in_place:
-            self._copies.take(loaded, self.tensors)
+        tensors = (self._copies.take if self._is_in_place else take_shaped)(loaded, self.tensors)
+        if self._is_in_place and not self._resizable:
             return
-        tensors = take_shaped(loaded, self.tensors)
+        saved = {name: decode(each, tensors) for name, each in json.loads(loaded.value).items()}
+        own = self._resizable
+        whole = {name: saved[name] for name in own if name in saved}
+        if fault := resizing.fault_in(whole, own):
+            raise self._misfit(fault)
+        resized = [n for n in whole if resizing.shape_of(whole[n]) != resizing.shape_of(own[n])]
+        if self._is_in_place and not resized:
+            self._copies.pairs += [(own[name], each) for name, each in whole.items()]
+        else:
+            self._load_state_dict(whole if self._is_in_place else saved, resized)
+
+    def _load_state_dict(self, saved: dict[str, Any], resized: list[str]) -> None:
         state = self.model.state_dict()
-        self._before = copy.deepcopy(state)
-        for name, value in json.loads(loaded.value).items():
-            state[self.names[name]] = decode(value, tensors)
-        self.model.load_state_dict(state)
+        lazy = {id(each): each for each in state.values() if nn.parameter.is_lazy(each)}
+        self._before = copy.deepcopy(state, lazy)
+        if resized:
+            self._backup = hooks.Backup(self.model)
+            for name in resized:
+                self._backup.add(self._resizable[name])
+        state.update({self.names[name]: value for name, value in saved.items()})
+        try:
+            self.model.load_state_dict(state)
+        except RuntimeError as error:
+            self._check_resized(saved, resized, error)
+            raise
+        self._check_resized(saved, resized, None)
+
+    def _check_resized(
+        self, saved: dict[str, Any], resized: list[str], cause: Exception | None
+    ) -> None:
+        state = self.state() if resized else {}
+        for name in resized:
+            there, here = resizing.shape_of(saved[name]), resizing.shape_of(state[name])
+            if there != here:
+                fault = f"{name!r} has the shape {there} there, and {here} here"
+                raise self._misfit(fault) from cause
+
+    def _misfit(self, fault: str) -> RuntimeError:
+        return RuntimeError(
+            f"[shardine.load] {self.name!r} does not fit: {fault}. Nothing was loaded."
+        )
 
     def undo(self) -> None:
+        if self._backup is not None:
+            self._backup.restore()
         if self._before is not None:
             self.model.load_state_dict(self._before)
 
@@ -138,6 +158,8 @@ class ModelEntry(Entry):
         # The first forward would otherwise send rank 0's buffers over those just loaded.
         units = filter(None, map(state_of, self.model.modules()))
         if waiting := [unit for unit in units if unit.awaits_buffers]:
+            if self._before is not None:
+                buffers.pairs = [(each, local_of(each).clone()) for each in self.model.buffers()]
             for unit in waiting:  # the outermost first, which settles those below it
                 if unit.awaits_buffers:
                     unit.settle()

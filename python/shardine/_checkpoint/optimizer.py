@@ -75,6 +75,9 @@ class OptimizerEntry(Entry):
         self._optimizer = optimizer
         self._before = optimizer.state, optimizer.param_groups
 
+    def parameters(self) -> list[Tensor]:
+        return [each for group in self._optimizer.param_groups for each in group["params"]]
+
     def describe(self, encoder: Encoder, is_load: bool) -> Any:
         saved = self._optimizer.state_dict()
         indices = [index for group in saved["param_groups"] for index in group["params"]]

@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor
 
 from shardine import _integration
 from shardine._checkpoint.entries import local_of
-from shardine._checkpoint.model import leave_meta_device
+from shardine._checkpoint.meta import leave_meta_device
 from shardine._checkpoint.unsharded import full_tensor, sharded_like
 from shardine._deferred import deferring_weights, fill_unsharded
 from shardine._grad_scaler import GradScaler

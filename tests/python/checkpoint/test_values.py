@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 import torch
 from torch import Tensor, nn
+from torch.ao.quantization import PerChannelMinMaxObserver
 
 import shardine
 from checkpoints import assert_equal, assert_refused, rank, rewrite_manifest, snapshot
@@ -319,3 +320,60 @@ def test_version_1_loads_by_key_and_rank_too():
     run_ranks(load_version_1, {}, 2)
     with pytest.raises(RuntimeError, match="seed it anew"):
         load_version_1()
+
+
+class Unwilling:
+    def state_dict(self):
+        return {}
+
+    def load_state_dict(self, _):
+        if not vars(self):
+            self.has_refused = True
+            raise RuntimeError("unwilling")
+
+
+def test_load_hooks_give_tensors_their_saved_shape(tmp_path):
+    def build(width=4):
+        shared = PerChannelMinMaxObserver()
+        return nn.Sequential(nn.LazyLinear(width), nn.LazyBatchNorm1d(), shared, shared)
+
+    def assert_is_fresh(model):
+        assert model[0].has_uninitialized_params()
+        assert model[1].has_uninitialized_params()
+        assert model[2].min_val.shape == (0,)
+
+    (source := build())(torch.randn(5, 3))
+    shardine.save(tmp_path, {"model": source, "last": Unwilling()})
+    with pytest.raises(RuntimeError, match="unwilling"):
+        shardine.load(tmp_path, {"model": (model := build()), "last": Unwilling()})
+    assert_is_fresh(model)
+    for _ in ("resized", "in place"):
+        shardine.load(tmp_path, {"model": model})
+        assert_equal(dict(model.state_dict()), dict(source.state_dict()))
+        assert torch.equal(model.eval()(batch := torch.randn(5, 3)), source.eval()(batch))
+        shardine.save(tmp_path, {"model": source})
+        model[2].min_val.zero_()
+
+    model = build()
+    model[0].bias = nn.Parameter(torch.zeros(7))
+    with pytest.raises(RuntimeError, match=r"'0.bias' has the shape \[4\] there, and \[7\] here"):
+        shardine.load(tmp_path, {"model": model})
+    assert_is_fresh(model)
+    model[2].min_val = torch.zeros(0, dtype=torch.int64)
+    with pytest.raises(RuntimeError, match=r"torch.float32 there, and torch.int64 here"):
+        shardine.load(tmp_path, {"model": model})
+
+
+@on_ranks(2, transports=("shared",))
+def test_each_rank_gets_its_observers_back_in_a_sharded_model():
+    def build():
+        model = shardine.shard(nn.Sequential(nn.Linear(3, 4), PerChannelMinMaxObserver(1)))
+        return {"model": model, "optimizer": torch.optim.Adam(model.parameters())}
+
+    source = build()
+    source["model"](torch.randn(5, 3) + rank()).sum().backward()
+    source["optimizer"].step()
+    shardine.save("observed", source)
+    shardine.load("observed", state := build())
+    assert_equal(snapshot(state), snapshot(source))
+    assert torch.equal(state["model"][1].min_val, source["model"][1].min_val)
