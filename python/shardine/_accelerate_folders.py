@@ -15,11 +15,13 @@ from unittest.mock import patch
 
 from shardine import _C, _groups
 from shardine._checkpoint import framework_folders
-from shardine._checkpoint.framework_folders import SUBFOLDER, as_meant, together
+from shardine._checkpoint.framework_folders import WEIGHTS, as_meant, has_any, together
 from shardine._checkpoint.ranks import local_path
+from shardine._checkpoint.subfolder import SUBFOLDER, is_superseded
 from shardine._checkpoint.unsharded import text_of_first
 
-_NAME = re.compile(r"checkpoint_(\d+)")
+_NAME = re.compile(r"checkpoint_\d+")
+_OPTIMIZER = "optimizer.bin"
 _OWN_FILES = (
     *(
         f"{stem}{index}.bin"
@@ -35,7 +37,17 @@ _OWN_FILES = (
 def _is_whole(folder: Path) -> bool:
     """Of one that DDP wrote, the optimizer's file is the only sign."""
     _C.finish_killed_writes(os.fsencode(folder))
-    return _C.has_checkpoint(os.fsencode(folder / SUBFOLDER)) or (folder / "optimizer.bin").exists()
+    return _C.has_checkpoint(os.fsencode(folder / SUBFOLDER)) or (folder / _OPTIMIZER).exists()
+
+
+def _is_unfinished(folder: Path) -> bool:
+    """Accelerate alone writes the weights before the rest."""
+    lacks_weights = has_any(folder, ["random_states_*.pkl"]) and not has_any(folder, WEIGHTS)
+    return not _is_whole(folder) and (lacks_weights or framework_folders.shows_our_work(folder))
+
+
+def _number(folder: Path) -> int:
+    return int(folder.name.rpartition("_")[2])
 
 
 def _parent(accelerator: Any) -> Path:
@@ -44,14 +56,29 @@ def _parent(accelerator: Any) -> Path:
 
 def _numbered(parent: Path) -> dict[Path, bool]:
     """Collective: whether each is whole, as rank 0 sees it. Unfinished ones, then oldest first."""
-    names = filter(None, (_NAME.fullmatch(x.name) for x in parent.glob("*") if x.is_dir()))
-    found = sorted((_is_whole(parent / name[0]), int(name[1]), name[0]) for name in names)
+    found = sorted(
+        (not _is_unfinished(each), _number(each), each.name, _is_whole(each))
+        for each in parent.glob("*")
+        if _NAME.fullmatch(each.name) and each.is_dir()
+        if has_any(each, _OWN_FILES) or framework_folders.shows_our_work(each)
+    )
     found = json.loads(text_of_first(_groups.world(), json.dumps(found)))
-    return {parent / name: is_whole for is_whole, _, name in found}
+    return {parent / name: is_whole for _, _, name, is_whole in found}
 
 
 def to_load(accelerator: Any, input_dir: Any) -> str | None:
     """Collective."""
+    folder = _meant(accelerator, input_dir)
+    if folder and Path(folder, SUBFOLDER).exists() and is_superseded(Path(folder), _OPTIMIZER):
+        raise ValueError(
+            f"[shardine.accelerate] Accelerate's own save_state has written over {folder!r}, so "
+            f"its folder {SUBFOLDER} is of an earlier save than the other files. Load it with "
+            "accelerate.Accelerator, or pass another folder. Nothing was loaded."
+        )
+    return folder
+
+
+def _meant(accelerator: Any, input_dir: Any) -> str | None:
     if input_dir is not None:
         _C.finish_killed_writes(os.fsencode(local_path(input_dir, "load")))
         return as_meant(input_dir)
@@ -78,7 +105,7 @@ def _writing(folder: Path, beside: Path | None = None) -> contextlib.AbstractCon
 def _remove(folder: Path, beside: Path | None) -> None:
     def unmark() -> None:
         _C.remove_checkpoint(os.fsencode(folder / SUBFOLDER))
-        (folder / "optimizer.bin").unlink(missing_ok=True)
+        (folder / _OPTIMIZER).unlink(missing_ok=True)
 
     framework_folders.remove_folder(folder, unmark, beside)
 
@@ -102,6 +129,11 @@ def saving(accelerator: Any, output_dir: Any) -> Iterator[tuple[Path, Path]]:
             f"[shardine.accelerate] the checkpoint {str(folder)!r} already exists. After "
             "load_state, set accelerator.project_configuration.iteration to the next free number."
         )
+    kept = [_number(each) for each in older[excess:] if found[each]]
+    if project.total_limit is not None and max(kept, default=-1) > project.iteration:
+        # The numbers have restarted. The limit and load_state would prefer the earlier run's.
+        project.iteration = max(map(_number, found)) + 1
+        folder = parent / f"checkpoint_{project.iteration}"
     # Other programs list `checkpoints` as Accelerate does, so nothing hidden goes there.
     beside = parent.parent if os.access(parent.parent, os.W_OK) else None
     with (

@@ -19,18 +19,21 @@ from transformers import trainer_utils
 
 from shardine import _C
 from shardine._checkpoint import framework_folders
-from shardine._checkpoint.framework_folders import SUBFOLDER, together
+from shardine._checkpoint.framework_folders import has_any, shows_our_work, together
+from shardine._checkpoint.subfolder import SUBFOLDER, SUBFOLDER_FILES, is_superseded
 
 #: It is written last, once all ranks have written theirs.
 _STATE = trainer_module.TRAINER_STATE_NAME
+_OPTIMIZER = trainer_module.OPTIMIZER_NAME
 _NAME = re.compile(rf"{trainer_utils.PREFIX_CHECKPOINT_DIR}-(\d+)")
 _OWN_FILES = (
     _STATE,
-    "optimizer.pt",
+    _OPTIMIZER,
     "scheduler.pt",
     "scaler.pt",
     "rng_state.pth",
     "rng_state_[0-9]*.pth",
+    *SUBFOLDER_FILES,
 )
 
 
@@ -40,15 +43,29 @@ def _is_whole(folder: Path) -> bool:
         json.loads((folder / _STATE).read_bytes())
     except (FileNotFoundError, NotADirectoryError, ValueError):
         return False
-    return not (folder / SUBFOLDER).exists() or _C.has_checkpoint(os.fsencode(folder / SUBFOLDER))
+    ours = folder / SUBFOLDER
+    return (
+        not ours.exists() or _C.has_checkpoint(os.fsencode(ours)) or (folder / _OPTIMIZER).exists()
+    )
 
 
-def _is_unfinished(folder: str) -> bool:
-    return bool(_NAME.fullmatch(Path(folder).name)) and not _is_whole(Path(folder))
+def _is_unfinished(path: str) -> bool:
+    folder = Path(path)
+    return bool(_NAME.fullmatch(folder.name)) and not _is_whole(folder) and shows_our_work(folder)
+
+
+def has_sharded_optimizer(folder: str | os.PathLike[str]) -> bool:
+    return Path(folder, SUBFOLDER).exists() and not is_superseded(Path(folder), _OPTIMIZER)
 
 
 def to_resume(wanted: Any, output_dir: str) -> Any:
     """The folder that `resume_from_checkpoint` means."""
+    if folder := _whole_one(wanted, output_dir):
+        has_sharded_optimizer(folder)  # if it raises, then before the weights are loaded
+    return folder
+
+
+def _whole_one(wanted: Any, output_dir: str) -> Any:
     if wanted is True:
         names = filter(None, (_NAME.fullmatch(each.name) for each in Path(output_dir).iterdir()))
         for name in sorted(names, key=lambda match: int(match[1]), reverse=True):
@@ -77,15 +94,23 @@ def _remove(path: str, **_: object) -> None:
 
 @contextlib.contextmanager
 def removing_whole() -> Iterator[None]:
-    """Meanwhile the Trainer removes each checkpoint at one instant, and unfinished ones first."""
+    """Meanwhile the Trainer removes each checkpoint at one instant, and unfinished ones first.
+
+    It does not see a folder that has only weights, or only the user's files.
+    """
     files = types.SimpleNamespace(**vars(shutil) | {"rmtree": _remove})
     by_age = trainer_utils.sort_checkpoints
 
     def unfinished_first(*args: Any, **kwargs: Any) -> list[str]:
-        return sorted(by_age(*args, **kwargs), key=_is_unfinished, reverse=True)
+        try:
+            found = by_age(*args, **kwargs)
+            found = [x for x in found if has_any(Path(x), _OWN_FILES) or _is_unfinished(x)]
+            return sorted(found, key=_is_unfinished, reverse=True)
+        except FileNotFoundError:  # another job is removing them
+            return []
 
     with (
-        patch.object(trainer_module, "shutil", files),
+        patch.multiple(trainer_module, shutil=files, sort_checkpoints=unfinished_first),
         patch.multiple(trainer_utils, shutil=files, sort_checkpoints=unfinished_first),
     ):
         yield

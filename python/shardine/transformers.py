@@ -13,7 +13,8 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, OffloadPolicy
 
 from shardine import _checkpoint, _groups, _integration, optim
 from shardine._checkpoint import hugging_face, pretrained, unsharded
-from shardine._checkpoint.framework_folders import SUBFOLDER, as_meant
+from shardine._checkpoint.framework_folders import as_meant
+from shardine._checkpoint.subfolder import SUBFOLDER
 from shardine._options import NO_MIXED_PRECISION, NO_OFFLOAD
 from shardine.accelerate import Accelerator
 
@@ -218,7 +219,7 @@ class _ShardedMethods(transformers.Trainer):  # type: ignore[misc]
         _checkpoint.save(Path(output_dir, SUBFOLDER), self._optimizer_state())
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | os.PathLike[str] | None) -> None:
-        if checkpoint is not None and Path(checkpoint, SUBFOLDER).exists():
+        if checkpoint is not None and _trainer_checkpoints.has_sharded_optimizer(checkpoint):
             _checkpoint.load(
                 Path(checkpoint, SUBFOLDER), self._optimizer_state(), random_state=False
             )

@@ -1,6 +1,7 @@
 """Lets a framework's own code write a folder whose files appear, and go, all at one instant."""
 
 import contextlib
+import errno
 import glob
 import os
 import re
@@ -8,6 +9,7 @@ import secrets
 import shutil
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -15,11 +17,9 @@ import torch.distributed as dist
 from shardine import _C, _groups
 from shardine._checkpoint.ranks import local_path
 from shardine._checkpoint.staging import replacing
+from shardine._checkpoint.subfolder import SUBFOLDER_FILES
 
 _Path = str | os.PathLike[str]
-
-#: In a folder of `save_state` or of the Trainer, the checkpoint of what is sharded.
-SUBFOLDER = "shardine"
 
 _STEMS = ("model", "pytorch_model", "adapter_model", "diffusion_pytorch_model")
 _PARTS = "-" + "[0-9]" * 5 + "-of-" + "[0-9]" * 5
@@ -36,6 +36,8 @@ WEIGHTS = tuple(
 
 #: Starts the name of a folder while it is being removed.
 _REMOVED = ".shardine-removed-"
+#: The hidden folders of writes.
+_PARTIAL = ".shardine-partial-*"
 
 #: What each `writing` that is under way has yielded.
 _open: list[Path] = []
@@ -85,6 +87,13 @@ def _other_splits(written: Path) -> Iterator[str]:
             yield f"{stem}.{extension}.index{variant}.json"
 
 
+def _remove_files(folder: Path, patterns: Iterable[str]) -> None:
+    for file in [each for pattern in patterns for each in folder.glob(pattern) if each.is_file()]:
+        file.unlink()
+        with contextlib.suppress(OSError):
+            os.removedirs(file.parent)  # the write's hidden folder stops it
+
+
 def _move_entries(source: Path, target: Path) -> None:
     for entry in list(source.iterdir()):
         moved = target / entry.name
@@ -108,6 +117,19 @@ def _with_model_card(folder: Path, written: Path) -> Iterator[None]:
     yield
     if copy.is_file() and copy.read_bytes() == text:
         copy.unlink()
+
+
+@contextlib.contextmanager
+def _replacing_anew(*args: Any) -> Iterator[Path]:
+    """Another job's limit may remove the folder just before it shows that it is in use."""
+    with contextlib.ExitStack() as stack:
+        try:
+            hidden = stack.enter_context(replacing(*args))
+        except RuntimeError as error:  # every rank has rank 0's text
+            if os.strerror(errno.ENOENT) not in str(error):
+                raise
+            hidden = stack.enter_context(replacing(*args))
+        yield hidden
 
 
 @contextlib.contextmanager
@@ -139,7 +161,7 @@ def writing(
         for left in place.glob(f"{_REMOVED}*"):
             shutil.rmtree(left, ignore_errors=True)
     patterns = list(protected)
-    with replacing(group, folder, patterns, operation, beside) as hidden:
+    with _replacing_anew(group, folder, patterns, operation, beside) as hidden:
         is_hidden = hidden.resolve() != folder.resolve()
         name = Path(os.path.normpath(folder)).name or "root"
         written = hidden / ".parent" / name if is_hidden else folder
@@ -148,6 +170,8 @@ def writing(
                 written.mkdir(parents=True, exist_ok=True)
                 if is_first and is_hidden:
                     stack.enter_context(_with_model_card(folder, written))
+                elif is_first:
+                    _remove_files(folder, superseded)
             _open.append(written)
             stack.callback(_open.remove, written)
             with together(is_collective):
@@ -160,16 +184,42 @@ def writing(
             _move_entries(written.parent, folder.parent)
 
 
+def has_any(folder: Path, patterns: Iterable[str]) -> bool:
+    return any(any(folder.glob(pattern)) for pattern in patterns)
+
+
+def shows_our_work(folder: Path) -> bool:
+    """Whether a save of ours, or a removal, has begun there."""
+    return has_any(folder, (*SUBFOLDER_FILES, f"{_PARTIAL}/in-place", f"{_REMOVED}*"))
+
+
+def _is_in_use(folder: Path) -> bool:
+    """A write of nothing clears up after the writes that have ended, and only after those."""
+    if has_any(folder, [_PARTIAL]):
+        with contextlib.suppress(RuntimeError), replacing(_C.Group(), folder, [_REMOVED]):
+            pass
+    return has_any(folder, [_PARTIAL])
+
+
 def remove_folder(folder: Path, unmark: Callable[[], object], beside: Path | None = None) -> None:
     """Removes a framework's old checkpoint, so that a kill leaves it whole or out of sight.
 
     `beside` is where it is hidden meanwhile, if not in its parent. Where it cannot be renamed,
-    `unmark` first removes the file that marks it as whole.
+    `unmark` first removes the file that marks it as whole. One that a job is writing into stays.
     """
-    if folder.is_symlink():
+    if folder.is_symlink() or _is_in_use(folder):
         return
+    name = f"{_REMOVED}{secrets.token_hex(8)}"
     try:
-        folder = folder.rename((beside or folder.parent) / f"{_REMOVED}{secrets.token_hex(8)}")
+        folder = folder.rename((beside or folder.parent) / name)
+    except FileNotFoundError:
+        return
     except OSError:
+        entries = list(folder.iterdir())
+        (folder / name).mkdir()  # it goes last, so that what a kill leaves is known for ours
         unmark()
+        for each in entries:
+            shutil.rmtree(each, ignore_errors=True)
+            with contextlib.suppress(OSError):
+                each.unlink()
     shutil.rmtree(folder, ignore_errors=True)

@@ -6,6 +6,7 @@ import glob
 import os
 import re
 import secrets
+import zipfile
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,9 @@ _HIDDEN = re.compile(rf"\.shardine-partial-.*|\..+\.partial-{_HEX}{{16}}")
 _OF_A_SAVE = re.compile(
     rf"(save|incomplete|shard-\d+)-{_HEX}+(\.safetensors)?|shardine-manifest\.json"
 )
+
+#: Links that Lightning alone would have left leading nowhere. It takes such a name for free.
+_moved_off: set[Path] = set()
 
 
 def _is_leftover(path: Path) -> bool:
@@ -44,7 +48,8 @@ class _WithoutLeftovers(LocalFileSystem):  # type: ignore[misc]
         return [each for each in found if not _is_leftover(Path(each["name"] if detail else each))]
 
     def exists(self, path: Any, **kwargs: Any) -> bool:
-        return super().exists(path, **kwargs) and not _is_leftover(Path(self._strip_protocol(path)))
+        own = Path(self._strip_protocol(path))
+        return super().exists(path, **kwargs) and own not in _moved_off and not _is_leftover(own)
 
 
 def _url_to_fs(path: Any, **kwargs: Any) -> tuple[Any, str]:
@@ -52,12 +57,12 @@ def _url_to_fs(path: Any, **kwargs: Any) -> tuple[Any, str]:
     return _WithoutLeftovers() if type(files) is LocalFileSystem else files, rest
 
 
-def _replace_last(last: Path, make: Callable[[Path], object], is_first: bool = True) -> None:
-    """Makes the new one under a spare name, which `ckpt_path="last"` finds too, and renames it."""
-    spare = last.with_stem(f"{last.stem}.shardine-{secrets.token_hex(8)}")
-    make(spare)
-    if not is_first:
-        return
+def _spare_name(last: Path) -> Path:
+    """Where its successor is made. `ckpt_path="last"` finds that too."""
+    return last.with_stem(f"{last.stem}.shardine-{secrets.token_hex(8)}")
+
+
+def _replace_last(last: Path, spare: Path) -> None:
     if not (last.is_symlink() and spare.is_symlink()):
         remove_checkpoint(last)
     try:
@@ -66,18 +71,24 @@ def _replace_last(last: Path, make: Callable[[Path], object], is_first: bool = T
         if spare.is_symlink():
             spare.unlink()
         raise
+    _remove_spares(last)
+
+
+def _remove_spares(last: Path) -> None:
     pattern = f"{glob.escape(last.stem)}.shardine-{_HEX * 16}{glob.escape(last.suffix)}"
     for left in last.parent.glob(pattern):
         remove_checkpoint(left)
 
 
 def _point(link: Path, target: Path) -> None:
-    _replace_last(link, lambda spare: spare.symlink_to(os.path.relpath(target, link.parent)))
+    (spare := _spare_name(link)).symlink_to(os.path.relpath(target, link.parent))
+    _replace_last(link, spare)
 
 
 def _link_checkpoint(trainer: Any, filepath: str, linkpath: str) -> None:
     """Lightning's own removes the old link first, and where there are no links copies one file."""
     target, link, has_failed = local_path(filepath), local_path(linkpath), False
+    _moved_off.clear()
     if trainer.is_global_zero and target != link:
         try:
             _point(link, target)
@@ -100,18 +111,40 @@ def move_links_off(trainer: Any, doomed: Path) -> None:
                 if link.is_symlink() and link != doomed and link.resolve() == doomed.resolve():
                     with contextlib.suppress(OSError):
                         _point(link, local_path(newest))
+                        _moved_off.add(link)
 
 
-def save_over_link(trainer: Any, path: Path, save: Callable[[Path], object]) -> None:
-    """Collective: a save replaces the link `last.ckpt`, and not the best one that it points at."""
+def _is_lightnings_file(path: Path) -> bool:
+    with contextlib.suppress(OSError, zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
+        pickles = (name for name in archive.namelist() if name.endswith("/data.pkl"))
+        return any(b"pytorch-lightning_version" in archive.read(name) for name in pickles)
+    return False
+
+
+def save_over(trainer: Any, path: Path, save: Callable[[Path], object]) -> None:
+    """Collective: a save replaces a checkpoint file of Lightning's own. It also replaces the link
+    `last.ckpt`, and not the best one that it points at."""
     strategy = trainer.strategy
     lasts = [
         local_path(each.last_model_path) for each in _callbacks(trainer) if each.last_model_path
     ]
-    if not (lasts and strategy.broadcast(path in lasts and path.is_symlink())):
+    is_in_the_way = trainer.is_global_zero and (
+        (path in lasts and path.is_symlink()) or _is_lightnings_file(path)
+    )
+    if (spare := strategy.broadcast(_spare_name(path) if is_in_the_way else None)) is None:
         save(path)
         return
-    _replace_last(path, lambda spare: save(strategy.broadcast(spare)), trainer.is_global_zero)
+    save(spare)
+    has_failed = False
+    try:
+        if trainer.is_global_zero:
+            _replace_last(path, spare)
+    except OSError:  # no rename
+        has_failed = True
+    if strategy.broadcast(has_failed):
+        save(path)
+        if trainer.is_global_zero:
+            _remove_spares(path)
 
 
 def _folder_as_meant(folder: Any) -> Any:

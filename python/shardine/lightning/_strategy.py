@@ -285,7 +285,7 @@ class ShardineStrategy(DDPStrategy):
         self._while_saving.close()
         path = _folder.path_to_save(filepath, storage_options)
         save = functools.partial(_checkpoint.save, state=state_to_save(checkpoint, self))
-        _resuming.save_over_link(self._module.trainer, path, save)
+        _resuming.save_over(self._module.trainer, path, save)
 
     def remove_checkpoint(self, filepath: Any) -> None:
         if self.is_global_zero:

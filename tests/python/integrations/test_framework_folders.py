@@ -6,8 +6,11 @@ import shutil
 from pathlib import Path
 from unittest import mock
 
+import accelerate
+import lightning
 import peft
 import pytest
+import torch
 import transformers as hf
 from lightning.fabric.plugins.environments import SLURMEnvironment
 from lightning.pytorch.callbacks import ModelCheckpoint
@@ -16,10 +19,14 @@ from torch.utils.data import DataLoader
 
 import shardine
 from checkpoints import MANIFEST, barrier, on_first, rank
+from file_system import KINDS, faulty
 from hugging_face import as_under_torchrun, llama, lora
 from hugging_face_trainer import new_trainer as new_hf_trainer
 from lightning_ranks import new_fabric, new_trainer
 from ranks import on_ranks
+from shardine import _C
+from shardine._checkpoint.staging import replacing
+from shardine._checkpoint.subfolder import is_superseded
 from shardine.accelerate import Accelerator
 from shardine.transformers import Trainer
 from versions import ROWS, CountingLoop, LightningCounter, counting_trainer
@@ -40,8 +47,8 @@ def put(path, text="mine"):
     )
 
 
-def copy_without(source, target, name):
-    on_first(lambda: shutil.copytree(source, target, ignore=shutil.ignore_patterns(name)))
+def copy_without(source, target, *names):
+    on_first(lambda: shutil.copytree(source, target, ignore=shutil.ignore_patterns(*names)))
 
 
 def leave_unfinished(checkpoint, target):
@@ -120,6 +127,36 @@ def test_lightnings_link_always_leads_to_a_checkpoint_and_a_save_does_not_go_thr
     assert step_in("no links/last.ckpt") == 2
 
 
+def fit_plain(steps, callback):
+    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+    trainer = lightning.Trainer(accelerator="cpu", callbacks=callback, max_epochs=steps, **quiet)
+    trainer.fit(LightningCounter(), DataLoader(ROWS[:1]), ckpt_path="last")
+
+
+@on_two_ranks
+def test_a_resume_from_the_first_epoch_keeps_the_name_of_lightnings_link():
+    for steps in (1, 3):
+        fit_plain(steps, ModelCheckpoint(f"plain-{rank()}", save_last="link"))
+        fit(steps, ModelCheckpoint("ours", save_last="link"), ckpt_path="last")
+    assert names_in("ours") == names_in("plain-0")
+    assert step_in("ours/last.ckpt") == 3
+
+
+@on_two_ranks
+def test_lightning_replaces_its_own_checkpoint_file_and_no_other_file():
+    for kind in ("local", "bucket"):
+        options = {"dirpath": f"{kind}-0", "save_last": True, "save_top_k": 0}
+        fit_plain(1, ModelCheckpoint(**options | {"dirpath": f"{kind}-{rank()}"}))
+        barrier()
+        with faulty(Path(f"{kind}-0").absolute(), **KINDS[kind]):
+            trainer, start = fit(3, ModelCheckpoint(**options), ckpt_path="last")
+        assert (start, step_in(f"{kind}-0/last.ckpt")) == (1, 3)
+        assert names_in(f"{kind}-0") == ["last.ckpt"]
+    on_first(lambda: torch.save({"mine": 1}, "mine.ckpt"))
+    with pytest.raises(RuntimeError, match="is not a checkpoint"):
+        trainer.save_checkpoint("mine.ckpt")
+
+
 @on_two_ranks
 def test_lightning_takes_a_file_url_and_refuses_any_other():
     url = f"file://{Path.cwd()}"
@@ -151,6 +188,68 @@ def test_the_trainer_resumes_past_an_unfinished_checkpoint_and_rotates_that_out_
     assert names_in("out") == ["checkpoint-2", "checkpoint-3"]
     assert names_in("out/checkpoint-3") == names_in("out/checkpoint-2")
     counting_trainer("out", max_steps=5).train(True)
+
+
+@on_two_ranks
+def test_the_trainer_never_resumes_with_the_optimizer_of_an_earlier_save():
+    as_under_torchrun()
+    counting_trainer("out", max_steps=2).train()
+    counting_trainer("out", max_steps=1, save_only_model=True).train()
+    counting_trainer("plain", hf.Trainer, max_steps=1, save_only_model=True).train()
+    assert names_in("out/checkpoint-1") == names_in("plain/checkpoint-1")
+
+    # The momentum of step 1 is now stale in checkpoint-2, and would fail the check of step 4.
+    on_first(lambda: shutil.rmtree("out/checkpoint-2"))
+    counting_trainer("first", max_steps=1).train()
+    copy_without("first/checkpoint-1", "out/checkpoint-2")
+    counting_trainer("out", hf.Trainer, max_steps=2).train()
+    barrier()
+    counting_trainer("out", max_steps=4).train(True)
+
+
+def test_only_an_older_plain_optimizer_yields_to_one_of_format_version_1(tmp_path):
+    data = Path(__file__).parents[2] / "data/version-1"
+    shutil.copytree(min(data.rglob(MANIFEST)).parent, tmp_path / "shardine")
+    (plain := tmp_path / "optimizer.pt").touch()
+    os.utime(plain, (2**32, 2**32))
+    with pytest.raises(ValueError, match="remove optimizer.pt"):
+        is_superseded(tmp_path, plain.name)
+    os.utime(plain, (10**9, 10**9))
+    assert not is_superseded(tmp_path, plain.name)
+
+
+@on_two_ranks
+def test_the_trainers_limit_spares_the_users_folders_and_one_that_a_job_writes_into():
+    as_under_torchrun()
+    trainer = counting_trainer("out", max_steps=2)
+    trainer.train()
+    trainer.save_model("out/checkpoint-999")
+    spared = ["checkpoint-0", "checkpoint-7-best", "checkpoint-999"]
+    for name in spared[:2]:
+        put(f"out/{name}/mine.txt")
+    with replacing(_C.Group(), "out/checkpoint-1"):
+        barrier()
+        counting_trainer("out", max_steps=3, save_total_limit=1).train(True)
+        assert names_in("out") == sorted([*spared, "checkpoint-1", "checkpoint-3"])
+    barrier()
+    put(f"out/checkpoint-1/.shardine-partial-{'0' * 28}/started")  # of a write long dead
+    on_first(lambda: [os.utime(x, (0, 0)) for x in Path("out/checkpoint-1").rglob("*")])
+    counting_trainer("out", max_steps=4, save_total_limit=1).train(True)
+    assert names_in("out") == sorted([*spared, "checkpoint-4"])
+
+
+@on_two_ranks
+def test_a_save_starts_anew_if_its_folder_is_removed_as_it_begins():
+    as_under_torchrun()
+    gone = RuntimeError("could not create probe: No such file or directory")
+    writer, loop = mock.Mock(wraps=_C.FolderWriter), CountingLoop()
+    writer.side_effect = [gone, mock.DEFAULT]
+    loop.train()
+    with mock.patch.object(_C, "FolderWriter", writer):
+        loop.accelerator.save_state("state")
+    loop.train()
+    loop.accelerator.load_state("state")
+    assert loop.step == 1
 
 
 @on_two_ranks
@@ -267,7 +366,7 @@ def test_automatic_naming_counts_and_removes_only_checkpoints():
     assert folder == Path("run/checkpoints/checkpoint_2")
     assert {"checkpoint_2.0", "checkpoint_2.1"} < set(names_in(folder))
     for number in (3, 7):
-        copy_without(folder, f"run/checkpoints/checkpoint_{number}", "shardine")
+        copy_without(folder, f"run/checkpoints/checkpoint_{number}", "shardine", "model*")
     loop.train()
     accelerator.load_state()
     assert loop.step == 3
@@ -276,6 +375,36 @@ def test_automatic_naming_counts_and_removes_only_checkpoints():
     accelerator.project_configuration.iteration = 3
     with pytest.raises(ValueError, match="checkpoint_3' already exists"):
         accelerator.save_state()
+
+
+@on_two_ranks
+def test_automatic_naming_keeps_the_newest_after_a_restart_and_the_users_folder():
+    as_under_torchrun()
+    put("run/checkpoints/checkpoint_99/mine")
+    for resumed_at in (0, 4, 8):
+        loop = CountingLoop(project_dir="run", automatic_checkpoint_naming=True, total_limit=2)
+        if resumed_at:
+            loop.accelerator.load_state()
+        assert loop.step == resumed_at
+        for _ in range(4):
+            loop.train()
+            loop.accelerator.save_state()
+    assert names_in("run/checkpoints") == ["checkpoint_10", "checkpoint_11", "checkpoint_99"]
+
+
+@on_two_ranks
+def test_load_state_refuses_a_folder_that_plain_accelerate_has_written_over():
+    as_under_torchrun()
+    loop, plain, model = CountingLoop(), accelerate.Accelerator(cpu=True), torch.nn.Linear(1, 1)
+    plain.prepare(model, torch.optim.SGD(model.parameters()))
+    loop.accelerator.save_state("state")
+    plain.save_state("state")
+    barrier()
+    loop.train()
+    with pytest.raises(ValueError, match="has written over 'state'"):
+        loop.accelerator.load_state("state")
+    loop.train()
+    loop.accelerator.load_state(loop.accelerator.save_state("state"))
 
 
 @on_two_ranks

@@ -126,7 +126,7 @@ def hugging_face_checkpoints(job):
                 super()._save_checkpoint(*args, **kwargs)
 
     sizes = [len(list(each.rglob("*"))) for each in job.folder.glob("checkpoint-*")]
-    assert len(sizes) <= 2
+    assert len(sizes) - sizes.count(0) <= 2
     assert len(set(sizes)) <= 1 or not job.renames, "one is not whole"
     finds_its_own = job.finished and job.renames and job.moment < 0.5
     trainer = counting_trainer(job.folder, Timed, max_steps=FOREVER, save_total_limit=1)
