@@ -1,11 +1,11 @@
 #include "bindings.h"
 #include "checkpoint/commit.h"
 #include "checkpoint/export.h"
+#include "checkpoint/held_checkpoint.h"
 #include "checkpoint/load.h"
 #include "checkpoint/pending_save.h"
 #include "checkpoint/report.h"
 #include "checkpoint/save.h"
-#include "checkpoint/series.h"
 #include "checkpoint/shared_folder_writer.h"
 
 #include <pybind11/functional.h>
@@ -101,7 +101,7 @@ void bind_commands(py::module_& module) {
     torch::PyWarningHandler warnings;  // so that its warning is Python's
     const auto path = detail::as_error("latest", [&] {
       const py::gil_scoped_release released;
-      return detail::latest_in(detail::local_store(), folder);
+      return detail::find_and_hold_latest(folder);
     });
     return path ? std::optional(py::bytes(path->string())) : std::nullopt;
   });

@@ -107,14 +107,13 @@ void Staging::commit_by_mark() {
 }
 
 void remove_checkpoint(Store& store, const Path& folder, const WriteId& id) {
-  Claim claim = Claim::right_after(id);
+  const Claim claim = Claim::right_after(id);
   const Path staging = folder / staging_name(claim.id());
   leave_note(store, folder, claim.id(), /*is_folder_ours=*/true);
   try {
     store.make_folder(staging, store.access_of(folder));
     store.make_folder(staging / kTrash, {});
     store.write_all(staging / kRemovedMark, "");
-    claim.release();
     tidy(store, folder, surely_past());
   } catch (const Fault&) {
     // Unless another job has removed or replaced it meanwhile.

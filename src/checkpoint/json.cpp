@@ -20,7 +20,7 @@ void scan_json(std::string_view text, const auto& visit) {
   }
 }
 
-std::string printable(std::string_view text, size_t longest) {
+std::string shortened(std::string_view text, size_t longest) {
   std::string result;
   for (const char character : text.substr(0, longest)) {
     result += static_cast<unsigned char>(character) < ' ' || character == '\x7f' ? '?' : character;
@@ -98,7 +98,7 @@ Json parse_json(std::string_view text) {
     return Json::parse(text);
   } catch (const Json::exception& error) {
     const std::string_view what = error.what();
-    throw Fault("it is not valid JSON: ", printable(what.substr(what.find(' ') + 1), 160));
+    throw Fault("it is not valid JSON: ", shortened(what.substr(what.find(' ') + 1), 160));
   }
 }
 
@@ -156,6 +156,6 @@ std::vector<int64_t> counts_at(const Json& parent, const char* key) {
   return counts;
 }
 
-std::string in_quotes(std::string_view text) { return c10::str("'", printable(text, 200), "'"); }
+std::string in_quotes(std::string_view text) { return c10::str("'", shortened(text, 200), "'"); }
 
 }  // namespace shardine::detail

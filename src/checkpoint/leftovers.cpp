@@ -14,7 +14,7 @@ constexpr const char* kNoteSuffix = ".note";
 void if_possible(const auto& work) {
   try {
     work();
-  } catch (const Fault&) {  // NOLINT(bugprone-empty-catch)
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
   }
 }
 

@@ -2,6 +2,7 @@
 
 #include "checkpoint/change_watch.h"
 #include "checkpoint/folder_writer.h"
+#include "checkpoint/held_checkpoint.h"
 #include "checkpoint/weights_files.h"
 
 namespace shardine::detail {
@@ -20,7 +21,8 @@ Fault absence_of(Store& store, const Path& path, const Contents& contents) {
     return Fault(path.string(), " holds weights and is no checkpoint. Use load_pretrained");
   }
   if (!contents.staged.empty()) {
-    return Fault(path.string(), " is not a checkpoint: no save to it has finished");
+    return Fault(path.string(),
+                 " is not a checkpoint: no save to it has finished, or it is being removed");
   }
   return Fault(path.string(), " is not a checkpoint: ", (path / kManifestName).string(),
                " is missing");
@@ -68,14 +70,24 @@ std::string signature_of_weights(const Path& path) {
 Path read_checkpoint(const Stages& stages, const Path& folder,
                      c10::function_ref<void(Source&)> read) {
   Store& store = local_store();
+  std::optional<Source> held;
+  const std::vector<std::string> times = stages.share([&] {
+    held = take_held_checkpoint(folder);
+    return held ? std::to_string(held->manifest().saved_at) : "";
+  });
+  const bool is_held_by_all = held && std::ranges::count(times, times[0]) == stages.size();
   ChangeWatch watch(stages, folder, [&] { return Contents::of(store, folder).signature(); });
   for (;;) {
     watch.start();
     std::string found;
     std::optional<Source> source;
     const auto find = [&] {
-      if (stages.rank() == 0) {
-        const Found own = Found::in(store, folder, Contents::of(store, folder));
+      if (stages.rank() != 0) {
+        return;
+      }
+      const Contents contents = Contents::of(store, folder);
+      if (contents.has_checkpoint() || !is_held_by_all) {
+        const Found own = Found::in(store, folder, contents);
         found = join_parts({own.staging, own.manifest});
       }
     };
@@ -89,6 +101,10 @@ Path read_checkpoint(const Stages& stages, const Path& folder,
       continue;
     }
     found = stages.run_on_first([&] { return std::move(found); });
+    if (found.empty()) {
+      stages.run([&] { read(*held); });
+      return folder;
+    }
     if (watch.succeeds(open) && watch.succeeds([&] { read(*source); })) {
       return folder;
     }

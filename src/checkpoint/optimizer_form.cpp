@@ -39,7 +39,7 @@ Json own_rows_of(const Shard& parameter) {
 bool has_local_state(const Item& item) {
   return item.kind == kinds::kOptimizer &&
          std::ranges::any_of(item.value["state"], [](const Json& state) {
-           return std::any_of(state.begin(), state.end(), is_local_state);
+           return std::ranges::any_of(state, is_local_state);
          });
 }
 

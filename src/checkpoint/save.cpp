@@ -3,6 +3,7 @@
 #include "checkpoint/commit.h"
 #include "checkpoint/crc.h"
 #include "checkpoint/generators.h"
+#include "checkpoint/held_checkpoint.h"
 #include "checkpoint/pending_save.h"
 #include "checkpoint/portion.h"
 #include "checkpoint/safetensors.h"
@@ -170,6 +171,7 @@ PlannedSave plan_save(const Stages& stages, const SaveRequest& request) {
   std::vector<Item> items;
   stages.run([&] {
     PendingSave::finish_last();
+    take_held_checkpoint();
     planned.target = absolute_path(request.path);
     if (request.keep) {
       check_keep(planned.target, *request.keep);

@@ -13,8 +13,9 @@ constexpr auto kStepWords =
     std::to_array<std::string_view>({"step", "globalstep", "it", "iter", "iteration", "update"});
 constexpr auto kProgressWords = std::to_array<std::string_view>(
     {"ep", "epoch", "batch", "token", "sample", "round", "checkpoint", "ckpt"});
-constexpr auto kRunWords = std::to_array<std::string_view>(
-    {"run", "exp", "fold", "seed", "trial", "split", "rank", "job", "worker", "lr", "bs", "wd"});
+constexpr auto kRunWords =
+    std::to_array<std::string_view>({"run", "exp", "fold", "seed", "trial", "split", "rank", "job",
+                                     "worker", "lr", "bs", "wd", "v", "version"});
 
 struct NumberInName {
   enum class Meaning : uint8_t {
@@ -92,7 +93,7 @@ std::optional<NumberInName> counting_number(std::vector<NumberInName> numbers) {
     return std::ranges::count(numbers, meaning, &NumberInName::meaning);
   };
   const bool is_only_one = others(Meaning::kName) == std::ssize(numbers);
-  const bool is_clear = last.meaning == Meaning::kStep ||
+  const bool is_clear = (last.meaning == Meaning::kStep && others(Meaning::kStep) == 0) ||
                         (last.meaning == Meaning::kProgress &&
                          others(Meaning::kStep) + others(Meaning::kProgress) == 0) ||
                         (last.meaning == Meaning::kBare && is_only_one) ||
@@ -123,10 +124,11 @@ std::optional<long double> SeriesName::number_of(const std::string& name) const 
 void check_keep(const Path& path, int64_t keep) {
   require("save", keep >= 1, "keep must be at least 1", static_cast<double>(keep));
   if (!SeriesName::of(path.filename())) {
-    throw std::invalid_argument(error_text(
-        "save", "keep removes this run's older checkpoints, and the name ",
-        in_quotes(path.filename().native()), " does not show which those are. End it in the ",
-        "step, and put what tells runs apart before that or in a folder: 'fold-0/step-100'."));
+    throw std::invalid_argument(
+        error_text("save", "keep removes this run's older checkpoints, and the name ",
+                   in_quotes(path.filename().native()),
+                   " does not show which those are. End it in 'step-' and ",
+                   "the step, and use that word once: 'llama-7b-fold-0-step-100'."));
   }
 }
 

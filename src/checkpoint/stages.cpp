@@ -71,8 +71,11 @@ Path Stages::share_folder(const Path& target, const Path& made) const {
   run([&] {
     // A link may lead elsewhere on this host. It is followed only now, and only if it must be,
     // since NFS caches that a path was not found.
-    if (!local_store().exists_now(folder) &&
-        !local_store().await(folder = (resolved(target) / parts[1]).lexically_normal())) {
+    if (local_store().exists_now(folder)) {
+      return;
+    }
+    folder = (resolved(target) / parts[1]).lexically_normal();
+    if (!local_store().await(folder)) {
       throw Fault("rank ", rank(), " does not see ", parts[0],
                   ", which rank 0 has made. All ranks must share the file system");
     }

@@ -1,9 +1,9 @@
 #include <shardine/checkpoint.h>
 
 #include "checkpoint/export.h"
+#include "checkpoint/held_checkpoint.h"
 #include "checkpoint/pending_save.h"
 #include "checkpoint/save.h"
-#include "checkpoint/series.h"
 #include "train/items.h"
 #include "train/state_access.h"
 
@@ -97,8 +97,7 @@ UnmatchedKeys load(const std::filesystem::path& path, const State& state,
 }
 
 std::optional<std::filesystem::path> latest_checkpoint(const std::filesystem::path& folder) {
-  return detail::as_error("latest",
-                          [&] { return detail::latest_in(detail::local_store(), folder); });
+  return detail::as_error("latest", [&] { return detail::find_and_hold_latest(folder); });
 }
 
 UnmatchedKeys load_pretrained(const Stateful& model, const std::filesystem::path& path,

@@ -63,7 +63,8 @@ bool fails(char operation, std::string_view path) {
     ::kill(::getpid(), SIGKILL);
     ::pause();
   }
-  return refuses(index == faults.failing || (faults.is_for_good && index > faults.failing), ENOSPC);
+  return refuses(index == faults.failing || (faults.is_for_good != 0 && index > faults.failing),
+                 ENOSPC);
 }
 
 std::map<std::string, steady_clock::time_point>& misses() {
@@ -97,10 +98,10 @@ int after_making(const char* path, int result) {
   return result;
 }
 
-bool is_on_bucket(std::string_view path) { return file_faults().is_bucket && is_marked(path); }
+bool is_on_bucket(std::string_view path) { return file_faults().is_bucket != 0 && is_marked(path); }
 
 bool lacks_links(std::string_view path) {
-  return refuses(is_on_bucket(path) || (file_faults().has_no_links && is_marked(path)), EPERM);
+  return refuses(is_on_bucket(path) || (file_faults().has_no_links != 0 && is_marked(path)), EPERM);
 }
 
 int unless(bool has_failed, auto... call) {

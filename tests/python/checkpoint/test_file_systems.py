@@ -253,10 +253,7 @@ def share_a_folder(kind, rounds=40):
     def read_latest():
         latest = shardine.latest_checkpoint(folder / "series")
         assert latest is not None
-        try:
-            assert f"step-{version_in(latest)}" == latest.name
-        except RuntimeError:  # it may have been removed since, once there was a newer one
-            assert shardine.latest_checkpoint(folder / "series") not in (None, latest)
+        assert f"step-{version_in(latest)}" == latest.name
 
     race(lambda n: shardine.save(folder / f"series/step-{n}", state_of(n), keep=1), read_latest)
     assert version_in(shardine.latest_checkpoint(folder / "series")) >= 2 * rounds - 1
@@ -311,6 +308,19 @@ def leave_from_another_host():
 
 def test_what_another_host_has_left_is_removed_only_after_an_hour():
     run_alone(leave_from_another_host, {})
+
+
+@on_ranks(2, transports=("shared",))
+def test_the_latest_checkpoint_loads_once_although_another_job_has_just_removed_it():
+    def save_elsewhere():
+        assert in_child(lambda: shardine.save("run/step-2", state_of(2), keep=1, alone=True))() == 0
+
+    shardine.save("run/step-1", state_of(1))
+    latest = shardine.latest_checkpoint("run")
+    on_first(save_elsewhere)
+    assert (names("run"), version_in(latest)) == (["step-2"], 1)
+    with pytest.raises(RuntimeError, match="does not exist"):
+        version_in(latest)
 
 
 @on_ranks(2, transports=("gloo",))

@@ -1,0 +1,17 @@
+#pragma once
+
+// Between `latest_checkpoint` and the load of what it found, another job's `keep` may remove that
+// checkpoint. So a process keeps the files of the one that it found last open: until its next load
+// or save, and for a minute at most, since their room on the disk is not freed meanwhile.
+
+#include "checkpoint/source.h"
+
+namespace shardine::detail {
+
+/// `latest_in` on the local store.
+std::optional<Path> find_and_hold_latest(const Path& folder);
+
+/// Lets go of the held checkpoint, and returns it if it is of that path.
+std::optional<Source> take_held_checkpoint(const Path& path = {});
+
+}  // namespace shardine::detail
