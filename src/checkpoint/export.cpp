@@ -106,7 +106,7 @@ void export_item(const Group& group, const Path& folder, const std::function<Ite
   std::optional<WeightsWriter> writer;
   stages.run([&] {
     if (stages.rank() == 0) {
-      writer.emplace(folder, types, layout);
+      writer.emplace(folder, types, layout, item.attachments);
     }
   });
   // Each write is part of the next stage, in which all ranks would hear of its error.
@@ -122,7 +122,7 @@ void export_item(const Group& group, const Path& folder, const std::function<Ite
   stages.run([&] {
     write_last();
     if (writer) {
-      writer->finish(item.attachments);
+      writer->finish();
     }
   });
 }
@@ -146,7 +146,7 @@ void export_stored(const Path& checkpoint, const std::string& name, const Path& 
     keys.push_back(key);
     total += types.emplace_back(NamedType{own_name, source.type_of(key)}).type.bytes();
   }
-  WeightsWriter writer(folder, types, layout);
+  WeightsWriter writer(folder, types, layout, model.second.attachments);
   int64_t done = 0;
   for (const size_t index : WeightsWriter::order_of(types, layout)) {
     const std::string& key = keys[index];
@@ -159,7 +159,7 @@ void export_stored(const Path& checkpoint, const std::string& name, const Path& 
       progress(done += std::ssize(bytes_in(rows)), total);
     }
   }
-  writer.finish(model.second.attachments);
+  writer.finish();
 }
 
 }  // namespace shardine::detail

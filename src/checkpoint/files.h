@@ -59,7 +59,7 @@ auto as_error(const char* operation, const auto& work) {
 }
 
 inline std::string read_text(const Path& path, int64_t longest) {
-  return local_store().read_all(path, longest);
+  return local_store().open_existing(path)->read_all(longest);
 }
 /// False only if the path is known not to exist. A link to nothing exists.
 inline bool path_exists(const Path& path) { return local_store().status(path).has_value(); }

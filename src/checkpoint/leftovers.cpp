@@ -52,7 +52,7 @@ Path note_path(const Path& target, const WriteId& id) {
 
 /// A note is '+' if the save made the folder, else '-', and the folder's name.
 void follow_note(Store& store, const Path& note, const WriteId& id, FileTime now) {
-  const std::string text = store.read_all(note, 4096);
+  const std::string text = store.open_existing(note)->read_all(4096);
   if (text.size() > 1 && text.find('/') == std::string::npos) {
     const Path folder = note.parent_path() / text.substr(1);
     tidy(store, folder, now);

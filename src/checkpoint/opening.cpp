@@ -39,9 +39,11 @@ struct Found {
       throw absence_of(store, folder, contents);
     }
     const std::string staging = staged != nullptr ? staging_name(staged->id) : "";
-    const Path manifest = folder / staging / kManifestName;
-    return {staging, store.read_all(store.status(manifest) ? manifest : folder / kManifestName,
-                                    kLongestManifest)};
+    std::unique_ptr<Store::Reader> file = store.open(folder / staging / kManifestName);
+    if (!file) {  // it has moved up
+      file = store.open_existing(folder / kManifestName);
+    }
+    return {staging, file->read_all(kLongestManifest)};
   }
 
   [[nodiscard]] Source source(Store& store, const Path& folder) const {

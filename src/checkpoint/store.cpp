@@ -8,6 +8,13 @@ std::string Store::Reader::read(int64_t offset, int64_t count) const {
   return bytes;
 }
 
+std::string Store::Reader::read_all(int64_t longest) const {
+  if (size() > longest) {
+    throw Fault(path().string(), " has ", size(), " bytes, more than the limit of ", longest);
+  }
+  return read(0, size());
+}
+
 std::vector<std::string> Store::names_in(const Path& folder) {
   return list(folder).value_or(std::vector<std::string>());
 }
@@ -26,14 +33,6 @@ std::unique_ptr<Store::Reader> Store::open_existing(const Path& path) {
     throw Fault("could not open ", path.string(), ": No such file or directory");
   }
   return file;
-}
-
-std::string Store::read_all(const Path& path, int64_t longest) {
-  const std::unique_ptr<Reader> file = open_existing(path);
-  if (file->size() > longest) {
-    throw Fault(path.string(), " has ", file->size(), " bytes, more than the limit of ", longest);
-  }
-  return file->read(0, file->size());
 }
 
 void Store::write_all(const Path& path, std::string_view text,

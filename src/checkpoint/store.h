@@ -42,6 +42,7 @@ class Store {
     [[nodiscard]] virtual int64_t size() const = 0;
     virtual void read(int64_t offset, std::span<char> bytes) const = 0;
     [[nodiscard]] std::string read(int64_t offset, int64_t count) const;
+    [[nodiscard]] std::string read_all(int64_t longest) const;
   };
 
   class Writer {
@@ -84,7 +85,6 @@ class Store {
   [[nodiscard]] std::optional<Access> access_of(const Path& path);
   /// As `open`, but it throws for a file that does not exist.
   [[nodiscard]] std::unique_ptr<Reader> open_existing(const Path& path);
-  [[nodiscard]] std::string read_all(const Path& path, int64_t longest);
   void write_all(const Path& path, std::string_view text, const std::optional<Access>& access = {});
   /// Visits all that is below a path, and then the path. It follows no link.
   void walk(const Path& path, c10::function_ref<void(const Path&, const Status&)> visit);

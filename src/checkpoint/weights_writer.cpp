@@ -1,7 +1,7 @@
 #include "checkpoint/weights_writer.h"
 
 #include "checkpoint/commit.h"
-#include "comm/text.h"
+#include "checkpoint/files.h"
 
 #include <algorithm>
 #include <iomanip>
@@ -37,12 +37,18 @@ FileLayout lay_out_weights(std::span<const NamedType> tensors) {
 }  // namespace
 
 WeightsWriter::WeightsWriter(const Path& folder, const std::vector<NamedType>& tensors,
-                             const WeightsLayout& layout)
-    : index_name_(layout.stem + ".safetensors.index.json") {
+                             const WeightsLayout& layout,
+                             std::map<std::string, std::string> attachments)
+    : attachments_(std::move(attachments)), index_name_(layout.stem + ".safetensors.index.json") {
   require("export", layout.max_file_bytes > 0, "max_file_bytes must be positive",
           static_cast<double>(layout.max_file_bytes));
   if (has_checkpoint(folder)) {
     throw Fault(folder.string(), " is a checkpoint. Export to another folder");
+  }
+  if (attachments_.contains("config.json") &&
+      path_exists(expanded(folder) / "adapter_config.json")) {
+    throw Fault(folder.string(), " holds an adapter, which from_pretrained would apply to these ",
+                "weights. Export to another folder, or remove the adapter's files");
   }
   const auto files = split_into_files(tensors, layout.max_file_bytes);
   Json weight_map = Json::object();
@@ -99,13 +105,13 @@ void WeightsWriter::append(std::string_view bytes) {
   bytes_left_ -= std::ssize(bytes);
 }
 
-void WeightsWriter::finish(const std::map<std::string, std::string>& attachments) {
+void WeightsWriter::finish() {
   Store& store = local_store();
   while (started_ < outputs_.size()) {
     start_next_file();
   }
   file_->finish();
-  for (const auto& [name, text] : attachments) {
+  for (const auto& [name, text] : attachments_) {
     store.remove(folder_->path() / name);  // where it writes in place
     store.write_all(folder_->path() / name, text);
   }

@@ -16,7 +16,7 @@ struct WeightsLayout {
 class WeightsWriter {
  public:
   WeightsWriter(const Path& folder, const std::vector<NamedType>& tensors,
-                const WeightsLayout& layout);
+                const WeightsLayout& layout, std::map<std::string, std::string> attachments);
 
   /// The indices of the tensors, in the order in which their bytes must come.
   static std::vector<size_t> order_of(const std::vector<NamedType>& tensors,
@@ -24,7 +24,7 @@ class WeightsWriter {
 
   /// The next bytes, which are all of one tensor.
   void append(std::string_view bytes);
-  void finish(const std::map<std::string, std::string>& attachments);
+  void finish();
 
  private:
   struct Output {
@@ -35,6 +35,7 @@ class WeightsWriter {
   /// Ends the open file, and starts the next.
   void start_next_file();
 
+  std::map<std::string, std::string> attachments_;
   std::string index_name_;
   Patterns superseded_;
   std::vector<Output> outputs_;

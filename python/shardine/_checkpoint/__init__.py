@@ -11,11 +11,11 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from shardine import _C, _groups
-from shardine._checkpoint import adapters, hugging_face, pretrained
+from shardine._checkpoint import hugging_face, pretrained
 from shardine._checkpoint.loading import UnmatchedKeys as UnmatchedKeys
 from shardine._checkpoint.loading import load as load
 from shardine._checkpoint.model import ModelEntry
-from shardine._checkpoint.ranks import group_for, local_path
+from shardine._checkpoint.ranks import group_for
 from shardine._checkpoint.state import entries_of, reshard_models
 from shardine._checkpoint.weights import load_pretrained as load_pretrained
 
@@ -129,10 +129,5 @@ def export(
     group = group_for(mesh, alone)
     if hugging_face.is_peft(entry.model):
         pretrained.export_adapters(group, entry.model, folder)
-        return
-
-    def describe() -> "_C.Item":
-        adapters.check_none_is_applied(entry.model, local_path(folder, "export"))
-        return entry.exported_item()
-
-    _C.export(group, os.fsencode(folder), describe, "model", max_file_bytes)
+    else:
+        _C.export(group, os.fsencode(folder), entry.exported_item, "model", max_file_bytes)

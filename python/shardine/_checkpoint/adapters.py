@@ -47,16 +47,6 @@ def check_none_is_dropped(path: Path) -> None:
             )
 
 
-def check_none_is_applied(model: Any, folder: Path) -> None:
-    """For an export of full weights to `folder`."""
-    if hugging_face.is_pretrained(model) and (folder / _CONFIG).is_file():
-        raise ValueError(
-            f"[shardine.export] {str(folder)!r} holds an adapter, which from_pretrained would "
-            f"apply on top of these weights. Export to another folder, or remove {_CONFIG} and "
-            "the adapter's weights from it. Nothing was written."
-        )
-
-
 def load(
     model: Any, name: str, file: Path, state: dict[str, Tensor], hooked: HookedLoad
 ) -> tuple[list[str], list[str]]:

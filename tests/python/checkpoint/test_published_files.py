@@ -172,7 +172,7 @@ def test_settings_without_effect_may_differ_as_may_the_version_of_peft(tmp_path)
 def test_full_weights_and_an_adapter_in_one_folder_are_refused():
     shardine.export(base := seeded(llama), "both")
     shardine.export(source := trained(lora()), "both")
-    with pytest.raises(ValueError, match="holds an adapter, which from_pretrained would"):
+    with pytest.raises(RuntimeError, match="holds an adapter, which from_pretrained would"):
         shardine.export(shardine.shard(source.merge_and_unload()), "both")
     with pytest.raises(ValueError, match=r"holds an adapter beside .*both/model\.safetensors'"):
         shardine.load_pretrained(llama(), "both")
