@@ -10,7 +10,7 @@ from pathlib import Path
 BENCHMARKS = {
     "training": 10,
     "memory": 9,
-    "growth": 8,
+    "growth": 13,
     "network": 4,
     "largest": 60,
     "trainer": 2,
