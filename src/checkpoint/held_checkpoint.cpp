@@ -15,6 +15,7 @@ namespace {
 class HeldCheckpoint {
  public:
   static HeldCheckpoint& of_process() {
+    // NOLINTNEXTLINE(misc-static-initialization-cycle): the handlers run only at a later fork
     static HeldCheckpoint* const held = [] {
       ::pthread_atfork([] { of_process().mutex_.lock(); }, [] { of_process().mutex_.unlock(); },
                        [] {
