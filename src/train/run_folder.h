@@ -23,7 +23,8 @@ EarlierRun find_earlier_run(const Path& folder, const Group& group);
 
 /// Makes the first of earlier-1, earlier-2 and so on that the folder does not have.
 Path new_earlier_folder(const Path& folder);
-/// Moves a file or a checkpoint, if it exists. Where there is no rename, it is copied and then removed.
+/// Moves a file or a checkpoint, if it exists. Where there is no rename, it is copied and then
+/// removed.
 void move_into(const Path& folder, const Path& path);
 
 /// Collective: throws unless the trained weights are finite. A finite loss can have a gradient that

@@ -165,8 +165,11 @@ def test_keeping_the_last_leaves_other_runs_alone(tmp_path, pattern):
 
 @pytest.mark.parametrize(
     "name",
-    "last 2-0 e2-f0 best-fold-1 step-100-3 step-9-loss-0.52 ckpt-1-100 best-lr1e-4 llama-7b "  # noqa: SIM905
-    "resnet50 step-200-batch-64 seed-0-width-64 run-2 model-v2 step-9-warmup_steps-5 step-200-epoch-1".split(),
+    [
+        *("last", "2-0", "e2-f0", "best-fold-1", "step-100-3", "step-9-loss-0.52", "ckpt-1-100"),
+        *("best-lr1e-4", "llama-7b", "resnet50", "step-200-batch-64", "seed-0-width-64", "run-2"),
+        *("model-v2", "step-9-warmup_steps-5", "step-200-epoch-1"),
+    ],
 )
 def test_keeping_the_last_refuses_a_name_that_leaves_the_run_in_doubt(tmp_path, name):
     with pytest.raises(ValueError, match="does not show which those are"):
