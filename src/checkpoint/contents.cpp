@@ -19,9 +19,8 @@ std::optional<WriteId> id_of_shard(std::string_view name) {
   if (!name.starts_with(kShardPrefix) || end == std::string_view::npos) {
     return std::nullopt;
   }
-  // Version 1 had the names that torch's `HuggingFaceStorageWriter` gives.
   const std::string_view rest = name.substr(end);
-  return rest == "-model-00001-of-00001.safetensors" ? WriteId() : id_in(rest, "-", kTensorsSuffix);
+  return rest == kShardSuffixOfVersion1 ? WriteId() : id_in(rest, "-", kTensorsSuffix);
 }
 
 /// What a file system makes by itself.

@@ -8,6 +8,8 @@
 namespace shardine::detail {
 
 inline constexpr const char* kManifestName = "shardine-manifest.json";
+/// Version 1 had the names that torch's `HuggingFaceStorageWriter` gives.
+inline constexpr std::string_view kShardSuffixOfVersion1 = "-model-00001-of-00001.safetensors";
 /// Empty files in a staging folder.
 inline constexpr const char* kStartedMark = "started";
 inline constexpr const char* kCommittedMark = "committed";

@@ -33,7 +33,7 @@ std::optional<std::string> target_in_version_1(const std::string& name) {
 void remove_version_1(Store& store, const Path& hidden, const Path& target) {
   for (const std::string& name : store.names_in(hidden)) {
     if (name == kManifestName ||
-        (name.starts_with("shard-") && name.ends_with("-model-00001-of-00001.safetensors"))) {
+        (name.starts_with("shard-") && name.ends_with(kShardSuffixOfVersion1))) {
       store.remove(hidden / name);
     } else if (!store.status(target / name)) {
       store.move(hidden / name, target / name);
@@ -78,12 +78,13 @@ void remove_if_left(Store& store, const Path& path, FileTime now, const std::str
   } else if (is_left(kProbeSuffix) || (is_left("") && !store.status(path / kSwitchingMark) &&
                                        !store.status(path / kInPlaceMark))) {
     store.remove_all(path);
-  } else if (const auto target = target_in_version_1(name);
-             target &&
-             (store.status(path.parent_path() / *target) ||
-              (target != own && !is_moved_aside(store, path.parent_path() / *target))) &&
-             (target == own || is_unchanged_since(store, path, now - std::chrono::hours(1)))) {
-    remove_version_1(store, path, path.parent_path() / *target);
+  } else if (const auto target_name = target_in_version_1(name)) {
+    const Path target = path.parent_path() / *target_name;
+    const bool is_own = target_name == own;
+    const bool may_go = store.status(target) || (!is_own && !is_moved_aside(store, target));
+    if (may_go && (is_own || is_unchanged_since(store, path, now - kLongestSilence))) {
+      remove_version_1(store, path, target);
+    }
   }
 }
 

@@ -1,5 +1,6 @@
 #include "checkpoint/series.h"
 
+#include "checkpoint/change_watch.h"
 #include "checkpoint/commit.h"
 #include "checkpoint/leftovers.h"
 #include "checkpoint/opening.h"
@@ -133,7 +134,6 @@ void keep_last(Store& store, const Path& target, int64_t saved_at, int64_t keep)
 }
 
 std::optional<Path> latest_in(Store& store, const Path& path) {
-  constexpr int kMostSurveys = 200;
   PendingSave::await_last();
   const Path folder = expanded(path);
   // Another job may add one checkpoint and remove the one before while it looks. So it believes in
@@ -145,7 +145,7 @@ std::optional<Path> latest_in(Store& store, const Path& path) {
     const auto latest =
         std::ranges::find_if(dated, [&](const Dated& each) { return survey.is_intact(each); });
     const bool is_found = latest != dated.end();
-    if ((!is_found || !survey.faults().empty()) && surveys < kMostSurveys &&
+    if ((!is_found || !survey.faults().empty()) && surveys < kMostReadTries &&
         std::exchange(before, survey.signature()) != survey.signature()) {
       continue;
     }

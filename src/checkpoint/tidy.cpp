@@ -92,7 +92,7 @@ void publish(Store& store, const Path& folder, const Contents::Staged& current) 
 FileTime surely_past() { return std::chrono::system_clock::now() - std::chrono::hours(24); }
 
 bool is_abandoned(Store& store, const Path& path, const WriteId& id, FileTime now) {
-  return has_ended(id) || is_unchanged_since(store, path, now - std::chrono::hours(1));
+  return has_ended(id) || is_unchanged_since(store, path, now - kLongestSilence);
 }
 
 void tidy(Store& store, const Path& folder, FileTime now) {

@@ -13,13 +13,16 @@
 
 namespace shardine::detail {
 
+/// A write that has changed nothing for this long counts as killed.
+inline constexpr std::chrono::hours kLongestSilence{1};
+
 /// A time that has passed by the store's clock too, even if one of them is in the wrong time zone.
 FileTime surely_past();
 
 /// `now` is the time by the store's clock, or an earlier one.
 void tidy(Store& store, const Path& folder, FileTime now);
 
-/// Whether the writer of that id has ended, or has not touched `path` for an hour.
+/// Whether the writer of that id has ended, or has not touched `path` for `kLongestSilence`.
 bool is_abandoned(Store& store, const Path& path, const WriteId& id, FileTime now);
 
 }  // namespace shardine::detail
