@@ -6,24 +6,37 @@ from collections.abc import Iterator
 from pathlib import Path
 
 #: The folders of src/. Each may include itself and those of the rows before its own.
-ROWS = [{"device"}, {"comm"}, {"checkpoint", "engine", "optim"}, {"train"}]
+ROWS = [
+    {"base"},
+    {"compat"},
+    {"device"},
+    {"comm"},
+    {"sharding"},
+    {"checkpoint", "engine", "optim"},
+    {"frontend"},
+    {"train"},
+]
 #: The layer that implements each header, or folder of headers, of include/shardine/.
 PUBLIC = {
-    "device": ["error.h"],
-    "comm": ["group.h", "launch.h", "shard.h"],
-    "engine": [
+    "base": ["error.h"],
+    "comm": ["group.h"],
+    "sharding": ["shard.h"],
+    "engine": ["policies.h"],
+    "optim": ["detail/options.h", "optim"],
+    "frontend": [
         "autocast.h",
+        "checkpoint.h",
         "detail/call.h",
         "detail/cast_arguments.h",
         "detail/find_tensors.h",
         "detail/unit_module.h",
-        "policies.h",
+        "detail/variable.h",
+        "launch.h",
         "sharded.h",
         "summary.h",
         "unit.h",
     ],
-    "optim": ["detail/options.h", "optim"],
-    "train": ["checkpoint.h", "detail/task.h", "detail/variable.h", "shardine.h", "train"],
+    "train": ["detail/task.h", "shardine.h", "train"],
 }
 CUDA_FOLDERS = ["src/comm/nccl", "src/optim/cuda"]
 

@@ -1,11 +1,12 @@
 #include "bindings.h"
 #include "comm/communicator.h"
 #include "comm/connect.h"
-#include "comm/cut.h"
-#include "comm/launch/job_store.h"
 #include "comm/shared/mapping.h"
-#include "engine/choose_units.h"
-#include "engine/distribute.h"
+#include "engine/adoption.h"
+#include "frontend/choose_units.h"
+#include "frontend/distribute.h"
+#include "frontend/launch/job_store.h"
+#include "sharding/shard_spec.h"
 
 #include <pybind11/chrono.h>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
@@ -54,7 +55,8 @@ void bind_group(py::module_& module) {
            [](const Group& group, at::Device device,
               const c10::intrusive_ptr<c10d::Backend>& backend) {
              if (backend->supportsCoalescing()) {
-               group.communicator().lend_link(device.type(), detail::make_backend_link(backend));
+               group.communicator().lend_device_transport(device.type(),
+                                                          detail::make_backend_transport(backend));
              }
            })
       .def(
@@ -88,7 +90,7 @@ void bind_group(py::module_& module) {
   });
   module.def("check_shardable", &detail::check_shardable);
   module.def("rows_of", [](const at::Tensor& whole, int shards, int rank) {
-    return detail::Cut(whole.sizes(), shards).rows_of(whole, rank);
+    return detail::ShardSpec(whole.sizes(), shards).rows_of(whole, rank);
   });
 
   py::class_<detail::ModuleFacts>(module, "ModuleFacts")

@@ -1,7 +1,7 @@
 // torch.optim keeps options and state in dictionaries that users may edit at any time. So each step
 // reads them afresh, and C++ keeps nothing.
 
-#include "comm/text.h"
+#include "base/text.h"
 #include "optim/cpu/kernels.h"
 #include "optim/state.h"
 #include "optim/step.h"

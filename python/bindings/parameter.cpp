@@ -1,8 +1,8 @@
-#include "engine/parameter.h"
+#include "engine/parameter/parameter.h"
 
 #include "device/host_memory.h"
 #include "device/memory.h"
-#include "engine/unfilled.h"
+#include "engine/parameter/unfilled.h"
 #include "tensors.h"
 
 namespace shardine::python {

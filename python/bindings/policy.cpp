@@ -1,7 +1,7 @@
 #include "engine/policy.h"
 
 #include "bindings.h"
-#include "engine/distribute.h"
+#include "frontend/distribute.h"
 
 namespace shardine::python {
 

@@ -1,6 +1,6 @@
 #include "settings.h"
 
-#include "comm/text.h"
+#include "base/text.h"
 #include "tensors.h"
 
 #include <cmath>

@@ -1,7 +1,7 @@
 #include <shardine/summary.h>
 
 #include "bindings.h"
-#include "engine/plan.h"
+#include "frontend/plan.h"
 
 #include <c10/util/StringUtil.h>
 

@@ -1,6 +1,6 @@
-#include "engine/describe.h"
 #include "engine/engine.h"
-#include "engine/input_copy.h"
+#include "frontend/describe.h"
+#include "frontend/input_copy.h"
 #include "tensors.h"
 
 #include <unordered_set>
@@ -91,7 +91,7 @@ void bind_unit(py::module_& module) {
       .def(py::init<at::Tensor, at::Tensor>())
       .def("write_back", &detail::InputCopy::write_back);
   module.def("with_reduced_gradients",
-             [](const detail::Parameters& parameters, const py::function& action) {
+             [](const detail::ParameterList& parameters, const py::function& action) {
                Engine::with_reduced_gradients(parameters, [&] { action(); });
              });
   module.def("free_memory", &Engine::free_memory);
@@ -102,7 +102,7 @@ void bind_unit(py::module_& module) {
                           .fingerprint = {}};
       }))
       .def("bind",
-           [](PythonUnit& self, std::string name, size_t modules, detail::Parameters parameters,
+           [](PythonUnit& self, std::string name, size_t modules, detail::ParameterList parameters,
               const std::vector<PythonUnit*>& children) {
              self.unit->name = std::move(name);
              self.unit->modules = modules;

@@ -1,6 +1,6 @@
 #include "checkpoint/claim.h"
 
-#include "comm/text.h"
+#include "base/text.h"
 
 #include <sys/utsname.h>
 #include <unistd.h>

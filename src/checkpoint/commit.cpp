@@ -1,8 +1,8 @@
 #include "checkpoint/commit.h"
 
+#include "base/text.h"
 #include "checkpoint/leftovers.h"
 #include "checkpoint/tidy.h"
-#include "comm/text.h"
 
 #include <c10/util/Exception.h>
 

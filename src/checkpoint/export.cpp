@@ -5,6 +5,7 @@
 #include "checkpoint/values.h"
 #include "comm/collectives.h"
 #include "device/memory.h"
+#include "sharding/shard_spec.h"
 
 namespace shardine::detail {
 namespace {
@@ -12,7 +13,7 @@ namespace {
 /// Collective: on rank 0, the bytes of the whole.
 at::Tensor whole_on_first(const Stages& stages, const Shard& shard,
                           c10::function_ref<void()> write_last) {
-  const Cut cut = cut_of(shard);
+  const ShardSpec cut = spec_of(shard);
   const int rank = shard.group().rank();
   const size_t element_size = shard.local().element_size();
   at::Tensor own;
@@ -97,7 +98,7 @@ void export_item(const Group& group, const Path& folder, const std::function<Ite
         types.push_back({name, whole_type(shard)});
         shards.push_back(&shard);
         lines += c10::str(in_quotes(name), " as ", whole_type(shard).text(), " in ",
-                          cut_of(shard).shards(), " shards\n");
+                          spec_of(shard).shards(), " shards\n");
       }
     }
   });

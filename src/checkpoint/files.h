@@ -2,8 +2,8 @@
 
 // Files on this host's mounts. Each operation throws a `Fault` that names its file.
 
+#include "base/descriptor.h"
 #include "checkpoint/store.h"
-#include "comm/posix.h"
 
 namespace shardine::detail {
 

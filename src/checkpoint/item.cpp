@@ -2,7 +2,7 @@
 
 #include "checkpoint/values.h"
 #include "comm/collectives.h"
-#include "device/storage_lock.h"
+#include "compat/storage_lock.h"
 
 #include <ATen/EmptyTensor.h>
 

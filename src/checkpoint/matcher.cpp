@@ -5,6 +5,7 @@
 #include "checkpoint/values.h"
 #include "comm/collectives.h"
 #include "device/memory.h"
+#include "sharding/shard_spec.h"
 
 #include <ATen/MemoryOverlap.h>
 #include <ATen/ops/zeros.h>
@@ -193,7 +194,7 @@ void Matcher::want(Json& key, const Item& item, std::optional<size_t> like, Load
   // A complex scalar is two rows in a weights file.
   const bool is_whole = shard == nullptr || (is_pretrained() && shard->shape().empty());
   const Range rows = is_whole ? Range{.size = source_.type_of(key).rows()}
-                              : cut_of(*shard).rows(shard->group().rank());
+                              : spec_of(*shard).rows(shard->group().rank());
   const auto [found, is_new] = request_indices_.emplace(
       std::tuple(key.get<std::string>(), rows.begin, rows.size), requests_.size());
   if (is_new) {

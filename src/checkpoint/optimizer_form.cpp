@@ -2,6 +2,7 @@
 
 #include "checkpoint/values.h"
 #include "comm/collectives.h"
+#include "sharding/shard_spec.h"
 
 #include <c10/util/ArrayRef.h>
 
@@ -30,7 +31,7 @@ std::vector<size_t> group_of_each(const std::vector<int64_t>& sizes) {
 bool is_local_state(const Json& value) { return value.size() == 1 && value.contains(kLocalTag); }
 
 Json own_rows_of(const Shard& parameter) {
-  const Range rows = cut_of(parameter).rows(parameter.group().rank());
+  const Range rows = spec_of(parameter).rows(parameter.group().rank());
   return {rows.begin, rows.begin + rows.size};
 }
 

@@ -1,6 +1,6 @@
 #include "checkpoint/paths.h"
 
-#include "comm/posix.h"
+#include "base/environment.h"
 
 #include <pwd.h>
 

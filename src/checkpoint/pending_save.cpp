@@ -1,6 +1,6 @@
 #include "checkpoint/pending_save.h"
 
-#include "comm/text.h"
+#include "base/text.h"
 
 #include <shardine/error.h>
 

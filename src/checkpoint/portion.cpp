@@ -5,6 +5,7 @@
 #include "checkpoint/values.h"
 #include "comm/collectives.h"
 #include "device/memory.h"
+#include "sharding/shard_spec.h"
 
 #include <algorithm>
 
@@ -113,8 +114,8 @@ Portion::Part part_to_write(std::string key, const Shard& shard) {
   if (shard.shape().empty()) {
     return {std::move(key), whole, {0, shard.group().rank() == 0 ? 1 : 0}, shard.local()};
   }
-  const int replica = shard.group().rank() / cut_of(shard).shards();
-  const Range own = Cut(shard.local().sizes(), shard.replicas()).rows(replica);
+  const int replica = shard.group().rank() / spec_of(shard).shards();
+  const Range own = ShardSpec(shard.local().sizes(), shard.replicas()).rows(replica);
   return {std::move(key),
           whole,
           {shard.first_row() + own.begin, own.size},

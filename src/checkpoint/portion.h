@@ -8,7 +8,7 @@
 #include "checkpoint/item.h"
 #include "checkpoint/manifest.h"
 #include "checkpoint/stages.h"
-#include "comm/cut.h"
+#include "sharding/shard_spec.h"
 
 namespace shardine::detail {
 

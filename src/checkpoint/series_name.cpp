@@ -1,6 +1,6 @@
 #include "checkpoint/series_name.h"
 
-#include "comm/text.h"
+#include "base/text.h"
 
 #include <algorithm>
 #include <array>

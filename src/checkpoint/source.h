@@ -3,7 +3,7 @@
 #include "checkpoint/files.h"
 #include "checkpoint/manifest.h"
 #include "checkpoint/safetensors.h"
-#include "comm/cut.h"
+#include "sharding/shard_spec.h"
 
 #include <ATen/core/Tensor.h>
 

@@ -38,7 +38,7 @@ std::vector<std::string> Stages::share(c10::function_ref<std::string()> work) co
     body = kFailed + summary_of(error);
     own_error = std::current_exception();
   }
-  std::vector<std::string> bodies = group_.communicator().meet(site_, body);
+  std::vector<std::string> bodies = group_.communicator().agree(site_, body);
   if (own_error) {
     std::rethrow_exception(own_error);
   }

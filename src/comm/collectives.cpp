@@ -15,26 +15,12 @@ std::vector<double> fold_over(Communicator& communicator, const Site& site,
                               const std::vector<double>& values,
                               c10::function_ref<double(double, double)> fold) {
   std::vector<double> result;
-  for (const std::string& body : communicator.meet(site, pack(values))) {
+  for (const std::string& body : communicator.agree(site, pack(values))) {
     std::vector<double> theirs = unpack<double>(body);
     std::ranges::transform(result, theirs, theirs.begin(), fold);
     result = std::move(theirs);
   }
   return result;
-}
-
-void plan_gather(const Communicator& communicator, const Cut& cut, const at::Tensor& whole,
-                 Transfer& transfer) {
-  const auto rows_of = [&](int owner) {
-    return part_of(bytes_of(whole), cut.bytes(owner, whole.element_size()));
-  };
-  const int rank = communicator.rank();
-  for (int peer = cut.first_beside(rank); peer < cut.first_beside(rank) + cut.shards(); ++peer) {
-    if (peer != rank) {
-      transfer.sends.push_back({peer, rows_of(rank)});
-      transfer.receives.push_back({peer, rows_of(peer)});
-    }
-  }
 }
 
 at::Tensor gather_small(Communicator& communicator, const Site& site, const at::Tensor& own) {
@@ -44,17 +30,23 @@ at::Tensor gather_small(Communicator& communicator, const Site& site, const at::
   at::Tensor all = at::empty(shape, own.options());
   if (own.is_cpu()) {
     auto* next = static_cast<char*>(all.mutable_data_ptr());
-    for (const std::string& body :
-         communicator.meet(site, {static_cast<const char*>(own.const_data_ptr()), own.nbytes()})) {
+    for (const std::string& body : communicator.agree(
+             site,
+             std::string_view(static_cast<const char*>(own.const_data_ptr()), own.nbytes()))) {
       next += body.copy(next, own.nbytes());
     }
     return all;
   }
-  communicator.meet(site);
+  communicator.agree(site);
   communicator.connect_device(site, own.device());
   communicator.post(site, [&](Transfer& transfer) {
     all[communicator.rank()].copy_(own);
-    plan_gather(communicator, Cut(shape, communicator.size()), all, transfer);
+    for (int peer = 0; peer < communicator.size(); ++peer) {
+      if (peer != communicator.rank()) {
+        transfer.sends.push_back({peer, bytes_of(all[communicator.rank()])});
+        transfer.receives.push_back({peer, bytes_of(all[peer])});
+      }
+    }
   });
   return all;
 }

@@ -3,39 +3,29 @@
 // Exchanges of dense tensors. The host waits for those in its memory, the current stream for
 // others.
 
+#include "base/range.h"
 #include "comm/communicator.h"
-#include "comm/cut.h"
-
-#include <shardine/shard.h>
 
 #include <ATen/core/Tensor.h>
 
 namespace shardine::detail {
 
-inline Cut cut_of(const Shard& shard) {
-  return {shard.shape(), shard.group().size() / shard.replicas()};
-}
-
 /// Some of a 1-D tensor of bytes.
 at::Tensor part_of(const at::Tensor& bytes, Range range);
 
-/// Overwrites each tensor with that of rank `from`. A meeting must have agreed on the shapes.
+/// Overwrites each tensor with that of rank `from`. An agreement must have agreed on the shapes.
 void broadcast_in_place(Communicator& communicator, const Site& site, at::TensorList tensors,
                         int from);
 
-/// A meeting: every rank's contiguous tensor, stacked. The site's topic must fix their shape, dtype
-/// and type of device.
+/// An agreement: every rank's contiguous tensor, stacked. The site's topic must fix their shape,
+/// dtype and type of device.
 at::Tensor gather_small(Communicator& communicator, const Site& site, const at::Tensor& own);
 
-/// A meeting: each of the `values`, folded over the ranks in order. The site's topic must fix how
-/// many they are.
+/// An agreement: each of the `values`, folded over the ranks in order. The site's topic must fix
+/// how many they are.
 std::vector<double> fold_over(Communicator& communicator, const Site& site,
                               const std::vector<double>& values,
                               c10::function_ref<double(double, double)> fold);
-
-/// Plans that each rank which holds a replica with this one gets the others' rows of `whole`.
-void plan_gather(const Communicator& communicator, const Cut& cut, const at::Tensor& whole,
-                 Transfer& transfer);
 
 /// A tensor's shape and dtype, for ranks to compare: "float[5, 7]".
 std::string describe(at::IntArrayRef shape, at::ScalarType dtype);

@@ -1,5 +1,6 @@
 #include "comm/communicator.h"
 
+#include "base/environment.h"
 #include "comm/offer.h"
 #include "device/activity.h"
 #include "device/memory.h"
@@ -75,7 +76,7 @@ Communicator::Communicator(int rank, std::vector<int> hosts, std::unique_ptr<Tra
 Communicator::~Communicator() {
   if (size_ > 1 && ::getpid() != process_) {
     // A forked child has none of the transport's threads, and must not shut the parent's sockets.
-    std::ignore = link_.release();
+    std::ignore = device_transport_.release();
     std::ignore = transport_.release();
     std::ignore = std::make_unique<decltype(neighbours_)>(std::move(neighbours_)).release();
   }
@@ -99,40 +100,41 @@ bool Communicator::shares_memory_among(int ranks) const {
   return true;
 }
 
-void Communicator::lend_link(c10::DeviceType type, std::unique_ptr<DeviceLink> link) {
-  lent_links_[type] = std::move(link);
+void Communicator::lend_device_transport(c10::DeviceType type,
+                                         std::unique_ptr<DeviceTransport> transport) {
+  lent_transports_[type] = std::move(transport);
 }
 
 void Communicator::connect_device(const Site& site, at::Device device) {
-  if (size_ == 1 || device.is_cpu() || device == linked_device_) {
+  if (size_ == 1 || device.is_cpu() || device == connected_device_) {
     return;
   }
-  LinkFactory factory;
+  DeviceTransportFactory factory;
   std::string way = "through the host";
   prepare(site, [&] {
-    if (link_) {
-      throw Error(error_text(site.operation, "rank ", rank_, " has used ", linked_device_,
+    if (device_transport_) {
+      throw Error(error_text(site.operation, "rank ", rank_, " has used ", connected_device_,
                              " and now ", device,
                              " in one group. Give each rank one accelerator."));
     }
     if (environment("SHARDINE_THROUGH_HOST").value_or("0") == "0") {
-      factory = link_factory(device.type());
-      way = lent_links_.contains(device.type()) ? "with the program's backend" : way;
+      factory = device_transport_factory(device.type());
+      way = lent_transports_.contains(device.type()) ? "with the program's backend" : way;
       way = factory ? "with Shardine's plugin" : way;
     }
   });
-  if (const Difference difference = first_difference(meet(site, way)); difference.rank != 0) {
+  if (const Difference difference = first_difference(agree(site, way)); difference.rank != 0) {
     refuse(error_text(site.operation, "rank 0 would send tensors ", difference.first, ", and rank ",
                       difference.rank, " ", difference.theirs,
                       ". Use the same build, and the same SHARDINE_THROUGH_HOST, on all."));
   }
   if (factory) {
-    link_ = factory(*this, site, device);
+    device_transport_ = factory(*this, site, device);
   } else {
-    link_ =
-        way.ends_with("host") ? make_host_link(*transport_) : std::move(lent_links_[device.type()]);
+    device_transport_ = way.ends_with("host") ? make_host_copy_transport(*transport_)
+                                              : std::move(lent_transports_[device.type()]);
   }
-  linked_device_ = device;
+  connected_device_ = device;
 }
 
 std::vector<at::Tensor> Communicator::post_header(const Site& site, const at::Tensor& header) {
@@ -146,7 +148,7 @@ std::vector<at::Tensor> Communicator::post_header(const Site& site, const at::Te
       }
     }
   });
-  ++meetings_;
+  ++agreements_;
   return headers;
 }
 
@@ -200,9 +202,9 @@ std::vector<at::Tensor> Communicator::exchange_long_bodies(const Site& site,
   return bodies;
 }
 
-std::vector<std::string> Communicator::meet(const Site& site, std::string_view body) {
+std::vector<std::string> Communicator::exchange_bodies(const Site& site, std::string_view body) {
   if (size_ == 1) {
-    ++meetings_;
+    ++agreements_;
     return {std::string(body)};
   }
   const at::Tensor own = make_header(site, body, /*failed=*/false);
@@ -237,7 +239,7 @@ void Communicator::fail(const Site& site, std::string_view cause) noexcept {
   ++shared_errors_;
   try {
     post_header(site, make_header(site, cause, /*failed=*/true));
-    transport_->summon(meetings_);
+    transport_->summon(agreements_);
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
     // The group is broken, which the others learn without a message.
   }
@@ -270,7 +272,7 @@ Transport::Ticket Communicator::post(const Site& site, c10::function_ref<void(Tr
     }
     last_ticket_ = transport_->post(std::move(transfer));
     if (!on_device.sends.empty() || !on_device.receives.empty()) {
-      link_->post(on_device, deadline);
+      device_transport_->post(on_device, deadline);
     }
   });
   return last_ticket_;
@@ -292,8 +294,8 @@ void Communicator::await(const Site& site, c10::function_ref<void(Clock::time_po
   }
   try {
     const PlainTensorScope plain;
-    if (link_) {
-      link_->check();
+    if (device_transport_) {
+      device_transport_->check();
     }
     wait(Clock::now() + timeout_);
   } catch (const Unreachable& problem) {
@@ -332,8 +334,8 @@ void Communicator::break_off(const std::string& cause) {
   broken_ = cause;
   neighbours_->give_up(cause);
   transport_->close();
-  if (link_) {
-    link_->close();
+  if (device_transport_) {
+    device_transport_->close();
   }
 }
 

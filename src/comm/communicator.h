@@ -1,15 +1,16 @@
 #pragma once
 
-// Note [Meetings]
-// A meeting is one fixed-size message from every rank to every other. It says what the sender is
-// about to do, and every payload follows a meeting, so ranks that diverge are told so before any
+// Note [Agreements]
+// An agreement is one fixed-size message from every rank to every other. It says what the sender is
+// about to do, and every payload follows an agreement, so ranks that diverge are told so before any
 // size can mismatch.
 //
-// A rank that fails sends word of it as its message for the next meeting and does not wait. The
-// others throw when they get there. All ranks have then spent the same meeting, so the group stays
-// usable. Only a death or a missed deadline breaks it for good.
+// A rank that fails sends word of it as its message for the next agreement and does not wait. The
+// others throw when they get there. All ranks have then spent the same agreement, so the group
+// stays usable. Only a death or a missed deadline breaks it for good.
 
-#include "comm/device_link.h"
+#include "base/serialize.h"
+#include "comm/device_transport.h"
 #include "comm/neighbours.h"
 #include "comm/transport.h"
 
@@ -28,11 +29,14 @@ namespace shardine::detail {
 
 /// What a rank is doing when it waits for others.
 struct Site {
-  std::string operation;   ///< one word, such as "forward"
-  std::string topic;       ///< what all ranks must agree on: "the forward of unit 'Gpt'"
-  std::string place = {};  ///< where in it this rank is, if that may differ: "at unit 'blocks.3'"
+  std::string operation;  ///< one word, such as "forward"
+  std::string topic;      ///< what all ranks must agree on: "the forward of unit 'Gpt'"
+  std::string position =
+      {};  ///< where in it this rank is, if that may differ: "at unit 'blocks.3'"
 
-  [[nodiscard]] std::string text() const { return place.empty() ? topic : topic + ", " + place; }
+  [[nodiscard]] std::string text() const {
+    return position.empty() ? topic : topic + ", " + position;
+  }
 };
 
 /// The state behind a `Group`.
@@ -53,18 +57,37 @@ class Communicator {
   [[nodiscard]] bool shares_memory_among(int ranks) const;
   [[nodiscard]] std::chrono::milliseconds timeout() const { return timeout_; }
   void set_timeout(std::chrono::milliseconds timeout);
-  /// How many meetings this rank has spent. Right after a meeting it is the same on all ranks.
-  [[nodiscard]] uint64_t meetings() const { return meetings_; }
+  /// How many agreements this rank has spent. Right after an agreement it is the same on all ranks.
+  [[nodiscard]] uint64_t agreements() const { return agreements_; }
   /// How many errors the other ranks know of. An error that adds to this needs no `fail`.
   [[nodiscard]] uint64_t shared_errors() const { return shared_errors_; }
 
-  /// Waits for all ranks and returns the body that each brought, by rank.
-  std::vector<std::string> meet(const Site& site, std::string_view body = {});
-  /// Makes the next meeting throw on the other ranks. Does not wait.
+  /// Waits for all ranks, and throws on all unless they have come for the same topic.
+  void agree(const Site& site) { exchange_bodies(site, {}); }
+  /// The same, and returns each rank's message. See base/serialize.h for its possible types.
+  template <typename T>
+  std::vector<T> agree(const Site& site, const T& message) {
+    std::vector<T> messages;
+    messages.reserve(size_);
+    for (const std::string& body : exchange_bodies(site, serialize(message))) {
+      messages.push_back(deserialize<T>(body));
+    }
+    return messages;
+  }
+  std::vector<std::string> agree(const Site& site, std::string_view text) {
+    return exchange_bodies(site, text);
+  }
+  std::vector<std::string> agree(const Site& site, const std::string& text) {
+    return exchange_bodies(site, text);
+  }
+  std::vector<std::string> agree(const Site& site, const char* text) {
+    return exchange_bodies(site, text);
+  }
+  /// Makes the next agreement throw on the other ranks. Does not wait.
   void fail(const Site& site, std::string_view cause) noexcept;
-  /// Throws an error that every rank has concluded from the same meeting.
+  /// Throws an error that every rank has concluded from the same agreement.
   [[noreturn]] void refuse(const std::string& text);
-  /// Runs local work that the next meeting depends on. If it throws, the other ranks hear of it.
+  /// Runs local work that the next agreement depends on. If it throws, the other ranks hear of it.
   void prepare(const Site& site, c10::function_ref<void()> work);
 
   /// Collective the first time: the same ranks on another connection, for another thread. `launch`
@@ -73,12 +96,12 @@ class Communicator {
 
   /// Collective, unless it has been done: lets messages lie on this accelerator.
   void connect_device(const Site& site, at::Device device);
-  /// A link to use for that type of device if no plugin has one.
-  void lend_link(c10::DeviceType type, std::unique_ptr<DeviceLink> link);
+  /// A transport to use for that type of device if no plugin has one.
+  void lend_device_transport(c10::DeviceType type, std::unique_ptr<DeviceTransport> transport);
   /// Null until `connect_device`.
-  [[nodiscard]] const DeviceLink* link() const { return link_.get(); }
+  [[nodiscard]] const DeviceTransport* device_transport() const { return device_transport_.get(); }
 
-  /// Starts the transfer that a meeting agreed on. `plan` fills it in; the other ranks count on
+  /// Starts the transfer that an agreement agreed on. `plan` fills it in; the other ranks count on
   /// it, so if `plan` throws the group is broken. Messages on an accelerator are queued on the
   /// current stream, and the ticket does not cover them.
   Transport::Ticket post(const Site& site, c10::function_ref<void(Transfer&)> plan);
@@ -87,6 +110,7 @@ class Communicator {
   void await(const Site& site, c10::function_ref<void(Clock::time_point deadline)> wait);
 
  private:
+  std::vector<std::string> exchange_bodies(const Site& site, std::string_view body);
   std::vector<at::Tensor> post_header(const Site& site, const at::Tensor& header);
   void check_agreement(const Site& site, const std::vector<at::Tensor>& headers);
   /// The bodies that did not fit their headers, by rank.
@@ -101,15 +125,15 @@ class Communicator {
   std::vector<int> hosts_;
   std::shared_ptr<Neighbours> neighbours_;
   std::unique_ptr<Transport> transport_;
-  std::unique_ptr<DeviceLink> link_;
-  at::Device linked_device_ = at::kCPU;
-  std::map<c10::DeviceType, std::unique_ptr<DeviceLink>> lent_links_;
+  std::unique_ptr<DeviceTransport> device_transport_;
+  at::Device connected_device_ = at::kCPU;
+  std::map<c10::DeviceType, std::unique_ptr<DeviceTransport>> lent_transports_;
   std::chrono::milliseconds timeout_{};
   pid_t process_ = ::getpid();
-  uint64_t meetings_ = 0;
+  uint64_t agreements_ = 0;
   uint64_t shared_errors_ = 0;
   Transport::Ticket last_ticket_ = 0;
-  std::vector<at::Tensor> last_headers_;  ///< of the last meeting that all came to
+  std::vector<at::Tensor> last_headers_;  ///< of the last agreement that all came to
   std::optional<std::string> broken_;
 };
 

@@ -1,8 +1,9 @@
 #include "comm/connect.h"
 
+#include "base/environment.h"
+#include "comm/c10d/gloo_backend.h"
+#include "comm/c10d/gloo_transport.h"
 #include "comm/communicator.h"
-#include "comm/gloo/gloo_backend.h"
-#include "comm/gloo/gloo_transport.h"
 #include "comm/mixed_transport.h"
 #include "comm/shared/shared_transport.h"
 

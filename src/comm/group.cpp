@@ -31,7 +31,7 @@ void Group::set_timeout(std::chrono::milliseconds timeout) const {
   communicator_->set_timeout(timeout);
 }
 
-void Group::barrier() const { communicator_->meet({"barrier", "a barrier"}); }
+void Group::barrier() const { communicator_->agree({"barrier", "a barrier"}); }
 
 at::Tensor Group::sum(const at::Tensor& tensor) const {
   using namespace detail;  // NOLINT(*-using-namespace)
@@ -64,7 +64,7 @@ at::Tensor Group::broadcast(const at::Tensor& tensor, int from) const {
     }
     result = host_copy(tensor);
   });
-  communicator_->meet(site);
+  communicator_->agree(site);
   broadcast_in_place(*communicator_, site, result, from);
   return result.to(tensor.device());
 }

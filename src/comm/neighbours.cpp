@@ -161,7 +161,7 @@ void Neighbours::send(const Descriptor& file, int rank) const {
   control->cmsg_len = CMSG_LEN(sizeof(int));
   const int fd = file.get();
   std::memcpy(CMSG_DATA(control), &fd, sizeof(fd));
-  // A rank that is gone is reported, by name, at the next meeting.
+  // A rank that is gone is reported, by name, at the next agreement.
   if (::sendmsg(peers_.at(rank).socket.get(), &packet.header, kQuietly) < 0 && !is_gone(rank)) {
     checked(-1, "pass shared memory to a rank");
   }

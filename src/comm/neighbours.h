@@ -1,6 +1,6 @@
 #pragma once
 
-#include "comm/posix.h"
+#include "base/descriptor.h"
 
 #include <map>
 #include <optional>

@@ -12,7 +12,7 @@ struct LaunchedJob {
   pid_t process = ::getpid();
   std::thread::id thread = std::this_thread::get_id();
   bool has_joined = false;
-  /// What rank 0 has done alone since the last meeting that was no offer.
+  /// What rank 0 has done alone since the last agreement that was no offer.
   std::set<std::string> taken = {};
   uint64_t last_offer = 0;
 };
@@ -26,13 +26,13 @@ std::optional<LaunchedJob>& launched_job() {
 /// then the program has no such calls, while after one it has lost a rank.
 std::vector<std::string> offers_of_all(LaunchedJob& job, const Site& site, const std::string& own) {
   Communicator& communicator = job.world.communicator();
-  if (communicator.meetings() != job.last_offer) {
+  if (communicator.agreements() != job.last_offer) {
     job.taken.clear();
   }
   const uint64_t failures = communicator.shared_errors();
   try {
-    std::vector<std::string> offers = communicator.meet(site, own);
-    job.last_offer = communicator.meetings();
+    std::vector<std::string> offers = communicator.agree(site, own);
+    job.last_offer = communicator.agreements();
     return offers;
   } catch (const PeerError&) {
     if (job.has_joined || communicator.shared_errors() != failures) {

@@ -1,10 +1,10 @@
 #pragma once
 
 // Note [Offers]
-// A call that one rank may make alone, or all ranks together, starts with an offer: a meeting that
-// other ranks need not come to. It pairs with their next meeting of any kind. A rank that came for
-// something else repeats its meeting, and its body is empty for those that offered. The body
-// of an offer must fit its header.
+// A call that one rank may make alone, or all ranks together, starts with an offer: an agreement
+// that other ranks need not come to. It pairs with their next agreement of any kind. A rank that
+// came for something else repeats its agreement, and its body is empty for those that offered. The
+// body of an offer must fit its header.
 
 #include "comm/communicator.h"
 
@@ -12,7 +12,7 @@
 
 namespace shardine::detail {
 
-/// The topic that makes a meeting an offer.
+/// The topic that makes an agreement an offer.
 inline constexpr const char* kOffer = "a call that other ranks may join";
 
 /// While it lives, `world` is the job of this process, and this thread may make offers to it.

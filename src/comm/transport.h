@@ -52,8 +52,8 @@ class Transport {
   /// Leaves word of what this rank is doing, where the transport can do so for free.
   virtual void set_whereabouts(std::string_view /*text*/) {}
   [[nodiscard]] virtual std::string whereabouts(int /*rank*/) const { return {}; }
-  /// Tells ranks that wait for anything but a message to come to the meeting with this number.
-  virtual void summon(uint64_t /*meeting*/) {}
+  /// Tells ranks that wait for anything but a message to come to the agreement with this number.
+  virtual void summon(uint64_t /*agreement*/) {}
 };
 
 /// A group of one has nobody to talk to.

@@ -2,8 +2,7 @@
 
 #include "comm/collectives.h"
 #include "device/host_memory.h"
-#include "engine/distribute.h"
-#include "engine/edits.h"
+#include "engine/edits/edits.h"
 
 #include <torch/csrc/autograd/variable.h>
 
@@ -34,7 +33,7 @@ bool has_moved(const Parameter& parameter, int rank) {
                            " is offloaded, but its shard ", "was moved to ", shard.device(),
                            ". Keep an offloaded model on the CPU."));
   }
-  if (const auto expected = parameter.cut().local_shape(rank);
+  if (const auto expected = parameter.spec().local_shape(rank);
       shard.sizes() != at::IntArrayRef(expected)) {
     throw Error(error_text("forward", "rank ", rank, "'s shard of ", parameter.title(),
                            " has shape ", shard.sizes(), ", expected ", at::IntArrayRef(expected),
@@ -43,28 +42,28 @@ bool has_moved(const Parameter& parameter, int rank) {
   return true;
 }
 
-uint64_t digest_of_model(const Parameters& parameters) {
+uint64_t digest_of_model(const ParameterList& parameters) {
   std::vector<uint64_t> facts;
   for (const auto& parameter : parameters) {
     const at::Tensor& handle = parameter->binding().handle();
     facts.insert(facts.end(), {parameter->id, static_cast<uint64_t>(handle.scalar_type()),
                                static_cast<uint64_t>(handle.requires_grad()),
                                static_cast<uint64_t>(handle.device().type())});
-    facts.insert(facts.end(), parameter->cut().shape().begin(), parameter->cut().shape().end());
+    facts.insert(facts.end(), parameter->spec().shape().begin(), parameter->spec().shape().end());
   }
   return hash_of(pack(facts));
 }
 
 [[noreturn]] void explain_difference(Communicator& communicator, const Site& site,
-                                     const Parameters& parameters) {
+                                     const ParameterList& parameters) {
   std::string lines;
   for (const auto& parameter : parameters) {
     const at::Tensor& handle = parameter->binding().handle();
     lines += c10::str(parameter->title(), " as ", handle.requires_grad() ? "trainable " : "frozen ",
-                      describe(parameter->cut().shape(), handle.scalar_type()), " on ",
+                      describe(parameter->spec().shape(), handle.scalar_type()), " on ",
                       handle.device().type(), "\n");
   }
-  const Difference difference = first_difference(communicator.meet(site, lines));
+  const Difference difference = first_difference(communicator.agree(site, lines));
   communicator.refuse(
       difference.rank != 0
           ? error_text(site.operation, "ranks disagree in ", site.topic, ": rank 0 has ",
@@ -77,9 +76,9 @@ uint64_t digest_of_model(const Parameters& parameters) {
 }
 
 /// Which parameters must be placed anew, because of what any rank has.
-std::vector<bool> meet_and_compare(Communicator& communicator, const Site& site,
-                                   const Parameters& parameters, std::string_view own_body,
-                                   std::vector<std::string>& bodies) {
+std::vector<bool> agree_and_compare(Communicator& communicator, const Site& site,
+                                    const ParameterList& parameters, std::string_view own_body,
+                                    std::vector<std::string>& bodies) {
   std::vector<uint64_t> moved;
   std::string replicas;
   for (size_t index = 0; index < parameters.size(); ++index) {
@@ -88,7 +87,7 @@ std::vector<bool> meet_and_compare(Communicator& communicator, const Site& site,
       moved.push_back(index);
     } else {
       Exchange::publish(parameter);
-      if (parameter.cut().shape().empty() && parameter.rows().is_cpu()) {
+      if (parameter.spec().shape().empty() && parameter.rows().is_cpu()) {
         replicas += std::to_string(checksum_of(parameter.rows()).item<int64_t>());
       }
     }
@@ -98,7 +97,7 @@ std::vector<bool> meet_and_compare(Communicator& communicator, const Site& site,
 
   std::vector<std::vector<std::string>> reports;
   for (const std::string& body :
-       communicator.meet(site, join_parts({model, pack(moved), replicas, own_body}))) {
+       communicator.agree(site, join_parts({model, pack(moved), replicas, own_body}))) {
     if (reports.emplace_back(split_parts(body))[0] != model) {
       explain_difference(communicator, site, parameters);
     }
@@ -111,18 +110,18 @@ std::vector<bool> meet_and_compare(Communicator& communicator, const Site& site,
     }
     // Ranks that initialize a scalar at random draw different values.
     for (size_t index = 0; report[2] != replicas && index < parameters.size(); ++index) {
-      is_moved[index] = is_moved[index] || parameters[index]->cut().shape().empty();
+      is_moved[index] = is_moved[index] || parameters[index]->spec().shape().empty();
     }
   }
   return is_moved;
 }
 
 void copy_first_replica(Communicator& communicator, const Site& site,
-                        const Parameters& parameters) {
+                        const ParameterList& parameters) {
   communicator.wait(site, communicator.post(site, [&](Transfer& transfer) {
     const int rank = communicator.rank();
     for (const auto& parameter : parameters) {
-      const int shards = parameter->cut().shards();
+      const int shards = parameter->spec().shards();
       if (rank >= shards) {
         transfer.receives.push_back({rank % shards, parameter->rows()});
       }
@@ -134,42 +133,55 @@ void copy_first_replica(Communicator& communicator, const Site& site,
 }
 
 void place_anew(Communicator& communicator, Exchange& exchange, const Site& site,
-                const Parameters& moved) {
+                const ParameterList& moved) {
   // A shard with few rows cannot show its memory format; rank 0's has the most.
   std::vector<at::MemoryFormat> formats;
   for (const auto& parameter : moved) {
     formats.push_back(parameter->shard().suggest_memory_format());
   }
-  formats = unpack<at::MemoryFormat>(communicator.meet(site, pack(formats))[0]);
+  formats = unpack<at::MemoryFormat>(communicator.agree(site, pack(formats))[0]);
   for (size_t i = 0; i < moved.size(); ++i) {
     moved[i]->set_layout(formats[i]);
   }
   return_freed_memory();  // the weights as they were built
   exchange.place(site, moved);
   return_freed_memory();  // and the shards as they were
-  communicator.meet(site);
+  communicator.agree(site);
   // Ranks that initialized their shards at random drew different values.
   copy_first_replica(communicator, site, moved);
   for (const auto& parameter : moved) {
     Exchange::publish(*parameter);
   }
-  communicator.meet(site);
+  communicator.agree(site);
 }
 
 }  // namespace
 
-Adoption meet_and_adopt(Communicator& communicator, Exchange& exchange, const Site& site,
-                        const Parameters& parameters, std::string_view body) {
+void check_shardable(const std::string& name, const at::Tensor& tensor) {
+  const auto refuse = [&](const auto&... why) {
+    throw std::invalid_argument(error_text("shard", "'", name, "' ", why...));
+  };
+  if (tensor.layout() != at::kStrided || tensor.is_nested() || tensor.is_quantized()) {
+    refuse("is not a dense tensor. Make it dense, or keep it as a buffer.");
+  }
+  if (tensor.requires_grad() && !can_sum(tensor.scalar_type())) {
+    refuse("has dtype ", tensor.scalar_type(),
+           ", whose gradients cannot be summed. Cast or freeze it.");
+  }
+}
+
+Adoption agree_and_adopt(Communicator& communicator, Exchange& exchange, const Site& site,
+                         const ParameterList& parameters, std::string_view body) {
   Adoption adoption;
   const std::vector<bool> is_moved =
-      meet_and_compare(communicator, site, parameters, body, adoption.bodies);
-  Parameters moved;
-  Parameters unchecked;  // scalars that the host could compare only by waiting for their device
+      agree_and_compare(communicator, site, parameters, body, adoption.bodies);
+  ParameterList moved;
+  ParameterList unchecked;  // scalars that the host could compare only by waiting for their device
   for (size_t index = 0; index < parameters.size(); ++index) {
     const auto& parameter = parameters[index];
     if (is_moved[index]) {
       moved.push_back(parameter);
-    } else if (parameter->cut().shape().empty() && !parameter->rows().is_cpu()) {
+    } else if (parameter->spec().shape().empty() && !parameter->rows().is_cpu()) {
       unchecked.push_back(parameter);
     }
   }
@@ -184,8 +196,8 @@ Adoption meet_and_adopt(Communicator& communicator, Exchange& exchange, const Si
     parameter->follow_handle();
   }
   std::erase_if(moved, [](const auto& parameter) { return parameter->id != 0; });
-  // The count of meetings is the one number that all ranks share and that never repeats.
-  uint64_t id = communicator.meetings() << 24U;
+  // The count of agreements is the one number that all ranks share and that never repeats.
+  uint64_t id = communicator.agreements() << 24U;
   for (const auto& parameter : moved) {
     parameter->id = id++;
   }

@@ -1,6 +1,6 @@
+#include "compat/autograd.h"
 #include "device/activity.h"
 #include "engine/engine.h"
-#include "engine/graph.h"
 
 #include <c10/util/ScopeExit.h>
 
@@ -12,8 +12,8 @@ namespace shardine::detail {
 namespace {
 
 /// Those whose gradients are to be reduced.
-Parameters in_reverse_order_of_use(const Parameters& parameters) {
-  Parameters order(parameters.rbegin(), parameters.rend());
+ParameterList in_reverse_order_of_use(const ParameterList& parameters) {
+  ParameterList order(parameters.rbegin(), parameters.rend());
   std::erase_if(order, [](const auto& parameter) {
     return !parameter->syncs() || !parameter->whole().requires_grad();
   });
@@ -22,7 +22,7 @@ Parameters in_reverse_order_of_use(const Parameters& parameters) {
 }
 
 /// Those that get no gradient come last. Empty if the running backward cannot be foreseen.
-Parameters in_order_of_arrival(const Parameters& parameters) {
+ParameterList in_order_of_arrival(const ParameterList& parameters) {
   const auto arrivals = foresee_gradients();
   std::vector<std::pair<std::optional<uint64_t>, size_t>> places;
   for (size_t index = 0; !arrivals.empty() && index < parameters.size(); ++index) {
@@ -31,7 +31,7 @@ Parameters in_order_of_arrival(const Parameters& parameters) {
                         index);
   }
   std::ranges::sort(places, std::greater());
-  Parameters order;
+  ParameterList order;
   order.reserve(places.size());
   for (const auto& [arrival, index] : places) {
     order.push_back(parameters[index]);
@@ -39,7 +39,7 @@ Parameters in_order_of_arrival(const Parameters& parameters) {
   return order;
 }
 
-std::vector<uint64_t> ids_of(const Parameters& parameters) {
+std::vector<uint64_t> ids_of(const ParameterList& parameters) {
   std::vector<uint64_t> ids(parameters.size());
   std::ranges::transform(parameters, ids.begin(), &Parameter::id);
   return ids;
@@ -71,7 +71,7 @@ void Engine::open_backward() {
     for (const auto& parameter : living_) {
       parameter->binding().expect_gradients();
       parameter->follow_handle();
-      cut_stale_link(parameter->whole(), parameter->binding().handle());
+      remove_stale_edge(parameter->whole(), parameter->binding().handle());
       if (parameter->shows_an_edit()) {  // a recomputation must see it, as it would unsharded
         exchange_.forget_stale({parameter});
         Exchange::publish(*parameter);
@@ -93,8 +93,8 @@ void Engine::open_backward() {
 }
 
 void Engine::agree_on_order() {
-  const Parameters by_use = in_reverse_order_of_use(living_);
-  const Parameters foreseen = in_order_of_arrival(by_use);
+  const ParameterList by_use = in_reverse_order_of_use(living_);
+  const ParameterList foreseen = in_order_of_arrival(by_use);
   const std::vector<std::string> bodies = exchange_.open_backward(
       site_, join_parts({pack(ids_of(by_use)), std::to_string(hash_of(pack(ids_of(foreseen))))}),
       living_);
@@ -272,7 +272,7 @@ void Engine::end_backward() {
     offer_complete(0);
     reduce_latecomers();
   });
-  const Parameters parameters = living_;
+  const ParameterList parameters = living_;
   end_pass();
   // The pass is over, so a hook may step an optimizer.
   const auto finish = c10::make_scope_exit([&] {

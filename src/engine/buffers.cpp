@@ -2,7 +2,7 @@
 
 #include "comm/collectives.h"
 #include "device/memory.h"
-#include "engine/edits.h"
+#include "engine/edits/edits.h"
 
 #include <algorithm>
 #include <unordered_map>

@@ -1,10 +1,10 @@
 #include "engine/engine.h"
 
+#include "compat/autograd.h"
 #include "device/activity.h"
 #include "engine/adoption.h"
-#include "engine/edits.h"
-#include "engine/graph.h"
-#include "engine/renorm.h"
+#include "engine/edits/edits.h"
+#include "engine/edits/renorm.h"
 
 #include <c10/util/ScopeExit.h>
 
@@ -105,7 +105,7 @@ void Engine::open(const std::shared_ptr<Unit>& root, Refresh refresh) {
   const ActivityScope checking(Activity::kCheck, name);
   Buffers buffers = refresh();
   const Units tree = tree_of(root);
-  const Parameters parameters = parameters_of(tree);
+  const ParameterList parameters = parameters_of(tree);
   Site site = site_;
   if (!stack_.empty()) {
     site.topic += ", where it first calls unit '" + root->name + "'";
@@ -125,18 +125,18 @@ void Engine::open(const std::shared_ptr<Unit>& root, Refresh refresh) {
     }
   }
   const Adoption adoption =
-      meet_and_adopt(communicator_, exchange_, site, parameters, report_on(due));
+      agree_and_adopt(communicator_, exchange_, site, parameters, report_on(due));
   take_rank_0s_buffers(communicator_, site, due, adoption.bodies);
   for (const auto& parameter : adoption.added) {
     follow_gradients(parameter);
   }
   exchange_.forget_stale(parameters);
-  for (const auto& parameter : pass_ == Pass::kForward ? parameters : Parameters()) {
+  for (const auto& parameter : pass_ == Pass::kForward ? parameters : ParameterList()) {
     shown_.emplace_back(parameter)->show();
     parameter->expect_no_edit();
     if (c10::GradMode::is_enabled() && parameter->whole().requires_grad()) {
-      links_.push_back(
-          link_to_handle(parameter->whole(), parameter->binding().handle(), parameter->title()));
+      links_.push_back(add_edge_to_handle(parameter->whole(), parameter->binding().handle(),
+                                          parameter->title()));
     }
   }
   for (const auto& unit : tree) {
@@ -169,10 +169,10 @@ void Engine::follow_gradients(const std::shared_ptr<Parameter>& parameter) {
 }
 
 std::vector<std::string> Engine::close(std::string_view body) {
-  site_.place = "at its end";
+  site_.position = "at its end";
   exchange_.check_late_edits(/*may_postpone=*/pass_ == Pass::kForward &&
                              c10::GradMode::is_enabled());
-  Parameters edited = exchange_.edited();
+  ParameterList edited = exchange_.edited();
   std::ranges::copy_if(shown_, std::back_inserter(edited), [&](const auto& parameter) {
     return parameter->is_renormed && parameter->is_alias() && parameter->shows_an_edit() &&
            communicator_.size() > 1;
@@ -191,7 +191,7 @@ std::vector<std::string> Engine::close(std::string_view body) {
   return bodies;
 }
 
-void Engine::settle_edits(Parameters edited) {
+void Engine::settle_edits(ParameterList edited) {
   std::ranges::sort(edited, {}, &Parameter::id);
   if (pass_ != Pass::kUnshard) {
     for (const auto& parameter : merge_renormed_rows(communicator_, site_, registry_, edited)) {
@@ -203,16 +203,16 @@ void Engine::settle_edits(Parameters edited) {
   for (const auto& parameter : edited) {
     lines += edit_line(*parameter);
   }
-  refuse_different_edits(communicator_, site_, communicator_.meet(site_, lines));
+  refuse_different_edits(communicator_, site_, communicator_.agree(site_, lines));
   for (const auto& parameter : edited) {
     parameter->keep_edit(communicator_.rank());
     Exchange::note_written(*parameter);
   }
-  communicator_.meet(site_);  // every owner has written before any rank reads
+  communicator_.agree(site_);  // every owner has written before any rank reads
 }
 
 void Engine::move_to(const Unit& unit) {
-  site_.place = "at unit '" + unit.name + "'";
+  site_.position = "at unit '" + unit.name + "'";
   communicator_.transport().set_whereabouts(site_.text());
 }
 
@@ -220,7 +220,7 @@ void Engine::hold(Call& call, const std::weak_ptr<Unit>& next) {
   const ActivityScope gathering(Activity::kGather, call.unit->name);
   move_to(*call.unit);
   const auto upcoming = next.lock();
-  exchange_.fetch(site_, call.parameters, upcoming ? upcoming->parameters : Parameters());
+  exchange_.fetch(site_, call.parameters, upcoming ? upcoming->parameters : ParameterList());
   for (const auto& parameter : call.parameters) {
     if (!parameter->memory.defined()) {
       throw Error(error_text(site_.operation, "the weight ", parameter->title(),
@@ -244,7 +244,7 @@ void Engine::release(Call& call) {
   }
 }
 
-void Engine::collect_edits(const Parameters& parameters, Watch how) {
+void Engine::collect_edits(const ParameterList& parameters, Watch how) {
   for (const auto& parameter : parameters) {
     parameter->absorb_assignment();
   }
@@ -257,14 +257,14 @@ void Engine::unshard(const std::shared_ptr<Unit>& root, const Units& units, Refr
       open(root, refresh);
     }
     const ActivityScope gathering(Activity::kGather, root->name);
-    Parameters parameters = parameters_of(units);
+    ParameterList parameters = parameters_of(units);
     exchange_.fetch(site_, parameters, {});
     exchange_.watch(parameters, Watch::kUser);
     return parameters;
   };
   if (pass_ != Pass::kNone) {
     // The caller's backward will need them too. A backward has no caller, and fetches by itself.
-    for (const auto& parameter : stack_.empty() ? Parameters() : fetch()) {
+    for (const auto& parameter : stack_.empty() ? ParameterList() : fetch()) {
       parameter->hold();
       stack_.back()->parameters.push_back(parameter);
     }
@@ -296,7 +296,8 @@ void Engine::reshard(const Units& units) {
   const auto collect = [&] {
     const auto drop = c10::make_scope_exit([&] {
       for (const auto& unit : held) {
-        const Parameters parameters = std::exchange(unit->unsharded, {}).value_or(Parameters());
+        const ParameterList parameters =
+            std::exchange(unit->unsharded, {}).value_or(ParameterList());
         unsharded_.erase(unit->number);
         exchange_.may_free(parameters);
         for (const auto& parameter : parameters) {
@@ -308,7 +309,7 @@ void Engine::reshard(const Units& units) {
       }
     });
     for (const auto& unit : held) {
-      collect_edits(unit->unsharded.value_or(Parameters()), Watch::kUser);
+      collect_edits(unit->unsharded.value_or(ParameterList()), Watch::kUser);
     }
   };
   if (pass_ != Pass::kNone) {
@@ -323,7 +324,7 @@ void Engine::reshard(const Units& units) {
   end_pass();
 }
 
-void Engine::free_memory(const Parameters& parameters) {
+void Engine::free_memory(const ParameterList& parameters) {
   for (const auto& parameter : parameters) {
     if (parameter->is_held() || parameter->device().is_cpu()) {
       continue;
@@ -338,9 +339,9 @@ void Engine::free_memory(const Parameters& parameters) {
   }
 }
 
-void Engine::with_reduced_gradients(const Parameters& parameters,
+void Engine::with_reduced_gradients(const ParameterList& parameters,
                                     c10::function_ref<void()> action) {
-  const Parameters hidden = hide_unreduced(parameters);
+  const ParameterList hidden = hide_unreduced(parameters);
   const auto show = c10::make_scope_exit([&] {
     for (const auto& parameter : hidden) {
       parameter->show_unreduced();

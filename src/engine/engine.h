@@ -24,7 +24,7 @@
 // from the call that the backward holds, if there is one.
 
 #include "comm/communicator.h"
-#include "engine/exchange.h"
+#include "engine/route/exchange.h"
 #include "engine/unit.h"
 
 #include <shardine/group.h>
@@ -66,10 +66,10 @@ class Engine : public std::enable_shared_from_this<Engine> {
   /// Drops the gradients that these units have not reduced yet.
   static void discard_unreduced(const Units& units);
   /// Runs `action` while the handles show their reduced gradients alone.
-  static void with_reduced_gradients(const Parameters& parameters,
+  static void with_reduced_gradients(const ParameterList& parameters,
                                      c10::function_ref<void()> action);
   /// After a move: frees what these still hold on an accelerator that their shards are not on.
-  static void free_memory(const Parameters& parameters);
+  static void free_memory(const ParameterList& parameters);
 
  private:
   enum class Pass : uint8_t { kNone, kForward, kBackward, kUnshard };
@@ -85,16 +85,16 @@ class Engine : public std::enable_shared_from_this<Engine> {
   void open(const std::shared_ptr<Unit>& root, Refresh refresh);
   /// For a parameter that has just been adopted.
   void follow_gradients(const std::shared_ptr<Parameter>& parameter);
-  /// The closing meeting, with the settling of edits. Returns each rank's `body`.
+  /// The closing agreement, with the settling of edits. Returns each rank's `body`.
   std::vector<std::string> close(std::string_view body);
   void move_to(const Unit& unit);
   void hold(Call& call, const std::weak_ptr<Unit>& next);
   void release(Call& call);
-  void collect_edits(const Parameters& parameters, Watch how);
+  void collect_edits(const ParameterList& parameters, Watch how);
   /// Collective, once some rank has edited a whole. If all made the same edits, as a clamp or a
   /// mask does, they go into the shards, and the model ends as it would unsharded. Otherwise all
   /// throw, unless it is an embedding that has renormed the rows that it looked up.
-  void settle_edits(Parameters edited);
+  void settle_edits(ParameterList edited);
 
   // forward.cpp
   void begin_forward(const std::shared_ptr<Unit>& unit);
@@ -145,14 +145,14 @@ class Engine : public std::enable_shared_from_this<Engine> {
   std::string trace_;  ///< the units that this forward has entered, a line each
   /// All that this forward opened. Were a unit that is not running to show shards, a parent could
   /// write them while other ranks read.
-  Parameters shown_;
-  std::vector<std::shared_ptr<void>> links_;  ///< see `link_to_handle`
+  ParameterList shown_;
+  std::vector<std::shared_ptr<void>> links_;  ///< see `add_edge_to_handle`
   bool has_inner_backward_ = false;
   std::string failed_place_;
   std::weak_ptr<Unit> last_entered_;
   std::weak_ptr<Unit> last_left_;
 
-  Parameters living_;                                   ///< all that this backward may reach
+  ParameterList living_;                                ///< all that this backward may reach
   std::vector<std::shared_ptr<Call>> reached_;          ///< held for a backward
   std::vector<std::shared_ptr<Call>> held_throughout_;  ///< the kept units, in a backward
   UnitsByNumber kept_;                                  ///< not resharded after their forward

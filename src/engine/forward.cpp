@@ -1,7 +1,7 @@
+#include "compat/autograd.h"
 #include "device/activity.h"
-#include "engine/edits.h"
+#include "engine/edits/edits.h"
 #include "engine/engine.h"
-#include "engine/graph.h"
 
 #include <algorithm>
 
@@ -51,7 +51,7 @@ void Engine::begin_forward(const std::shared_ptr<Unit>& unit) {
   reshard(tree_of(unit));
   if (pins_ == Pins::kUsed) {
     pins_ = Pins::kNone;
-    const Parameters living = registry_.living();
+    const ParameterList living = registry_.living();
     for (const auto& parameter : living) {
       parameter->unpin();
     }
@@ -136,7 +136,7 @@ void Engine::leave_by_error(const std::shared_ptr<Call>& call, std::string_view 
   }
   pop(call);
   if (pass_ == Pass::kForward && stack_.empty()) {
-    site_.place = failed_place_;
+    site_.position = failed_place_;
     abort_pass(cause);
   }
 }
@@ -207,7 +207,7 @@ bool Engine::close_forward() {
     // No exchange looks at an alias, whose replicas an edit could part for good.
     if (parameter->is_alias() && !parameter->is_renormed && communicator_.size() > 1 &&
         (parameter->shows_an_edit() ||
-         (parameter->cut().shape().empty() && parameter->device().is_cpu()))) {
+         (parameter->spec().shape().empty() && parameter->device().is_cpu()))) {
       aliases += edit_line(*parameter);
     }
   }

@@ -1,7 +1,7 @@
 #include "engine/policy.h"
 
+#include "base/text.h"
 #include "comm/sum.h"
-#include "comm/text.h"
 #include "device/streams.h"
 
 #include <array>

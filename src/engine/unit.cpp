@@ -17,8 +17,8 @@ Units tree_of(const std::shared_ptr<Unit>& root) {
   return units;
 }
 
-Parameters parameters_of(const Units& units) {
-  Parameters parameters;
+ParameterList parameters_of(const Units& units) {
+  ParameterList parameters;
   std::unordered_set<const Parameter*> seen;
   for (const auto& unit : units) {
     for (const auto& parameter : unit->parameters) {

@@ -1,8 +1,8 @@
 #pragma once
 
 #include "engine/buffers.h"
-#include "engine/edits.h"
-#include "engine/parameter.h"
+#include "engine/edits/edits.h"
+#include "engine/parameter/parameter.h"
 
 #include <functional>
 #include <memory>
@@ -20,7 +20,7 @@ struct Call;
 struct Unit {
   std::shared_ptr<Engine> engine;
   std::string name;
-  Parameters parameters = {};
+  ParameterList parameters = {};
   std::vector<std::shared_ptr<Unit>> children = {};
   /// More than one for `fully_shard([...])`. See Note [Lists of modules].
   size_t modules = 1;
@@ -33,7 +33,7 @@ struct Unit {
   BufferSchedule buffer_schedule = {};
 
   // The engine's notes.
-  std::optional<Parameters> unsharded = {};  ///< what is held at the user's request
+  std::optional<ParameterList> unsharded = {};  ///< what is held at the user's request
   uint64_t number = 0;     ///< orders units alike on all ranks; 0 until it is first opened
   uint64_t opened_in = 0;  ///< the last pass whose opening covered it
   uint64_t last_end = 0;   ///< when its latest forward ended
@@ -46,7 +46,7 @@ using Units = std::vector<std::shared_ptr<Unit>>;
 /// A unit and all below it, each once, parents first.
 Units tree_of(const std::shared_ptr<Unit>& root);
 /// The parameters of these units, each once.
-Parameters parameters_of(const Units& units);
+ParameterList parameters_of(const Units& units);
 
 /// One run of a unit's forward, or of all the modules of a list. The graph that it built keeps it
 /// alive.
@@ -54,7 +54,7 @@ struct Call {
   explicit Call(std::shared_ptr<Unit> called, std::shared_ptr<Call> borrows_from = nullptr)
       : unit(std::move(called)),
         lender(std::move(borrows_from)),
-        parameters(lender ? Parameters() : unit->parameters) {}
+        parameters(lender ? ParameterList() : unit->parameters) {}
 
   [[nodiscard]] Watch watch() const {
     return is_recomputation ? Watch::kRecomputation : Watch::kForward;
@@ -67,7 +67,7 @@ struct Call {
   /// For a recomputation: the call that holds the unit's parameters in its place.
   std::shared_ptr<Call> lender;
   /// The unit's at the time, and those of units that its forward unsharded.
-  Parameters parameters;
+  ParameterList parameters;
   /// On the engine's clock.
   uint64_t begin = 0;
   uint64_t end = 0;

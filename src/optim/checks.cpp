@@ -1,6 +1,6 @@
 #include "optim/checks.h"
 
-#include "comm/text.h"
+#include "base/text.h"
 #include "device/memory.h"
 #include "device/threads.h"
 #include "optim/grid/executor.h"

@@ -1,6 +1,6 @@
 #include <shardine/optim/clip.h>
 
-#include "comm/text.h"
+#include "base/text.h"
 #include "device/memory.h"
 #include "optim/gradients.h"
 

@@ -1,6 +1,6 @@
 #include "optim/gradients.h"
 
-#include "comm/text.h"
+#include "base/text.h"
 
 #include <ATen/OpMathType.h>
 #include <ATen/ops/_foreach_mul.h>

@@ -1,6 +1,6 @@
 #include "optim/loss_scale.h"
 
-#include "comm/text.h"
+#include "base/text.h"
 
 #include <shardine/error.h>
 

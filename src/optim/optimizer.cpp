@@ -1,7 +1,7 @@
 #include <shardine/optim/optimizer.h>
 
-#include "comm/text.h"
-#include "device/storage_lock.h"
+#include "base/text.h"
+#include "compat/storage_lock.h"
 #include "optim/state.h"
 #include "optim/step.h"
 

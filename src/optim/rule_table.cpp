@@ -1,6 +1,6 @@
 #include "optim/rule_table.h"
 
-#include "comm/text.h"
+#include "base/text.h"
 #include "optim/aten/value.h"
 
 #include <shardine/detail/options.h>

@@ -31,7 +31,7 @@ double along_cosine(double from, double to, double share) {
 double mean_over_ranks(const Optimizer& optimizer, double metric) {
   for (const Shard& shard : optimizer.parameters()) {
     if (const Group& group = shard.group(); group.size() > 1) {
-      const std::vector<std::string> all = group.communicator().meet(
+      const std::vector<std::string> all = group.communicator().agree(
           {"schedule", "a report to a plateau"}, detail::pack<double>({metric}));
       double sum = 0;
       for (const std::string& theirs : all) {

@@ -1,6 +1,6 @@
 #include "optim/state.h"
 
-#include "comm/text.h"
+#include "base/text.h"
 #include "device/memory.h"
 #include "optim/cpu/fused.h"
 #include "optim/grid/executor.h"

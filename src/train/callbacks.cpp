@@ -1,6 +1,6 @@
 #include <shardine/train/callbacks.h>
 
-#include "comm/text.h"
+#include "base/text.h"
 
 #include <shardine/error.h>
 

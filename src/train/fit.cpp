@@ -1,11 +1,11 @@
 #include "checkpoint/opening.h"
 #include "comm/communicator.h"
+#include "frontend/saving/state_access.h"
 #include "train/fingerprint.h"
 #include "train/log/reporter.h"
 #include "train/pending_gradients.h"
 #include "train/run_folder.h"
 #include "train/session.h"
-#include "train/state_access.h"
 #include "train/stop_signal.h"
 
 #include <shardine/train/trainer.h>
@@ -279,7 +279,7 @@ class Fit {
   void save_to(const Path& path, std::optional<int64_t> keep) {
     check_finite_weights(setting_.model, progress_.step);
     reporter_.sync();
-    const std::vector<double> samples = unpack<double>(group_.communicator().meet(
+    const std::vector<double> samples = unpack<double>(group_.communicator().agree(
         {"fit", "the notes on the samples"}, claim_ ? pack(fingerprint_.numbers()) : "")[0]);
     const std::vector<int64_t> means = stepper_.means().pool(group_);
     State all = state();

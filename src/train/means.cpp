@@ -35,8 +35,8 @@ void Means::add_packed(std::string_view bytes) {
 
 Means Means::take_all(const Group& group) {
   Means all;
-  for (const std::string& theirs : group.communicator().meet({"fit", "the means of metrics"},
-                                                             std::exchange(*this, {}).packed())) {
+  for (const std::string& theirs : group.communicator().agree({"fit", "the means of metrics"},
+                                                              std::exchange(*this, {}).packed())) {
     all.add_packed(theirs);
   }
   return all;

@@ -1,6 +1,7 @@
 #include "checkpoint/crc.h"
 #include "checkpoint/item.h"
 #include "comm/collectives.h"
+#include "sharding/shard_spec.h"
 #include "train/run_record.h"
 
 #include <ATen/Context.h>
@@ -33,8 +34,8 @@ RunRecord record_run(const Group& world, const CompareOptions& options, const Sh
     std::vector<std::pair<std::string, at::Tensor>> rows;
     for (const auto& [name, shard] : model.named_parameters()) {
       const at::Tensor local = shard.local().detach();
-      rows.emplace_back(name, cut_of(shard).is_replicated()
-                                  ? Cut(shard.shape(), shards).rows_of(local, world.rank())
+      rows.emplace_back(name, spec_of(shard).is_replicated()
+                                  ? ShardSpec(shard.shape(), shards).rows_of(local, world.rank())
                                   : local);
     }
     recorder.observe(rows);
@@ -136,7 +137,7 @@ Parity compare_runs(const Group& world, const CompareOptions& options,
        pack<double>({static_cast<double>(own.first_step.value_or(-1)), own.max_difference}),
        pack<Parity::Cost>({own.ddp, own.sharded})});
   std::vector<Parity> ranks;
-  for (const std::string& theirs : world.communicator().meet(site, body)) {
+  for (const std::string& theirs : world.communicator().agree(site, body)) {
     const std::vector<std::string> parts = split_parts(theirs);
     const std::vector<double> numbers = unpack<double>(parts[1]);
     const std::vector<Parity::Cost> costs = unpack<Parity::Cost>(parts[2]);

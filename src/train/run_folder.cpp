@@ -41,7 +41,7 @@ EarlierRun find_earlier_run(const Path& folder, const Group& group) {
     found = join_parts({latest, best ? "best" : ""});
   }
   const std::vector<std::string> parts =
-      split_parts(group.communicator().meet({"fit", "the search for a checkpoint"}, found)[0]);
+      split_parts(group.communicator().agree({"fit", "the search for a checkpoint"}, found)[0]);
   return {.latest = parts[0], .has_best = !parts[1].empty()};
 }
 
@@ -81,7 +81,7 @@ void check_finite_weights(const ShardedModel& model, int64_t step) {
       spoilt = name;
     }
   }
-  for (const std::string& name : communicator.meet({"fit", "the check of the weights"}, spoilt)) {
+  for (const std::string& name : communicator.agree({"fit", "the check of the weights"}, spoilt)) {
     if (!name.empty()) {
       communicator.refuse(
           error_text("fit", "'", name, "' is not finite after step ", step,

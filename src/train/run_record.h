@@ -1,7 +1,7 @@
 #pragma once
 
-#include "comm/cut.h"
 #include "device/host_memory.h"
+#include "sharding/shard_spec.h"
 
 #include <shardine/shard.h>
 #include <shardine/train/parity.h>

@@ -3,7 +3,7 @@
 #include "checkpoint/generators.h"
 #include "comm/collectives.h"
 #include "device/memory.h"
-#include "train/state_access.h"
+#include "frontend/saving/state_access.h"
 
 #include <ATen/ops/empty.h>
 #include <c10/util/ScopeExit.h>
@@ -40,7 +40,7 @@ class EvaluationMode {
 };
 
 void require_alike(Communicator& communicator, const char* what, const std::string& lines) {
-  const Difference difference = first_difference(communicator.meet({"fit", what}, lines));
+  const Difference difference = first_difference(communicator.agree({"fit", what}, lines));
   if (difference.rank != 0) {
     communicator.refuse(error_text("fit", what, " differ: rank 0 has ", difference.first,
                                    " where rank ", difference.rank, " has ", difference.theirs,
@@ -103,7 +103,7 @@ void run_session(const Setting& setting, const std::vector<optim::Optimizer*>& o
       setting.module.train();
     }
     work();
-    communicator.meet({"fit", "the end of the Trainer's work"});
+    communicator.agree({"fit", "the end of the Trainer's work"});
   } catch (const std::exception& error) {
     if (communicator.shared_errors() == errors_before) {
       communicator.fail({"fit", "the Trainer"}, summary_of(error));
@@ -183,7 +183,7 @@ at::Tensor predict_task(const Setting& setting, const Task& task) {
       }
       const at::Tensor own = host_copy(rows.narrow(0, 0, share.samples));
       char* next = static_cast<char*>(all.narrow(0, taken, share.all_samples).mutable_data_ptr());
-      for (const std::string& bytes : setting.model.group().communicator().meet(
+      for (const std::string& bytes : setting.model.group().communicator().agree(
                {"predict", "predictions of " + describe(shape, all.scalar_type())},
                bytes_in(own))) {
         next = std::ranges::copy(bytes, next).out;

@@ -146,7 +146,7 @@ void Stepper::check_losses() {
   }
   Communicator& communicator = setting_.model.group().communicator();
   const std::vector<std::string> faults =
-      communicator.meet({"fit", "the check of a step's loss"}, fault);
+      communicator.agree({"fit", "the check of a step's loss"}, fault);
   for (size_t rank = 0; rank < faults.size(); ++rank) {
     if (!faults[rank].empty()) {
       communicator.refuse(error_text("fit", "the loss is ", faults[rank], " on rank ", rank,

@@ -45,10 +45,11 @@ shardine_test_program(faults ../support/faults.cpp)
 shardine_test_program(training_job ../support/training_job.cpp)
 target_link_libraries(training_job PRIVATE file_faults ${CMAKE_DL_LIBS})
 
-# It links only the two lowest parts, so that `make tsan` builds no more.
-add_executable(protocol_tests ../support/protocol.cpp)
+# It links only the lowest parts, so that `make tsan` builds no more.
+add_executable(protocol_tests ../support/protocol.cpp ../../src/engine/route/staged_reducer.cpp)
 target_compile_options(protocol_tests PRIVATE -O0)
-target_link_libraries(protocol_tests PRIVATE shardine_device shardine_comm shardine_internals
-                                             GTest::gtest_main ${CMAKE_DL_LIBS})
+target_link_libraries(protocol_tests PRIVATE shardine_base shardine_compat shardine_device shardine_comm
+                                             shardine_sharding shardine_internals GTest::gtest_main
+                                             ${CMAKE_DL_LIBS})
 target_link_options(protocol_tests PRIVATE LINKER:--wrap=mmap,--wrap=munmap)
 add_test(NAME protocol COMMAND protocol_tests)

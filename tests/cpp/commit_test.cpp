@@ -3,6 +3,7 @@
 
 #include "checkpoint/commit.h"
 
+#include "base/environment.h"
 #include "checkpoint/crc.h"
 #include "checkpoint/opening.h"
 #include "checkpoint/series.h"

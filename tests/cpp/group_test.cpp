@@ -1,5 +1,5 @@
-#include "comm/launch/job.h"
 #include "comm/neighbours.h"
+#include "frontend/launch/job.h"
 #include "reference.h"
 
 namespace {

@@ -10,9 +10,11 @@ ROOT = Path(__file__).parents[2]
 HEADERS = [
     "include/shardine/sharded.h",
     "python/bindings/bindings.h",
-    "src/comm/cut.h",
+    "src/comm/sum.h",
+    "src/compat/autograd.h",
     "src/engine/engine.h",
     "src/optim/cuda/kernels.h",
+    "src/sharding/shard_spec.h",
     "src/train/session.h",
 ]
 
@@ -39,13 +41,19 @@ def test_this_tree_passes():
 @pytest.mark.parametrize(
     ("source", "header", "fault"),
     [
-        ("src/device/a.cpp", '"comm/cut.h"', "device may not depend on comm"),
+        ("src/device/a.cpp", '"comm/sum.h"', "device may not depend on comm"),
         ("src/engine/a.cpp", '"train/session.h"', "engine may not depend on train"),
         ("src/optim/cpu/a.h", '"engine/engine.h"', "optim may not depend on engine"),
         ("src/optim/a.h", '"../engine/engine.h"', "optim may not depend on engine"),
-        ("src/checkpoint/a.h", "<shardine/sharded.h>", "checkpoint may not depend on engine"),
-        ("include/shardine/group.h", "<shardine/sharded.h>", "comm may not depend on engine"),
-        ("include/shardine/unit.h", '"comm/cut.h"', "a public header may include no private one"),
+        ("src/checkpoint/a.h", "<shardine/sharded.h>", "checkpoint may not depend on frontend"),
+        ("include/shardine/group.h", "<shardine/sharded.h>", "comm may not depend on frontend"),
+        ("src/base/a.cpp", '"compat/autograd.h"', "base may not depend on compat"),
+        ("src/compat/a.cpp", '"comm/sum.h"', "compat may not depend on comm"),
+        ("src/comm/a.cpp", '"sharding/shard_spec.h"', "comm may not depend on sharding"),
+        ("src/sharding/a.cpp", '"engine/engine.h"', "sharding may not depend on engine"),
+        ("src/checkpoint/a.cpp", '"engine/engine.h"', "checkpoint may not depend on engine"),
+        ("src/frontend/a.cpp", '"train/session.h"', "frontend may not depend on train"),
+        ("include/shardine/unit.h", '"comm/sum.h"', "a public header may include no private one"),
         ("src/device/a.cpp", "<c10/cuda/CUDAStream.h>", "may name CUDA's headers"),
         ("src/optim/a.cpp", '"optim/cuda/kernels.h"', "may name CUDA's headers"),
         ("python/bindings/a.cpp", "<nccl.h>", "may name CUDA's headers"),

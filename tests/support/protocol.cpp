@@ -4,7 +4,7 @@
 
 #include "comm/communicator.h"
 #include "comm/connect.h"
-#include "comm/shared/staged_reducer.h"
+#include "engine/route/staged_reducer.h"
 
 #include <shardine/error.h>
 
@@ -73,13 +73,13 @@ void reduce(const Group& group, StagedReducer& reducer, std::mt19937 shared, std
             bool fails) {
   const Site site{"backward", "a backward"};
   reducer.before_opening();
-  group.communicator().meet(site);
+  group.communicator().agree(site);
   reducer.after_opening();
   std::vector<std::pair<at::Tensor, at::Tensor>> sums;
   for (int index = 0; index < 8; ++index) {
     const int64_t size = any_size(shared, kStagingPerRank);
     const auto without_gradient = static_cast<int>(shared() % 8);
-    const Cut cut({size}, group.size());
+    const ShardSpec cut({size}, group.size());
     const Range rows = cut.rows(group.rank());
     const at::Tensor sum = at::zeros({rows.size});
     at::Tensor expected = at::zeros({size});
@@ -104,7 +104,7 @@ void reduce(const Group& group, StagedReducer& reducer, std::mt19937 shared, std
     }
   }
   reducer.finish(site);
-  group.communicator().meet(site);
+  group.communicator().agree(site);
   for (const auto& [sum, expected] : sums) {
     EXPECT_TRUE(sum.equal(expected));
   }

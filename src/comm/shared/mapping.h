@@ -1,7 +1,7 @@
 #pragma once
 
-#include "comm/cut.h"
-#include "comm/posix.h"
+#include "base/descriptor.h"
+#include "base/range.h"
 
 #include <cstddef>
 #include <vector>

@@ -168,16 +168,16 @@ std::string SharedTransport::whereabouts(int rank) const {
   return text.substr(0, text.find('\0'));
 }
 
-void SharedTransport::summon(uint64_t meeting) {
-  desk(rank_).summons.store(meeting);
+void SharedTransport::summon(uint64_t agreement) {
+  desk(rank_).summons.store(agreement);
   for (int peer = 0; peer < size_; ++peer) {
     wake(peer);
   }
 }
 
-bool SharedTransport::is_summoned(uint64_t meeting) const {
+bool SharedTransport::is_summoned(uint64_t agreement) const {
   for (int peer = 0; peer < size_; ++peer) {
-    if (desk(peer).summons.load() >= meeting) {
+    if (desk(peer).summons.load() >= agreement) {
       return true;
     }
   }

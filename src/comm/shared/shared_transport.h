@@ -32,12 +32,12 @@ class SharedTransport final : public Transport {
   void wait(Ticket ticket, Clock::time_point deadline) override;
   void set_whereabouts(std::string_view text) override;
   [[nodiscard]] std::string whereabouts(int rank) const override;
-  void summon(uint64_t meeting) override;
+  void summon(uint64_t agreement) override;
 
   [[nodiscard]] Ring staging(int from, int to) const;
   void wake(int rank) const;
-  /// Whether a rank that failed has called for the meeting with this number.
-  [[nodiscard]] bool is_summoned(uint64_t meeting) const;
+  /// Whether a rank that failed has called for the agreement with this number.
+  [[nodiscard]] bool is_summoned(uint64_t agreement) const;
   /// Calls `work` until it returns no rank. It returns the rank that it needs to hear from.
   void drive(c10::function_ref<std::optional<int>()> work, Clock::time_point deadline) const;
 

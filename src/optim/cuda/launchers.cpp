@@ -1,6 +1,6 @@
 #include "optim/grid/launchers.h"
 
-#include "comm/text.h"
+#include "base/text.h"
 #include "optim/cuda/kernels.h"
 
 #include <shardine/error.h>

@@ -1,6 +1,6 @@
 #include "train/log/display.h"
 
-#include "comm/text.h"
+#include "base/text.h"
 
 #include <sys/ioctl.h>
 #include <unistd.h>

@@ -1,7 +1,7 @@
 #include "train/log/events.h"
 
+#include "base/text.h"
 #include "checkpoint/crc.h"
-#include "comm/text.h"
 
 #include <bit>
 #include <chrono>

@@ -69,10 +69,9 @@ class Backend final : public c10d::Backend {
   Transfer batch_;
 };
 
-std::unique_ptr<shardine::detail::DeviceLink> make_link(Communicator& communicator,
-                                                        const shardine::detail::Site& /*site*/,
-                                                        at::Device /*device*/) {
-  return shardine::detail::make_backend_link(c10::make_intrusive<Backend>(
+std::unique_ptr<shardine::detail::DeviceTransport> make_transport(
+    Communicator& communicator, const shardine::detail::Site& /*site*/, at::Device /*device*/) {
+  return shardine::detail::make_backend_transport(c10::make_intrusive<Backend>(
       communicator.rank(), communicator.size(), [&communicator](const Transfer& transfer) {
         auto& transport = communicator.transport();
         transport.wait(transport.post(transfer),
@@ -83,8 +82,9 @@ std::unique_ptr<shardine::detail::DeviceLink> make_link(Communicator& communicat
 }  // namespace
 }  // namespace simulated
 
-void simulated_offer_link(bool on) {
-  shardine::detail::register_link(c10::kPrivateUse1, on ? simulated::make_link : nullptr);
+void simulated_offer_transport(bool on) {
+  shardine::detail::register_device_transport(c10::kPrivateUse1,
+                                              on ? simulated::make_transport : nullptr);
 }
 
 void simulated_attach(const char* group_name) {

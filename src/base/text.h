@@ -1,0 +1,76 @@
+#pragma once
+
+#include <c10/util/StringUtil.h>
+
+#include <cstdint>
+#include <cstring>
+#include <exception>
+#include <stdexcept>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace shardine::detail {
+
+/// UTF-8 that cannot steer a terminal, and is valid in XML. Control characters that are not `kept`,
+/// and bytes that are not UTF-8, become escapes such as `\x1b`.
+std::string printable(std::string_view text, std::string_view kept = "");
+
+/// The text itself if it is UTF-8, and else what it says in Latin-1.
+std::string as_utf8(std::string_view text);
+
+/// The text of an error: "[shardine.<where>] " and then the parts, made `printable`.
+template <typename... Parts>
+std::string error_text(std::string_view where, const Parts&... parts) {
+  return printable(c10::str("[shardine.", where, "] ", parts...), "\n\t");
+}
+
+/// Throws `std::invalid_argument` unless a number keeps a rule.
+inline void require(std::string_view where, bool holds, const char* rule, double value) {
+  if (!holds) {
+    throw std::invalid_argument(error_text(where, rule, ", got ", value, "."));
+  }
+}
+
+/// An exception's `printable` text, without the C++ stack trace that torch appends.
+std::string summary_of(const std::exception& error);
+
+/// "1.5 MB"
+std::string readable_bytes(int64_t bytes);
+
+/// FNV-1a: the same on every rank, which `std::hash` does not promise.
+inline uint64_t hash_of(std::string_view bytes, uint64_t hash = 0xcbf29ce484222325) {
+  for (const char byte : bytes) {
+    hash = (hash ^ static_cast<unsigned char>(byte)) * 0x100000001b3;
+  }
+  return hash;
+}
+
+/// Plain values as the body of an agreement, and back.
+template <typename T>
+std::string pack(const std::vector<T>& values) {
+  return {reinterpret_cast<const char*>(values.data()), values.size() * sizeof(T)};
+}
+
+template <typename T>
+std::vector<T> unpack(std::string_view bytes) {
+  std::vector<T> values(bytes.size() / sizeof(T));
+  if (!values.empty()) {
+    std::memcpy(values.data(), bytes.data(), values.size() * sizeof(T));
+  }
+  return values;
+}
+
+/// Several strings as one body, and back.
+std::string join_parts(std::initializer_list<std::string_view> parts);
+std::vector<std::string> split_parts(std::string_view bytes);
+
+/// Where the lines of some rank's text first differ from those of rank 0.
+struct Difference {
+  int rank = 0;        ///< 0 if all ranks agree
+  std::string first;   ///< rank 0's line, or empty if its text ended
+  std::string theirs;  ///< likewise
+};
+Difference first_difference(const std::vector<std::string>& texts);
+
+}  // namespace shardine::detail

@@ -1,0 +1,260 @@
+#include "compat/autograd.h"
+
+#include "base/text.h"
+
+#include <shardine/error.h>
+
+#include <ATen/SequenceNumber.h>
+#include <torch/csrc/autograd/engine.h>
+#include <torch/csrc/autograd/function.h>
+#include <torch/csrc/autograd/functions/accumulate_grad.h>
+#include <torch/csrc/autograd/graph_task.h>
+
+#include <algorithm>
+#include <cstddef>
+#include <limits>
+#include <thread>
+
+namespace shardine::detail {
+namespace {
+
+namespace autograd = torch::autograd;
+using autograd::variable_list;
+
+// torch 2.11 holds nodes by shared_ptr, later releases by intrusive_ptr.
+using NodePointer = decltype(autograd::Edge::function);
+
+template <typename T, typename Pointer = NodePointer, typename... Arguments>
+Pointer make_node(Arguments&&... arguments) {
+  if constexpr (std::is_same_v<Pointer, std::shared_ptr<autograd::Node>>) {
+    return std::make_shared<T>(std::forward<Arguments>(arguments)...);
+  } else {
+    return c10::make_intrusive<T>(std::forward<Arguments>(arguments)...);
+  }
+}
+
+class BeforeNode final : public autograd::FunctionPreHook {
+ public:
+  explicit BeforeNode(std::function<void()> action) : action_(std::move(action)) {}
+  variable_list operator()(const variable_list& gradients) override {
+    action_();
+    return gradients;
+  }
+
+ private:
+  std::function<void()> action_;
+};
+
+class AfterGradient final : public autograd::PostAccumulateGradHook {
+ public:
+  explicit AfterGradient(std::function<void()> action) : action_(std::move(action)) {}
+  void operator()(const at::Tensor& /*leaf*/) override { action_(); }
+
+ private:
+  std::function<void()> action_;
+};
+
+/// A backward that fails runs no callbacks, but it does destroy them.
+class Outcome {
+ public:
+  Outcome(std::function<void()> done, std::function<void()> failed)
+      : done_(std::move(done)), failed_(std::move(failed)) {}
+  Outcome(const Outcome&) = delete;
+  Outcome& operator=(const Outcome&) = delete;
+  ~Outcome() {
+    if (failed_) {
+      failed_();
+    }
+  }
+  void succeed() {
+    done_();
+    failed_ = nullptr;
+  }
+
+ private:
+  std::function<void()> done_;
+  std::function<void()> failed_;
+};
+
+/// The accumulator of a whole, with an edge to that of its handle.
+class AccumulateWhole final : public autograd::AccumulateGrad {
+ public:
+  AccumulateWhole(const at::Tensor& whole, std::string title)
+      : AccumulateGrad(whole), title_(std::move(title)) {
+    next_edges().emplace_back();
+  }
+
+  variable_list apply(variable_list&& gradients) override {
+    const auto& wanted = *autograd::get_current_graph_task_exec_info();
+    if (const auto handle = wanted.find(next_edge(0).function.get());
+        handle != wanted.end() && handle->second.captures_) {
+      throw Error(
+          error_text("backward", "autograd.grad cannot return the gradient of the sharded weight ",
+                     title_, ". Call backward(), with inputs= if you like, and read its .grad."));
+    }
+    AccumulateGrad::apply(std::move(gradients));
+    skip_hooked_handle();
+    return variable_list(1);
+  }
+
+ private:
+  /// Its hooks would be called for the gradient that does not come. The edge has done its work
+  /// in this backward, and another through the same graph needs it again.
+  void skip_hooked_handle() {
+    const auto* next = dynamic_cast<autograd::AccumulateGrad*>(next_edge(0).function.get());
+    if (next == nullptr || (autograd::impl::hooks(next->variable).empty() &&
+                            !autograd::impl::post_acc_grad_hooks(next->variable))) {
+      return;
+    }
+    const auto restore = [self = getptr(), edge = std::exchange(next_edges()[0], {})] {
+      self->next_edges()[0] = edge;
+    };
+    at_end_of_backward(restore, restore);
+  }
+
+  std::string title_;
+};
+
+/// torch gives out only this one member of it.
+const autograd::GraphTask& running_backward() {
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Winvalid-offsetof"
+  const auto* member = reinterpret_cast<const char*>(autograd::get_current_graph_task_exec_info());
+  return *reinterpret_cast<const autograd::GraphTask*>(member -
+                                                       offsetof(autograd::GraphTask, exec_info_));
+#pragma GCC diagnostic pop
+}
+
+/// Python's nodes are of a class that only libtorch_python knows, so this goes by the type's name.
+bool is_builtin(const autograd::Node& node) {
+  const std::string_view type = typeid(node).name();
+  return type.starts_with("N5torch8autograd") && type.find("Node") == std::string_view::npos;
+}
+
+/// Accumulators alone have the largest sequence number, so that they run as soon as they can.
+bool is_accumulator(const autograd::Node& node) {
+  return node.sequence_nr() == std::numeric_limits<uint64_t>::max();
+}
+
+bool is_made_since(const at::TensorBase& tensor, uint64_t first_node) {
+  return tensor.grad_fn() && tensor.grad_fn()->sequence_nr() >= first_node;
+}
+
+}  // namespace
+
+bool in_backward() { return autograd::get_current_graph_task_id() != -1; }
+
+uint64_t next_node_number() { return at::sequence_number::peek(); }
+
+bool before_backward_of(const at::Tensor& output, uint64_t first_node,
+                        const std::function<void()>& reached) {
+  bool found = false;
+  const auto hook = [&](const at::TensorBase& tensor) {
+    if (is_made_since(tensor, first_node)) {
+      tensor.grad_fn()->add_pre_hook(std::make_unique<BeforeNode>(reached));
+      found = true;
+    }
+  };
+  hook(output);
+  if (output.is_view()) {
+    hook(
+        output._base());  // an edit in place drops a view's node from the graph, but not its base's
+  }
+  return found;
+}
+
+void after_gradient_of(const at::Tensor& leaf, std::function<void()> arrived) {
+  autograd::impl::set_post_acc_grad_hooks(leaf,
+                                          std::make_unique<AfterGradient>(std::move(arrived)));
+}
+
+std::shared_ptr<void> before_gradient_of(const at::Tensor& leaf, std::function<void()> coming) {
+  if (!leaf.requires_grad()) {
+    return nullptr;
+  }
+  auto accumulator = std::make_shared<NodePointer>(autograd::impl::grad_accumulator(leaf));
+  (*accumulator)
+      ->add_pre_hook(std::make_unique<BeforeNode>(
+          [token = std::weak_ptr(accumulator), coming = std::move(coming)] {
+            if (!token.expired()) {
+              coming();
+            }
+          }));
+  return accumulator;
+}
+
+void at_end_of_backward(std::function<void()> done, std::function<void()> failed) {
+  // An accelerator's thread lets go of a failed backward only after its caller has gone on, but it
+  // reports the error before. Any other thread may fail while this one still runs a node.
+  if (failed) {
+    running_backward().future_result_->addCallback(
+        [failed, thread = std::this_thread::get_id()](c10::ivalue::Future& result) {
+          if (result.hasError() && thread == std::this_thread::get_id()) {
+            failed();
+          }
+        },
+        /*uses_future=*/true);
+  }
+  autograd::Engine::get_default_engine().queue_callback(
+      [outcome = std::make_shared<Outcome>(std::move(done), std::move(failed))] {
+        outcome->succeed();
+      });
+}
+
+std::unordered_map<const c10::TensorImpl*, uint64_t> foresee_gradients() {
+  if (!in_backward() || !running_backward().exec_info_.empty()) {
+    return {};
+  }
+  std::unordered_map<const c10::TensorImpl*, uint64_t> arrivals;
+  const auto visit = [&](const autograd::Node* node) {
+    if (is_accumulator(*node)) {
+      return true;
+    }
+    for (const autograd::Edge& edge : node->next_edges()) {
+      if (const auto* leaf = edge.function && is_accumulator(*edge.function)
+                                 ? dynamic_cast<autograd::AccumulateGrad*>(edge.function.get())
+                                 : nullptr) {
+        uint64_t& last =
+            arrivals.try_emplace(leaf->variable.unsafeGetTensorImpl(), node->sequence_nr())
+                .first->second;
+        last = std::min(last, node->sequence_nr());
+      }
+    }
+    return is_builtin(*node);
+  };
+  if (!std::ranges::all_of(running_backward().graph_roots_, visit) ||
+      !std::ranges::all_of(running_backward().nodes_in_graph_, visit)) {
+    arrivals.clear();
+  }
+  return arrivals;
+}
+
+bool has_hidden_graph(const at::Tensor& output) {
+  return c10::impl::tls_is_dispatch_key_included(
+             c10::DispatchKey::FuncTorchDynamicLayerFrontMode) ||
+         output._fw_grad(/*level=*/0).defined();
+}
+
+std::shared_ptr<void> add_edge_to_handle(const at::Tensor& whole, const at::Tensor& handle,
+                                         const std::string& title) {
+  NodePointer accumulator = autograd::impl::try_get_grad_accumulator(whole);
+  if (!accumulator) {
+    accumulator = make_node<AccumulateWhole>(whole, title);
+    autograd::impl::set_grad_accumulator(
+        whole, decltype(autograd::AutogradMeta::grad_accumulator_)(accumulator));
+  }
+  if (accumulator->num_outputs() == 1) {
+    accumulator->next_edges()[0] = autograd::impl::gradient_edge(handle);
+  }
+  return std::make_shared<NodePointer>(std::move(accumulator));
+}
+
+void remove_stale_edge(const at::Tensor& whole, const at::Tensor& handle) {
+  const NodePointer accumulator = autograd::impl::try_get_grad_accumulator(whole);
+  if (accumulator && accumulator->num_outputs() == 1 &&
+      accumulator->next_edge(0).function != autograd::impl::try_get_grad_accumulator(handle)) {
+    accumulator->next_edges()[0] = autograd::Edge();
+  }
+}
+
+}  // namespace shardine::detail

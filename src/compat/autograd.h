@@ -1,0 +1,53 @@
+#pragma once
+
+// All that the engine asks of autograd.
+
+#include <ATen/core/Tensor.h>
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <string>
+#include <unordered_map>
+
+namespace shardine::detail {
+
+/// Whether this thread is running a node of some backward.
+bool in_backward();
+
+/// The sequence number that the next autograd node of this thread will get.
+uint64_t next_node_number();
+
+/// Calls `reached` before a backward runs the node that made `output`, unless that node is older
+/// than `first_node`. Returns whether there was such a node.
+bool before_backward_of(const at::Tensor& output, uint64_t first_node,
+                        const std::function<void()>& reached);
+
+/// Calls `arrived` whenever a gradient has been added to this leaf.
+void after_gradient_of(const at::Tensor& leaf, std::function<void()> arrived);
+
+/// Calls `coming` before a gradient is added to this leaf, for as long as the result lives.
+std::shared_ptr<void> before_gradient_of(const at::Tensor& leaf, std::function<void()> coming);
+
+/// Calls `done` when the running backward ends, or `failed`, perhaps twice, if it or `done` throws.
+void at_end_of_backward(std::function<void()> done, std::function<void()> failed);
+
+/// For each leaf of the running backward, the sequence number of the node after which its gradient
+/// arrives, once and complete; larger numbers come first. It is empty where that cannot be known:
+/// with `inputs=`, or with a node of the user's own, which may run a backward inside itself.
+std::unordered_map<const c10::TensorImpl*, uint64_t> foresee_gradients();
+
+/// Whether a transform such as vmap or forward-mode AD is wrapping or extending this output, so
+/// that it has a graph that its `grad_fn` does not show.
+bool has_hidden_graph(const at::Tensor& output);
+
+/// Gives the graphs of `whole` an edge to `handle`, along which no gradient travels, for as long as
+/// the result or a graph lives. So `backward(inputs=handle)` reaches the whole, where it would else
+/// do nothing and say nothing; `autograd.grad` cannot work, and throws with the `title`.
+std::shared_ptr<void> add_edge_to_handle(const at::Tensor& whole, const at::Tensor& handle,
+                                         const std::string& title);
+
+/// Cuts that edge if the handle's contents were swapped since, as `Module.to` does.
+void remove_stale_edge(const at::Tensor& whole, const at::Tensor& handle);
+
+}  // namespace shardine::detail

@@ -1,0 +1,40 @@
+#pragma once
+
+#include "comm/sum.h"
+#include "sharding/shard_spec.h"
+
+#include <ATen/core/Tensor.h>
+
+#include <cstddef>
+#include <functional>
+#include <string>
+
+namespace shardine::detail {
+
+/// One gradient's way to its owners: each rank ends with the scaled sum of its own rows. All ranks
+/// offer the same reductions in the same order.
+struct Reduction {
+  using Target = SumTarget;
+
+  ShardSpec cut;
+  at::ScalarType dtype;
+  at::Device device;
+  double scale;
+  /// This rank's whole gradient, dense with dim 0 outermost; undefined if it has none.
+  at::Tensor gradient;
+  /// Where the sum goes, on that device or on the host. Called once, and only if some rank has a
+  /// gradient.
+  std::function<Target()> target;
+  /// Its unit's name, for the profiler.
+  std::string unit;
+
+  [[nodiscard]] Range bytes(int rank) const { return cut.bytes(rank, c10::elementSize(dtype)); }
+  /// The start of `rank`'s rows in this rank's gradient; null if it has none.
+  [[nodiscard]] const std::byte* rows_for(int rank) const {
+    return gradient.defined()
+               ? static_cast<const std::byte*>(gradient.const_data_ptr()) + bytes(rank).begin
+               : nullptr;
+  }
+};
+
+}  // namespace shardine::detail

@@ -1,0 +1,32 @@
+#include "frontend/saving/state_access.h"
+
+#include "engine/engine.h"
+#include "optim/rule_table.h"
+
+namespace shardine::detail {
+
+std::function<void()> StateAccess::prepare(optim::Optimizer& optimizer,
+                                           const optim::StateDict& dict) {
+  return optimizer.prepare_load(dict, /*keeps_tensors=*/true);
+}
+
+std::function<void()> StateAccess::prepare(optim::Schedule& schedule,
+                                           const optim::Schedule::StateDict& dict) {
+  schedule.check_fit(dict);
+  return [&schedule, dict] { schedule.load_state_dict(dict); };
+}
+
+void StateAccess::set_max_grad_norm(optim::Optimizer& optimizer, double norm) {
+  const size_t offset = rule_named(optimizer.name()).offset_of("max_grad_norm");
+  for (size_t group = 0; group < optimizer.param_group_count(); ++group) {
+    std::vector<double> options = optimizer.flat_options(group);
+    options[offset] = norm;
+    optimizer.set_flat_options(group, options);
+  }
+}
+
+void StateAccess::discard_unreduced(const ShardedModel& model) {
+  Engine::discard_unreduced(tree_of(model.root()));
+}
+
+}  // namespace shardine::detail

@@ -1,0 +1,57 @@
+#include "frontend/tensor_binding.h"
+
+#include "base/text.h"
+#include "compat/storage_lock.h"
+#include "device/memory.h"
+
+namespace shardine::detail {
+namespace {
+
+at::Tensor locked_like(const at::Tensor& model, const std::string& text) {
+  const c10::Storage storage = storage_on(at::DataPtr(nullptr, model.device()), model.nbytes());
+  lock_storage(storage, text);
+  return tensor_on(storage, model.sizes(), model.strides(), model.scalar_type());
+}
+
+}  // namespace
+
+at::Tensor TensorBinding::new_gradient() {
+  if (!last_gradient_.defined() || last_gradient_.use_count() > 1 ||
+      !can_reuse_like(last_gradient_, shard_)) {
+    const PlainTensorScope plain;
+    last_gradient_ = new_like(shard_, shard_.scalar_type());
+  }
+  return last_gradient_;
+}
+
+// A shard's gradient must have the shard's shape, so this one can only be dropped.
+at::Tensor TensorBinding::stand_in_for(const at::Tensor& /*unreduced*/) {
+  return locked_like(
+      shard_, error_text("backward", "the gradient of '", name_, "' is not reduced yet. Run a ",
+                         "backward with gradient sync on first, or drop it with zero_grad()."));
+}
+
+void TensorBinding::expect_gradients() {
+  if (std::exchange(is_trap_set_, false)) {
+    if (!whole_.grad().defined()) {
+      shard_.mutable_grad().reset();  // the module's zero_grad() has cleared the trap
+    }
+    whole_.mutable_grad().reset();
+  }
+}
+
+void TensorBinding::rest() {
+  if (is_trap_set_ || !shard_.grad().defined() || whole_.grad().defined()) {
+    return;
+  }
+  if (!trap_.defined() || trap_.dtype() != whole_.dtype() || trap_.device() != whole_.device()) {
+    trap_ = locked_like(
+        whole_, error_text("gather", "the gradient of '", name_,
+                           "' was read from the module, but it is sharded. Give optimizers and ",
+                           "clipping the sharded model's parameters(), not the module's."));
+  }
+  whole_.mutable_grad() = trap_;
+  is_trap_set_ = true;
+}
+
+}  // namespace shardine::detail

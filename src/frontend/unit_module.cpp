@@ -1,0 +1,133 @@
+#include <shardine/unit.h>
+
+#include "base/text.h"
+#include "engine/engine.h"
+
+namespace shardine::detail {
+namespace {
+
+/// Reaches the protected members of another module.
+struct DefaultArguments : torch::nn::Module {
+  static constexpr auto kHas = &DefaultArguments::_forward_has_default_args;
+  static constexpr auto kRequired = &DefaultArguments::_forward_num_required_args;
+  static constexpr auto kPopulate = &DefaultArguments::_forward_populate_default_args;
+};
+
+at::Tensor cast_floating(const at::Tensor& tensor, std::optional<at::ScalarType> dtype) {
+  return dtype && tensor.defined() && tensor.is_floating_point() ? tensor.to(*dtype) : tensor;
+}
+
+c10::IValue cast_floating(const c10::IValue& value, at::ScalarType dtype) {
+  if (value.isTensor()) {
+    return cast_floating(value.toTensor(), std::optional(dtype));
+  }
+  return with_parts_replaced(value,
+                             [&](const c10::IValue& part) { return cast_floating(part, dtype); });
+}
+
+/// A failed cast is a failure of the forward.
+void cast_outputs(const std::shared_ptr<Call>& call, const auto& cast) {
+  try {
+    if (const auto dtype = call->unit->precision.output_dtype) {
+      cast(*dtype);
+    }
+  } catch (...) {
+    leave_unit_by_error(call);
+    throw;
+  }
+}
+
+}  // namespace
+
+UnitModule::UnitModule(std::shared_ptr<torch::nn::Module> wrapped)
+    : Module(wrapped->name()), wrapped_(std::move(wrapped)) {
+  for (const auto& item : wrapped_->named_parameters(/*recurse=*/false)) {
+    register_parameter(item.key(), item.value(), item.value().requires_grad());
+  }
+  for (const auto& item : wrapped_->named_buffers(/*recurse=*/false)) {
+    register_buffer(item.key(), item.value());
+  }
+  for (const auto& item : wrapped_->named_children()) {
+    register_module(item.key(), item.value());
+  }
+  if (!wrapped_->is_training()) {
+    Module::train(false);
+  }
+}
+
+void UnitModule::train(bool on) {
+  Module::train(on);
+  wrapped_->train(on);
+}
+
+void UnitModule::to(torch::Device device, torch::Dtype dtype, bool non_blocking) {
+  wrapped_->to(device, dtype, non_blocking);
+}
+
+void UnitModule::to(torch::Dtype dtype, bool non_blocking) { wrapped_->to(dtype, non_blocking); }
+
+void UnitModule::to(torch::Device device, bool non_blocking) { wrapped_->to(device, non_blocking); }
+
+void UnitModule::pretty_print(std::ostream& stream) const { wrapped_->pretty_print(stream); }
+
+bool UnitModule::_forward_has_default_args() { return ((*wrapped_).*DefaultArguments::kHas)(); }
+
+unsigned int UnitModule::_forward_num_required_args() {
+  return ((*wrapped_).*DefaultArguments::kRequired)();
+}
+
+std::vector<torch::nn::AnyValue> UnitModule::_forward_populate_default_args(
+    std::vector<torch::nn::AnyValue>&& arguments) {
+  return ((*wrapped_).*DefaultArguments::kPopulate)(std::move(arguments));
+}
+
+std::shared_ptr<Call> enter_unit(const std::shared_ptr<Unit>& unit) {
+  return unit->engine->enter(unit, [&] { return unit->buffers ? unit->buffers() : Buffers(); });
+}
+
+void leave_unit(const std::shared_ptr<Call>& call, const std::vector<at::Tensor*>& outputs) {
+  cast_outputs(call, [&](at::ScalarType dtype) {
+    for (at::Tensor* output : outputs) {
+      *output = cast_floating(*output, std::optional(dtype));
+    }
+  });
+  std::vector<at::Tensor> tensors;
+  tensors.reserve(outputs.size());
+  for (const at::Tensor* output : outputs) {
+    tensors.push_back(*output);
+  }
+  call->unit->engine->leave(call, tensors);
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    *outputs[i] = std::move(tensors[i]);
+  }
+}
+
+void leave_unit(const std::shared_ptr<Call>& call, c10::IValue& output) {
+  if (output.isTensor()) {
+    leave_unit(call, {&output.toTensor()});
+    return;
+  }
+  cast_outputs(call, [&](at::ScalarType dtype) { output = cast_floating(output, dtype); });
+  std::vector<at::Tensor> tensors;
+  output.visit([&](const c10::IValue& value) {
+    if (value.isTensor() && value.toTensor().defined()) {
+      tensors.push_back(value.toTensor());
+    }
+    return false;
+  });
+  call->unit->engine->leave(call, tensors);
+}
+
+void leave_unit_by_error(const std::shared_ptr<Call>& call) noexcept {
+  std::string cause;
+  try {
+    throw;
+  } catch (const std::exception& error) {
+    cause = summary_of(error);
+  } catch (...) {
+    cause = "an exception of unknown type";
+  }
+  call->unit->engine->leave_by_error(call, cause);
+}
+
+}  // namespace shardine::detail
