@@ -12,12 +12,12 @@ from typing import Any
 
 from torch import nn
 from torch.distributed.tensor import DTensor
-from torch.utils._pytree import tree_leaves
 
 from shardine import _C, _accelerate_folders, _checkpoint, _groups
 from shardine._checkpoint.framework_folders import together
 from shardine._checkpoint.subfolder import SUBFOLDER
 from shardine._checkpoint.unsharded import is_first, unsharded
+from shardine._compat.dispatch import tree_leaves
 
 
 def _named(kind: str, things: list[Any]) -> dict[str, Any]:

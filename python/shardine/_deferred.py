@@ -17,14 +17,22 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import (
-    TorchDispatchMode,
-    _disable_current_modes,
-    _get_current_dispatch_mode_stack,
-)
-from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
+from shardine._compat.dispatch import (
+    DisableTorchFunction,
+    DisableTorchFunctionSubclass,
+    TorchDispatchMode,
+    active_dispatch_modes,
+    can_assign_data,
+    disable_dispatch_modes,
+    to_copy,
+    tree_leaves,
+    tree_map_only,
+    written_arguments,
+)
+from shardine._compat.modules import own_buffers, own_parameters
+from shardine._compat.tensors import PARAMETER_FLAG, storage_use_count, swap_contents
 from shardine._replay import History, Snapshot, Step, generator_of, run
 
 _aten = torch.ops.aten
@@ -70,11 +78,7 @@ def _is_recordable(tensor: Tensor) -> bool:
 
 
 def _targets(operator: Any, args: Any, kwargs: Any) -> list[Tensor]:
-    values = [
-        args[index] if index < len(args) else kwargs.get(argument.name)
-        for index, argument in enumerate(operator._schema.arguments)
-        if argument.alias_info is not None and argument.alias_info.is_write
-    ]
+    values = written_arguments(operator, args, kwargs)
     return [each for each in tree_leaves(values) if isinstance(each, Tensor)]
 
 
@@ -124,7 +128,7 @@ def _record(operator: Any, args: Any, kwargs: Any) -> Any:
         _histories[targets[0].untyped_storage()] = History.of_new_memory(targets[0].nbytes)
     step = _step(operator, args, kwargs, targets)
     is_cast = (  # by `Module.to`
-        operator is _aten._to_copy.default
+        operator is to_copy
         and type(args[0]) is _Deferred
         and isinstance(args[0], nn.Parameter)
         and kwargs.get("device") in (None, args[0].device)
@@ -149,29 +153,29 @@ def _record(operator: Any, args: Any, kwargs: Any) -> Any:
 
 class _Recorder(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        with torch._C.DisableTorchFunctionSubclass():
+        with DisableTorchFunctionSubclass():
             return _record(func, args, kwargs or {})
 
 
 def _recording() -> contextlib.AbstractContextManager[Any]:
-    is_on = any(isinstance(mode, _Recorder) for mode in _get_current_dispatch_mode_stack())
+    is_on = any(isinstance(mode, _Recorder) for mode in active_dispatch_modes())
     return contextlib.nullcontext() if is_on else _Recorder()
 
 
 @contextlib.contextmanager
 def _unrecorded() -> Iterator[None]:
-    with _disable_current_modes(), torch._C.DisableTorchFunction(), torch.no_grad():
+    with disable_dispatch_modes(), DisableTorchFunction(), torch.no_grad():
         yield
 
 
 def _become(tensor: Tensor, value: Tensor, cls: type[Tensor]) -> None:
     """The object stays the same, so that ties and the program's references hold."""
     is_parameter = isinstance(tensor, nn.Parameter)
-    torch._C._swap_tensor_impl(tensor, value.detach().requires_grad_(tensor.requires_grad))
-    vars(tensor).pop("_is_param", None)
+    swap_contents(tensor, value.detach().requires_grad_(tensor.requires_grad))
+    vars(tensor).pop(PARAMETER_FLAG, None)
     tensor.__class__ = nn.Parameter if is_parameter and cls is Tensor else cls
     if is_parameter and cls is not Tensor:
-        vars(tensor)["_is_param"] = True
+        vars(tensor)[PARAMETER_FLAG] = True
 
 
 def _fill(tensor: Any) -> None:
@@ -188,9 +192,9 @@ class _Deferred(Tensor):
     def __torch_function__(cls, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func == Tensor.is_meta.__get__ and _is_asked_by_initializer():  # type: ignore[attr-defined]
             return False
-        if func is torch._has_compatible_shallow_copy_type:
+        if func is can_assign_data:
             return True  # or `Module.to` would replace the parameter, and lose its ties
-        with torch._C.DisableTorchFunctionSubclass():
+        with DisableTorchFunctionSubclass():
             is_assignment = func in (Tensor.data.__set__, Tensor.set_)  # type: ignore[attr-defined]
             if is_assignment and len(args) == 2 and args[0].device != args[1].device:
                 for each in args:
@@ -231,7 +235,7 @@ def _defer(_module: nn.Module, _name: str, parameter: Tensor) -> None:
             return
         storage = parameter.untyped_storage()
         # A write through another tensor of this memory would be lost. One user is `storage`.
-        is_alone = torch._C._storage_Use_Count(storage._cdata) == 2
+        is_alone = storage_use_count(storage) == 2
         if is_alone and _fills_its_storage(parameter) and _is_reproducible(parameter):
             meta = torch.empty_like(parameter, device="meta")
             _histories[meta.untyped_storage()] = _histories[storage]
@@ -255,7 +259,7 @@ def first_value(parameter: Tensor, is_wanted: bool = True) -> Tensor:
     with _unrecorded():
         # A second parameter in this memory could not stay tied to it, so that one gets no value.
         history = _histories.pop(parameter.untyped_storage(), None)
-        vars(parameter).pop("_is_param", None)
+        vars(parameter).pop(PARAMETER_FLAG, None)
         parameter.__class__ = nn.Parameter  # type: ignore[assignment]
         if not is_wanted or history is None or history.is_unwritten:
             return parameter
@@ -266,6 +270,10 @@ def first_value(parameter: Tensor, is_wanted: bool = True) -> Tensor:
 def fill_unsharded(model: nn.Module) -> None:
     """Gives their values to the deferred tensors that sharding will not reach, or has not."""
     for module in model.modules():
-        members = (*module._parameters.values(), *module._buffers.values(), *vars(module).values())
+        members = (
+            *own_parameters(module).values(),
+            *own_buffers(module).values(),
+            *vars(module).values(),
+        )
         for each in members:
             _fill(each)

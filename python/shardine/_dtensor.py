@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, distribute_tensor
-from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 
 from shardine import _C
+from shardine._compat.dtensor import DTensorSpec, TensorMeta, spec_of
 from shardine._groups import group_of
 from shardine._tensor import ShardedTensor, classes, layout
 
@@ -23,7 +23,7 @@ def wrap(
 
 def wrap_like(rows: Tensor, model: DTensor) -> DTensor:
     """Local rows as a DTensor that is sharded as `model` is, and is ours if that is."""
-    tensor: DTensor = layout.from_rows(rows, model._spec)
+    tensor: DTensor = layout.from_rows(rows, spec_of(model))
     if not isinstance(model, ShardedTensor):
         tensor.__class__ = DTensor
     return tensor
@@ -46,12 +46,12 @@ def cut_like(tensor: Tensor, model: DTensor) -> DTensor:
 
 def shard_count(tensor: DTensor) -> int:
     """Over how many ranks its rows are sharded."""
-    return classes.shard_count(tensor._spec)
+    return classes.shard_count(spec_of(tensor))
 
 
 def own_rows(full: Tensor, model: DTensor) -> Tensor:
     """The view of a full tensor that this rank would own, were it sharded as `model` is."""
-    return layout.own_rows(full, model._spec)
+    return layout.own_rows(full, spec_of(model))
 
 
 def align_gradient(parameter: DTensor) -> DTensor:

@@ -6,11 +6,12 @@ The engine checks the sharded parameters. This checks buffers, ignored parameter
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
-import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
 from shardine import _C
+from shardine._compat.dispatch import DisableTorchFunctionSubclass, tree_leaves
+from shardine._compat.dtensor import local_of
+from shardine._compat.modules import non_persistent_keys, own_buffers, own_parameters
 from shardine._nests import tensors_in
 from shardine._parameters import ShardedParameter
 from shardine._to_empty import MARKED
@@ -32,7 +33,7 @@ def _is_unfilled(module: nn.Module, key: str, tensor: Tensor | None) -> bool:
     if tensor.is_meta:
         return tensor.numel() > 0
     is_marked = key in vars(module).get(MARKED, ())
-    return is_marked and _C.is_unfilled(getattr(tensor, "_local_tensor", tensor))
+    return is_marked and _C.is_unfilled(local_of(tensor))
 
 
 def compute_missing_buffers(root: nn.Module) -> None:
@@ -40,8 +41,8 @@ def compute_missing_buffers(root: nn.Module) -> None:
     buffers = [
         (module, key, tensor, _is_unfilled(module, key, tensor))
         for module in root.modules()
-        for key, tensor in module._buffers.items()
-        if key in module._non_persistent_buffers_set
+        for key, tensor in own_buffers(module).items()
+        if key in non_persistent_keys(module)
     ]
     if any(is_unfilled for *_, is_unfilled in buffers):
         from shardine._checkpoint import hugging_face  # that package imports this module
@@ -49,13 +50,13 @@ def compute_missing_buffers(root: nn.Module) -> None:
         hugging_face.compute_buffers(root, everything=True)
         for module, key, tensor, is_unfilled in buffers:
             if not is_unfilled:  # the program has filled it
-                module._buffers[key] = tensor
+                own_buffers(module)[key] = tensor
 
 
 def check_filled(state: "UnitState") -> None:
     """Raises for the first unfilled tensor of this unit, or of one below it."""
     for prefix, module in _own_modules(state):
-        for kind, members in (("weight", module._parameters), ("buffer", module._buffers)):
+        for kind, members in (("weight", own_parameters(module)), ("buffer", own_buffers(module))):
             for key, tensor in members.items():
                 if _is_unfilled(module, key, tensor):
                     raise RuntimeError(
@@ -99,7 +100,7 @@ class _LeftOnMeta(Tensor):
             f"[shardine.forward] {func.__name__}() needs the tensor {title}, which was built on "
             "the meta device and never filled. Assign it its values, or make it a buffer."
         )
-        with torch._C.DisableTorchFunctionSubclass():
+        with DisableTorchFunctionSubclass():
             if not all(each.is_meta for each in tensors):
                 raise error
             try:

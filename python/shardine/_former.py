@@ -10,8 +10,10 @@ from typing import Any, SupportsIndex
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
+
+from shardine._compat.dispatch import tree_map_only
+from shardine._compat.dynamo import never_compiled
 
 # For each former parameter: the sharded one, and a function from that to what its module shows.
 _successors = WeakIdKeyDictionary()
@@ -26,7 +28,7 @@ class FormerParameter:
     __slots__ = ()
 
     @classmethod
-    @torch._disable_dynamo
+    @never_compiled
     def __torch_function__(
         cls,
         func: Callable[..., Any],

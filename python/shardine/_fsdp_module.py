@@ -12,9 +12,9 @@ from typing import Any, NoReturn, TypeVar, cast
 
 import torch.distributed.fsdp as torch_fsdp
 from torch import nn
-from torch._dynamo.eval_frame import skip_code
 
 from shardine import _C
+from shardine._compat.dynamo import skip_frame
 from shardine._parameters import ShardedParameter, keeping_attributes
 from shardine._tensor import ShardedUseError
 from shardine._to_empty import Conversion, is_to_empty, materializing
@@ -25,7 +25,7 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 def _not_compiled(function: _Function) -> _Function:
     """torch.compile leaves this frame alone, and still compiles what it calls."""
-    skip_code(function.__code__)
+    skip_frame(function)
     return function
 
 

@@ -11,6 +11,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, OffloadPolicy
 from torch.distributed.tensor import DTensor, Shard
 
 from shardine import _C
+from shardine._compat.modules import mark_as_fsdp, own_buffers, own_parameters
 from shardine._former import FormerParameter, current
 from shardine._fsdp_module import FSDPModule, sharded_class
 from shardine._groups import failing_together, group_of
@@ -98,7 +99,7 @@ def make_unit(state: UnitState, shard_placement_fn: _PlacementFn | None = None) 
     for _, _, _, tensor in slots:
         if not isinstance(tensor, FormerParameter):  # or it is tied to one before it
             state.parameters.append(shard_parameter(tensor, state.options))
-    for _, module, key, tensor in state.slots("_parameters"):
+    for _, module, key, tensor in state.slots(own_parameters):
         if isinstance(tensor, FormerParameter):
             setattr(module, key, current(tensor))
     for each in modules:
@@ -107,8 +108,7 @@ def make_unit(state: UnitState, shard_placement_fn: _PlacementFn | None = None) 
     for _, each, _ in state.walk():
         if state.awaits_buffers and state_of(each) is None:
             watch_to_empty(each)
-        # The first makes Hugging Face's generate keep ranks in step. torch.compile wants both.
-        each.__dict__.update(_is_fsdp_managed_module=True, _fsdp_use_orig_params=True)
+        mark_as_fsdp(each)
     state.mark_ignored()
     state.bind()
     watch_optimizers()
@@ -146,7 +146,7 @@ def check_model(state: UnitState, shard_placement_fn: _PlacementFn | None = None
             state.options.policy,
             *(state.options.policy_for(slot.tensor) for slot in slots),
         ]
-    tensors = [(slot.name, slot.tensor) for slot in slots + state.slots("_buffers")]
+    tensors = [(slot.name, slot.tensor) for slot in slots + state.slots(own_buffers)]
     options = "".join(policy.text() for policy in policies if policy is not policies[0])
     state.awaits_buffers = state.group.check_same_model(policies[0].text() + options, tensors)
     return slots
@@ -168,7 +168,7 @@ def _checked_slots(state: UnitState, shard_placement_fn: _PlacementFn | None) ->
                 "two for the whole model."
             )
     options = state.options
-    slots = [slot._replace(tensor=current(slot.tensor)) for slot in state.slots("_parameters")]
+    slots = [slot._replace(tensor=current(slot.tensor)) for slot in state.slots(own_parameters)]
     for name, _, _, tensor in slots:
         if tied := ShardedParameter.find(tensor):
             _check_tie(name, tied, options)

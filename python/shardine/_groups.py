@@ -3,7 +3,6 @@
 import contextlib
 import weakref
 from collections.abc import Iterator
-from datetime import timedelta
 
 import torch
 import torch.distributed as dist
@@ -11,6 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.utils.weak import WeakIdKeyDictionary
 
 from shardine import _C
+from shardine._compat.distributed import backends_of, default_group, timeout_of
 from shardine._job import start_process_group
 
 _Ranks = tuple[int, ...]
@@ -27,8 +27,8 @@ def group_of(mesh: DeviceMesh) -> _C.Group:
     if mesh not in _ranks_by_mesh:
         _ranks_by_mesh[mesh] = tuple(mesh.mesh.flatten().tolist())
     ranks = _ranks_by_mesh[mesh]
-    known = _groups.get(_default_group(), {}).get(ranks)
-    return known or _connect(ranks, mesh.get_group() if mesh.ndim == 1 else _default_group())
+    known = _groups.get(default_group(), {}).get(ranks)
+    return known or _connect(ranks, mesh.get_group() if mesh.ndim == 1 else default_group())
 
 
 def world() -> _C.Group:
@@ -36,32 +36,29 @@ def world() -> _C.Group:
     if not dist.is_initialized():
         start_process_group()
     ranks = tuple(range(dist.get_world_size()))
-    return _groups.get(_default_group(), {}).get(ranks) or _connect(ranks, _default_group())
+    return _groups.get(default_group(), {}).get(ranks) or _connect(ranks, default_group())
 
 
 def twin_of(group: _C.Group) -> _C.Group:
     """The same ranks on another connection, for another thread. Collective the first time."""
-    ranks = next(key for key, known in _groups[_default_group()].items() if known is group)
-    twins = _twins.setdefault(_default_group(), {})
+    ranks = next(key for key, known in _groups[default_group()].items() if known is group)
+    twins = _twins.setdefault(default_group(), {})
     if ranks not in twins:
-        twins[ranks] = _new_group(ranks, _default_group())
+        twins[ranks] = _new_group(ranks, default_group())
     return twins[ranks]
 
 
 def world_mesh(device_type: str) -> DeviceMesh:
     # The mesh makes a tensor of ranks, which must be real under `with torch.device("meta")`.
     with torch.device("cpu"):
-        return DeviceMesh.from_group(_default_group(), device_type)
+        return DeviceMesh.from_group(default_group(), device_type)
 
 
 def accelerator_backends(process_group: dist.ProcessGroup) -> dict[torch.device, object]:
     """Those that were made for an accelerator. Gloo only claims some."""
-    backends = {
-        device: process_group._get_backend(device) for device in process_group._device_types
-    }
     return {
         device: backend
-        for device, backend in backends.items()
+        for device, backend in backends_of(process_group).items()
         if device.type != "cpu" and backend.name() != "gloo"
     }
 
@@ -76,13 +73,9 @@ def failing_together(group: _C.Group) -> Iterator[None]:
         raise
 
 
-def _default_group() -> dist.ProcessGroup:
-    return dist.distributed_c10d._get_default_group()
-
-
 def _new_group(ranks: _Ranks, process_group: dist.ProcessGroup) -> _C.Group:
-    store = dist.PrefixStore(f"shardine/ranks {hash(ranks)}", _default_group().get_group_store())
-    return _C.Group(store, ranks.index(dist.get_rank()), len(ranks), _timeout_of(process_group))
+    store = dist.PrefixStore(f"shardine/ranks {hash(ranks)}", default_group().get_group_store())
+    return _C.Group(store, ranks.index(dist.get_rank()), len(ranks), timeout_of(process_group))
 
 
 def _connect(ranks: _Ranks, process_group: dist.ProcessGroup) -> _C.Group:
@@ -90,14 +83,5 @@ def _connect(ranks: _Ranks, process_group: dist.ProcessGroup) -> _C.Group:
     if ranks == tuple(dist.get_process_group_ranks(process_group)):
         for device, backend in accelerator_backends(process_group).items():
             group.lend_backend(device, backend)
-    _groups.setdefault(_default_group(), {})[ranks] = group
+    _groups.setdefault(default_group(), {})[ranks] = group
     return group
-
-
-def _timeout_of(process_group: dist.ProcessGroup) -> timedelta:
-    for device in process_group._device_types:
-        with contextlib.suppress(RuntimeError):  # a backend need not have options
-            options = getattr(process_group._get_backend(device), "options", None)
-            if isinstance(timeout := getattr(options, "_timeout", None), timedelta):
-                return timeout
-    return dist.default_pg_timeout

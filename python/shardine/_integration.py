@@ -14,6 +14,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, Offlo
 from shardine import _C, _former, _groups
 from shardine._checkpoint.unsharded import full_tensor as whole_of
 from shardine._checkpoint.unsharded import shards_of, showing
+from shardine._compat.optim import device_of_scaler
 from shardine._fsdp_module import FSDPModule
 from shardine._grad_scaler import GradScaler
 from shardine._parameters import ShardedParameter
@@ -125,7 +126,7 @@ def scaler_for_shards(scaler: Any) -> Any:
     if type(scaler) not in (torch.amp.GradScaler, torch.cuda.amp.GradScaler):
         return scaler
     return GradScaler(
-        scaler._device,
+        device_of_scaler(scaler),
         scaler.get_scale(),
         scaler.get_growth_factor() if scaler.is_enabled() else 2.0,
         scaler.get_backoff_factor() if scaler.is_enabled() else 0.5,

@@ -12,12 +12,11 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, Offlo
 from torch.distributed.tensor import Placement, Replicate, Shard
 
 from shardine import _C
+from shardine._compat.distributed import FSDP2_REDUCES_IN_PARAM_DTYPE, default_group, root_mesh
 from shardine._groups import accelerator_backends, failing_together, group_of, world, world_mesh
 
 NO_MIXED_PRECISION = MixedPrecisionPolicy()
 NO_OFFLOAD = OffloadPolicy()
-# FSDP2 changed its default then. torch's version compares as a version, not as text.
-_REDUCES_IN_PARAM_DTYPE = torch.__version__ < "2.15"
 
 
 def unsupported(what: str) -> NotImplementedError:
@@ -38,7 +37,7 @@ def checked_mesh(mesh: DeviceMesh | None, module: object) -> DeviceMesh:
                 f"[shardine.shard] expected a 1-D mesh, or a 2-D one of (replicas, shards), got "
                 f"one of shape {tuple(mesh.shape)}. Slice it."
             )
-        root = mesh._get_root_mesh()
+        root = root_mesh(mesh)
         if root.size() != dist.get_world_size():
             raise ValueError(
                 f"[shardine.shard] the mesh has {root.size()} ranks, which does not match the "
@@ -55,7 +54,7 @@ def _device_type_for(module: object) -> str:
             mesh = getattr(parameter, "device_mesh", None)
             if mesh is not None or parameter.device.type not in {"cpu", "meta"}:
                 return str(mesh.device_type if mesh is not None else parameter.device.type)
-    backends = accelerator_backends(dist.distributed_c10d._get_default_group())
+    backends = accelerator_backends(default_group())
     return next((device.type for device in backends), "cpu")
 
 
@@ -112,7 +111,7 @@ class Options:
     def _policy(self, param_dtype: torch.dtype | None) -> _C.Policy:
         precision, offload = self.mp_policy, self.offload_policy
         reduce_dtype: Any = precision.reduce_dtype
-        if _REDUCES_IN_PARAM_DTYPE:
+        if FSDP2_REDUCES_IN_PARAM_DTYPE:
             reduce_dtype = reduce_dtype or precision.param_dtype
         for dtype in (param_dtype, reduce_dtype, precision.output_dtype):
             _check_type(dtype or torch.float32, torch.dtype)

@@ -1,6 +1,5 @@
 """Turns a module's parameters into sharded tensors, and ties each of those to the engine."""
 
-import collections
 import contextlib
 import functools
 import weakref
@@ -13,10 +12,12 @@ from torch.distributed.tensor import DTensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from shardine import _C, _dtensor
+from shardine._compat.modules import forward_pre_hooks, load_pre_hooks, own_parameters
+from shardine._compat.tensors import keep_hooks, move_hooks
 from shardine._deferred import first_value
 from shardine._former import current, forward_to
 from shardine._options import Options
-from shardine._tensor import attributes, layout
+from shardine._tensor import layout
 from shardine._tensor.classes import as_ours, users_attributes
 
 Origin = tuple[StorageWeakRef, int]
@@ -33,7 +34,7 @@ def origin_of(tensor: Tensor) -> Origin | None:
 
 def refuse_call(module: nn.Module, _: object) -> None:
     """A forward pre-hook of every module that shows shards."""
-    for key, parameter in module._parameters.items():
+    for key, parameter in own_parameters(module).items():
         if isinstance(parameter, DTensor):
             known = ShardedParameter.find(parameter)
             place = f"the forward of unit {known.unit!r}" if known else "any unit"
@@ -51,7 +52,7 @@ def assign_into_parameters(
     """A pre-hook of `load_state_dict`, whose `assign=True` would replace and so untie them."""
     if not metadata.get("assign_to_params_buffers"):
         return
-    for key, parameter in module._parameters.items():
+    for key, parameter in own_parameters(module).items():
         value = current(state.get(prefix + key))
         if (
             isinstance(parameter, DTensor)
@@ -97,10 +98,9 @@ class ShardedParameter:
 
     def add_slot(self, module: nn.Module, key: str) -> None:
         """A place where a module keeps it."""
-        self._slot = module._parameters, key
-        self.core.add_slot(module._parameters, key, module._forward_pre_hooks)
-        hooks = module._load_state_dict_pre_hooks.values()
-        if not any(getattr(each, "hook", None) is assign_into_parameters for each in hooks):
+        self._slot = own_parameters(module), key
+        self.core.add_slot(own_parameters(module), key, forward_pre_hooks(module))
+        if assign_into_parameters not in load_pre_hooks(module):
             module.register_load_state_dict_pre_hook(assign_into_parameters)
 
     @property
@@ -131,17 +131,6 @@ def _refuse_gradient(handle: Tensor, _: Tensor) -> None:
     )
 
 
-def _move_hooks(original: Tensor, sharded: ShardedParameter) -> None:
-    """The dictionaries themselves move, since a hook's handle removes it from there."""
-    # These were written for a full gradient, and see this rank's, as under DDP.
-    if original._backward_hooks:
-        sharded.whole._backward_hooks = original._backward_hooks
-        original._backward_hooks = collections.OrderedDict()
-    if original._post_accumulate_grad_hooks:
-        sharded.handle._post_accumulate_grad_hooks = original._post_accumulate_grad_hooks
-        original._post_accumulate_grad_hooks = collections.OrderedDict()
-
-
 def shard_parameter(original: Tensor, options: Options) -> ShardedParameter:
     """Collective. The original gives up its memory, and from now on stands for the result."""
     policy = options.policy_for(original)
@@ -153,7 +142,8 @@ def shard_parameter(original: Tensor, options: Options) -> ShardedParameter:
     sharded = ShardedParameter(cast("DTensor", handle), policy)
     sharded.origin = origin_of(original)
     sharded.core.watch_old_views(original)
-    _move_hooks(original, sharded)
+    # Backward hooks were written for a full gradient, and see this rank's, as under DDP.
+    move_hooks(original, backward_to=sharded.whole, post_accumulate_to=sharded.handle)
     if original.requires_grad:
         original.register_hook(functools.partial(_refuse_gradient, handle))
     original.grad = None
@@ -171,7 +161,7 @@ def keeping_attributes(parameters: list[ShardedParameter]) -> Iterator[None]:
     finally:
         for handle, members in before:
             handle.__dict__ = members
-            attributes.keep_hooks(handle)
+            keep_hooks(handle)
 
 
 def is_sharded_with(tensor: Tensor, options: Options) -> bool:

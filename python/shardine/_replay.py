@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from shardine import _C
+from shardine._compat.dispatch import tree_leaves, tree_map_only
 
 _aten = torch.ops.aten
 _ALLOCATIONS = {

@@ -14,6 +14,8 @@ import torch
 from torch import Tensor, nn
 
 from shardine import _C
+from shardine._compat.dtensor import local_of
+from shardine._compat.modules import convert_tensors, own_buffers, own_parameters
 from shardine._parameters import ShardedParameter
 
 Conversion = Callable[[Tensor], Tensor]
@@ -28,20 +30,16 @@ def is_to_empty(convert: Conversion) -> bool:
     return code is not None and code in nn.Module.to_empty.__code__.co_consts
 
 
-def _local(tensor: Tensor) -> Tensor:
-    return getattr(tensor, "_local_tensor", tensor)
-
-
 def _filling(convert: Conversion) -> Conversion:
     def fill(old: Tensor) -> Tensor:
         new = convert(old)
         if old.is_meta and not new.is_meta:
-            _C.mark_unfilled(_local(new))
+            _C.mark_unfilled(local_of(new))
             if known := ShardedParameter.find(old):
                 known.core.may_be_unfilled = True
         elif not new.is_meta:
             with torch.no_grad():
-                _local(new).copy_(_local(old))
+                local_of(new).copy_(local_of(old))
         return new
 
     return fill
@@ -52,7 +50,7 @@ def materializing(root: nn.Module, convert: Conversion, recurse: bool) -> Iterat
     """Gives the conversion that `_apply` is to use in place of that of `to_empty`."""
     slots: dict[int, list[tuple[dict[str, Any], str]]] = {}
     for module in root.modules() if recurse else [root]:
-        for members in (module._parameters, module._buffers):
+        for members in (own_parameters(module), own_buffers(module)):
             for key, tensor in members.items():
                 if tensor is not None and not ShardedParameter.find(tensor):
                     slots.setdefault(id(tensor), []).append((members, key))
@@ -77,7 +75,7 @@ class _ToEmpty:
 
         module: Any = self._module()
         with materializing(module, convert, recurse) as filling:
-            return module._apply(filling, recurse=recurse)  # type: ignore[no-any-return]
+            return convert_tensors(module, filling, recurse)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "_ToEmpty":
         module: Any = self._module()

@@ -11,6 +11,13 @@ from torch.distributed.tensor import DTensor
 
 from shardine import _C
 from shardine._casts import CastInputs, cast_output
+from shardine._compat.modules import (
+    ignored_by_ddp,
+    non_persistent_keys,
+    own_buffers,
+    own_parameters,
+)
+from shardine._compat.tensors import swap_contents
 from shardine._first_weights import check_filled, compute_missing_buffers
 from shardine._nests import replace_members, tensors_in
 from shardine._options import Options
@@ -127,13 +134,13 @@ class UnitState:
                     )
                 )
 
-    def slots(self, kind: str) -> list[Slot]:
-        """The unit's own `_parameters` or `_buffers`, without those that it ignores."""
+    def slots(self, members: Callable[[nn.Module], dict[str, Any]]) -> list[Slot]:
+        """The unit's own parameters or buffers, without those that it ignores."""
         return [
             Slot(_joined(path, key), module, key, tensor)
             for path, module, state in self.walk()
             if state is self
-            for key, tensor in getattr(module, kind).items()
+            for key, tensor in members(module).items()
             if tensor is not None
             and tensor not in self.ignored
             and key not in module.__dict__.get(_IGNORED, ())
@@ -142,7 +149,7 @@ class UnitState:
     def mark_ignored(self) -> None:
         """From now on a parameter is ignored by its place, since `to_empty` replaces the tensor."""
         for _, module, state in self.walk():
-            keys = {key for key, tensor in module._parameters.items() if tensor in self.ignored}
+            keys = {key for key, tensor in own_parameters(module).items() if tensor in self.ignored}
             if state is self and keys:
                 module.__dict__[_IGNORED] = keys
         self.ignored = set()
@@ -151,7 +158,7 @@ class UnitState:
         """Tells the engine which parameters and units the modules hold now."""
         parameters: dict[ShardedParameter, None] = {}
         name = self.name
-        for slot in self.slots("_parameters"):
+        for slot in self.slots(own_parameters):
             parameter = ShardedParameter.find(slot.tensor) or self._adopt(slot)
             if parameter not in parameters:
                 parameter.rename(slot.name, name)
@@ -183,15 +190,11 @@ class UnitState:
             (_joined(path, key), weakref.ref(module), key)
             for path, module, state in self.walk()
             if state is self and _IGNORED not in module.__dict__
-            for key in module._buffers
-            if key not in module._non_persistent_buffers_set
+            for key in own_buffers(module)
+            if key not in non_persistent_keys(module)
         ]
         slots += [slot for child in self.children for slot in child._buffer_slots]
-        left_out = {
-            name
-            for module in self.modules
-            for name in getattr(module, "_ddp_params_and_buffers_to_ignore", ())
-        }
+        left_out = {name for module in self.modules for name in ignored_by_ddp(module)}
         self._buffer_slots = [slot for slot in slots if slot[0] not in left_out]
 
     def persistent_buffers(self) -> list[tuple[str, Tensor, bool]]:
@@ -201,7 +204,7 @@ class UnitState:
             for name, reference, key in self._buffer_slots
             if self.options.broadcast_buffers is not False
             and (module := reference()) is not None
-            and (tensor := module._buffers.get(key)) is not None
+            and (tensor := own_buffers(module).get(key)) is not None
         ]
 
     def _adopt(self, slot: Slot) -> ShardedParameter:
@@ -220,14 +223,14 @@ class UnitState:
     def share_buffers(self) -> None:
         """Collective: every rank takes rank 0's, on the device that the unit computes on."""
         device = self.options.policy.device
-        slots = [slot for slot in self.slots("_buffers") if not isinstance(slot.tensor, DTensor)]
+        slots = [slot for slot in self.slots(own_buffers) if not isinstance(slot.tensor, DTensor)]
         for (*_, tensor), received in zip(
             slots,
             self.group.broadcast_buffers([(slot.name, slot.tensor) for slot in slots]),
             strict=True,
         ):
             if tensor.is_meta and not received.is_meta:  # it stays one object, so that ties hold
-                torch._C._swap_tensor_impl(tensor, received)
+                swap_contents(tensor, received)
             if tensor.is_cpu and device.type != "cpu":
                 tensor.data = tensor.to(device)
 

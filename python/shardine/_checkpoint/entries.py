@@ -12,11 +12,8 @@ from torch.distributed.tensor import DTensor, Shard
 
 from shardine import _C, _dtensor
 from shardine._checkpoint.values import Encoder, decode, is_utf8, is_wrapper
+from shardine._compat.dtensor import local_of, local_tensor
 from shardine._groups import group_of
-
-
-def local_of(tensor: Tensor) -> Tensor:
-    return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
 
 
 def shard_of(tensor: Tensor, where: str) -> "_C.Shard":
@@ -37,7 +34,7 @@ def shard_of(tensor: Tensor, where: str) -> "_C.Shard":
             "only rows can be sharded. Use torch.distributed.checkpoint."
         )
     replicas = mesh.size() // _dtensor.shard_count(tensor)
-    return _C.Shard(tensor._local_tensor, tensor.shape, group_of(mesh), replicas)
+    return _C.Shard(local_tensor(tensor), tensor.shape, group_of(mesh), replicas)
 
 
 def shaped_like(rows: Tensor, model: Tensor) -> Tensor:

@@ -9,14 +9,25 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
-from torch.nn.modules.module import _IncompatibleKeys
 
 from shardine import _C, _dtensor
-from shardine._checkpoint.entries import Copies, local_of, shard_of
+from shardine._checkpoint.entries import Copies, shard_of
 from shardine._checkpoint.meta import leave_meta_device, replace_rows
+from shardine._compat.dtensor import local_of
+from shardine._compat.modules import (
+    CHECKPOINT_WRAPPERS,
+    IncompatibleKeys,
+    load_own_state,
+    load_post_hooks,
+    load_pre_hooks,
+    non_persistent_keys,
+    own_buffers,
+    own_children,
+    own_parameters,
+)
 
 #: Their pre-hooks only shard a tensor, or take a wrapper's name out of its key.
-_PASSIVE = ("shardine.", "torch.distributed.algorithms._checkpoint.")
+_PASSIVE = ("shardine.", CHECKPOINT_WRAPPERS)
 
 
 def _overrides(module: nn.Module, method: str) -> bool:
@@ -29,33 +40,31 @@ def _overrides(module: nn.Module, method: str) -> bool:
 def has_early_hook(module: nn.Module) -> bool:
     """Whether it has code that sees the saved tensors before they are copied."""
     return _overrides(module, "_load_from_state_dict") or not all(
-        (getattr(getattr(each, "hook", each), "__module__", None) or "").startswith(_PASSIVE)
-        for each in module._load_state_dict_pre_hooks.values()
+        (getattr(each, "__module__", None) or "").startswith(_PASSIVE)
+        for each in load_pre_hooks(module)
     )
 
 
 def has_load_hooks(model: nn.Module) -> bool:
     """Whether `load_state_dict` would do more than copy each tensor to the one of its name."""
     return _overrides(model, "load_state_dict") or any(
-        module._load_state_dict_post_hooks or has_early_hook(module) for module in model.modules()
+        load_post_hooks(module) or has_early_hook(module) for module in model.modules()
     )
 
 
 def _visit(
     module: nn.Module, state: dict[str, Any], prefix: str, keys: Any, errors: list[str]
 ) -> None:
-    module._load_from_state_dict(
-        state, prefix, {}, True, keys.missing_keys, keys.unexpected_keys, errors
-    )
+    load_own_state(module, state, prefix, keys, errors)
     by_child: dict[str, dict[str, Any]] = collections.defaultdict(dict)
     for key, value in state.items():
         name, dot, _ = key.removeprefix(prefix).partition(".")
         if dot and key.startswith(prefix):
             by_child[name][key] = value
-    for name, child in module._modules.items():
+    for name, child in own_children(module).items():
         if child is not None:
             _visit(child, by_child[name], f"{prefix}{name}.", keys, errors)
-    for hook in module._load_state_dict_post_hooks.values():
+    for hook in load_post_hooks(module):
         hook(module, keys)
 
 
@@ -63,7 +72,7 @@ def load_state_dict(model: nn.Module, state: dict[str, Tensor]) -> Any:
     """As torch's with `strict=False`, in linear time: torch searches all keys for each child."""
     if _overrides(model, "load_state_dict"):
         return model.load_state_dict(state, strict=False)
-    keys = _IncompatibleKeys([], [])
+    keys = IncompatibleKeys([], [])
     errors: list[str] = []
     _visit(model, collections.OrderedDict(state), "", keys, errors)
     if errors:
@@ -92,8 +101,8 @@ def fill_tensor(own: Tensor, value: Tensor, key: str) -> None:
 
 
 def _own_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
-    for name, own in (module._parameters | module._buffers).items():
-        if own is not None and name not in module._non_persistent_buffers_set:
+    for name, own in (own_parameters(module) | own_buffers(module)).items():
+        if own is not None and name not in non_persistent_keys(module):
             yield name, own
 
 
@@ -110,7 +119,7 @@ class Backup:
         self._slots: list[tuple[dict[str, Any], dict[str, Any]]] = [
             (slots, dict(slots))
             for module in model.modules()
-            for slots in (module._parameters, module._buffers, module._modules)
+            for slots in (own_parameters(module), own_buffers(module), own_children(module))
         ]
         self._extra = [
             (module, copy.deepcopy(module.get_extra_state()))
@@ -155,7 +164,7 @@ class HookedLoad:
         self._filled: dict[int, tuple[str, Tensor]] = {}
         self._tensors: dict[str, Tensor] = {}
         self._visited: set[nn.Module] = set()
-        self._keys: Any = _IncompatibleKeys([], [])
+        self._keys: Any = IncompatibleKeys([], [])
         self.widened: list[str] = []
         self.fills_any = False
 
@@ -182,7 +191,7 @@ class HookedLoad:
 
     def _last_hook(self, module: nn.Module, state: dict[str, Any], prefix: str, *rest: Any) -> None:
         self._visited.add(module)
-        self._keys = _IncompatibleKeys(*rest[2:4])
+        self._keys = IncompatibleKeys(*rest[2:4])
         for name, own in _own_tensors(module):
             self._tensors[key := prefix + name] = own
             if isinstance(state.get(key), Tensor) and state[key] is not own:

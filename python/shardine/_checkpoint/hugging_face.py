@@ -10,6 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from shardine._compat.modules import (
+    non_persistent_keys,
+    own_buffers,
+    own_children,
+    own_parameters,
+    shallow_copy,
+)
+
 #: The extra `huggingface` asks for the same.
 _OLDEST = {"accelerate": (1, 15), "transformers": (5, 17)}
 _HAS_BUFFERS = "_shardine_has_buffers"
@@ -142,14 +150,12 @@ def _hollow(module: Any, twins: dict[nn.Module, Any]) -> Any:
         return empty
 
     if module is not None and module not in twins:
-        twins[module] = object.__new__(getattr(module, "_unsharded_class", type(module)))
-        vars(twins[module]).update(
-            vars(module),
-            _parameters={key: stand_in(each) for key, each in module._parameters.items()},
-            _buffers={key: stand_in(each) for key, each in module._buffers.items()},
-            _non_persistent_buffers_set=set(module._non_persistent_buffers_set),
-            _modules={key: _hollow(each, twins) for key, each in module._modules.items()},
-        )
+        twin = shallow_copy(module, getattr(module, "_unsharded_class", type(module)))
+        twins[module] = twin
+        for members in (own_parameters(twin), own_buffers(twin)):
+            members.update({key: stand_in(each) for key, each in members.items()})
+        children = own_children(twin)
+        children.update({key: _hollow(each, twins) for key, each in children.items()})
     return twins.get(module)
 
 
@@ -160,7 +166,7 @@ def _initialized_over(fill: int, model: nn.Module, slots: list[_Slot]) -> list[T
     for module, key in slots:
         twin = twins[module]
         start = torch.full_like(getattr(twin, key), fill, device="cpu")
-        setattr(twin, key, nn.Parameter(start, False) if key in twin._parameters else start)
+        setattr(twin, key, nn.Parameter(start, False) if key in own_parameters(twin) else start)
     holders = {module for module, _ in slots}
 
     def initialize(module: nn.Module, owner: Any) -> bool:
@@ -191,7 +197,7 @@ def computed_values(model: nn.Module, tensors: dict[str, Tensor]) -> dict[str, T
     slots = {
         names[id(each)]: (module, key)
         for module in model.modules()
-        for key, each in (module._parameters | module._buffers).items()
+        for key, each in (own_parameters(module) | own_buffers(module)).items()
         if id(each) in names
     }
     values = zip(slots, _computed(model, list(slots.values())), strict=True)
@@ -217,8 +223,8 @@ def compute_buffers(model: nn.Module, everything: bool = False) -> None:
     buffers = {
         (module, key): buffer
         for module in model.modules()
-        for key, buffer in module._buffers.items()
-        if key in module._non_persistent_buffers_set
+        for key, buffer in own_buffers(module).items()
+        if key in non_persistent_keys(module)
         and buffer is not None
         and (everything or buffer.is_meta or not _has_values(module))
     }
@@ -227,7 +233,7 @@ def compute_buffers(model: nn.Module, everything: bool = False) -> None:
     values = _computed(model, list(buffers))
     for ((module, key), buffer), value in zip(buffers.items(), values, strict=True):
         if value is not None:
-            module._buffers[key] = value.to(
+            own_buffers(module)[key] = value.to(
                 "cpu" if buffer.is_meta else buffer.device, buffer.dtype
             )
         vars(module)[_HAS_BUFFERS] = True

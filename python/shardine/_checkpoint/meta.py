@@ -5,19 +5,18 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from shardine import _dtensor
-from shardine._checkpoint.entries import local_of
+from shardine._compat.dtensor import local_of, set_members, spec_of
+from shardine._compat.tensors import keep_hooks, swap_contents
 from shardine._parameters import ShardedParameter
-from shardine._tensor.attributes import keep_hooks
 
 
 def replace_rows(target: Tensor, rows: Tensor) -> None:
     """The tensor stays the same object, so that ties hold."""
     new = _dtensor.wrap_like(rows, target) if isinstance(target, DTensor) else rows.detach()
-    # swap_tensors refuses a tensor with a weak reference, such as each weight of an LSTM.
-    torch._C._swap_tensor_impl(target, new.requires_grad_(target.requires_grad))
+    swap_contents(target, new.requires_grad_(target.requires_grad))
     keep_hooks(target)
     if isinstance(target, DTensor):
-        target._local_tensor = rows
+        set_members(target, rows, spec_of(target))
 
 
 def leave_meta_device(target: Tensor, rows: Tensor) -> None:

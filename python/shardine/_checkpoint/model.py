@@ -9,26 +9,26 @@ from torch import Tensor, nn
 
 from shardine import _C
 from shardine._checkpoint import hooks, hugging_face, resizing
-from shardine._checkpoint.entries import Copies, Entry, local_of, take_shaped
+from shardine._checkpoint.entries import Copies, Entry, take_shaped
 from shardine._checkpoint.meta import leave_meta_device
 from shardine._checkpoint.values import Encoder, decode
+from shardine._compat.dtensor import local_of
+from shardine._compat.modules import COMPILED_CHILD, load_post_hooks, loader_of, own_children
 from shardine._unit import state_of
 
-COMPILED = "_orig_mod."
+COMPILED = f"{COMPILED_CHILD}."
 
 
 def _unwrapped(model: Any) -> Any:
     if isinstance(model, nn.parallel.DistributedDataParallel):
         return _unwrapped(model.module)
-    inner = model._modules.get("_orig_mod") if isinstance(model, nn.Module) else None
+    inner = own_children(model).get(COMPILED_CHILD) if isinstance(model, nn.Module) else None
     return model if inner is None else _unwrapped(inner)
 
 
 def _reacts_to_loading(module: nn.Module) -> bool:
     cls = getattr(module, "_unsharded_class", type(module))
-    return bool(module._load_state_dict_post_hooks) or not (
-        cls._load_from_state_dict.__module__.startswith("torch.")
-    )
+    return bool(load_post_hooks(module)) or not (loader_of(cls).__module__.startswith("torch."))
 
 
 class ModelEntry(Entry):

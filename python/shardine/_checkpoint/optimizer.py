@@ -8,8 +8,9 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate
 
 from shardine import _C, _dtensor
-from shardine._checkpoint.entries import Entry, class_name, local_of, take_shaped
+from shardine._checkpoint.entries import Entry, class_name, take_shaped
 from shardine._checkpoint.values import Encoder, decode, is_wrapper
+from shardine._compat.dtensor import local_of
 from shardine._former import follow_sharding
 from shardine.optim._base import EXECUTION, Optimizer, parameters_of
 

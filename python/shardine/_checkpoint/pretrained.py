@@ -20,6 +20,8 @@ from shardine import _C, _groups
 from shardine._checkpoint import framework_folders, unsharded
 from shardine._checkpoint.hugging_face import is_peft, is_pretrained
 from shardine._checkpoint.ranks import local_path
+from shardine._compat.dtensor import local_tensor
+from shardine._compat.modules import COMPILED_CHILD
 
 _LIBRARIES = {"accelerate", "diffusers", "peft", "shardine", "transformers"}
 
@@ -95,7 +97,7 @@ def export_adapters(group: _C.Group, model: Any, folder: str | os.PathLike[str])
 
 def _save_given(model: Any, state: Mapping[str, Any], save: Callable[[], object]) -> None:
     """peft computes a prompt from its encoder, whichever state dict it is given."""
-    given = {key.replace("_orig_mod.", ""): each for key, each in state.items()}
+    given = {key.replace(f"{COMPILED_CHILD}.", ""): each for key, each in state.items()}
     stand_ins = {}
     for name, shard in model.named_parameters():
         if name.startswith("prompt_encoder.") and isinstance(shard, DTensor):
@@ -115,7 +117,7 @@ def _gathered(state: Mapping[str, Any]) -> dict[str, Any]:
     result = dict(state)
     for key, each in state.items():
         if isinstance(each, DTensor):
-            local = each._local_tensor
+            local = local_tensor(each)
             identity = (id(local.untyped_storage()), local.storage_offset(), each.shape)
             gathered = unsharded.full_tensor(each).cpu()  # always, since an empty shard has no tie
             result[key] = full.setdefault(identity if local.numel() else key, gathered)

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from shardine import _C
 from shardine._checkpoint import hugging_face, unsharded
+from shardine._compat.modules import own_parameters
 
 
 def _differing(
@@ -52,7 +53,7 @@ def untying(
     with contextlib.ExitStack() as undo:
         for name in names:
             owner, _, key = name.rpartition(".")
-            slots = model.get_submodule(owner)._parameters
+            slots = own_parameters(model.get_submodule(owner))
             undo.callback(slots.update, {key: slots[key]})
             slots[key] = copy.deepcopy(slots[key])
         yield

@@ -13,8 +13,10 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from shardine import _C, _dtensor
-from shardine._checkpoint.entries import Copies, local_of, shaped_like, shard_of
+from shardine._checkpoint.entries import Copies, shaped_like, shard_of
 from shardine._checkpoint.ranks import local_path
+from shardine._compat.dtensor import local_of
+from shardine._compat.modules import mark_as_fsdp, own_parameters
 from shardine._fsdp_module import FSDPModule
 from shardine._parameters import ShardedParameter
 from shardine._unit import state_of
@@ -54,7 +56,7 @@ def showing(model: nn.Module, stand_ins: Mapping[int, nn.Parameter]) -> Iterator
     slots = [
         (module, key, each)
         for module in model.modules()
-        for key, each in module._parameters.items()
+        for key, each in own_parameters(module).items()
         if id(each) in stand_ins
     ]
     units = [each for each in map(state_of, model.modules()) if each and not each.is_bypassed]
@@ -63,16 +65,16 @@ def showing(model: nn.Module, stand_ins: Mapping[int, nn.Parameter]) -> Iterator
         for unit in units:
             unit.is_bypassed = is_on
             for _, each, _ in unit.walk():  # or Hugging Face's generate would keep ranks in step
-                each.__dict__["_is_fsdp_managed_module"] = not is_on
+                mark_as_fsdp(each, not is_on)
 
     try:
         for module, key, each in slots:
-            module._parameters[key] = stand_ins[id(each)]
+            own_parameters(module)[key] = stand_ins[id(each)]
         bypass(True)
         yield
     finally:
         for module, key, each in slots:
-            module._parameters[key] = each
+            own_parameters(module)[key] = each
         bypass(False)
 
 
@@ -103,7 +105,7 @@ def unsharded(model: nn.Module, names: Container[str] | None = None) -> Iterator
         }
     with showing(model, stand_ins):
         yield
-        shown = {name: owners[name]._parameters.get(name.rpartition(".")[2]) for name in shards}
+        shown = {name: own_parameters(owners[name]).get(name.rpartition(".")[2]) for name in shards}
     _write_back({name: (shards[name], each) for name, each in shown.items() if each is not None})
 
 
@@ -128,7 +130,7 @@ def loading_full_tensors(model: nn.Module) -> Iterator[None]:
     """Meanwhile `load_state_dict` takes full tensors, and each rank copies only its own rows."""
 
     def keep_own_rows(module: nn.Module, state: dict[str, Any], prefix: str, *_: object) -> None:
-        for key, parameter in module._parameters.items():
+        for key, parameter in own_parameters(module).items():
             if prefix + key in state:
                 state[prefix + key] = sharded_like(state[prefix + key], parameter)
 

@@ -15,6 +15,7 @@ from torch.distributed.tensor import DTensor
 from shardine._checkpoint import classes
 from shardine._checkpoint.survey import MOST_NESTING as MOST_NESTING
 from shardine._checkpoint.survey import Survey, check_count
+from shardine._compat.dtensor import local_of
 from shardine._former import current
 
 #: An entry's name and the keys below it. It becomes text only in an error.
@@ -140,7 +141,7 @@ class Encoder:
 
     def _tensor(self, tensor: Tensor, place: _Place) -> Any:
         tensor = current(tensor)
-        local = tensor._local_tensor if isinstance(tensor, DTensor) else tensor
+        local = local_of(tensor)
         if local.is_nested:
             _refuse(place, "a nested tensor, which is not a dense tensor. Pass its parts.")
         if is_wrapper(local) or (nn.parameter.is_lazy(local) and not self._is_load):

@@ -14,6 +14,7 @@ from shardine._checkpoint.loading import UnmatchedKeys, fill
 from shardine._checkpoint.model import COMPILED, ModelEntry
 from shardine._checkpoint.ranks import group_for, local_path
 from shardine._checkpoint.state import reshard_models
+from shardine._compat.modules import COMPILED_CHILD, own_children
 
 _Rename = Callable[[str], str | None]
 
@@ -22,7 +23,7 @@ def _default_rename(wrapped: nn.Module, entry: ModelEntry) -> _Rename:
     """A file may have been saved from the model with or without its wrappers."""
     is_ddp = any(
         isinstance(each, nn.parallel.DistributedDataParallel)
-        for each in (wrapped, wrapped._modules.get("_orig_mod"))
+        for each in (wrapped, own_children(wrapped).get(COMPILED_CHILD))
     )
     published = hugging_face.renaming(entry.model, entry.names)
 

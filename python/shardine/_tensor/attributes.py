@@ -9,6 +9,9 @@ from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, get_gradient_edge, increment_version
 from torch.distributed.tensor import DTensor
 
+from shardine._compat.dispatch import DisableTorchFunctionSubclass, EnableTorchFunction
+from shardine._compat.dtensor import local_tensor, set_members, spec_of
+from shardine._compat.tensors import keep_hooks, swap_contents
 from shardine._former import current
 from shardine._tensor import full, layout
 from shardine._tensor.arguments import Args, Function, Kwargs, mapped
@@ -27,9 +30,9 @@ def alias_of(tensor: ShardedTensor) -> ShardedTensor:
         return full.view_of(alias_of(tensor.sharded_base), tensor.geometry)
     is_watched = tensor.requires_grad or isinstance(tensor, nn.Parameter)
     if not is_watched or torch.is_inference_mode_enabled():
-        return layout.from_rows(tensor._local_tensor, tensor._spec)
+        return layout.from_rows(local_tensor(tensor), spec_of(tensor))
     alias = as_ours(Tensor.detach(tensor))  # for the version counter
-    alias._local_tensor, alias._spec = tensor._local_tensor, tensor._spec
+    set_members(alias, local_tensor(tensor), spec_of(tensor))
     return cast("ShardedTensor", alias)
 
 
@@ -38,25 +41,17 @@ def detach(_: Function, args: Args, kwargs: Kwargs) -> Any:
     return alias_of(args[0] if args else kwargs["input"])
 
 
-def keep_hooks(tensor: Tensor) -> None:
-    """After a swap of its contents: autograd knew the hooks by the old ones."""
-    if tensor._backward_hooks is not None:
-        tensor._backward_hooks = tensor._backward_hooks
-    if tensor._post_accumulate_grad_hooks is not None:
-        tensor._post_accumulate_grad_hooks = tensor._post_accumulate_grad_hooks
-
-
 def replace(tensor: Any, new: Any) -> None:
     """Gives the object the contents of `new`, which must not be used again."""
-    with torch._C.DisableTorchFunctionSubclass():
-        is_view, spec = isinstance(new, ShardedView), new._spec
+    with DisableTorchFunctionSubclass():
+        is_view, spec = isinstance(new, ShardedView), spec_of(new)
         tensor.__class__ = new.__class__ = ShardedTensor
         if new.device.type == tensor.device.type:
             tensor.data = new
         else:
-            torch._C._swap_tensor_impl(tensor, new.requires_grad_(tensor.requires_grad))
+            swap_contents(tensor, new.requires_grad_(tensor.requires_grad))
             keep_hooks(tensor)
-        tensor._spec, tensor._local_tensor = spec, new._local_tensor
+        set_members(tensor, local_tensor(new), spec)
         if is_view:
             tensor.__class__ = ShardedView
             tensor.sharded_base, tensor.geometry = new.sharded_base, new.geometry
@@ -79,10 +74,10 @@ def set_data(_: Function, args: Args, __: Kwargs) -> None:
     tensor, value = args[0], current(args[1])
     _check_fits("the new .data of a sharded tensor", value, tensor)
     if isinstance(tensor, ShardedView):
-        replace(tensor, layout.replicated(layout.full_of(value).detach(), tensor._spec))
+        replace(tensor, layout.replicated(layout.full_of(value).detach(), spec_of(tensor)))
         return
     new = layout.shard_like(value, tensor)
-    if new._local_tensor is not tensor._local_tensor:  # as it is after `weight.data += 1`
+    if local_tensor(new) is not local_tensor(tensor):  # as it is after `weight.data += 1`
         replace(tensor, new)
     increment_version(tensor)
 
@@ -93,7 +88,7 @@ def get_gradient(func: Function, args: Args, _: Kwargs) -> Any:
 
 def _as_gradient(what: str, value: Any, tensor: DTensor) -> Any:
     value = current(value)
-    if value is None or layout.has_layout(value, tensor._spec) or type(value) is DTensor:
+    if value is None or layout.has_layout(value, spec_of(tensor)) or type(value) is DTensor:
         return value
     _check_fits(what, value, tensor)
     return layout.shard_like(value.to_dense() if value.is_sparse else value, tensor)
@@ -114,7 +109,7 @@ def register_hook(func: Function, args: Args, _: Kwargs) -> Any:
         result = hook(as_ours(gradient))
         if gradient is None:
             return result
-        with torch._C.DisableTorchFunctionSubclass():
+        with DisableTorchFunctionSubclass():
             return _as_gradient("what a hook returns", result, gradient)
 
     if isinstance(tensor, ShardedView):
@@ -152,9 +147,9 @@ def differentiate(func: Function, args: Args, kwargs: Kwargs) -> Any:
         inputs = None if inputs is None else _listed(inputs)
         edges = inputs and [_edge_of(each) for each in inputs]
     if len(args) == 1:
-        with torch._C._EnableTorchFunction():
+        with EnableTorchFunction():
             return func(outputs, **{**kwargs, "inputs": edges})
-    with torch._C._EnableTorchFunction():
+    with EnableTorchFunction():
         results = func(outputs, edges, **{**kwargs, "materialize_grads": False})
         return tuple(
             torch.zeros_like(each)
@@ -177,5 +172,5 @@ def _listed(value: Any) -> list[Any]:
 def module_load(_: Function, args: Args, kwargs: Kwargs) -> Any:
     """What `load_state_dict` calls if it is set to swap tensors."""
     tensor, value = args
-    with torch._C._EnableTorchFunction():
+    with EnableTorchFunction():
         return (value if kwargs["assign"] else tensor.copy_(value)).detach()

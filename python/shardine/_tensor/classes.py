@@ -5,16 +5,16 @@ from multiprocessing.reduction import ForkingPickler
 from typing import Any, NoReturn, SupportsIndex, cast
 
 import torch
-import torch.optim.optimizer as torch_optimizer
 from torch import Tensor, nn
-from torch._dynamo.eval_frame import set_code_exec_strategy
-from torch._dynamo.types import FrameAction, FrameExecStrategy
 from torch.compiler import is_compiling
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
-from torch.distributed.tensor._dtensor_spec import DTensorSpec
-from torch.utils import _foreach_utils
 
+from shardine._compat.dispatch import DisableTorchFunctionSubclass
+from shardine._compat.dtensor import DTensorSpec, local_tensor, spec_of
+from shardine._compat.dynamo import skip_frame_and_callees
+from shardine._compat.optim import allow_foreach
+from shardine._compat.tensors import PARAMETER_FLAG
 from shardine._former import FormerParameter
 from shardine._tensor.arguments import Args, Function, Kwargs, Rule, mapped
 from shardine._tensor.local_gradient import LocalGradient, refuse_local_gradient
@@ -67,7 +67,7 @@ class ShardedTensor(DTensor):
                 return NotImplemented
             if LocalGradient in types:
                 refuse_local_gradient(f"{func.__name__}()")
-        with torch._C.DisableTorchFunctionSubclass():
+        with DisableTorchFunctionSubclass():
             return (_traced_rules if is_compiling() else _rules)[func](func, args, kwargs or {})
 
     @classmethod
@@ -76,9 +76,9 @@ class ShardedTensor(DTensor):
     ) -> Any:
         """What comes from C++ is DTensor's to compute: autograd, `torch.tensor`, compiled code."""
         if func is torch.ops.aten.detach.default:  # as often as `.data` is read
-            rows, spec = args[0]._local_tensor.detach(), args[0]._spec
+            rows, spec = local_tensor(args[0]).detach(), spec_of(args[0])
             return DTensor.__new__(ShardedTensor, rows, spec, requires_grad=False)
-        with torch._C.DisableTorchFunctionSubclass():
+        with DisableTorchFunctionSubclass():
             args, kwargs = mapped(ShardedTensor, _as_dtensor, (args, kwargs or {}))
             return mapped(DTensor, _reduced, func(*args, **kwargs))
 
@@ -91,7 +91,7 @@ class ShardedTensor(DTensor):
 
     @property
     def grad(self) -> Any:
-        with torch._C.DisableTorchFunctionSubclass():
+        with DisableTorchFunctionSubclass():
             gradient = _GRAD.__get__(self)
         if type(gradient) is Tensor:  # the engine shows it while gradient sync is off
             gradient.__class__ = LocalGradient
@@ -132,14 +132,14 @@ class ShardedTensor(DTensor):
         return alias
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
-        if isinstance(self, ShardedView) or shard_count(self._spec) > 1:
+        if isinstance(self, ShardedView) or shard_count(spec_of(self)) > 1:
             raise TypeError(
                 f"[shardine.tensor] this rank holds only a part of this tensor of shape "
                 f"{list(self.shape)}, so it cannot be pickled, as torch.save does. Call "
                 "shardine.save or shardine.export on every rank, or take full_tensor() on every "
                 "rank first."
             )
-        plain = self._local_tensor.detach()
+        plain = local_tensor(self).detach()
         if plain.is_cpu and not plain.untyped_storage().resizable():
             plain = plain.clone()  # out of the engine's memory, which cannot be handed on
         if isinstance(self, nn.Parameter):
@@ -172,7 +172,7 @@ class ShardedView(ShardedTensor):
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Function, _: object, args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
-        with torch._C.DisableTorchFunctionSubclass(), torch.no_grad():
+        with DisableTorchFunctionSubclass(), torch.no_grad():
             return _rules[func](func, args, kwargs or {})
 
     # torch.compile then takes it for an object, and leaves each use of it outside the graph.
@@ -202,7 +202,7 @@ class ShardedView(ShardedTensor):
 
 def as_ours(value: Any) -> Any:
     """Changes the class of a DTensor that torch has made from ours."""
-    if type(value) is DTensor and is_by_rows(value._spec):
+    if type(value) is DTensor and is_by_rows(spec_of(value)):
         value.__class__ = ShardedTensor
     return value
 
@@ -222,7 +222,7 @@ def _average_gradient(full: Tensor, mesh: DeviceMesh) -> None:
 
 
 def _as_dtensor(tensor: DTensor) -> DTensor:
-    return DTensor.__new__(DTensor, tensor._local_tensor, tensor._spec, requires_grad=False)
+    return DTensor.__new__(DTensor, local_tensor(tensor), spec_of(tensor), requires_grad=False)
 
 
 def _reduced(tensor: DTensor) -> DTensor:
@@ -234,20 +234,18 @@ def _reduced(tensor: DTensor) -> DTensor:
 
 
 def _reduce_for_process(tensor: ShardedTensor) -> Any:
-    return (_as_dtensor(tensor) if shard_count(tensor._spec) > 1 else tensor).__reduce_ex__(4)
+    return (_as_dtensor(tensor) if shard_count(spec_of(tensor)) > 1 else tensor).__reduce_ex__(4)
 
 
 def users_attributes(tensor: Tensor) -> dict[str, Any]:
-    return {name: value for name, value in tensor.__dict__.items() if name != "_is_param"}
+    return {name: value for name, value in tensor.__dict__.items() if name != PARAMETER_FLAG}
 
 
 # After a graph break, torch.compile would go on to compile the rules.
 for _method in (ShardedTensor.__torch_function__, ShardedTensor.__torch_dispatch__):
-    set_code_exec_strategy(_method.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
+    skip_frame_and_callees(_method)
 
 # torch.distributed.checkpoint may hand this rank's shards to a process that writes them.
 ForkingPickler.register(ShardedTensor, _reduce_for_process)
 
-# torch batches an optimizer's step, and the norms for clipping, only for the types in these lists.
-torch_optimizer._foreach_supported_types.append(ShardedTensor)
-_foreach_utils._foreach_supported_types.append(ShardedTensor)
+allow_foreach(ShardedTensor)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from shardine._compat.dtensor import local_tensor, spec_of
 from shardine._tensor import full, layout
 from shardine._tensor.arguments import Args, Function, Kwargs, mapped
 from shardine._tensor.classes import ShardedTensor, ShardedView
@@ -34,8 +35,8 @@ def convert(func: Function, args: Args, kwargs: Kwargs) -> Any:
     )
     if changes_strides or (tensor.requires_grad and torch.is_grad_enabled()):
         return by_dtensor(func, (tensor, *rest), kwargs)
-    rows = func(tensor._local_tensor, *rest, **kwargs)
-    if rows is tensor._local_tensor:
+    rows = func(local_tensor(tensor), *rest, **kwargs)
+    if rows is local_tensor(tensor):
         return tensor
     if not isinstance(rows, Tensor):  # the name that type() returns
         return rows
@@ -43,9 +44,9 @@ def convert(func: Function, args: Args, kwargs: Kwargs) -> Any:
 
 
 def _like(rows: Tensor, model: ShardedTensor) -> Tensor:
-    if model._spec.placements[-1].is_replicate() and rows.stride() != model.stride():
-        return layout.replicated(rows, model._spec)
-    return layout.from_rows(rows, model._spec)
+    if spec_of(model).placements[-1].is_replicate() and rows.stride() != model.stride():
+        return layout.replicated(rows, spec_of(model))
+    return layout.from_rows(rows, spec_of(model))
 
 
 def fill_like(func: Function, args: Args, kwargs: Kwargs) -> Any:
@@ -55,14 +56,14 @@ def fill_like(func: Function, args: Args, kwargs: Kwargs) -> Any:
         return _for_view(func, model, rest, kwargs)
     if kwargs.get("memory_format") not in (None, torch.preserve_format):
         return by_dtensor(func, (model, *rest), kwargs)
-    rows = func(model._local_tensor, *rest, **kwargs)
+    rows = func(local_tensor(model), *rest, **kwargs)
     requires_grad = rows.requires_grad
     return _like(rows.requires_grad_(False), model).requires_grad_(requires_grad)
 
 
 def _for_view(func: Function, view: ShardedView, rest: Args, kwargs: Kwargs) -> Tensor:
     result = func(_unset_like(view), *rest, **kwargs)
-    return layout.replicated(result.detach(), view._spec).requires_grad_(result.requires_grad)
+    return layout.replicated(result.detach(), spec_of(view)).requires_grad_(result.requires_grad)
 
 
 def _unset_like(tensor: Tensor) -> Tensor:
@@ -80,8 +81,8 @@ def draw_like(func: Function, args: Args, kwargs: Kwargs) -> Any:
 
 
 def _own_part(made: Tensor, model: ShardedTensor) -> Tensor:
-    rows = layout.own_rows(made.detach(), model._spec).clone()
-    result = layout.from_rows(rows, layout.spec_for(made, model._spec, is_replicated=False))
+    rows = layout.own_rows(made.detach(), spec_of(model)).clone()
+    result = layout.from_rows(rows, layout.spec_for(made, spec_of(model), is_replicated=False))
     return result.requires_grad_(made.requires_grad)
 
 

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _increment_version
 from torch.distributed.tensor import DTensor
-from torch.distributed.tensor._dtensor_spec import DTensorSpec
 
+from shardine._compat.dtensor import DTensorSpec, local_tensor, spec_of
+from shardine._compat.tensors import increment_versions
 from shardine._tensor import full, gradients, layout
 from shardine._tensor.arguments import Args, Function, Kwargs, tensors_in
 from shardine._tensor.classes import ShardedTensor, ShardedView, is_by_rows
@@ -25,7 +25,7 @@ class _NotLocalError(Exception):
 def _operand(tensor: Tensor, spec: DTensorSpec | None, is_write: bool) -> Tensor:
     """What of it meets the local tensor of `spec`; without a spec, what meets a plain tensor."""
     if isinstance(tensor, DTensor):
-        own = tensor._spec
+        own = spec_of(tensor)
         if isinstance(tensor, ShardedView):
             raise _NotLocalError
         if not all(each.is_replicate() for each in own.placements):
@@ -34,8 +34,8 @@ def _operand(tensor: Tensor, spec: DTensorSpec | None, is_write: bool) -> Tensor
             shape, expected = meta_of(own).shape, meta_of(spec).shape
             if len(shape) != len(expected) or shape[0] != expected[0]:
                 raise _NotLocalError
-            return tensor._local_tensor
-        tensor = tensor._local_tensor
+            return local_tensor(tensor)
+        tensor = local_tensor(tensor)
     elif tensor.dim() == 0 or spec is None:
         return tensor
     elif not is_write:
@@ -52,8 +52,8 @@ def _operand(tensor: Tensor, spec: DTensorSpec | None, is_write: bool) -> Tensor
 
 def _call(func: Function, args: Args, kwargs: Kwargs, spec: DTensorSpec, is_write: bool) -> Any:
     rows = [
-        each._local_tensor
-        if type(each) is ShardedTensor and each._spec is spec
+        local_tensor(each)
+        if type(each) is ShardedTensor and spec_of(each) is spec
         else _operand(each, spec, is_write)
         if isinstance(each, Tensor)
         else each
@@ -67,17 +67,19 @@ def _call(func: Function, args: Args, kwargs: Kwargs, spec: DTensorSpec, is_writ
     return func(*rows, **kwargs)
 
 
-def _spec_of(tensor: Any) -> DTensorSpec | None:
+def _row_spec(tensor: Any) -> DTensorSpec | None:
     """If it is a tensor whose local tensor holds rows."""
     is_ours = type(tensor) is ShardedTensor
     return (
-        tensor._spec if is_ours or (type(tensor) is DTensor and is_by_rows(tensor._spec)) else None
+        spec_of(tensor)
+        if is_ours or (type(tensor) is DTensor and is_by_rows(spec_of(tensor)))
+        else None
     )
 
 
 def _result(rows: Tensor, model: Any) -> Tensor:
     """`model` is the operand whose rows these are."""
-    local, spec = model._local_tensor, model._spec
+    local, spec = local_tensor(model), spec_of(model)
     if rows.shape == local.shape and rows.stride() == local.stride():
         return from_rows(rows, spec)
     if spec.placements[-1].is_replicate():
@@ -89,11 +91,11 @@ def _result(rows: Tensor, model: Any) -> Tensor:
 
 def _model_among(args: Args, kwargs: Kwargs) -> Any:
     """The first sharded operand, else the first replicated one."""
-    if args and type(args[0]) is ShardedTensor and args[0]._spec.placements[-1].is_shard():
+    if args and type(args[0]) is ShardedTensor and spec_of(args[0]).placements[-1].is_shard():
         return args[0]
-    known = [each for each in (*args, *kwargs.values()) if _spec_of(each) is not None]
+    known = [each for each in (*args, *kwargs.values()) if _row_spec(each) is not None]
     return next(
-        (each for each in known if each._spec.placements[-1].is_shard()),
+        (each for each in known if spec_of(each).placements[-1].is_shard()),
         known[0] if known else None,
     )
 
@@ -106,7 +108,7 @@ def compute(func: Function, args: Args, kwargs: Kwargs) -> Any:
         return rule(func, args, kwargs)
     if (model := _model_among(args, kwargs)) is not None:
         try:
-            rows = _call(func, args, kwargs, model._spec, is_write=False)
+            rows = _call(func, args, kwargs, spec_of(model), is_write=False)
         except _NotLocalError:
             pass
         else:
@@ -117,12 +119,12 @@ def compute(func: Function, args: Args, kwargs: Kwargs) -> Any:
 def update(func: Function, args: Args, kwargs: Kwargs) -> Any:
     """In place, or into `out`."""
     if is_tracked(args, kwargs):
-        if "out" not in kwargs and _spec_of(args[0]) and gradients.are_alike(args, kwargs):
+        if "out" not in kwargs and _row_spec(args[0]) and gradients.are_alike(args, kwargs):
             return func(*args, **kwargs)
         return gradients.write_without_gradient(update, func, args, kwargs)
     out = kwargs.get("out")
     target = args[0] if out is None else out
-    spec = _spec_of(target)
+    spec = _row_spec(target)
     # An `out` of another shape would be resized.
     if spec is not None and (out is None or _shape_of_result(args, kwargs) == out.shape):
         try:
@@ -130,7 +132,7 @@ def update(func: Function, args: Args, kwargs: Kwargs) -> Any:
         except _NotLocalError:
             pass
         else:
-            _increment_version((target,))
+            increment_versions((target,))
             return target
     return full.write_own_rows(func, args, kwargs)
 
@@ -150,7 +152,7 @@ def _is_tensor_list(value: Any, length: int) -> bool:
 
 
 def _call_on_lists(func: Function, args: Args, kwargs: Kwargs, is_write: bool) -> Any:
-    specs = [each._spec if type(each) is ShardedTensor else _spec_of(each) for each in args[0]]
+    specs = [spec_of(each) if type(each) is ShardedTensor else _row_spec(each) for each in args[0]]
 
     def local(value: Any) -> Any:
         if isinstance(value, Tensor):
@@ -158,8 +160,8 @@ def _call_on_lists(func: Function, args: Args, kwargs: Kwargs, is_write: bool) -
         if not _is_tensor_list(value, len(specs)):
             return value
         return [
-            each._local_tensor
-            if type(each) is ShardedTensor and each._spec is spec
+            local_tensor(each)
+            if type(each) is ShardedTensor and spec_of(each) is spec
             else _operand(each, spec, is_write)
             for each, spec in zip(value, specs, strict=True)
         ]
@@ -218,5 +220,5 @@ def update_each(func: Function, args: Args, kwargs: Kwargs) -> Any:
         for call in _one_at_a_time(args, kwargs):
             (full.write_all if is_fused else full.write_own_rows)(func, *call)
         return None if is_fused else args[0]
-    _increment_version(args[0])
+    increment_versions(args[0])
     return None if result is None else args[0]

@@ -9,6 +9,8 @@ from torch import Tensor
 from torch.autograd.graph import increment_version
 from torch.distributed.tensor import DTensor
 
+from shardine._compat.dtensor import local_tensor, spec_of
+from shardine._compat.tensors import is_alias, version_of
 from shardine._tensor import gradients
 from shardine._tensor.arguments import Args, Function, Kwargs, mapped, targets_of, tensors_in
 from shardine._tensor.classes import ShardedTensor, ShardedView, is_by_rows, shard_count
@@ -17,7 +19,6 @@ from shardine._tensor.layout import (
     empty_full,
     from_rows,
     gathered,
-    is_alias,
     own_rows,
     part_of,
     replicated,
@@ -49,30 +50,26 @@ def view_of(base: DTensor, view: Tensor) -> ShardedView:
     elements = view.untyped_storage().nbytes() // view.element_size()
     geometry = torch.empty(elements, dtype=view.dtype, device="meta")
     result: Any = from_rows(
-        base._local_tensor.new_empty(0, dtype=view.dtype),
-        spec_for(view, base._spec, is_replicated=True),
+        local_tensor(base).new_empty(0, dtype=view.dtype),
+        spec_for(view, spec_of(base), is_replicated=True),
     )
     if base.requires_grad and torch.is_grad_enabled():
         # Operations on the view take their gradient straight to the base.
         what = "a view of a sharded weight in a custom autograd.Function. Pass its full_tensor()."
         NoGradient.apply(what, result, base)
     elif base.requires_grad:
-        base = from_rows(base._local_tensor, base._spec)
+        base = from_rows(local_tensor(base), spec_of(base))
     result.__class__ = ShardedView
     result.sharded_base, result.geometry = base, part_of(geometry, view)
     return result  # type: ignore[no-any-return]
 
 
-def _version_of(tensor: Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
-
-
 def _own_rows_only(tensor: DTensor) -> Tensor:
     """A full tensor whose other rows are left unset. It needs no communication."""
-    if shard_count(tensor._spec) == 1:
-        return tensor._local_tensor
+    if shard_count(spec_of(tensor)) == 1:
+        return local_tensor(tensor)
     full = empty_full(tensor)
-    own_rows(full, tensor._spec).copy_(tensor._local_tensor)
+    own_rows(full, spec_of(tensor)).copy_(local_tensor(tensor))
     return full
 
 
@@ -87,18 +84,18 @@ class _Operand:
                 "[shardine.tensor] a view that crosses the shards of a tensor cannot have a "
                 "gradient of its own. Call clone() on every rank first."
             )
-        self.is_copy = shard_count(self.base._spec) > 1
+        self.is_copy = shard_count(spec_of(self.base)) > 1
         self.full = fetch(self.base)
         self.plain = (
             part_of(self.full, tensor.geometry) if isinstance(tensor, ShardedView) else self.full
         )
-        if self.plain is self.base._local_tensor:
+        if self.plain is local_tensor(self.base):
             self.plain = self.plain.detach()  # a function may set its flags
-        self._version = _version_of(self.plain)
+        self._version = version_of(self.plain)
 
     @property
     def was_written(self) -> bool:
-        return _version_of(self.plain) != self._version
+        return version_of(self.plain) != self._version
 
     def write_back(self, func: Function) -> None:
         if self.plain.shape != self.tensor.shape:
@@ -109,7 +106,7 @@ class _Operand:
             )
         if self.is_copy:
             with torch.no_grad():
-                self.base._local_tensor.copy_(own_rows(self.full, self.base._spec))
+                local_tensor(self.base).copy_(own_rows(self.full, spec_of(self.base)))
         increment_version(self.base)
 
 
@@ -123,7 +120,7 @@ def _run(
     """`written` and `not_gathered` hold ids. Writes that a version counter shows need no naming."""
     tensors = list(tensors_in(args, kwargs))
     sharded = {id(each): each for each in tensors if isinstance(each, DTensor)}
-    if not all(is_by_rows(each._spec) for each in sharded.values()):
+    if not all(is_by_rows(spec_of(each)) for each in sharded.values()):
         return func(*args, **kwargs)
     operands = {
         key: _Operand(each, _own_rows_only if key in not_gathered else gathered)
@@ -153,7 +150,7 @@ def _presented(given: list[Tensor], operands: list[_Operand], is_plain: bool, va
     # With a plain tensor in it, a result may differ between ranks.
     if is_plain or not operands or any(value is each for each in given):
         return value
-    return replicated(value, operands[0].base._spec)
+    return replicated(value, spec_of(operands[0].base))
 
 
 def read(func: Function, args: Args, kwargs: Kwargs) -> Any:
@@ -217,7 +214,7 @@ def write_all(func: Function, args: Args, kwargs: Kwargs) -> Any:
 def communicate(func: Function, args: Args, kwargs: Kwargs) -> Any:
     """For torch's collectives, which are called to settle what ranks have written differently."""
     if any(
-        isinstance(each, DTensor) and shard_count(getattr(each, "sharded_base", each)._spec) > 1
+        isinstance(each, DTensor) and shard_count(spec_of(getattr(each, "sharded_base", each))) > 1
         for each in tensors_in(args, kwargs)
     ):
         raise RuntimeError(

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from shardine._compat.dtensor import spec_of
+from shardine._compat.tensors import is_forward_grad_enabled
 from shardine._tensor.arguments import Args, Function, Kwargs, Rule, targets_of, tensors_in
 from shardine._tensor.classes import ShardedUseError, as_ours
 from shardine._tensor.layout import has_layout
@@ -24,7 +26,7 @@ def is_number(tensor: Tensor) -> bool:
 def are_alike(args: Args, kwargs: Kwargs) -> bool:
     """Whether DTensor itself can compute element by element, forward and backward."""
     tensors = list(tensors_in(args, kwargs))
-    spec = next(each._spec for each in tensors if isinstance(each, DTensor))
+    spec = next(spec_of(each) for each in tensors if isinstance(each, DTensor))
     return all(
         has_layout(each, spec) if isinstance(each, DTensor) else is_number(each) for each in tensors
     )
@@ -36,7 +38,7 @@ def by_dtensor(func: Function, args: Args, kwargs: Kwargs) -> Any:
 
 def is_in_custom_function() -> bool:
     """In the forward of an `autograd.Function`, which turns both kinds of gradient off."""
-    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+    return not (is_forward_grad_enabled() or torch.is_inference_mode_enabled())
 
 
 def refuse_mixing(func: Function, weight: Tensor) -> NoReturn:

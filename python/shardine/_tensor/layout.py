@@ -6,9 +6,10 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate
-from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 
 from shardine import _C
+from shardine._compat.dtensor import DTensorSpec, TensorMeta, local_tensor, spec_of
+from shardine._compat.tensors import negative_view
 from shardine._groups import group_of
 from shardine._tensor.classes import ShardedTensor, ShardedView, as_ours, is_by_rows, shard_count
 
@@ -28,8 +29,8 @@ def has_layout(tensor: Tensor, spec: DTensorSpec) -> bool:
     return (
         isinstance(tensor, DTensor)
         and not isinstance(tensor, ShardedView)
-        and is_placed_alike(tensor._spec, spec)
-        and meta_of(tensor._spec).shape == meta_of(spec).shape
+        and is_placed_alike(spec_of(tensor), spec)
+        and meta_of(spec_of(tensor)).shape == meta_of(spec).shape
     )
 
 
@@ -77,12 +78,12 @@ def shard_like(value: Tensor, model: DTensor) -> ShardedTensor:
 
     It is an alias of `value` if that is sharded so already. Collective if it is sharded otherwise.
     """
-    spec = model._spec
+    spec = spec_of(model)
     if has_layout(value, spec):
-        return from_rows(cast("DTensor", value)._local_tensor, spec)
+        return from_rows(local_tensor(value), spec)
     with torch.no_grad():
         rows = own_rows(full_of(value), spec)
-        local = model._local_tensor
+        local = local_tensor(model)
         device = rows.device if local.is_meta or rows.is_meta else local.device
         dense = torch.empty_strided(
             rows.shape, meta_of(spec).stride, dtype=rows.dtype, device=device
@@ -93,7 +94,7 @@ def shard_like(value: Tensor, model: DTensor) -> ShardedTensor:
 def rows_of(tensor: DTensor) -> Tensor:
     """The local tensor, with a gradient if the tensor has one."""
     is_tracked = tensor.requires_grad and torch.is_grad_enabled()
-    return tensor.to_local() if is_tracked else tensor._local_tensor
+    return tensor.to_local() if is_tracked else local_tensor(tensor)
 
 
 class _AllGather(torch.autograd.Function):
@@ -130,21 +131,17 @@ def all_gather(rows: Tensor, shape: Sequence[int], spec: DTensorSpec) -> Tensor:
 
 
 def empty_full(tensor: DTensor) -> Tensor:
-    meta = meta_of(tensor._spec)
-    return tensor._local_tensor.new_empty_strided(meta.shape, meta.stride)
+    meta = meta_of(spec_of(tensor))
+    return local_tensor(tensor).new_empty_strided(meta.shape, meta.stride)
 
 
 def gathered(tensor: DTensor) -> Tensor:
     """The full tensor, with its strides. Collective, unless this rank has it: then an alias."""
-    if shard_count(tensor._spec) == 1:
+    if shard_count(spec_of(tensor)) == 1:
         return rows_of(tensor)
-    meta = meta_of(tensor._spec)
-    full = all_gather(rows_of(tensor), meta.shape, tensor._spec)
+    meta = meta_of(spec_of(tensor))
+    full = all_gather(rows_of(tensor), meta.shape, spec_of(tensor))
     return full if full.stride() == meta.stride else empty_full(tensor).copy_(full)
-
-
-def is_alias(first: Tensor, second: Tensor) -> bool:
-    return bool(torch._C._is_alias_of(first, second))  # type: ignore[attr-defined]
 
 
 def part_of(full: Tensor, geometry: Tensor) -> Tensor:
@@ -152,7 +149,7 @@ def part_of(full: Tensor, geometry: Tensor) -> Tensor:
     if geometry.dtype != full.dtype:
         full = full.new_empty(0, dtype=geometry.dtype).set_(full.untyped_storage())
     part = full.as_strided(geometry.shape, geometry.stride(), geometry.storage_offset())
-    return part.conj() if geometry.is_conj() else part._neg_view() if geometry.is_neg() else part
+    return part.conj() if geometry.is_conj() else negative_view(part) if geometry.is_neg() else part
 
 
 def full_of(tensor: Tensor) -> Tensor:
@@ -161,4 +158,4 @@ def full_of(tensor: Tensor) -> Tensor:
         return part_of(gathered(tensor.sharded_base), tensor.geometry)
     if not isinstance(tensor, DTensor):
         return tensor
-    return gathered(tensor) if is_by_rows(tensor._spec) else tensor.full_tensor()
+    return gathered(tensor) if is_by_rows(spec_of(tensor)) else tensor.full_tensor()

@@ -10,8 +10,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor._dtensor_spec import DTensorSpec
 
+from shardine._compat.dtensor import DTensorSpec, local_tensor, spec_of
+from shardine._compat.tensors import foreach_norm
 from shardine._tensor import elementwise, full, layout
 from shardine._tensor.arguments import Args, Function, Kwargs, Rule
 from shardine._tensor.classes import ShardedTensor, shard_count
@@ -21,7 +22,7 @@ _Reduce = Callable[..., Tensor]
 
 
 def _is_split(tensor: Any) -> bool:
-    return type(tensor) is ShardedTensor and shard_count(tensor._spec) > 1 and tensor.numel() > 0
+    return type(tensor) is ShardedTensor and shard_count(spec_of(tensor)) > 1 and tensor.numel() > 0
 
 
 def _widened(dtype: torch.dtype) -> torch.dtype | None:
@@ -41,7 +42,7 @@ def _all_partials(partial: Tensor, spec: DTensorSpec) -> Tensor:
 
 def _reduce(reduce: _Reduce, tensor: ShardedTensor, options: Kwargs, *, is_mean: bool) -> Any:
     """`reduce(tensor, dims, keepdim)` gives the same when applied to its own partial results."""
-    spec, dim = tensor._spec, options.get("dim")
+    spec, dim = spec_of(tensor), options.get("dim")
     dims = [dim] if isinstance(dim, int) else list(dim or range(tensor.dim()))
     rows = layout.rows_of(tensor).to(options.get("dtype") or tensor.dtype)
     dtype = rows.dtype
@@ -141,18 +142,16 @@ def norm_of_each(func: Function, args: Args, kwargs: Kwargs) -> Any:
     is_local = not is_tracked(args, kwargs)
     for index, tensor in enumerate(tensors):
         if is_local and type(tensor) is ShardedTensor and _can_split_norm(tensor, order, dtype):
-            spec = tensor._spec
+            spec = spec_of(tensor)
             key = (spec.mesh, spec.placements[-1].is_shard(), tensor.device, dtype or tensor.dtype)
             batches.setdefault(key, []).append(index)
         else:
             (norms[index],) = full.read(func, ([tensor], *args[1:]), kwargs)
     for (*_, result_dtype), indices in batches.items():
-        spec = tensors[indices[0]]._spec
-        rows = [tensors[index]._local_tensor for index in indices]
+        spec = spec_of(tensors[indices[0]])
+        rows = [local_tensor(tensors[index]) for index in indices]
         rows = [each if each.numel() else each.new_zeros(1) for each in rows]
-        totals = torch.stack(
-            torch._foreach_norm(rows, order, dtype=_widened(result_dtype) or dtype)
-        )
+        totals = torch.stack(foreach_norm(rows, order, dtype=_widened(result_dtype) or dtype))
         if shard_count(spec) > 1:
             totals = _vector_norm(order, _all_partials(totals[None], spec), [0], False)
         totals = totals.to(result_dtype)
@@ -165,12 +164,12 @@ def norm_of_each(func: Function, args: Args, kwargs: Kwargs) -> Any:
 def stack(func: Function, args: Args, kwargs: Kwargs) -> Any:
     """Clipping stacks a replicated norm for each parameter, which `full.read` does slowly."""
     tensors = args[0] if args and isinstance(args[0], list | tuple) else ()
-    spec = getattr(tensors[0], "_spec", None) if tensors else None
+    spec = spec_of(tensors[0]) if tensors and isinstance(tensors[0], ShardedTensor) else None
     if (
         spec is not None
         and shard_count(spec) == 1
-        and all(type(each) is ShardedTensor and each._spec is spec for each in tensors)
+        and all(type(each) is ShardedTensor and spec_of(each) is spec for each in tensors)
         and not (kwargs or is_tracked(args, kwargs))
     ):
-        return layout.replicated(func([each._local_tensor for each in tensors], *args[1:]), spec)
+        return layout.replicated(func([local_tensor(each) for each in tensors], *args[1:]), spec)
     return _otherwise(func, args, kwargs)

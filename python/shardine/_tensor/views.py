@@ -6,6 +6,8 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
+from shardine._compat.dtensor import local_tensor, spec_of
+from shardine._compat.tensors import is_alias
 from shardine._tensor import attributes, full, layout
 from shardine._tensor.arguments import Args, Function, Kwargs, mapped, tensors_in
 from shardine._tensor.classes import ShardedTensor, ShardedView, as_ours, shard_count
@@ -33,9 +35,9 @@ def _view(base: ShardedTensor, view: Tensor) -> Tensor:
         if is_tracked((base,), {}):
             return cast("Tensor", as_ours(torch.ops.aten.alias.default(base)))
         return attributes.alias_of(base)
-    shards, rows = shard_count(base._spec), base._local_tensor
+    shards, rows = shard_count(spec_of(base)), local_tensor(base)
     if shards == 1:
-        return layout.replicated(layout.part_of(layout.rows_of(base), view), base._spec)
+        return layout.replicated(layout.part_of(layout.rows_of(base), view), spec_of(base))
     keeps_shards = (
         is_all
         and view.dim() > 0
@@ -45,10 +47,10 @@ def _view(base: ShardedTensor, view: Tensor) -> Tensor:
     )
     if not keeps_shards or is_tracked((base,), {}):
         return full.view_of(base, view)
-    shape = layout.own_rows(view, base._spec).shape
+    shape = layout.own_rows(view, spec_of(base)).shape
     return layout.from_rows(
         rows.view(-1).view(view.dtype).view(shape),
-        layout.spec_for(view, base._spec, is_replicated=False),
+        layout.spec_for(view, spec_of(base), is_replicated=False),
     )
 
 
@@ -58,8 +60,8 @@ def view(func: Function, args: Args, kwargs: Kwargs) -> Any:
     if not isinstance(tensor, ShardedTensor) or any(True for _ in tensors_in(args[1:], kwargs)):
         return full.read(func, args, kwargs)
     base = tensor.sharded_base if isinstance(tensor, ShardedView) else tensor
-    if shard_count(base._spec) == 1 and (
-        base._local_tensor.storage_offset() or base._local_tensor.stride() != base.stride()
+    if shard_count(spec_of(base)) == 1 and (
+        local_tensor(base).storage_offset() or local_tensor(base).stride() != base.stride()
     ):
         return full.read(func, args, kwargs)
     whole = torch.empty_strided(base.shape, base.stride(), dtype=base.dtype, device="meta")
@@ -70,7 +72,7 @@ def view(func: Function, args: Args, kwargs: Kwargs) -> Any:
         return full.read(func, args, kwargs)
     if result is probe:
         return tensor
-    if not all(layout.is_alias(each, whole) for each in tensors_in(result)):
+    if not all(is_alias(each, whole) for each in tensors_in(result)):
         return full.read(func, args, kwargs)
     return mapped(Tensor, lambda each: _view(base, each), result)
 

@@ -11,7 +11,8 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from shardine._checkpoint.entries import local_of
+from shardine._compat.dtensor import local_of
+from shardine._compat.modules import STATE_DICT_METADATA
 from shardine.lightning._folder import Folder, Holder, LazyDict, Unread, Weights
 from shardine.lightning._values import plain, plain_checkpoint, restored_checkpoint
 
@@ -62,7 +63,9 @@ def state_to_save(checkpoint: Mapping[str, Any], strategy: Any) -> dict[str, Any
     is_unedited = strategy.reduce_boolean_decision(is_unedited, all=True)
     if isinstance(weights := rest.get("state_dict"), Mapping):
         state["model"] = model_item(rest.pop("state_dict"), module)
-        metadata = {key: dict(each) for key, each in getattr(weights, "_metadata", {}).items()}
+        metadata = {
+            key: dict(each) for key, each in getattr(weights, STATE_DICT_METADATA, {}).items()
+        }
         rest[_LAYOUT] = {"keys": list(weights), "metadata": metadata}
     if saved:
         rest["optimizer_states"] = []  # its presence tells Lightning that a fit can resume
@@ -100,5 +103,5 @@ class Checkpoint(LazyDict):
         state: Any = OrderedDict((key, None) for key in self._layout["keys"] if key in weights)
         state.update(weights)
         if self._layout["metadata"]:
-            state._metadata = self._layout["metadata"]
+            setattr(state, STATE_DICT_METADATA, self._layout["metadata"])
         return state  # type: ignore[no-any-return]

@@ -12,9 +12,17 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor
 
 from shardine import _integration
-from shardine._checkpoint.entries import local_of
 from shardine._checkpoint.meta import leave_meta_device
 from shardine._checkpoint.unsharded import full_tensor, sharded_like
+from shardine._compat.dtensor import local_of
+from shardine._compat.modules import (
+    ignored_by_ddp,
+    load_pre_hooks,
+    loader_of,
+    own_buffers,
+    own_parameters,
+)
+from shardine._compat.optim import add_load_post_hook_once
 from shardine._deferred import deferring_weights, fill_unsharded
 from shardine._grad_scaler import GradScaler
 from shardine._unit import state_of
@@ -76,7 +84,7 @@ def put_full_tensors(model: nn.Module, weights: dict[str, Any], *_: Any) -> None
 
 def _take_full_tensors(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
     """A pre-hook of `load_state_dict`, which cannot fill a shard or a meta tensor by itself."""
-    for key, own in (module._parameters | module._buffers).items():
+    for key, own in (own_parameters(module) | own_buffers(module)).items():
         if own is not None and isinstance(value := state.get(prefix + key), Tensor):
             value = state[prefix + key] = sharded_like(value, own)
             if own.is_meta and not value.is_meta and own.shape == value.shape:
@@ -87,7 +95,7 @@ def set_up(roots: list[nn.Module], sharding: _integration.Sharding, device: torc
     """Collective: shards them, the outermost last, and brings that one to its device."""
     model = roots[-1]
     is_new, fits = state_of(model) is None, fits_on_a_rank(model)
-    left_out = set(getattr(model, "_ddp_params_and_buffers_to_ignore", ()))
+    left_out = set(ignored_by_ddp(model))
     if is_new and (names := sorted(left_out & dict(model.named_parameters()).keys())):
         raise ValueError(
             f"[shardine.lightning] {names} in _ddp_params_and_buffers_to_ignore are for DDP. Call "
@@ -100,15 +108,14 @@ def set_up(roots: list[nn.Module], sharding: _integration.Sharding, device: torc
     if not is_new and not sharding.is_offloaded and device.type != "cpu":
         model.to(device)  # after a teardown
     for module in model.modules():
-        hooks = module._load_state_dict_pre_hooks.values()
-        if not any(getattr(each, "hook", None) is _take_full_tensors for each in hooks):
+        if _take_full_tensors not in load_pre_hooks(module):
             module.register_load_state_dict_pre_hook(_take_full_tensors)
         # Metrics keep tensors that are no buffers.
         if next(module.parameters(), None) is None and not any(b.is_meta for b in module.buffers()):
             module.to(device)
-        for key, buffer in module._buffers.items():
+        for key, buffer in own_buffers(module).items():
             if buffer is not None and not buffer.is_meta:
-                module._buffers[key] = buffer.to(device)
+                own_buffers(module)[key] = buffer.to(device)
     _update_properties(model, device=device)
 
 
@@ -120,12 +127,11 @@ def reacts_to_loading(model: nn.Module) -> bool:
     """Whether `load_state_dict` would show the saved tensors to the program's own code."""
     for module in model.modules():
         cls = getattr(module, "_unsharded_class", type(module))
-        hooks = module._load_state_dict_pre_hooks.values()
         if (
             cls.load_state_dict is not nn.Module.load_state_dict
             or "load_state_dict" in vars(module)
-            or not cls._load_from_state_dict.__module__.startswith(("torch.", "torchmetrics."))
-            or not all(is_ours(getattr(each, "hook", each)) for each in hooks)
+            or not loader_of(cls).__module__.startswith(("torch.", "torchmetrics."))
+            or not all(map(is_ours, load_pre_hooks(module)))
         ):
             return True
     return False
@@ -139,9 +145,7 @@ def follow_sharding(optimizer: torch.optim.Optimizer) -> None:
         )
     _integration.follow_sharding(optimizer)
     # So that the program may load full tensors into it.
-    hooks = getattr(optimizer, "_optimizer_load_state_dict_post_hooks", None)
-    if hooks is not None and _integration.follow_sharding not in hooks.values():
-        optimizer.register_load_state_dict_post_hook(_integration.follow_sharding)
+    add_load_post_hook_once(optimizer, _integration.follow_sharding)
 
 
 def adapt_scaler(precision: Any) -> None:

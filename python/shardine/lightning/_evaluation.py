@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from shardine import _dtensor, _integration
-from shardine._checkpoint.entries import local_of
+from shardine._compat.dtensor import local_of
 from shardine._unit import UnitState, state_of
 
 

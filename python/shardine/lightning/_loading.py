@@ -7,11 +7,11 @@ import os
 import traceback
 from typing import IO, Any, TypeVar
 
-import torch
 from lightning.fabric.utilities import move_data_to_device
 from lightning.pytorch import LightningDataModule, LightningModule
 from lightning.pytorch.core import datamodule, module, saving
 
+from shardine._compat.tensors import device_for
 from shardine._unsharded import keeping_unsharded
 from shardine.lightning._checkpoints import Checkpoint
 from shardine.lightning._folder import is_ours, local_path
@@ -61,8 +61,7 @@ def _build_from_either(
     if hparams_file is None:
         _refuse_missing(cls, checkpoint, kwargs)
     if map_location is not None and issubclass(cls, LightningModule):
-        restore = torch.serialization._get_restore_location(map_location)
-        device, weights = restore(torch.UntypedStorage(), "cpu").device, checkpoint["state_dict"]
+        device, weights = device_for(map_location), checkpoint["state_dict"]
         weights.update(move_data_to_device(weights, device))
     token = _opened.set((path, checkpoint))
     try:

@@ -26,6 +26,7 @@ from torch.optim.swa_utils import AveragedModel
 
 from shardine import _checkpoint, _integration
 from shardine._clip import clip_grad_norm_, clip_grad_value_
+from shardine._compat.modules import forward_hooks, forward_pre_hooks
 from shardine._options import NO_MIXED_PRECISION, NO_OFFLOAD
 from shardine._unit import UnitState, state_of
 from shardine.lightning import _common, _environment, _folder, _resuming
@@ -244,7 +245,7 @@ class ShardineStrategy(DDPStrategy):
             return self._as_forward(super().training_step, args, kwargs)
         # A backward cannot run inside a unit's forward, so only the module's hooks go around it.
         module = self._module
-        hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
+        hooks = (*forward_pre_hooks(module).values(), *forward_hooks(module).values())
         with self.precision_plugin.train_step_context(), _keeping_forward(module):
             if all(map(_common.is_ours, hooks)):
                 return module.training_step(*args, **kwargs)

@@ -20,10 +20,10 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, OffloadPolicy
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
-from torch.utils._pytree import tree_leaves
 
 from shardine import _checkpoint, _integration
 from shardine._clip import clip_grad_norm_, clip_grad_value_
+from shardine._compat.dispatch import tree_leaves
 from shardine._fsdp_module import register_fsdp_forward_method
 from shardine._options import NO_MIXED_PRECISION, NO_OFFLOAD
 from shardine._unit import state_of

@@ -7,9 +7,11 @@ from typing import Any, ClassVar, Literal, overload
 
 import torch
 from torch import Tensor
-from torch.optim.optimizer import ParamsT, _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+from torch.optim.optimizer import ParamsT
 
 from shardine import _C
+from shardine._compat.dynamo import never_compiled
+from shardine._compat.optim import step_hooks
 from shardine._former import all_current, follow_sharding
 
 Groups = list[dict[str, Any]]
@@ -149,7 +151,7 @@ class Optimizer(torch.optim.Optimizer):
     @overload
     def step(self, closure: Callable[[], float]) -> float: ...
 
-    @torch._disable_dynamo
+    @never_compiled
     def step(self, closure: Callable[[], float] | None = None) -> float | None:
         """Updates every parameter that has a gradient, and leaves the gradients as they are."""
         loss = None
@@ -172,7 +174,7 @@ class Optimizer(torch.optim.Optimizer):
                     self.state.get(parameter, {}).pop("momentum_buffer", None)
             self._grad_norm = self._rule.step(groups, self.state, self._unscaling, clipped)
 
-    @torch._disable_dynamo
+    @never_compiled
     def zero_grad(self, set_to_none: bool = True) -> None:
         """As torch's, but without a Python object for each gradient that it drops."""
         parameters = parameters_of(self.param_groups)
@@ -183,15 +185,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def _can_unscale(self) -> bool:
         """Whether nothing but our own step will read the gradients."""
-        hooks = (
-            self._optimizer_step_pre_hooks,
-            self._optimizer_step_post_hooks,
-            _global_optimizer_pre_hooks,
-            _global_optimizer_post_hooks,
-        )
-        is_unhooked = all(
-            hasattr(hook, "reads_no_gradient_values") for kind in hooks for hook in kind.values()
-        )
+        is_unhooked = all(hasattr(hook, "reads_no_gradient_values") for hook in step_hooks(self))
         return is_unhooked and _is_our_step(vars(self).get("step", type(self).step))
 
     def move_state_to_host(self) -> None:

@@ -1,0 +1,36 @@
+"""Process groups and device meshes, and a default of FSDP2 that depends on torch's version."""
+
+import contextlib
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+
+#: Whether FSDP2 reduces in `param_dtype` if it is given no `reduce_dtype`. torch's version compares
+#: as a version, not as text.
+FSDP2_REDUCES_IN_PARAM_DTYPE = torch.__version__ < "2.15"
+
+
+def default_group() -> dist.ProcessGroup:
+    """Unlike `dist.group.WORLD`, it raises torch's own error if there is none."""
+    return dist.distributed_c10d._get_default_group()
+
+
+def backends_of(process_group: dist.ProcessGroup) -> dict[torch.device, Any]:
+    return {device: process_group._get_backend(device) for device in process_group._device_types}
+
+
+def timeout_of(process_group: dist.ProcessGroup) -> timedelta:
+    for device in process_group._device_types:
+        with contextlib.suppress(RuntimeError):  # a backend need not have options
+            options = getattr(process_group._get_backend(device), "options", None)
+            if isinstance(timeout := getattr(options, "_timeout", None), timedelta):
+                return timeout
+    return dist.default_pg_timeout
+
+
+def root_mesh(mesh: DeviceMesh) -> DeviceMesh:
+    """The mesh that this one was sliced from, or this one itself."""
+    return mesh._get_root_mesh()

@@ -1,0 +1,24 @@
+"""The two members of a `DTensor`: its local tensor, and the spec of its layout."""
+
+from collections.abc import Callable
+from operator import attrgetter
+from typing import Any
+
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
+
+__all__ = ["DTensorSpec", "TensorMeta", "local_of", "local_tensor", "set_members", "spec_of"]
+
+#: The same object each time, outside autograd. `to_local()` may make a view.
+local_tensor: Callable[[Any], Tensor] = attrgetter("_local_tensor")
+spec_of: Callable[[Any], DTensorSpec] = attrgetter("_spec")
+
+
+def local_of(tensor: Tensor) -> Tensor:
+    """A DTensor's local tensor, or a plain tensor itself."""
+    return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
+
+
+def set_members(tensor: DTensor, local: Tensor, spec: DTensorSpec) -> None:
+    tensor._local_tensor, tensor._spec = local, spec

@@ -1,0 +1,27 @@
+"""Keeps functions out of torch.compile.
+
+Importing dynamo takes a second that optimizers alone do not need, so this module does not.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+#: `torch.compiler.disable`, but it imports dynamo only at the function's first call.
+never_compiled = torch._disable_dynamo
+
+
+def skip_frame(function: Callable[..., Any]) -> None:
+    """torch.compile leaves this function alone, and still compiles what it calls."""
+    from torch._dynamo.eval_frame import skip_code
+
+    skip_code(function.__code__)
+
+
+def skip_frame_and_callees(function: Callable[..., Any]) -> None:
+    """After a graph break, torch.compile leaves this function alone, and what it calls too."""
+    from torch._dynamo.eval_frame import set_code_exec_strategy
+    from torch._dynamo.types import FrameAction, FrameExecStrategy
+
+    set_code_exec_strategy(function.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))

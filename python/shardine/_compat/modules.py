@@ -1,0 +1,75 @@
+"""The dictionaries in which an `nn.Module` keeps its members and hooks, and its loading steps."""
+
+from collections.abc import Callable
+from operator import attrgetter
+from typing import Any
+
+from torch import nn
+from torch.nn.modules.module import _IncompatibleKeys
+
+#: The child in which `torch.compile`'s wrapper keeps the module. It appears in state dict keys.
+COMPILED_CHILD = "_orig_mod"
+#: The attribute of a state dict that holds each module's version.
+STATE_DICT_METADATA = "_metadata"
+#: The package of the activation checkpointing wrapper, whose load hook only renames keys.
+CHECKPOINT_WRAPPERS = "torch.distributed.algorithms._checkpoint."
+
+#: What `load_state_dict` returns, and gives to its post-hooks.
+IncompatibleKeys = _IncompatibleKeys
+
+# The module's own dictionaries, not copies. They hold None for a member that is registered as None.
+own_parameters: Callable[[nn.Module], dict[str, Any]] = attrgetter("_parameters")
+own_buffers: Callable[[nn.Module], dict[str, Any]] = attrgetter("_buffers")
+own_children: Callable[[nn.Module], dict[str, Any]] = attrgetter("_modules")
+non_persistent_keys: Callable[[nn.Module], set[str]] = attrgetter("_non_persistent_buffers_set")
+
+forward_pre_hooks: Callable[[nn.Module], dict[int, Any]] = attrgetter("_forward_pre_hooks")
+forward_hooks: Callable[[nn.Module], dict[int, Any]] = attrgetter("_forward_hooks")
+
+
+def load_pre_hooks(module: nn.Module) -> list[Any]:
+    """The functions that were registered, without the wrapper that torch puts around each."""
+    return [getattr(each, "hook", each) for each in module._load_state_dict_pre_hooks.values()]
+
+
+def load_post_hooks(module: nn.Module) -> list[Any]:
+    return list(module._load_state_dict_post_hooks.values())
+
+
+def load_own_state(
+    module: nn.Module, state: dict[str, Any], prefix: str, keys: Any, errors: list[str]
+) -> None:
+    """The step of `load_state_dict` for one module without its children, with its pre-hooks."""
+    module._load_from_state_dict(
+        state, prefix, {}, True, keys.missing_keys, keys.unexpected_keys, errors
+    )
+
+
+def loader_of(cls: type[nn.Module]) -> Callable[..., None]:
+    """The method that `load_own_state` calls, which a class may override."""
+    return cls._load_from_state_dict
+
+
+def convert_tensors(module: nn.Module, convert: Callable[..., Any], recurse: bool) -> nn.Module:
+    """What `to`, `to_empty` and the like do with a function of one tensor."""
+    return module._apply(convert, recurse=recurse)  # type: ignore[no-any-return]
+
+
+def shallow_copy(module: nn.Module, cls: type[nn.Module]) -> nn.Module:
+    """An instance of `cls` with the same members, which it keeps in dictionaries of its own."""
+    copy = object.__new__(cls)
+    vars(copy).update(vars(module))
+    for name in ("_parameters", "_buffers", "_modules"):
+        vars(copy)[name] = dict(getattr(module, name).items())
+    copy._non_persistent_buffers_set = set(module._non_persistent_buffers_set)
+    return copy
+
+
+def ignored_by_ddp(module: nn.Module) -> list[str]:
+    """The names of the parameters and buffers that the program has told DDP to leave alone."""
+    return list(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
+
+
+def mark_as_fsdp(module: nn.Module, is_managed: bool = True) -> None:
+    """Sets FSDP's flags, which torch.compile and Hugging Face's `generate` read."""
+    vars(module).update(_is_fsdp_managed_module=is_managed, _fsdp_use_orig_params=True)

@@ -1,0 +1,35 @@
+"""The hooks of torch's optimizers, the types that they batch, and the device of its scaler."""
+
+from typing import Any
+
+import torch
+import torch.optim.optimizer as optimizers
+from torch.optim import Optimizer
+from torch.utils import _foreach_utils
+
+
+def step_hooks(optimizer: Optimizer) -> list[Any]:
+    """All that run before or after its step: its own, and those for every optimizer."""
+    return [
+        *optimizer._optimizer_step_pre_hooks.values(),
+        *optimizer._optimizer_step_post_hooks.values(),
+        *optimizers._global_optimizer_pre_hooks.values(),
+        *optimizers._global_optimizer_post_hooks.values(),
+    ]
+
+
+def add_load_post_hook_once(optimizer: Optimizer, hook: Any) -> None:
+    """Does nothing for an optimizer that takes no hooks, as a wrapper may not."""
+    hooks = getattr(optimizer, "_optimizer_load_state_dict_post_hooks", None)
+    if hooks is not None and hook not in hooks.values():
+        optimizer.register_load_state_dict_post_hook(hook)
+
+
+def allow_foreach(cls: type[torch.Tensor]) -> None:
+    """torch batches an optimizer's step, and the norms for clipping, only for listed types."""
+    optimizers._foreach_supported_types.append(cls)
+    _foreach_utils._foreach_supported_types.append(cls)
+
+
+def device_of_scaler(scaler: torch.amp.GradScaler) -> str:
+    return scaler._device
