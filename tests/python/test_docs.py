@@ -3,25 +3,29 @@
 A Python block runs on 2 ranks, with the names of `manual_names.py`. A comment right above it may
 ask for something else:
 
-    <!-- test: 4 ranks -->     enough for a 2-D mesh
     <!-- test: alone -->       one process with no process group
-    <!-- test: no names -->    a whole program
-    <!-- test: torchrun -->    a whole program, under torchrun itself, which takes much longer
+    <!-- test: program -->     a complete program, whose printed loss must fall
+    <!-- test: torchrun -->    the same under torchrun itself, which takes much longer
 
 A C++ block is compiled, as a function's body with the names of `manual_names.h`, or as it stands
-if it has a `main`.
+if it has a `main`. The one that is marked as a program is also run.
 """
 
 import ast
+import contextlib
 import fnmatch
 import functools
 import importlib
 import inspect
+import io
 import json
 import re
 import shlex
+from pathlib import Path
+from unittest import mock
 
 import pytest
+import torch
 
 import shardine
 from manual import PAGES, blocks_in, blocks_of, prose_of, rows_of
@@ -29,46 +33,88 @@ from programs import BUILD, ROOT, TORCHRUN, run
 from ranks import run_alone, run_ranks
 
 HEADERS = ROOT / "include/shardine"
+JOB_PAGES = ["migrating.md", "larger-models.md", "fine-tuning.md", "gpus-and-hosts.md", "cpp.md"]
+
+
+def compiled(block):
+    # The blank lines make a traceback show the page's own.
+    return compile("\n" * (block.line - 1) + block.code, block.page, "exec")
+
+
+def check_that_the_loss_falls(output):
+    losses = [float(loss) for loss in re.findall(r"loss (\S+)", output)]
+    assert losses[-1] < 0.95 * losses[0], output
 
 
 def execute(block):
     from manual_names import names_for
 
-    # The blank lines make a traceback show the page's own.
-    code = compile("\n" * (block.line - 1) + block.code, block.page, "exec")
-    exec(code, {} if block.how == "no names" else names_for(block.code))
+    exec(compiled(block), names_for(block.code))
+
+
+def execute_program(block):
+    from manual_names import snapshot_download
+
+    is_rank_0 = torch.distributed.get_rank() == 0
+    with (
+        mock.patch("huggingface_hub.snapshot_download", snapshot_download),
+        contextlib.redirect_stdout(io.StringIO()) as output,
+    ):
+        exec(compiled(block), {})
+    if is_rank_0:
+        check_that_the_loss_falls(output.getvalue())
 
 
 @pytest.mark.parametrize("block", blocks_in("python"), ids=str)
 def test_a_python_block_runs(block, tmp_path):
     if block.how == "torchrun":
         (tmp_path / "train.py").write_text(block.code)
-        status, out, err = run(*TORCHRUN, "--nproc-per-node=2", "train.py", cwd=tmp_path)
+        command = [*TORCHRUN, "--nproc-per-node=2", "train.py"]
+        status, out, err = run(*command, cwd=tmp_path, CUDA_VISIBLE_DEVICES="")
         assert status == 0, out + err
+        check_that_the_loss_falls(out)
     elif block.how == "alone":
         run_alone(execute, {"block": block})
     else:
-        run_ranks(execute, {"block": block}, {None: 2, "no names": 2, "4 ranks": 4}[block.how])
+        run_ranks({None: execute, "program": execute_program}[block.how], {"block": block}, 2)
 
 
-def test_the_cpp_blocks_compile(tmp_path):
+def source_of_the_cpp_blocks():
     """All in one file, since torch's headers take most of the time."""
     includes, bodies = [f'#include "{ROOT}/tests/support/manual_names.h"'], []
     for index, block in enumerate(blocks_in("cpp")):
         includes += re.findall(r"(?m)^#include .*", block.code)
         code = re.sub(r"(?m)^#include .*", "", block.code)
-        scope = f"namespace block{index}" if "int main(" in code else f"void block{index}()"
+        # Nothing calls an inline function here, so the names that it uses need no definition.
+        is_complete = "int main(" in code
+        scope = f"namespace block{index}" if is_complete else f"inline void block{index}()"
         bodies.append(f'{scope} {{\n#line {block.line} "{block.page}"\n{code}}}')
-    assert bodies
-    source = tmp_path / "blocks.cpp"
-    source.write_text("\n".join([*includes, *bodies, ""]))
+        if block.how == "program":
+            bodies.append(f"int main() {{ return block{index}::main(); }}")
+    return "\n".join([*includes, *bodies, ""])
+
+
+def test_the_cpp_blocks_compile_and_the_program_trains(tmp_path):
+    source, program = tmp_path / "blocks.cpp", tmp_path / "train"
+    source.write_text(source_of_the_cpp_blocks())
 
     commands = json.loads((BUILD / "compile_commands.json").read_text())
     (example,) = (each for each in commands if each["file"].endswith("examples/minimal/main.cpp"))
     words = shlex.split(example["command"])
-    flags = ["-fsyntax-only", "-Werror", "-Wno-unused"]
-    status, _, err = run(*words[: words.index("-o")], *flags, source)
+    flags = ["-O0", "-Werror", "-Wno-unused", "-lshardine", "-ltorch_cpu", "-lc10"]
+    for folder in (BUILD / "src", Path(torch.__file__).parent / "lib"):
+        flags += [f"-L{folder}", f"-Wl,-rpath,{folder}"]
+    status, _, err = run(*words[: words.index("-o")], source, *flags, "-o", program)
     assert status == 0, err
+
+    status, out, err = run(program, cwd=tmp_path)
+    assert status == 0, err
+    check_that_the_loss_falls(out)
+
+
+@pytest.mark.parametrize("name", JOB_PAGES)
+def test_a_job_page_opens_with_a_program(name):
+    assert blocks_of(ROOT / "docs" / name)[0].how in {"program", "torchrun"}
 
 
 def test_no_block_escapes_under_another_name():

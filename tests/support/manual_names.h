@@ -1,7 +1,7 @@
 #pragma once
 
-// The names that a C++ block of the manual may use without making them. The blocks are compiled and
-// not linked, so a declaration is enough.
+// The names that a C++ block of the manual may use without making them. Such a block is never
+// called, so a declaration is enough.
 
 #include <shardine/shardine.h>
 

@@ -3,9 +3,11 @@
 import os
 import re
 
+import huggingface_hub
 import lightning
 import torch
 import torch.distributed as dist
+import transformers
 from torch import nn
 from torch.utils.data import DataLoader
 
@@ -35,6 +37,22 @@ class MyLightningModule(lightning.LightningModule):
         return torch.optim.AdamW(self.parameters())
 
 
+def _tiny_snapshot(*_, **__):
+    """The folder of a GPT-2 with random weights, and of a tokenizer that needs no vocabulary."""
+    if dist.get_rank() == 0:
+        torch.manual_seed(0)
+        config = transformers.GPT2Config(vocab_size=384, n_embd=64, n_layer=2, n_head=2)
+        transformers.GPT2LMHeadModel(config).save_pretrained("pretrained")
+        transformers.ByT5Tokenizer().save_pretrained("pretrained")
+    dist.barrier()
+    return "pretrained"
+
+
+snapshot_download = (
+    huggingface_hub.snapshot_download if hugging_face.IS_PRETRAINED else _tiny_snapshot
+)
+
+
 def _as_under_torchrun():
     own, size = str(dist.get_rank()), str(dist.get_world_size())
     os.environ.update(RANK=own, LOCAL_RANK=own, WORLD_SIZE=size, LOCAL_WORLD_SIZE=size)
@@ -58,10 +76,7 @@ def names_for(code):
         "loader": DataLoader(list(zip(x, y, strict=True)), batch_size=2),
         "language_model": hugging_face.gpt2(),
         "samples": [{"input_ids": row, "labels": row} for row in torch.randint(51, (32, 9))],
-        "folder": "pretrained",
     }
-    names["language_model"].save_pretrained(names["folder"])  # only rank 0 writes
-    dist.barrier()
     if not re.search(r"\b(fully_)?shard\(", code):
         names["optimizer"] = shardine.optim.AdamW(shardine.shard(model).parameters())
         names["scheduler"] = torch.optim.lr_scheduler.StepLR(names["optimizer"], 10)
