@@ -2,11 +2,13 @@
 #include "checkpoint/commit.h"
 #include "checkpoint/export.h"
 #include "checkpoint/held_checkpoint.h"
+#include "checkpoint/leftovers.h"
 #include "checkpoint/load.h"
 #include "checkpoint/pending_save.h"
 #include "checkpoint/report.h"
 #include "checkpoint/save.h"
 #include "checkpoint/shared_folder_writer.h"
+#include "optim/state.h"
 
 #include <pybind11/functional.h>
 #include <torch/csrc/Exceptions.h>
@@ -17,12 +19,39 @@ namespace {
 using detail::Item;
 using detail::Json;
 using detail::Loaded;
+using detail::LoadTransaction;
+using detail::OptimizerState;
 using Items = std::function<std::vector<Item>()>;
 
 Item new_item(std::string name, std::string kind, std::string type, const std::string& value,
               std::vector<Shard> tensors, std::map<std::string, std::string> attachments) {
   return {std::move(name),           std::move(kind),    std::move(type),
           detail::parse_json(value), std::move(tensors), std::move(attachments)};
+}
+
+Item new_optimizer_item(std::string name, std::string type, OptimizerState optimizer,
+                        std::vector<Shard> tensors) {
+  return {.name = std::move(name),
+          .kind = detail::kinds::kOptimizer,
+          .type = std::move(type),
+          .tensors = std::move(tensors),
+          .optimizer = std::move(optimizer)};
+}
+
+OptimizerState new_optimizer_state(std::vector<int64_t> group_sizes, const std::string& options,
+                                   const std::string& states,
+                                   decltype(OptimizerState::local_names) local_names) {
+  return {std::move(group_sizes), detail::parse_json(options), detail::parse_json(states),
+          std::move(local_names), detail::scalar_state_names()};
+}
+
+/// The transaction goes by pointer, or Python would get a copy of it.
+detail::LoadTarget new_load_target(Item item,
+                                   std::function<void(Loaded, LoadTransaction*)> prepare) {
+  return {std::move(item),
+          [prepare = std::move(prepare)](Loaded loaded, LoadTransaction& transaction) {
+            prepare(std::move(loaded), &transaction);
+          }};
 }
 
 /// A path in a report need not be UTF-8.
@@ -35,11 +64,22 @@ void bind_state(py::module_& module) {
       .def(py::init<const at::Tensor&>())
       .def(py::init<at::Tensor, std::vector<int64_t>, Group, int>())
       .def("whole", &Shard::whole, WithoutGil());
-  py::class_<Item>(module, "Item").def(py::init(&new_item));
+  py::class_<OptimizerState>(module, "OptimizerState")
+      .def(py::init(&new_optimizer_state))
+      .def_property_readonly("options",
+                             [](const OptimizerState& self) { return self.options.dump(); })
+      .def_property_readonly("states",
+                             [](const OptimizerState& self) { return self.states.dump(); })
+      .def_readonly("local_names", &OptimizerState::local_names)
+      .def_readonly("has_saved_dtype", &OptimizerState::has_saved_dtype);
+  py::class_<Item>(module, "Item").def(py::init(&new_item)).def(py::init(&new_optimizer_item));
+  py::class_<detail::LoadTarget>(module, "LoadTarget").def(py::init(&new_load_target));
+  py::class_<LoadTransaction>(module, "LoadTransaction")
+      .def("on_commit", &LoadTransaction::on_commit)
+      .def("on_undo", &LoadTransaction::on_undo);
   py::class_<Loaded>(module, "Loaded")
       .def_property_readonly("value", [](const Loaded& self) { return self.value.dump(); })
-      .def_readonly("missing", &Loaded::missing)
-      .def_readonly("unexpected", &Loaded::unexpected)
+      .def_readonly("optimizer", &Loaded::optimizer)
       .def("take_tensors", [](Loaded& self) {
         std::vector<std::pair<at::Tensor, std::optional<size_t>>> tensors;
         tensors.reserve(self.tensors.size());
@@ -69,18 +109,18 @@ void bind_collectives(py::module_& module) {
       WithoutGil());
   module.def(
       "load",
-      [](const Group& group, const std::string& path, const Items& items,
-         const decltype(detail::LoadRequest::prepare)& prepare, bool strict,
+      [](const Group& group, const std::string& path,
+         const decltype(detail::LoadRequest::targets)& targets, bool strict,
          std::optional<bool> random_state) {
-        detail::load_items({group, path, items, prepare, strict, random_state});
+        auto [missing, unexpected] =
+            detail::load_items({group, path, targets, strict, random_state});
+        return std::pair(std::move(missing), std::move(unexpected));
       },
       WithoutGil());
   module.def(
       "export",
       [](const Group& group, const std::string& folder, const std::function<Item()>& model,
-         const std::string& stem, int64_t max_file_bytes) {
-        detail::export_item(group, folder, model, {stem, max_file_bytes});
-      },
+         int64_t max_file_bytes) { detail::export_item(group, folder, model, max_file_bytes); },
       WithoutGil());
 }
 
@@ -112,6 +152,10 @@ void bind_commands(py::module_& module) {
   module.def(
       "finish_killed_writes",
       [](const std::string& folder) { detail::finish_killed_writes(folder); }, WithoutGil());
+  module.def("checkpoint_file_patterns", &detail::checkpoint_file_patterns);
+  module.def("is_leftover", [](const std::string& path) {
+    return detail::is_leftover(detail::local_store(), path);
+  });
   module.def("has_checkpoint", [](const std::string& path) {
     return detail::as_error("load", [&] { return detail::has_checkpoint(path); });
   });
@@ -129,9 +173,8 @@ void bind_commands(py::module_& module) {
   module.def("export_checkpoint", [](const std::string& path, const std::string& name,
                                      const std::string& folder, int64_t max_file_bytes,
                                      const detail::OnBytes& progress) {
-    detail::as_error("export", [&] {
-      detail::export_stored(path, name, folder, {.max_file_bytes = max_file_bytes}, progress);
-    });
+    detail::as_error("export",
+                     [&] { detail::export_stored(path, name, folder, max_file_bytes, progress); });
   });
 }
 

@@ -33,12 +33,28 @@ Group connect_through(const c10::intrusive_ptr<c10d::Store>& store, int rank, in
   return detail::connect(detail::fresh_store(store, membership), membership);
 }
 
+py::list agree_on_bytes(const Group& group, const std::string& operation, const std::string& topic,
+                        const std::optional<std::string>& message) {
+  std::vector<std::optional<std::string>> messages;
+  {
+    const py::gil_scoped_release no_gil;
+    messages = group.communicator().agree({operation, topic}, message);
+  }
+  py::list all;
+  for (const std::optional<std::string>& each : messages) {
+    all.append(each ? py::object(py::bytes(*each)) : py::none());
+  }
+  return all;
+}
+
 }  // namespace
 
 void bind_group(py::module_& module) {
   py::class_<Group>(module, "Group")
       .def(py::init<>())
       .def(py::init(&connect_through), WithoutGil())
+      .def_property_readonly("rank", &Group::rank)
+      .def("agree", &agree_on_bytes)
       .def("fail_sharding",
            [](const Group& group, const std::string& cause) {
              group.communicator().fail(detail::sharding_site(), cause);

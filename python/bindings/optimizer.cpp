@@ -3,6 +3,7 @@
 
 #include "base/text.h"
 #include "optim/cpu/kernels.h"
+#include "optim/saved_options.h"
 #include "optim/state.h"
 #include "optim/step.h"
 #include "settings.h"
@@ -41,6 +42,28 @@ class StateFinder {
   Py_ssize_t position_ = 0;
 };
 
+detail::OptionValue option_in(const py::dict& group, py::handle key) {
+  const py::handle value = find_in(group, key);
+  if (!value) {
+    return detail::OptionValue::kMissing;
+  }
+  const bool is_off = value.is_none() || (py::isinstance<py::int_>(value) && !value.cast<bool>());
+  return is_off ? detail::OptionValue::kOff : detail::OptionValue::kSet;
+}
+
+/// The parameter group of any optimizer after a load. The values stay the same Python objects.
+py::dict loaded_group(const py::dict& present, const py::dict& saved) {
+  py::dict group;
+  for (const py::handle key : saved | present) {
+    const bool keeps = detail::keeps_present_option(std::string(py::str(key)),
+                                                    option_in(present, key), option_in(saved, key));
+    if (const py::handle value = find_in(keeps ? present : saved, key)) {
+      group[key] = value;
+    }
+  }
+  return group;
+}
+
 class Rule {
  public:
   explicit Rule(const std::string& name)
@@ -59,20 +82,25 @@ class Rule {
     return defaults;
   }
 
-  /// Those that a saved group may lack.
-  [[nodiscard]] py::dict flags() const {
-    py::dict flags;
-    for (const Field& field : row_.fields) {
-      if (field.kind == Field::Kind::kFlag || field.is_optional()) {
-        flags[field.name] = default_of(field);
-      }
-    }
-    return flags;
-  }
-
   void check(const py::dict& group) const { row_.check(settings_of(group).values); }
 
-  void check_saved(const py::dict& group) const { row_.check_saved(settings_of(group).values); }
+  /// The groups after a load. As in torch, a flag that an old state dict lacks gets its default.
+  [[nodiscard]] py::list loaded_groups(const std::vector<py::dict>& present,
+                                       const std::vector<py::dict>& saved) const {
+    detail::check_group_sizes(sizes_of(present), sizes_of(saved));
+    py::list groups;
+    for (size_t index = 0; index < saved.size(); ++index) {
+      const py::dict group = loaded_group(present[index], saved[index]);
+      for (const Field& field : row_.fields) {
+        if (field.is_flag() || field.is_optional()) {
+          group.attr("setdefault")(field.name, default_of(field));
+        }
+      }
+      row_.check_saved(settings_of(group).values);
+      groups.append(group);
+    }
+    return groups;
+  }
 
   [[nodiscard]] std::string_view implementation(const py::list& groups) const {
     auto slowest = detail::Implementation::kFused;
@@ -150,11 +178,11 @@ class Rule {
       if (py::isinstance<py::int_>(value) || py::isinstance<py::float_>(value)) {
         tensors[py::str(key)] = at::scalar_tensor(value.cast<double>(), at::kDouble);
       } else if (THPVariable_Check(value.ptr())) {
-        const bool is_whole = tensor_of(value).sizes() == tensor_of(parameter).sizes();
+        const bool has_full_shape = tensor_of(value).sizes() == tensor_of(parameter).sizes();
         const bool is_shaped = std::ranges::any_of(keys_, [&](const auto& own) {
           return own.is_shaped() && py::str(own.name).equal(key);
         });
-        if (is_shaped && !is_whole) {
+        if (is_shaped && !has_full_shape) {
           throw std::invalid_argument(detail::error_text(
               "optim", row_.traits.name, ": the saved state of ", name, " has '",
               std::string(py::str(key)), "' of shape ", tensor_of(value).sizes(), ", expected ",
@@ -189,6 +217,15 @@ class Rule {
       return py::none();
     }
     return field.is_flag() ? py::cast(value != 0) : py::cast(value);
+  }
+
+  static std::vector<size_t> sizes_of(const std::vector<py::dict>& groups) {
+    std::vector<size_t> sizes;
+    sizes.reserve(groups.size());
+    for (const py::dict& group : groups) {
+      sizes.push_back(py::len(group["params"]));
+    }
+    return sizes;
   }
 
   [[nodiscard]] detail::Settings settings_of(py::handle group) const {
@@ -254,12 +291,13 @@ void bind_optimizer(py::module_& module) {
   py::class_<Rule>(module, "Rule")
       .def(py::init<const std::string&>())
       .def("defaults", &Rule::defaults)
-      .def("flags", &Rule::flags)
       .def("check", &Rule::check)
-      .def("check_saved", &Rule::check_saved)
+      .def("loaded_groups", &Rule::loaded_groups)
       .def("implementation", &Rule::implementation)
       .def("step", &Rule::step)
       .def("fitted", &Rule::fitted);
+  module.def("loaded_group", &loaded_group);
+  module.def("scalar_state_names", &detail::scalar_state_names);
   module.def("rule_names", [] {
     py::list names;
     for (const detail::RuleRow& row : detail::rule_table()) {

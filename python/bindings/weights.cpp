@@ -30,10 +30,12 @@ void bind_weights(py::module_& module) {
       WithoutGil());
   module.def(
       "load_weights",
-      [](const Group& group, const std::string& path, const decltype(LoadRequest::items)& items,
-         const decltype(LoadRequest::prepare)& prepare, bool strict, const detail::Rename& rename,
+      [](const Group& group, const std::string& path, const decltype(LoadRequest::targets)& targets,
+         bool strict, const detail::Rename& rename,
          const decltype(LoadRequest::may_lack)& may_lack) {
-        detail::load_items({group, path, items, prepare, strict, false, rename, may_lack});
+        auto [missing, unexpected] =
+            detail::load_items({group, path, targets, strict, false, rename, may_lack});
+        return std::pair(std::move(missing), std::move(unexpected));
       },
       WithoutGil());
   module.def(

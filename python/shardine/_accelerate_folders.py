@@ -16,9 +16,8 @@ from unittest.mock import patch
 from shardine import _C, _groups
 from shardine._checkpoint import framework_folders
 from shardine._checkpoint.framework_folders import WEIGHTS, as_meant, has_any, together
-from shardine._checkpoint.ranks import local_path
+from shardine._checkpoint.ranks import local_path, text_of_first
 from shardine._checkpoint.subfolder import SUBFOLDER, is_superseded
-from shardine._checkpoint.unsharded import text_of_first
 
 _NAME = re.compile(r"checkpoint_\d+")
 _OPTIMIZER = "optimizer.bin"

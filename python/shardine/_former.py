@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from shardine import _C
 from shardine._compat.dispatch import tree_map_only
 from shardine._compat.dynamo import never_compiled
 
@@ -88,7 +89,7 @@ def _shown(former: FormerParameter) -> Any:
 
 
 # torch's optimizers keep these as numbers, even for a parameter that is one.
-_SCALAR_STATE = {"step", "mu_product", "eta", "mu"}
+_SCALAR_STATE = _C.scalar_state_names()
 
 
 def follow_sharding(optimizer: torch.optim.Optimizer) -> None:

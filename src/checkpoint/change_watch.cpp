@@ -20,15 +20,15 @@ bool ChangeWatch::has_changed() const { return stages_.run_on_first(signature_) 
 
 bool ChangeWatch::succeeds(c10::function_ref<void()> work) const {
   std::exception_ptr own;
-  const std::vector<std::string> results = stages_.share([&] {
+  const std::vector<bool> has_failed = stages_.share([&] {
     try {
       work();
     } catch (const Fault&) {
       own = std::current_exception();
     }
-    return std::string(own ? "failed" : "");
+    return own != nullptr;
   });
-  if (std::ranges::all_of(results, &std::string::empty)) {
+  if (std::ranges::count(has_failed, true) == 0) {
     return true;
   }
   if (!has_changed()) {

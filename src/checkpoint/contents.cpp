@@ -70,6 +70,11 @@ bool is_staging_name(const std::string& name) { return id_in(name, kStagingPrefi
 
 std::string guard_name(const WriteId& id) { return c10::str(kGuardPrefix, id, kTensorsSuffix); }
 
+std::vector<std::string> checkpoint_file_patterns() {
+  return {kManifestName, c10::str(kShardPrefix, "*", kTensorsSuffix), c10::str(kGuardPrefix, "*"),
+          c10::str(kStagingPrefix, "*/*")};
+}
+
 Contents Contents::of(Store& store, const Path& folder) {
   std::optional<std::vector<std::string>> names = store.list(folder);
   if (!names && store.exists_now(folder)) {

@@ -23,6 +23,8 @@ std::string staging_name(const WriteId& id);
 bool is_staging_name(const std::string& name);
 /// A file that stops torch's reader while the shard files are being exchanged.
 std::string guard_name(const WriteId& id);
+/// `fnmatch` patterns for all the files of a checkpoint, relative to its folder.
+std::vector<std::string> checkpoint_file_patterns();
 
 /// What a folder held at one moment.
 struct Contents {
@@ -57,7 +59,7 @@ struct Contents {
   [[nodiscard]] const Staged* current_staged() const;
   /// It may be damaged, even to the loss of its manifest.
   [[nodiscard]] bool has_checkpoint() const;
-  /// Differs whenever the files of the current checkpoint have other places.
+  /// Differs whenever the files of the current checkpoint have moved.
   [[nodiscard]] std::string signature() const;
 
   bool operator==(const Contents&) const = default;

@@ -10,38 +10,38 @@
 namespace shardine::detail {
 namespace {
 
-/// Collective: on rank 0, the bytes of the whole.
-at::Tensor whole_on_first(const Stages& stages, const Shard& shard,
-                          c10::function_ref<void()> write_last) {
-  const ShardSpec cut = spec_of(shard);
+/// Collective: on rank 0, the bytes of the full tensor.
+at::Tensor gather_on_first(const Stages& stages, const Shard& shard,
+                           c10::function_ref<void()> write_last) {
+  const ShardSpec spec = spec_of(shard);
   const int rank = shard.group().rank();
   const size_t element_size = shard.local().element_size();
   at::Tensor own;
-  at::Tensor whole;
+  at::Tensor full;
   stages.run([&] {
     const PlainTensorScope plain;
     write_last();
-    if (stages.rank() == 0 || (rank > 0 && rank < cut.shards())) {
-      own = whole = bytes_of(plain_on_host(shard.local()));
+    if (stages.rank() == 0 || (rank > 0 && rank < spec.shards())) {
+      own = full = bytes_of(plain_on_host(shard.local()));
     }
-    if (stages.rank() == 0 && !cut.is_replicated()) {
-      whole = host_bytes(whole_type(shard).bytes());
-      part_of(whole, cut.bytes(0, element_size)).copy_(own);
+    if (stages.rank() == 0 && !spec.is_replicated()) {
+      full = host_bytes(full_type(shard).bytes());
+      part_of(full, spec.bytes(0, element_size)).copy_(own);
     }
   });
-  if (!cut.is_replicated()) {
+  if (!spec.is_replicated()) {
     Communicator& communicator = stages.group().communicator();
     communicator.wait(stages.site(), communicator.post(stages.site(), [&](Transfer& transfer) {
-      for (int owner = 1; owner < cut.shards(); ++owner) {
+      for (int owner = 1; owner < spec.shards(); ++owner) {
         if (rank == 0) {
-          transfer.receives.push_back({owner, part_of(whole, cut.bytes(owner, element_size))});
+          transfer.receives.push_back({owner, part_of(full, spec.bytes(owner, element_size))});
         } else if (rank == owner) {
           transfer.sends.push_back({0, own});
         }
       }
     }));
   }
-  return whole;
+  return full;
 }
 
 const Json& tensor_to_export(const std::string& name, const Json& value) {
@@ -75,7 +75,7 @@ const std::pair<const std::string, StoredItem>& model_named(const Manifest& mani
 }  // namespace
 
 void export_item(const Group& group, const Path& folder, const std::function<Item()>& model,
-                 const WeightsLayout& layout) {
+                 int64_t max_file_bytes) {
   const Stages stages(group, "export", folder, "No earlier export is lost.");
   Item item;
   std::vector<NamedType> types;
@@ -95,9 +95,9 @@ void export_item(const Group& group, const Path& folder, const std::function<Ite
         throw Fault(in_quotes(name), " is on the meta device, and has no values");
       }
       if (seen.insert(identity_of(shard)).second) {
-        types.push_back({name, whole_type(shard)});
+        types.push_back({name, full_type(shard)});
         shards.push_back(&shard);
-        lines += c10::str(in_quotes(name), " as ", whole_type(shard).text(), " in ",
+        lines += c10::str(in_quotes(name), " as ", full_type(shard).text(), " in ",
                           spec_of(shard).shards(), " shards\n");
       }
     }
@@ -107,7 +107,7 @@ void export_item(const Group& group, const Path& folder, const std::function<Ite
   std::optional<WeightsWriter> writer;
   stages.run([&] {
     if (stages.rank() == 0) {
-      writer.emplace(folder, types, layout, item.attachments);
+      writer.emplace(folder, types, max_file_bytes, item.attachments);
     }
   });
   // Each write is part of the next stage, in which all ranks would hear of its error.
@@ -117,8 +117,8 @@ void export_item(const Group& group, const Path& folder, const std::function<Ite
       writer->append(bytes_in(bytes));
     }
   };
-  for (const size_t index : WeightsWriter::order_of(types, layout)) {
-    last = whole_on_first(stages, *shards[index], write_last);
+  for (const size_t index : WeightsWriter::order_of(types, max_file_bytes)) {
+    last = gather_on_first(stages, *shards[index], write_last);
   }
   stages.run([&] {
     write_last();
@@ -129,7 +129,7 @@ void export_item(const Group& group, const Path& folder, const std::function<Ite
 }
 
 void export_stored(const Path& checkpoint, const std::string& name, const Path& folder,
-                   const WeightsLayout& layout, const OnBytes& progress) {
+                   int64_t max_file_bytes, const OnBytes& progress) {
   constexpr int64_t kBytesAtOnce = int64_t{256} << 20;
   Source source = open_checked(local_store(), checkpoint);
   const auto& model = *about(checkpoint, [&] { return &model_named(source.manifest(), name); });
@@ -147,9 +147,9 @@ void export_stored(const Path& checkpoint, const std::string& name, const Path& 
     keys.push_back(key);
     total += types.emplace_back(NamedType{own_name, source.type_of(key)}).type.bytes();
   }
-  WeightsWriter writer(folder, types, layout, model.second.attachments);
+  WeightsWriter writer(folder, types, max_file_bytes, model.second.attachments);
   int64_t done = 0;
-  for (const size_t index : WeightsWriter::order_of(types, layout)) {
+  for (const size_t index : WeightsWriter::order_of(types, max_file_bytes)) {
     const std::string& key = keys[index];
     const TensorType& type = source.type_of(key);
     const int64_t step =

@@ -21,10 +21,7 @@ Descriptor open_path(const Path& path, int flags, mode_t mode = 0) {
 
 }  // namespace
 
-Fault system_fault(const char* action, const Path& path) {
-  const std::string reason = std::generic_category().message(errno);
-  return Fault("could not ", action, " ", path.string(), ": ", reason);
-}
+SystemFault system_fault(const char* action, const Path& path) { return {action, path, errno}; }
 
 bool is_unsupported(int error) {
   // gcsfuse says EMFILE of a folder with more files than it will rename.
@@ -59,8 +56,11 @@ void File::read(int64_t offset, std::span<char> bytes) const {
   while (!bytes.empty()) {
     const ssize_t count = despite_signals(
         [&] { return ::pread(descriptor_.get(), bytes.data(), bytes.size(), offset); });
-    if (count <= 0) {
-      throw count < 0 ? system_fault("read", path_) : Fault(path_.string(), " is cut short");
+    if (count < 0) {
+      throw system_fault("read", path_);
+    }
+    if (count == 0) {
+      throw Fault(path_.string(), " is cut short");
     }
     bytes = bytes.subspan(count);
     offset += count;

@@ -45,7 +45,7 @@ class NewFile final : public Store::Writer {
 };
 
 /// The fault of the system call that just failed.
-Fault system_fault(const char* action, const Path& path);
+SystemFault system_fault(const char* action, const Path& path);
 /// Whether an `errno` of a rename or a link says that the file system cannot do that.
 bool is_unsupported(int error);
 

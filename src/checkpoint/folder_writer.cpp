@@ -90,7 +90,7 @@ bool can_stay(const Path& old_file, const Path& new_file) {
          read_text(old_file, kMostBytes) == read_text(new_file, kMostBytes);
 }
 
-void check_place(const Path& folder, const Path& name) {
+void check_destination(const Path& folder, const Path& name) {
   const std::optional<Store::Status> there = local_store().status(folder / name);
   if (there && there->is_folder) {
     throw Fault((folder / name).string(), " is a folder, and a file of that name is to be written");
@@ -266,7 +266,7 @@ void FolderWriter::switch_files(const Patterns& superseded) {
   std::set<Path> names = files_matching(folder_, superseded);
   const auto usual = names.empty() ? std::nullopt : store_.access_of(folder_ / *names.begin());
   for (const Path& name : written) {
-    check_place(folder_, name);
+    check_destination(folder_, name);
     if (name.filename() == kManifestName) {
       add_replaced_checkpoint(names, folder_, (folder_ / name).parent_path());
     }

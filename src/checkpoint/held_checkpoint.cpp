@@ -1,7 +1,5 @@
 #include "checkpoint/held_checkpoint.h"
 
-#include "checkpoint/change_watch.h"
-#include "checkpoint/opening.h"
 #include "checkpoint/series.h"
 
 #include <pthread.h>
@@ -67,21 +65,15 @@ class HeldCheckpoint {
 }  // namespace
 
 std::optional<Path> find_and_hold_latest(const Path& folder) {
-  for (int tries = 1;; ++tries) {
-    std::optional<Path> latest = latest_in(local_store(), folder);
-    try {
-      if (latest) {
-        if (Source source = open_checked(local_store(), *latest); source.hold_files()) {
-          HeldCheckpoint::of_process().hold(absolute_path(*latest), std::move(source));
-        }
-      }
-      return latest;
-    } catch (const Fault&) {  // it has just gone
-      if (tries == kMostReadTries) {
-        throw;
-      }
-    }
+  std::optional<Source> latest = latest_in(local_store(), folder);
+  if (!latest) {
+    return std::nullopt;
   }
+  Path path = latest->path();
+  if (latest->hold_files()) {
+    HeldCheckpoint::of_process().hold(absolute_path(path), std::move(*latest));
+  }
+  return path;
 }
 
 std::optional<Source> take_held_checkpoint(const Path& path) {

@@ -8,7 +8,7 @@
 
 namespace shardine::detail {
 
-/// `latest_in` on the local store.
+/// The path of what `latest_in` finds on the local store.
 std::optional<Path> find_and_hold_latest(const Path& folder);
 
 /// Lets go of the held checkpoint, and returns it if it is of that path.

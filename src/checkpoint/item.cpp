@@ -31,7 +31,7 @@ void check_names(std::string_view operation, const std::vector<Item>& items) {
   }
 }
 
-TensorType whole_type(const Shard& shard) {
+TensorType full_type(const Shard& shard) {
   return {.dtype = shard.local().scalar_type(), .shape = shard.shape().vec()};
 }
 
@@ -60,10 +60,10 @@ void check_storable(const std::string& key, const Shard& shard, const Group& gro
   const at::Tensor& local = shard.local();
   check_plain(key, local);
   if (!file_name_of(local.scalar_type()) ||
-      whole_type(shard).in_file().shape.size() > kMostDimensions) {
-    throw Fault(in_quotes(key), " is ", whole_type(shard).text(), ", which no file can hold");
+      full_type(shard).in_file().shape.size() > kMostDimensions) {
+    throw Fault(in_quotes(key), " is ", full_type(shard).text(), ", which no file can hold");
   }
-  if (is_spread(shard) && shard.group() != group) {
+  if (is_distributed(shard) && shard.group() != group) {
     throw Fault(in_quotes(key), " is sharded over other ranks than those that take part. Name its ",
                 "mesh or group in the options");
   }

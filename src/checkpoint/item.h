@@ -15,8 +15,7 @@ namespace shardine::detail {
 namespace kinds {
 /// Its value is the object of its tensors by name.
 inline constexpr const char* kModel = "model";
-/// Its value is {"param_groups": [{"size", "options"}], "state": [an object for each parameter]},
-/// and its first tensors are its parameters.
+/// It has an `OptimizerState` and no value. Its first tensors are its parameters.
 inline constexpr const char* kOptimizer = "optimizer";
 inline constexpr const char* kScaler = "scaler";
 inline constexpr const char* kSchedule = "schedule";
@@ -28,6 +27,20 @@ inline constexpr const char* kValue = "value";
 inline constexpr const char* kRandom = "random";
 }  // namespace kinds
 
+/// An optimizer as a front end gives it to a save and gets it from a load. Only optimizer_codec.h
+/// knows how it is stored. To describe an optimizer for a load, the group sizes are enough.
+struct OptimizerState {
+  std::vector<int64_t> group_sizes = {};
+  Json options = Json::array();  ///< an object for each group
+  Json states = Json::array();   ///< an object for each parameter
+  /// By the index of the parameter, the names of its local state. See Note [Local state].
+  std::map<size_t, std::set<std::string>> local_names = {};
+  /// For a load: the state that is one number, even where its parameter is a scalar too.
+  std::set<std::string> scalar_names = {};
+  /// From a load: whether each parameter has the dtype that it was saved with.
+  std::vector<bool> has_saved_dtype = {};
+};
+
 struct Item {
   std::string name;
   std::string kind;
@@ -35,6 +48,7 @@ struct Item {
   Json value = {};  ///< see Note [Values]
   std::vector<Shard> tensors = {};
   std::map<std::string, std::string> attachments = {};
+  OptimizerState optimizer = {};
 
   /// Adds a tensor, and returns what stands for it in the value.
   Json add(Shard tensor);
@@ -44,10 +58,11 @@ struct Item {
 /// used twice.
 void check_names(std::string_view operation, const std::vector<Item>& items);
 
-TensorType whole_type(const Shard& shard);
+/// The dtype and the shape of the unsharded tensor.
+TensorType full_type(const Shard& shard);
 
-/// Whether ranks hold it together. Any other tensor is one rank's own.
-inline bool is_spread(const Shard& shard) { return shard.group().size() > 1; }
+/// Whether it is sharded or replicated over several ranks. Any other tensor is one rank's own.
+inline bool is_distributed(const Shard& shard) { return shard.group().size() > 1; }
 
 /// Throws a `Fault` unless the tensor's values are what its own memory holds.
 void check_plain(const std::string& key, const at::Tensor& tensor);

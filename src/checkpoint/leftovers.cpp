@@ -100,6 +100,18 @@ bool is_hidden_name(const std::string& name) {
   return name.starts_with(kPartialPrefix) || target_in_version_1(name);
 }
 
+bool is_leftover(Store& store, const Path& path) {
+  if (is_hidden_name(path.filename())) {
+    return true;
+  }
+  try {
+    const Contents contents = Contents::of(store, path);
+    return contents.is_folder && !contents.has_files_of_others && !contents.has_checkpoint();
+  } catch (const Fault&) {
+    return false;  // we may not list it
+  }
+}
+
 bool was_moved_aside_by_version_1(Store& store, const Path& target) {
   return is_moved_aside(store, target) &&
          std::ranges::any_of(store.names_in(target.parent_path()), [&](const std::string& name) {

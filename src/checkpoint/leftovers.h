@@ -17,6 +17,9 @@ std::string partial_name(const WriteId& id);
 WriteId id_of_partial(const Path& hidden);
 /// Whether a name is any of these, or one that format version 1 used.
 bool is_hidden_name(const std::string& name);
+/// Whether a path is one of those, or a folder in which a killed save or removal has left no
+/// checkpoint, and which holds nothing else.
+bool is_leftover(Store& store, const Path& path);
 /// Version 1 moved a checkpoint to `<name>.previous` while it replaced it. Without the hidden
 /// folder of a save that was killed then, that is a copy of the user's.
 bool was_moved_aside_by_version_1(Store& store, const Path& target);

@@ -73,12 +73,16 @@ const at::Tensor& Loaded::tensor(const Json& reference) const {
   return tensors.at(index->get<size_t>()).rows;
 }
 
-void load_items(const LoadRequest& request) {
+UnmatchedNames load_items(const LoadRequest& request) {
   const Stages stages(request.group, "load", request.path, "Nothing was loaded.");
+  std::vector<LoadTarget> targets;
   std::vector<Item> items;
   stages.run([&] {
     PendingSave::finish_last();
-    items = request.items();
+    targets = request.targets();
+    for (LoadTarget& target : targets) {
+      items.push_back(std::move(target.item));
+    }
     check_names("load", items);
     items.push_back(generators_item(items));
   });
@@ -88,10 +92,16 @@ void load_items(const LoadRequest& request) {
     loaded = read_items(source, items, request);
     check_generators(items, loaded.back());
   });
-  const Loaded generators = std::move(loaded.back());
-  loaded.pop_back();
-  stages.run([&] { about(path, [&] { request.prepare(std::move(loaded)); }); });
-  restore_generators(items, generators);
+  UnmatchedNames unmatched;
+  LoadTransaction::run(stages, path, [&](LoadTransaction& transaction) {
+    transaction.on_commit([&] { restore_generators(items, loaded.back()); });
+    for (size_t i = 0; i < targets.size(); ++i) {
+      std::ranges::copy(loaded[i].unmatched.missing, std::back_inserter(unmatched.missing));
+      std::ranges::copy(loaded[i].unmatched.unexpected, std::back_inserter(unmatched.unexpected));
+      targets[i].prepare(std::move(loaded[i]), transaction);
+    }
+  });
+  return unmatched;
 }
 
 std::vector<std::string> keys_of_weights(const Group& group, const Path& path) {

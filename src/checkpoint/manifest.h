@@ -20,17 +20,25 @@ struct Piece {
   int64_t first_row;
   int64_t rows;
   std::string checksums;  ///< one after the other; pretrained weights have none
+
+  static auto fields(auto& self) {
+    return std::tie(self.file, self.first_row, self.rows, self.checksums);
+  }
 };
 
 struct StoredTensor {
   TensorType type;
   std::vector<Piece> pieces = {};  ///< in order; none if the tensor has no element
+
+  static auto fields(auto& self) { return std::tie(self.type, self.pieces); }
 };
 
 struct StoredFile {
   std::string name;
   int64_t size;
   std::string header_checksum;
+
+  static auto fields(auto& self) { return std::tie(self.name, self.size, self.header_checksum); }
 };
 
 /// One entry of the program's state. See Note [Values] in values.h.
@@ -51,7 +59,7 @@ struct Manifest {
   std::map<std::string, StoredTensor> tensors = {};
   std::map<std::string, StoredItem> items = {};
 
-  /// Throws a `Fault` unless it is whole, and agrees with itself.
+  /// Throws a `Fault` unless it is complete, and agrees with itself.
   static Manifest parse(std::string_view text);
   [[nodiscard]] std::string text() const;
 };

@@ -61,8 +61,8 @@ void load_mapped(const MappedRequest& request) {
       weights.push_back(map_weights(path, request.rename));
     }
   });
-  stages.run([&] {
-    about(request.path, [&] { request.fill(weights).check(request.strict, request.may_lack); });
+  LoadTransaction::run(stages, request.path, [&](LoadTransaction& transaction) {
+    request.fill(weights, &transaction).check(request.strict, request.may_lack);
   });
 }
 

@@ -5,8 +5,8 @@
 // as `load_state_dict` would give it. For such a model the files are mapped, copy on write. A rank
 // then reads only the pages that it touches: its own rows, and what a hook computes with.
 
+#include "checkpoint/load_transaction.h"
 #include "checkpoint/model_fit.h"
-#include "checkpoint/stages.h"
 #include "checkpoint/weights_files.h"
 
 namespace shardine::detail {
@@ -18,9 +18,8 @@ struct MappedRequest {
   Path path;
   /// Each is a safetensors file, an index, or a folder with either.
   std::vector<Path> files;
-  /// Gets the tensors of each, by name, and changes the model. If this or any other rank throws,
-  /// the caller undoes that.
-  std::function<ModelFit(const std::vector<MappedWeights>&)> fill;
+  /// Gets the tensors of each, by name, and changes the model.
+  std::function<ModelFit(const std::vector<MappedWeights>&, LoadTransaction*)> fill;
   bool strict = true;
   Rename rename;
   std::function<bool(const std::string&)> may_lack;

@@ -9,6 +9,7 @@
 
 #include <ATen/MemoryOverlap.h>
 #include <ATen/ops/zeros.h>
+#include <c10/util/accumulate.h>
 
 #include <algorithm>
 
@@ -67,6 +68,19 @@ void Matcher::match(const Item& item, const StoredItem& stored, Loaded& loaded) 
   } catch (const Fault& fault) {
     throw Fault(in_quotes(item.name), " does not fit: ", fault.what());
   }
+}
+
+void Matcher::match_optimizer(const Item& item, Loaded& loaded) {
+  const size_t count = c10::sum_integers(item.optimizer.group_sizes);
+  for (size_t index = 0; index < count; ++index) {
+    check_storable(c10::str("parameter ", index), item.tensors[index], group_);
+    if (item.tensors[index].local().is_meta()) {
+      throw Fault("its parameters are on the meta device. Load the model alone first");
+    }
+  }
+  loaded.optimizer = decode_optimizer(
+      item, std::exchange(loaded.value, {}), source_.manifest(), keys_,
+      [&](Json& key, std::optional<size_t> parameter) { want(key, item, parameter, loaded); });
 }
 
 void Matcher::match_model(const Item& item, Loaded& loaded) {
@@ -132,13 +146,12 @@ void Matcher::match_names(const Item& item, Loaded& loaded) const {
   for (const std::string& name : fit.unexpected) {
     loaded.value.erase(name);
   }
-  loaded.missing = std::move(fit.missing);
-  loaded.unexpected = std::move(fit.unexpected);
+  loaded.unmatched = {std::move(fit.missing), std::move(fit.unexpected)};
 }
 
 bool Matcher::fits(const Item& item, size_t index, const std::string& key) const {
   const Shard& shard = item.tensors.at(index);
-  if (!is_filled(item) && !is_spread(shard)) {
+  if (!is_filled(item) && !is_distributed(shard)) {
     return source_.type_of(key).shape == shard.shape();
   }
   check_storable(key, shard, group_);
@@ -148,9 +161,9 @@ bool Matcher::fits(const Item& item, size_t index, const std::string& key) const
                 ", which is not supported. Dequantize the weights");
   }
   if (is_pretrained()
-          ? !can_fill(saved, whole_type(shard))
+          ? !can_fill(saved, full_type(shard))
           : saved.shape != shard.shape() || !can_cast(saved.dtype, shard.local().scalar_type())) {
-    throw Fault(in_quotes(key), " is ", saved.text(), " there, and ", whole_type(shard).text(),
+    throw Fault(in_quotes(key), " is ", saved.text(), " there, and ", full_type(shard).text(),
                 " here");
   }
   if (is_filled(item) && at::has_internal_overlap(shard.local()) == at::MemOverlap::Yes) {
@@ -179,9 +192,9 @@ void Matcher::match_tensors(const Item& item, const std::string& root, Json pres
     keys_.emplace(identity,
                   text.substr(0, text.size() - (text.ends_with(suffix) ? suffix.size() : 0)));
     want(key, item, own.mapped(), loaded);
-    const size_t request = places_.back().request;
+    const size_t request = destinations_.back().request;
     if (is_filled(item) && request_of_.emplace(identity, request).first->second != request) {
-      ties_.push_back({request_of_[identity], request, whole_type(item.tensors[own.mapped()])});
+      ties_.push_back({request_of_[identity], request, full_type(item.tensors[own.mapped()])});
     }
   });
   if (item.kind == kinds::kValue && !unmatched.empty()) {
@@ -192,17 +205,17 @@ void Matcher::match_tensors(const Item& item, const std::string& root, Json pres
 void Matcher::want(Json& key, const Item& item, std::optional<size_t> like, Loaded& loaded) {
   const Shard* shard = like ? &item.tensors[*like] : nullptr;
   // A complex scalar is two rows in a weights file.
-  const bool is_whole = shard == nullptr || (is_pretrained() && shard->shape().empty());
-  const Range rows = is_whole ? Range{.size = source_.type_of(key).rows()}
-                              : spec_of(*shard).rows(shard->group().rank());
+  const bool wants_full_tensor = shard == nullptr || (is_pretrained() && shard->shape().empty());
+  const Range rows = wants_full_tensor ? Range{.size = source_.type_of(key).rows()}
+                                       : spec_of(*shard).rows(shard->group().rank());
   const auto [found, is_new] = request_indices_.emplace(
       std::tuple(key.get<std::string>(), rows.begin, rows.size), requests_.size());
   if (is_new) {
     requests_.push_back({key, rows});
   }
-  places_.push_back({&loaded, loaded.tensors.size(), found->second});
+  destinations_.push_back({&loaded, loaded.tensors.size(), found->second});
   if (is_pretrained() && shard != nullptr) {
-    places_.back().own = whole_type(*shard);
+    destinations_.back().own = full_type(*shard);
   }
   key = loaded.tensors.size();
   loaded.tensors.push_back({{}, like});
@@ -221,9 +234,10 @@ void Matcher::read() {
                   " differ there, and are tied here: they are one tensor. Untie them in the model");
     }
   }
-  for (const Place& place : places_) {
-    const at::Tensor& rows = tensors[place.request];
-    place.loaded->tensors[place.tensor].rows = place.own ? rows_for(rows, *place.own) : rows;
+  for (const Destination& destination : destinations_) {
+    const at::Tensor& rows = tensors[destination.request];
+    destination.loaded->tensors[destination.tensor].rows =
+        destination.own ? rows_for(rows, *destination.own) : rows;
   }
 }
 

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "checkpoint/load.h"
-#include "checkpoint/optimizer_form.h"
+#include "checkpoint/optimizer_codec.h"
 #include "checkpoint/source.h"
 
 namespace shardine::detail {
@@ -12,14 +12,14 @@ class Matcher {
   Matcher(Source& source, const LoadRequest& request)
       : source_(source), request_(request), group_(request.group) {}
 
-  /// Throws a `Fault` if the two do not fit. The item and `loaded` must stay in place until `read`.
+  /// Throws a `Fault` if the two do not fit. The item and `loaded` must not move until `read`.
   void match(const Item& item, const StoredItem& stored, Loaded& loaded);
   /// Gives each `Loaded` its tensors.
   void read();
 
  private:
   /// Where a tensor that is read goes.
-  struct Place {
+  struct Destination {
     Loaded* loaded;
     size_t tensor;
     size_t request;
@@ -36,7 +36,7 @@ class Matcher {
   void match_optimizer(const Item& item, Loaded& loaded);
   void match_model(const Item& item, Loaded& loaded);
   void match_names(const Item& item, Loaded& loaded) const;
-  /// `present` is the item's value or a member of it, and `saved` what was stored in its place.
+  /// `present` is the item's value or a member of it, and `saved` what was stored for it.
   void match_tensors(const Item& item, const std::string& root, Json present, Json& saved,
                      Loaded& loaded);
   [[nodiscard]] bool is_pretrained() const { return request_.rename != nullptr; }
@@ -50,7 +50,7 @@ class Matcher {
   KeysByIdentity keys_;
   std::vector<Source::Request> requests_;
   std::map<std::tuple<std::string, int64_t, int64_t>, size_t> request_indices_;
-  std::vector<Place> places_;
+  std::vector<Destination> destinations_;
   std::vector<Tie> ties_;
   std::map<Identity, size_t> request_of_;
 };

@@ -38,7 +38,7 @@ void check_no_scale_is_dropped(const ModelFit& fit) {
   for (const std::string& name : fit.widened) {
     for (const std::string& owner : {std::string(module_part(name)), name + "."}) {
       if (const auto scale = scale_in.find(owner); scale != scale_in.end()) {
-        throw Fault(in_quotes(name), " is quantized there, and the model here has no place for ",
+        throw Fault(in_quotes(name), " is quantized there, and the model here has no tensor for ",
                     "its scale ", in_quotes(scale->second), ", without which its values are ",
                     "wrong. Dequantize the weights, or load them into a quantized model");
       }

@@ -33,6 +33,8 @@ struct Found {
   std::string staging;
   std::string manifest;
 
+  static auto fields(auto& self) { return std::tie(self.staging, self.manifest); }
+
   static Found in(Store& store, const Path& folder, const Contents& contents) {
     const Contents::Staged* staged = contents.current_staged();
     if (!contents.has_checkpoint() || (staged == nullptr && !contents.has_manifest)) {
@@ -73,15 +75,15 @@ Path read_checkpoint(const Stages& stages, const Path& folder,
                      c10::function_ref<void(Source&)> read) {
   Store& store = local_store();
   std::optional<Source> held;
-  const std::vector<std::string> times = stages.share([&] {
+  const std::vector<std::optional<int64_t>> times = stages.share([&] {
     held = take_held_checkpoint(folder);
-    return held ? std::to_string(held->manifest().saved_at) : "";
+    return held ? std::optional(held->manifest().saved_at) : std::nullopt;
   });
   const bool is_held_by_all = held && std::ranges::count(times, times[0]) == stages.size();
   ChangeWatch watch(stages, folder, [&] { return Contents::of(store, folder).signature(); });
   for (;;) {
     watch.start();
-    std::string found;
+    std::optional<Found> found;
     std::optional<Source> source;
     const auto find = [&] {
       if (stages.rank() != 0) {
@@ -89,13 +91,11 @@ Path read_checkpoint(const Stages& stages, const Path& folder,
       }
       const Contents contents = Contents::of(store, folder);
       if (contents.has_checkpoint() || !is_held_by_all) {
-        const Found own = Found::in(store, folder, contents);
-        found = join_parts({own.staging, own.manifest});
+        found = Found::in(store, folder, contents);
       }
     };
     const auto open = [&] {
-      const std::vector<std::string> parts = split_parts(found);
-      source = Found{parts[0], parts[1]}.source(store, folder);
+      source = found->source(store, folder);
       source->hold_files();
       source->check_files(stages.rank(), stages.size());
     };
@@ -103,7 +103,7 @@ Path read_checkpoint(const Stages& stages, const Path& folder,
       continue;
     }
     found = stages.run_on_first([&] { return std::move(found); });
-    if (found.empty()) {
+    if (!found) {  // it was removed, but every rank still has its files open
       stages.run([&] { read(*held); });
       return folder;
     }
@@ -125,15 +125,11 @@ Path read_weights(const Stages& stages, const Path& path, c10::function_ref<void
       read(*source);
     }
   };
-  // A file that is held stays the same, though on NFS reading it may fail once it is replaced.
-  ChangeWatch watch(stages, path, [&] { return signature_of_weights(path); });
-  do {
-    watch.start();
-  } while (!watch.succeeds(open) || watch.has_changed() || !watch.succeeds([&] {
+  open_weights_together(stages, {path}, open, [&] {
     if (!has_read) {
       read(*source);
     }
-  }));
+  });
   return source->path();
 }
 // NOLINTEND(*-optional-access)
@@ -153,11 +149,17 @@ Source open_checkpoint(Store& store, const Path& path) {
 }
 
 Source open_checked(Store& store, const Path& path) {
-  const Path folder = expanded(path);
+  return open_checked(store, expanded(path), {}, std::nullopt);
+}
+
+Source open_checked(Store& store, const Path& folder, const Contents& earlier,
+                    std::optional<Source> parsed) {
   for (int tries = 1;; ++tries) {
     const Contents contents = Contents::of(store, folder);
     try {
-      Source source = source_in(store, folder, contents);
+      Source source = tries == 1 && parsed && contents == earlier
+                          ? std::move(*parsed)
+                          : source_in(store, folder, contents);
       source.hold_files();
       source.check_files();
       return source;
@@ -171,7 +173,7 @@ Source open_checked(Store& store, const Path& path) {
 }
 
 void open_weights_together(const Stages& stages, const std::vector<Path>& paths,
-                           c10::function_ref<void()> open) {
+                           c10::function_ref<void()> open, c10::function_ref<void()> read) {
   // Weights keep their names when they are replaced, and have no checksums to show it.
   ChangeWatch watch(stages, paths.at(0), [&] {
     std::string signature;
@@ -182,7 +184,7 @@ void open_weights_together(const Stages& stages, const std::vector<Path>& paths,
   });
   do {
     watch.start();
-  } while (!watch.succeeds(open) || watch.has_changed());
+  } while (!watch.succeeds(open) || watch.has_changed() || (read && !watch.succeeds(read)));
 }
 
 Path read_together(const Stages& stages, const Path& path, SourceKind kind,

@@ -14,10 +14,14 @@ Source source_in(Store& store, const Path& folder, const Contents& contents);
 /// Its files may be damaged; and the same, but their sizes and headers are checked.
 Source open_checkpoint(Store& store, const Path& path);
 Source open_checked(Store& store, const Path& path);
+/// The same. It spares parsing the manifest if the folder is as it was when `parsed` was made.
+Source open_checked(Store& store, const Path& folder, const Contents& earlier,
+                    std::optional<Source> parsed);
 
-/// Collective: runs `open` until no export has replaced these weights while it ran.
+/// Collective: runs `open` until no export has replaced these weights while it ran. Then it runs
+/// `read`, and starts again if that fails on replaced files, as NFS lets it even if they are open.
 void open_weights_together(const Stages& stages, const std::vector<Path>& paths,
-                           c10::function_ref<void()> open);
+                           c10::function_ref<void()> open, c10::function_ref<void()> read = {});
 
 enum class SourceKind : uint8_t { kCheckpoint, kWeights };
 

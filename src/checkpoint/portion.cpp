@@ -1,7 +1,7 @@
 #include "checkpoint/portion.h"
 
 #include "checkpoint/crc.h"
-#include "checkpoint/optimizer_form.h"
+#include "checkpoint/optimizer_codec.h"
 #include "checkpoint/values.h"
 #include "comm/collectives.h"
 #include "device/memory.h"
@@ -29,23 +29,31 @@ uint64_t hash_of_value(const std::string& name, const Json& value) {
 }
 
 /// Collective: the optimizers that have local state on any rank. See Note [Local state].
-std::set<uint64_t> optimizers_with_local_state(const Stages& stages,
-                                               const std::vector<Item>& items) {
-  const std::vector<std::string> lists = stages.share([&] {
-    Json names = Json::array();
+std::set<std::string> optimizers_with_local_state(const Stages& stages,
+                                                  const std::vector<Item>& items) {
+  const auto own_names = [&] {
+    std::vector<std::string> names;
     for (const Item& item : items) {
-      if (has_local_state(item)) {
-        names.push_back(hash_of(item.name));
+      if (!item.optimizer.local_names.empty()) {
+        names.push_back(item.name);
       }
     }
-    return json_text(names);
-  });
-  std::set<uint64_t> names;
-  for (const std::string& list : lists) {
-    names.merge(parse_json(list).get<std::set<uint64_t>>());
+    return names;
+  };
+  std::set<std::string> names;
+  for (const std::vector<std::string>& theirs : stages.share(own_names)) {
+    names.insert(theirs.begin(), theirs.end());
   }
   return names;
 }
+
+/// Hashes of what each rank has a copy of. A rank writes its copy only if it differs from rank 0's.
+struct CopyHashes {
+  std::map<std::string, uint64_t> tensors;  ///< by key
+  std::map<std::string, uint64_t> values;   ///< by the name of the item
+
+  static auto fields(auto& self) { return std::tie(self.tensors, self.values); }
+};
 
 /// The state with a key for each tensor.
 struct Keyed {
@@ -58,25 +66,25 @@ struct Keyed {
     StoredItem& stored = items[item.name] = {
         .kind = item.kind,
         .type = item.type,
-        .value = item.kind == kinds::kOptimizer ? stored_optimizer(item, keys) : item.value,
+        .value = item.kind == kinds::kOptimizer ? encode_optimizer(item, keys) : item.value,
         .attachments = item.attachments};
     // In the front end's order, so that a tie goes by its first name.
-    std::multimap<size_t, std::pair<Json*, std::string>> places;
+    std::multimap<size_t, std::pair<Json*, std::string>> references;
     each_named_tensor_in(stored.value, item.name, [&](Json& index, const std::string& path) {
-      places.emplace(index.get<size_t>(), std::pair(&index, path));
+      references.emplace(index.get<size_t>(), std::pair(&index, path));
     });
-    for (const auto& [index, place] : places) {
+    for (const auto& [index, reference] : references) {
       const Shard& shard = item.tensors.at(index);
-      check_storable(place.second, shard, group);
+      check_storable(reference.second, shard, group);
       if (shard.local().is_meta()) {
-        throw Fault(in_quotes(place.second), " is on the meta device, and has no values");
+        throw Fault(in_quotes(reference.second), " is on the meta device, and has no values");
       }
       std::string& key = keys[identity_of(shard)];
       if (key.empty()) {
-        key = unique(unreserved(place.second));
+        key = unique(unreserved(reference.second));
         tensors.emplace(key, shard);
       }
-      *place.first = key;
+      *reference.first = key;
     }
   }
 
@@ -87,49 +95,49 @@ struct Keyed {
       lines += c10::str("the ", item.kind, " ", in_quotes(name), "\n");
     }
     for (const auto& [key, shard] : tensors) {
-      if (is_spread(shard)) {
-        lines += c10::str(in_quotes(key), " as ", whole_type(shard).text(), " in ",
-                          shard.replicas(), " replicas\n");
+      if (is_distributed(shard)) {
+        lines += c10::str(in_quotes(key), " as ", full_type(shard).text(), " in ", shard.replicas(),
+                          " replicas\n");
       }
     }
     return lines;
   }
 
   /// Of each tensor that is this rank's own.
-  [[nodiscard]] Json fingerprints() const {
-    Json prints = Json::object();
+  [[nodiscard]] std::map<std::string, uint64_t> hashes_of_tensors() const {
+    std::map<std::string, uint64_t> hashes;
     for (const auto& [key, shard] : tensors) {
-      if (!is_spread(shard)) {
-        prints[key] = hash_of(whole_type(shard).text() +
+      if (!is_distributed(shard)) {
+        hashes[key] = hash_of(full_type(shard).text() +
                               checksums_of(bytes_in(plain_on_host(shard.local())), [](auto) {}));
       }
     }
-    return prints;
+    return hashes;
   }
 };
 
 Portion::Part part_to_write(std::string key, const Shard& shard) {
   const PlainTensorScope plain;
-  const TensorType whole = whole_type(shard);
+  const TensorType type = full_type(shard);
   if (shard.shape().empty()) {
-    return {std::move(key), whole, {0, shard.group().rank() == 0 ? 1 : 0}, shard.local()};
+    return {std::move(key), type, {0, shard.group().rank() == 0 ? 1 : 0}, shard.local()};
   }
   const int replica = shard.group().rank() / spec_of(shard).shards();
   const Range own = ShardSpec(shard.local().sizes(), shard.replicas()).rows(replica);
   return {std::move(key),
-          whole,
+          type,
           {shard.first_row() + own.begin, own.size},
           shard.local().narrow(0, own.begin, own.size)};
 }
 
-/// `first` and `own` are the fingerprints of rank 0 and of this rank.
-Portion portion_beside(const Json& first, const Json& own, Keyed& keyed, int rank) {
+/// `first` is rank 0's, and `own` is this rank's.
+Portion portion_beside(const CopyHashes& first, const CopyHashes& own, Keyed& keyed, int rank) {
   Portion portion;
   std::map<std::string, std::string> renamed;
   for (const auto& [key, shard] : keyed.tensors) {
-    if (rank == 0 || is_spread(shard)) {
+    if (rank == 0 || is_distributed(shard)) {
       portion.parts.push_back(part_to_write(key, shard));
-    } else if (first["tensors"].value(key, Json()) != own["tensors"][key]) {
+    } else if (!first.tensors.contains(key) || first.tensors.at(key) != own.tensors.at(key)) {
       renamed[key] = key + suffix_of_rank(rank);
       portion.parts.push_back(part_to_write(renamed[key], shard));
     }
@@ -140,7 +148,7 @@ Portion portion_beside(const Json& first, const Json& own, Keyed& keyed, int ran
         key = found->second;
       }
     });
-    if (rank == 0 || first["items"][name] != hash_of_value(name, item.value)) {
+    if (rank == 0 || first.values.at(name) != hash_of_value(name, item.value)) {
       portion.items[name] = std::move(item);
     }
   }
@@ -164,9 +172,9 @@ std::string checksums_of(std::string_view bytes, c10::function_ref<void(std::str
 }
 
 Portion portion_of(const Stages& stages, const std::vector<Item>& items) {
-  const std::set<uint64_t> local = optimizers_with_local_state(stages, items);
+  const std::set<std::string> local = optimizers_with_local_state(stages, items);
   Keyed keyed;
-  Json own = Json::object();
+  CopyHashes own;
   stages.run([&] {
     // Optimizers last, since they go by the keys of their parameters.
     for (const bool optimizers : {false, true}) {
@@ -174,7 +182,7 @@ Portion portion_of(const Stages& stages, const std::vector<Item>& items) {
         if ((item.kind == kinds::kOptimizer) != optimizers) {
           continue;
         }
-        if (optimizers && local.contains(hash_of(item.name))) {
+        if (optimizers && local.contains(item.name)) {
           keyed.add(with_local_state(item), stages.group());
         } else {
           keyed.add(item, stages.group());
@@ -182,15 +190,17 @@ Portion portion_of(const Stages& stages, const std::vector<Item>& items) {
       }
     }
     for (const auto& [name, item] : keyed.items) {
-      own["items"][name] = hash_of_value(name, item.value);
+      own.values[name] = hash_of_value(name, item.value);
     }
-    own["tensors"] = stages.size() > 1 ? keyed.fingerprints() : Json::object();
+    if (stages.size() > 1) {
+      own.tensors = keyed.hashes_of_tensors();
+    }
   });
   stages.require_same(keyed.outline());
-  const std::string first_text = stages.run_on_first([&] { return json_text(own); });
+  const CopyHashes first = stages.run_on_first([&] { return own; });
 
   Portion portion;
-  stages.run([&] { portion = portion_beside(parse_json(first_text), own, keyed, stages.rank()); });
+  stages.run([&] { portion = portion_beside(first, own, keyed, stages.rank()); });
   return portion;
 }
 

@@ -16,7 +16,7 @@ namespace shardine::detail {
 struct Portion {
   struct Part {
     std::string key;
-    TensorType whole;
+    TensorType type;  ///< of the full tensor
     Range rows;
     at::Tensor tensor;  ///< those rows
   };

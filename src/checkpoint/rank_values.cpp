@@ -9,7 +9,7 @@
 namespace shardine::detail {
 namespace {
 
-/// A generator stores its whole state, and another object the states of those that it holds.
+/// A generator stores all of its state, and another object the states of those that it holds.
 bool generators_differed(const Item& item, const StoredItem& stored, const Manifest& manifest) {
   if (item.kind != kinds::kObject || stored.rank_values.empty()) {
     return false;

@@ -44,7 +44,7 @@ struct FileLayout {
   int64_t size;
 };
 
-/// Places tensors in a new file, each aligned. `metadata` maps strings to strings.
+/// Lays out tensors in a new file, each aligned. `metadata` maps strings to strings.
 FileLayout lay_out_file(std::span<const NamedType> tensors, Json metadata);
 
 /// Throws a `Fault` for a name that could lead out of its folder.

@@ -17,75 +17,91 @@ namespace {
 
 constexpr const char* kNothingSaved = "Nothing was saved, and no earlier checkpoint is lost.";
 
-bool has_bytes(const Portion::Part& part) { return part.rows.size > 0 && part.whole.bytes() > 0; }
+bool has_bytes(const Portion::Part& part) { return part.rows.size > 0 && part.type.bytes() > 0; }
 
 /// `id` differs between checkpoints, so that a file of one is never taken for another's.
 FileLayout lay_out_portion(const Portion& portion, const std::string& id) {
   std::vector<NamedType> types;
-  Json places = Json::object();
+  Json sharding = Json::object();
   for (const Portion::Part& part : portion.parts) {
     if (has_bytes(part)) {
-      types.push_back({part.key, part.whole.with_rows(part.rows.size)});
-      std::vector<int64_t> offsets(part.whole.in_file().shape.size());
-      if (!part.whole.shape.empty()) {
+      types.push_back({part.key, part.type.with_rows(part.rows.size)});
+      std::vector<int64_t> offsets(part.type.in_file().shape.size());
+      if (!part.type.shape.empty()) {
         offsets[0] = part.rows.begin;
       }
-      places[part.key] = {{"saved_offsets", offsets}};
+      sharding[part.key] = {{"saved_offsets", offsets}};
     }
   }
   return lay_out_file(types, {{"format", "pt"},
                               {"DCP_VERSION", "1.0"},
-                              {"DCP_SHARDING_INFO", json_text(places)},
+                              {"DCP_SHARDING_INFO", json_text(sharding)},
                               {"shardine_id", id}});
 }
 
-/// Writes a rank's file, and returns what the manifest must know of it.
-Json write_portion(Portion& portion, Store::Writer& file, const std::string& id) {
-  const FileLayout layout = lay_out_portion(portion, id);
-  Json report = {{"size", layout.size},
-                 {"header_checksum", crc_text(crc32c(layout.header))},
-                 {"parts", Json::array()},
-                 {"values", Json::object()}};
-  std::map<int64_t, size_t> by_offset;
-  for (const Portion::Part& part : portion.parts) {
+/// What rank 0 tells all ranks about the files that they are to write.
+struct FileOrder {
+  WriteId id;
+  std::optional<Access> access;
+
+  static auto fields(auto& self) { return std::tie(self.id, self.access); }
+};
+
+/// What a rank has written, for the manifest.
+struct WriteReport {
+  StoredFile file = {};
+  std::map<std::string, StoredTensor> tensors = {};  ///< with this rank's piece, if it has one
+  /// By item, the JSON of each value that differs from rank 0's.
+  std::map<std::string, std::string> own_values = {};
+
+  static auto fields(auto& self) { return std::tie(self.file, self.tensors, self.own_values); }
+};
+
+WriteReport write_portion(Portion& portion, const Path& folder, const FileOrder& order, int rank) {
+  const std::string name = shard_file_name(rank, order.id);
+  const auto file = local_store().create(folder / name, order.access);
+  const FileLayout layout = lay_out_portion(portion, order.id);
+  WriteReport report{.file = {name, layout.size, crc_text(crc32c(layout.header))}};
+  std::map<int64_t, Portion::Part*> by_offset;
+  for (Portion::Part& part : portion.parts) {
+    report.tensors[part.key].type = part.type;
     if (has_bytes(part)) {
-      const int64_t offset = layout.offsets[by_offset.size()];
-      by_offset[offset] = report["parts"].size();
+      by_offset.emplace(layout.offsets[by_offset.size()], &part);
     }
-    report["parts"].emplace_back(part.whole.json())["key"] = part.key;
   }
-  file.append(layout.header);
-  for (const auto& [offset, index] : by_offset) {
-    Portion::Part& part = portion.parts[index];
-    const at::Tensor plain = plain_on_host(std::exchange(part.tensor, {}));
-    report["parts"][index]["piece"] = {
-        part.rows.begin, part.rows.size,
-        checksums_of(bytes_in(plain), [&](std::string_view bytes) { file.append(bytes); })};
+  file->append(layout.header);
+  for (const auto& [offset, part] : by_offset) {
+    const at::Tensor plain = plain_on_host(std::exchange(part->tensor, {}));
+    report.tensors[part->key].pieces.push_back(
+        {static_cast<size_t>(rank), part->rows.begin, part->rows.size,
+         checksums_of(bytes_in(plain), [&](std::string_view bytes) { file->append(bytes); })});
   }
-  file.finish();
+  file->finish();
+  if (rank != 0) {
+    for (const auto& [item_name, item] : portion.items) {
+      report.own_values[item_name] = json_text(item.value);
+    }
+  }
   return report;
 }
 
-void add_report(Manifest& manifest, int rank, const WriteId& id, const Json& report) {
-  manifest.files.push_back(
-      {shard_file_name(rank, id), count_at(report, "size"), string_at(report, "header_checksum")});
-  for (const Json& part : report["parts"]) {
-    StoredTensor& tensor = manifest.tensors[string_at(part, "key")];
-    tensor.type = TensorType::from(part);
-    if (const auto piece = part.find("piece"); piece != part.end()) {
-      tensor.pieces.push_back({static_cast<size_t>(rank), (*piece)[0], (*piece)[1], (*piece)[2]});
-    }
+void add_report(Manifest& manifest, int rank, const WriteReport& report) {
+  manifest.files.push_back(report.file);
+  for (const auto& [key, written] : report.tensors) {
+    StoredTensor& tensor = manifest.tensors[key];
+    tensor.type = written.type;
+    std::ranges::copy(written.pieces, std::back_inserter(tensor.pieces));
   }
-  for (const auto& value : report["values"].items()) {
-    manifest.items.at(value.key()).rank_values[rank] = value.value();
+  for (const auto& [name, value] : report.own_values) {
+    manifest.items.at(name).rank_values[rank] = parse_json(value);
   }
 }
 
 std::string manifest_text(const Staging& staging, Manifest manifest,
-                          const std::vector<std::string>& reports) {
+                          const std::vector<WriteReport>& reports) {
   const Path& folder = staging.folder();
   for (int rank = 0; rank < manifest.world_size; ++rank) {
-    add_report(manifest, rank, staging.id(), parse_json(reports[rank]));
+    add_report(manifest, rank, reports[rank]);
     const Path file = folder / manifest.files.back().name;
     if (!local_store().await(file) ||
         local_store().open_existing(file)->size() != manifest.files.back().size) {
@@ -117,32 +133,14 @@ struct PlannedSave {
   void carry_out(Stages stages) {
     Store& store = local_store();
     std::optional<Staging> staging;
-    const Json place = parse_json(stages.run_on_first([&] {
-      staging.emplace(store, resolved(target));
-      Json json = {{"id", staging->id()}};
-      if (const std::optional<Access>& access = staging->access()) {
-        json["access"] = {access->mode, access->group};
-      }
-      return json_text(json);
-    }));
-    const Path folder = stages.share_folder(target, staging ? staging->folder() : Path());
-    std::string report;
-    stages.run([&] {
-      const WriteId id = place["id"];
-      std::optional<Access> access;
-      if (place.contains("access")) {
-        access = {.mode = place["access"][0], .group = place["access"][1]};
-      }
-      const auto file = store.create(folder / shard_file_name(stages.rank(), id), access);
-      Json json = write_portion(portion, *file, id);
-      for (const auto& [item_name, item] : portion.items) {
-        if (stages.rank() != 0) {
-          json["values"][item_name] = item.value;
-        }
-      }
-      report = json_text(json);
+    const FileOrder order = stages.run_on_first([&] {
+      const Staging& made = staging.emplace(store, resolved(target));
+      return FileOrder{made.id(), made.access()};
     });
-    const std::vector<std::string> reports = stages.gather(std::move(report));
+    const Path folder = stages.share_folder(target, staging ? staging->folder() : Path());
+    WriteReport report;
+    stages.run([&] { report = write_portion(portion, folder, order, stages.rank()); });
+    const std::vector<WriteReport> reports = stages.gather(report);
     stages.set_outcome("No earlier checkpoint is lost.");
     int64_t saved_at = 0;
     Path in_series;  // if it is a link, the series is beside the link

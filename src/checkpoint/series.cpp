@@ -8,6 +8,7 @@
 #include "checkpoint/series_name.h"
 
 #include <algorithm>
+#include <ranges>
 
 namespace shardine::detail {
 namespace {
@@ -15,7 +16,8 @@ namespace {
 struct Dated {
   int64_t saved_at;
   Path path;
-  WriteId id;
+  Contents contents;
+  std::optional<Source> source;  ///< its parsed manifest, if it is among the newest
 
   /// Every job sorts them alike. A copy, such as `<name>.previous`, comes after its original.
   [[nodiscard]] auto order() const { return std::pair(-saved_at, path); }
@@ -30,30 +32,42 @@ class Survey {
         const Contents contents = Contents::of(store, path);
         signature_ += path.string() + contents.signature();
         if (contents.has_checkpoint()) {
-          const int64_t saved_at = source_in(store, path, contents).manifest().saved_at;
-          dated_.push_back({saved_at, path, contents.current_id()});
+          Source source = source_in(store, path, contents);
+          add({source.manifest().saved_at, path, contents, std::move(source)});
         }
       });
     }
-    std::ranges::sort(dated_, {}, &Dated::order);
   }
 
-  [[nodiscard]] const std::vector<Dated>& newest_first() const { return dated_; }
+  [[nodiscard]] std::vector<Dated>& newest_first() { return dated_; }
   [[nodiscard]] const std::vector<std::string>& faults() const { return faults_; }
   [[nodiscard]] const std::string& signature() const { return signature_; }
 
-  bool is_intact(const Dated& checkpoint) {
-    return noting_faults([&] { open_checked(store_, checkpoint.path); });
+  /// With its sizes and headers checked. Nothing if it is damaged or gone.
+  std::optional<Source> open(Dated& checkpoint) {
+    std::optional<Source> source;
+    noting_faults([&] {
+      source = open_checked(store_, checkpoint.path, checkpoint.contents,
+                            std::exchange(checkpoint.source, {}));
+    });
+    return source;
   }
 
  private:
-  bool noting_faults(const auto& work) {
+  void add(Dated checkpoint) {
+    constexpr size_t kMostManifests = 16;  // a run may have thousands of checkpoints
+    const auto later = std::ranges::upper_bound(dated_, checkpoint.order(), {}, &Dated::order);
+    dated_.insert(later, std::move(checkpoint));
+    for (Dated& old : dated_ | std::views::drop(kMostManifests)) {
+      old.source.reset();
+    }
+  }
+
+  void noting_faults(const auto& work) {
     try {
       work();
-      return true;
     } catch (const Fault& fault) {
       faults_.emplace_back(fault.what());
-      return false;
     }
   }
 
@@ -107,7 +121,7 @@ int64_t time_of_saving(Store& store, const Path& target) {
     const auto own =
         std::ranges::find(series, target, [](const auto& each) { return each.second; });
     if (own != series.begin()) {
-      const Survey before(store, {std::prev(own)->second});
+      Survey before(store, {std::prev(own)->second});
       for (const Dated& each : before.newest_first()) {
         time = std::max(time, std::min(each.saved_at, std::numeric_limits<int64_t>::max() - 1) + 1);
       }
@@ -125,15 +139,15 @@ void keep_last(Store& store, const Path& target, int64_t saved_at, int64_t keep)
     }
   }
   Survey survey(store, paths);
-  for (const Dated& each : survey.newest_first()) {
-    if ((each.path == target || survey.is_intact(each)) && --keep < 0 && each.saved_at < saved_at &&
-        each.path != target) {
-      remove_checkpoint(store, each.path, each.id);
+  for (Dated& each : survey.newest_first()) {
+    const bool is_intact = each.path == target || survey.open(each).has_value();
+    if (is_intact && --keep < 0 && each.saved_at < saved_at && each.path != target) {
+      remove_checkpoint(store, each.path, each.contents.current_id());
     }
   }
 }
 
-std::optional<Path> latest_in(Store& store, const Path& path) {
+std::optional<Source> latest_in(Store& store, const Path& path) {
   PendingSave::await_last();
   const Path folder = expanded(path);
   // Another job may add one checkpoint and remove the one before while it looks. So it believes in
@@ -141,22 +155,25 @@ std::optional<Path> latest_in(Store& store, const Path& path) {
   std::optional<std::string> before;
   for (int surveys = 1;; ++surveys) {
     Survey survey(store, candidates_in(store, folder));
-    const auto& dated = survey.newest_first();
-    const auto latest =
-        std::ranges::find_if(dated, [&](const Dated& each) { return survey.is_intact(each); });
-    const bool is_found = latest != dated.end();
-    if ((!is_found || !survey.faults().empty()) && surveys < kMostReadTries &&
+    std::optional<Source> latest;
+    for (Dated& each : survey.newest_first()) {
+      latest = survey.open(each);
+      if (latest) {
+        break;
+      }
+    }
+    if ((!latest || !survey.faults().empty()) && surveys < kMostReadTries &&
         std::exchange(before, survey.signature()) != survey.signature()) {
       continue;
     }
-    if (is_found) {
+    if (latest) {
       for (const std::string& fault : survey.faults()) {
         TORCH_WARN(error_text("latest", "passing over a checkpoint: ", fault, "."));
       }
-      return latest->path;
+      return latest;
     }
     if (!survey.faults().empty()) {
-      throw Fault(survey.faults().front(), ". No checkpoint in ", folder.string(), " is whole");
+      throw Fault(survey.faults().front(), ". No checkpoint in ", folder.string(), " is intact");
     }
     if (store.status(folder.string() + ".previous") &&
         was_moved_aside_by_version_1(store, resolved(folder))) {

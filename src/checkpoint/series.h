@@ -3,7 +3,7 @@
 // Several checkpoints in one folder, to which other jobs may be saving. See Note [Series] in
 // series_name.h.
 
-#include "checkpoint/store.h"
+#include "checkpoint/source.h"
 
 namespace shardine::detail {
 
@@ -15,8 +15,8 @@ int64_t time_of_saving(Store& store, const Path& target);
 /// the newest `keep` of all. One that is damaged, or of a newer format, neither counts nor goes.
 void keep_last(Store& store, const Path& target, int64_t saved_at, int64_t keep);
 
-/// The path itself if it is a checkpoint, else the newest one in that folder. It warns of any whose
-/// manifest or headers are damaged, and throws if all are.
-std::optional<Path> latest_in(Store& store, const Path& path);
+/// Opens the path itself if it is a checkpoint, else the newest one in that folder. It warns of any
+/// whose manifest or headers are damaged, and throws if all are.
+std::optional<Source> latest_in(Store& store, const Path& path);
 
 }  // namespace shardine::detail

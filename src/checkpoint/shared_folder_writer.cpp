@@ -10,7 +10,16 @@ SharedFolderWriter::SharedFolderWriter(const Group& group, const std::string& op
     : stages_(group, operation.c_str(), folder, "Nothing earlier is lost."),
       known_errors_(group.communicator().shared_errors()) {
   stages_.run([&] {
-    if (stages_.rank() == 0) {
+    if (stages_.rank() != 0) {
+      return;
+    }
+    try {
+      writer_.emplace(folder, superseded, beside);
+    } catch (const SystemFault& fault) {
+      if (fault.error() != ENOENT) {
+        throw;
+      }
+      // Another job that limits its checkpoints has removed the folder before it was marked in use.
       writer_.emplace(folder, superseded, beside);
     }
   });

@@ -3,11 +3,25 @@
 #include "checkpoint/item.h"
 #include "device/memory.h"
 
+#include <algorithm>
+
 namespace shardine::detail {
 namespace {
 
-constexpr char kSucceeded = '+';
-constexpr char kFailed = '!';
+/// How a stage ended on one rank.
+struct StageResult {
+  std::optional<std::string> error = {};
+  std::string bytes = {};
+
+  static auto fields(auto& self) { return std::tie(self.error, self.bytes); }
+};
+
+struct SharedFolder {
+  std::string on_first_rank;
+  std::string relative_to_target;
+
+  static auto fields(auto& self) { return std::tie(self.on_first_rank, self.relative_to_target); }
+};
 
 /// Ranks may spell one path in several ways.
 std::string spelled_alike(const Path& path) {
@@ -25,58 +39,52 @@ Stages::Stages(Group group, const char* operation, const Path& path, std::string
       site_{operation, c10::str("the ", operation, " of '", spelled_alike(path), "'")},
       outcome_(std::move(outcome)) {}
 
-std::vector<std::string> Stages::share(c10::function_ref<std::string()> work) const {
+std::vector<std::string> Stages::share_bytes(c10::function_ref<std::string()> work) const {
   std::exception_ptr own_error;
-  std::string body;
+  StageResult own;
   try {
-    body = kSucceeded + work();
+    own.bytes = work();
   } catch (const Fault& fault) {
-    const std::string text = c10::str(fault.what(), ". ", outcome_);
-    body = kFailed + text;
-    own_error = std::make_exception_ptr(Error(error_text(site_.operation, text)));
+    own.error = c10::str(fault.what(), ". ", outcome_);
+    own_error = std::make_exception_ptr(Error(error_text(site_.operation, *own.error)));
   } catch (const std::exception& error) {
-    body = kFailed + summary_of(error);
+    own.error = summary_of(error);
     own_error = std::current_exception();
   }
-  std::vector<std::string> bodies = group_.communicator().agree(site_, body);
+  std::vector<StageResult> results = group_.communicator().agree(site_, own);
   if (own_error) {
     std::rethrow_exception(own_error);
   }
-  for (size_t rank = 0; rank < bodies.size(); ++rank) {
-    const bool has_failed = bodies[rank][0] == kFailed;
-    bodies[rank].erase(0, 1);
-    if (has_failed) {
-      throw PeerError(error_text(site_.operation, "rank ", rank, " failed: ", bodies[rank]));
+  std::vector<std::string> all;
+  for (size_t rank = 0; rank < results.size(); ++rank) {
+    if (const std::optional<std::string>& error = results[rank].error) {
+      throw PeerError(error_text(site_.operation, "rank ", rank, " failed: ", *error));
     }
+    all.push_back(std::move(results[rank].bytes));
   }
-  return bodies;
+  return all;
 }
 
 void Stages::run(c10::function_ref<void()> work) const {
-  share([&] {
+  share_bytes([&] {
     work();
     return std::string();
   });
 }
 
-std::string Stages::run_on_first(c10::function_ref<std::string()> work) const {
-  return std::move(share([&] { return rank() == 0 ? work() : std::string(); })[0]);
-}
-
 Path Stages::share_folder(const Path& target, const Path& made) const {
-  const std::vector<std::string> parts = split_parts(run_on_first([&] {
-    return join_parts({made.native(), made.lexically_relative(resolved(target)).native()});
-  }));
-  Path folder = parts[0];
+  const SharedFolder shared =
+      run_on_first([&] { return SharedFolder{made, made.lexically_relative(resolved(target))}; });
+  Path folder = shared.on_first_rank;
   run([&] {
     // A link may lead elsewhere on this host. It is followed only now, and only if it must be,
     // since NFS caches that a path was not found.
     if (local_store().exists_now(folder)) {
       return;
     }
-    folder = (resolved(target) / parts[1]).lexically_normal();
+    folder = (resolved(target) / shared.relative_to_target).lexically_normal();
     if (!local_store().await(folder)) {
-      throw Fault("rank ", rank(), " does not see ", parts[0],
+      throw Fault("rank ", rank(), " does not see ", shared.on_first_rank,
                   ", which rank 0 has made. All ranks must share the file system");
     }
   });
@@ -84,7 +92,8 @@ Path Stages::share_folder(const Path& target, const Path& made) const {
 }
 
 void Stages::require_same(const std::string& lines) const {
-  if (first_difference(share([&] { return std::to_string(hash_of(lines)); })).rank == 0) {
+  const std::vector<uint64_t> hashes = share([&] { return hash_of(lines); });
+  if (std::ranges::count(hashes, hashes[0]) == size()) {
     return;
   }
   const Difference difference = first_difference(share([&] { return lines; }));
@@ -94,8 +103,8 @@ void Stages::require_same(const std::string& lines) const {
                          or_nothing(difference.theirs), ". ", outcome_));
 }
 
-std::vector<std::string> Stages::gather(std::string own) const {
-  const std::vector<std::string> sizes = share([&] { return std::to_string(own.size()); });
+std::vector<std::string> Stages::gather_bytes(std::string own) const {
+  const std::vector<size_t> sizes = share([&] { return own.size(); });
   Communicator& communicator = group_.communicator();
   std::vector<at::Tensor> received;
   if (size() > 1) {
@@ -105,13 +114,14 @@ std::vector<std::string> Stages::gather(std::string own) const {
         own.copy(static_cast<char*>(transfer.sends[0].bytes.mutable_data_ptr()), own.size());
       }
       for (int peer = 1; rank() == 0 && peer < size(); ++peer) {
-        transfer.receives.push_back(
-            {peer, received.emplace_back(host_bytes(std::stoull(sizes[peer])))});
+        transfer.receives.push_back({peer, received.emplace_back(host_bytes(sizes[peer]))});
       }
     }));
   }
   std::vector<std::string> all;
-  all.push_back(std::move(own));
+  if (rank() == 0) {
+    all.push_back(std::move(own));
+  }
   for (const at::Tensor& bytes : received) {
     all.emplace_back(bytes_in(bytes));
   }

@@ -19,23 +19,48 @@ class Stages {
   [[nodiscard]] const Site& site() const { return site_; }
   void set_outcome(std::string outcome) { outcome_ = std::move(outcome); }
 
-  /// Runs `work`, waits for all ranks, and returns the text that each one's work gave. Unlike a
-  /// rank that fails in `Communicator::prepare`, one that fails here waits too, so nobody is still
-  /// writing when it cleans up.
-  std::vector<std::string> share(c10::function_ref<std::string()> work) const;
+  /// Runs `work`, and waits for all ranks. Unlike a rank that fails in `Communicator::prepare`, one
+  /// that fails here waits too, so nobody is still writing when it cleans up.
   void run(c10::function_ref<void()> work) const;
-  /// Rank 0's work, and its text.
-  std::string run_on_first(c10::function_ref<std::string()> work) const;
+
+  /// The same, and returns each rank's result. See base/serialize.h for its possible types.
+  template <typename Work, typename T = std::invoke_result_t<Work>>
+  std::vector<T> share(const Work& work) const {
+    return deserialize_each<T>(share_bytes([&] { return serialize(work()); }));
+  }
+
+  /// Runs `work` on rank 0 alone, and returns its result on all ranks.
+  template <typename Work, typename T = std::invoke_result_t<Work>>
+  T run_on_first(const Work& work) const {
+    return deserialize<T>(share_bytes([&] { return rank() == 0 ? serialize(work()) : ""; })[0]);
+  }
+
+  /// Returns each rank's message on rank 0, and nothing on the others.
+  template <typename T>
+  [[nodiscard]] std::vector<T> gather(const T& message) const {
+    return deserialize_each<T>(gather_bytes(serialize(message)));
+  }
 
   /// The path on this rank of `made`, a folder that rank 0 has just made in or beside `target`.
   [[nodiscard]] Path share_folder(const Path& target, const Path& made) const;
 
   /// Throws, with the first line that differs, unless all ranks pass the same text.
   void require_same(const std::string& lines) const;
-  /// On rank 0 each rank's bytes, which no other rank has to hold.
-  [[nodiscard]] std::vector<std::string> gather(std::string own) const;
 
  private:
+  std::vector<std::string> share_bytes(c10::function_ref<std::string()> work) const;
+  [[nodiscard]] std::vector<std::string> gather_bytes(std::string own) const;
+
+  template <typename T>
+  static std::vector<T> deserialize_each(const std::vector<std::string>& messages) {
+    std::vector<T> values;
+    values.reserve(messages.size());
+    for (const std::string& bytes : messages) {
+      values.push_back(deserialize<T>(bytes));
+    }
+    return values;
+  }
+
   Group group_;
   Site site_;
   std::string outcome_;

@@ -30,7 +30,7 @@ std::unique_ptr<Store::Reader> Store::open_existing(const Path& path) {
     file = open(path);
   }
   if (!file) {
-    throw Fault("could not open ", path.string(), ": No such file or directory");
+    throw SystemFault("open", path, ENOENT);
   }
   return file;
 }

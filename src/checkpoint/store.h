@@ -11,15 +11,33 @@
 #include <chrono>
 #include <memory>
 #include <span>
+#include <tuple>
 
 namespace shardine::detail {
 
 using FileTime = std::chrono::system_clock::time_point;
 
+/// A call to the file system has failed.
+class SystemFault : public Fault {
+ public:
+  SystemFault(const char* action, const Path& path, int error)
+      : Fault("could not ", action, " ", path.string(), ": ",
+              std::generic_category().message(error)),
+        error_(error) {}
+
+  /// The value of `errno`.
+  [[nodiscard]] int error() const { return error_; }
+
+ private:
+  int error_;
+};
+
 /// Who may use a file.
 struct Access {
   uint32_t mode;
   uint32_t group;
+
+  static auto fields(auto& self) { return std::tie(self.mode, self.group); }
 };
 
 class Store {

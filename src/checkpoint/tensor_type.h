@@ -5,6 +5,7 @@
 #include <c10/core/ScalarType.h>
 
 #include <optional>
+#include <tuple>
 #include <vector>
 
 namespace shardine::detail {
@@ -32,6 +33,7 @@ struct TensorType {
   /// As it stands in a safetensors file, which has no complex128: that goes as pairs of doubles.
   [[nodiscard]] TensorType in_file() const;
 
+  static auto fields(auto& self) { return std::tie(self.dtype, self.shape, self.unsupported); }
   bool operator==(const TensorType&) const = default;
 };
 

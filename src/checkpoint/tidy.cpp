@@ -50,12 +50,12 @@ void put_guard(Store& store, const Path& path) {
 bool move_up(Store& store, const Path& staging) {
   for (const std::string& name : store.names_in(staging)) {  // sorted, so the manifest comes last
     if (name.starts_with("shard-") || name == kManifestName) {
-      const Path place = staging.parent_path() / name;
-      if (store.move(staging / name, place) == Store::Move::kUnsupported) {
+      const Path destination = staging.parent_path() / name;
+      if (store.move(staging / name, destination) == Store::Move::kUnsupported) {
         return false;
       }
       if (store.status(staging / name)) {
-        throw Fault("could not move ", (staging / name).string(), " to ", place.string());
+        throw Fault("could not move ", (staging / name).string(), " to ", destination.string());
       }
     }
   }

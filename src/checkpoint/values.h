@@ -13,8 +13,6 @@
 namespace shardine::detail {
 
 inline constexpr const char* kTensorTag = "$tensor";
-/// Optimizer state that holds one rank's rows in a form of its own, such as quantized blocks.
-inline constexpr const char* kLocalTag = "$local";
 /// A tensor subclass, by its inner tensors.
 inline constexpr const char* kSubclassTag = "$subclass";
 

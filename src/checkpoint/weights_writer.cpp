@@ -10,6 +10,14 @@
 namespace shardine::detail {
 namespace {
 
+constexpr const char* kIndexName = "model.safetensors.index.json";
+
+Patterns files_of_an_export() {
+  const std::string digits = "[0-9][0-9][0-9][0-9][0-9]";
+  return {"model.safetensors", kIndexName,
+          c10::str("model-", digits, "-of-", digits, ".safetensors")};
+}
+
 std::string five_digits(size_t number) { return c10::str(std::setfill('0'), std::setw(5), number); }
 
 /// The tensors of each file.
@@ -37,11 +45,10 @@ FileLayout lay_out_weights(std::span<const NamedType> tensors) {
 }  // namespace
 
 WeightsWriter::WeightsWriter(const Path& folder, const std::vector<NamedType>& tensors,
-                             const WeightsLayout& layout,
-                             std::map<std::string, std::string> attachments)
-    : attachments_(std::move(attachments)), index_name_(layout.stem + ".safetensors.index.json") {
-  require("export", layout.max_file_bytes > 0, "max_file_bytes must be positive",
-          static_cast<double>(layout.max_file_bytes));
+                             int64_t max_file_bytes, std::map<std::string, std::string> attachments)
+    : attachments_(std::move(attachments)) {
+  require("export", max_file_bytes > 0, "max_file_bytes must be positive",
+          static_cast<double>(max_file_bytes));
   if (has_checkpoint(folder)) {
     throw Fault(folder.string(), " is a checkpoint. Export to another folder");
   }
@@ -50,31 +57,28 @@ WeightsWriter::WeightsWriter(const Path& folder, const std::vector<NamedType>& t
     throw Fault(folder.string(), " holds an adapter, which from_pretrained would apply to these ",
                 "weights. Export to another folder, or remove the adapter's files");
   }
-  const auto files = split_into_files(tensors, layout.max_file_bytes);
+  const auto files = split_into_files(tensors, max_file_bytes);
   Json weight_map = Json::object();
   int64_t bytes = 0;
   for (const std::span<const NamedType> file : files) {
     const std::string number =
         c10::str("-", five_digits(outputs_.size() + 1), "-of-", five_digits(files.size()));
     outputs_.push_back(
-        {layout.stem + (files.size() > 1 ? number : "") + ".safetensors", lay_out_weights(file)});
+        {"model" + (files.size() > 1 ? number : "") + ".safetensors", lay_out_weights(file)});
     for (const auto& [name, type] : file) {
       weight_map[name] = outputs_.back().name;
       bytes += type.bytes();
     }
   }
   index_ = Json{{"metadata", {{"total_size", bytes}}}, {"weight_map", weight_map}}.dump(2) + "\n";
-  const std::string digits = "[0-9][0-9][0-9][0-9][0-9]";
-  superseded_ = {layout.stem + ".safetensors", index_name_,
-                 c10::str(layout.stem, "-", digits, "-of-", digits, ".safetensors")};
-  folder_.emplace(folder, superseded_);
+  folder_.emplace(folder, files_of_an_export());
 }
 
 std::vector<size_t> WeightsWriter::order_of(const std::vector<NamedType>& tensors,
-                                            const WeightsLayout& layout) {
+                                            int64_t max_file_bytes) {
   std::vector<size_t> order(tensors.size());
   std::iota(order.begin(), order.end(), 0);
-  for (const std::span<const NamedType> file : split_into_files(tensors, layout.max_file_bytes)) {
+  for (const std::span<const NamedType> file : split_into_files(tensors, max_file_bytes)) {
     const size_t first = file.data() - tensors.data();
     const std::vector<int64_t> offsets = lay_out_weights(file).offsets;
     std::ranges::stable_sort(std::span(order).subspan(first, file.size()), {},
@@ -116,9 +120,9 @@ void WeightsWriter::finish() {
     store.write_all(folder_->path() / name, text);
   }
   if (outputs_.size() > 1) {
-    store.write_all(folder_->path() / index_name_, index_);
+    store.write_all(folder_->path() / kIndexName, index_);
   }
-  folder_->commit(superseded_);
+  folder_->commit(files_of_an_export());
   folder_.reset();
 }
 // NOLINTEND(*-optional-access)

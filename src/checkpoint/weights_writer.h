@@ -5,22 +5,16 @@
 
 namespace shardine::detail {
 
-struct WeightsLayout {
-  /// Hugging Face's name for a model's files; that of a PEFT adapter's is "adapter_model".
-  std::string stem = "model";
-  int64_t max_file_bytes = 5'000'000'000;
-};
-
 /// Writes weights in Hugging Face's layout, a few rows at a time. The folder's earlier weights stay
 /// until `finish`, and its other files for good.
 class WeightsWriter {
  public:
-  WeightsWriter(const Path& folder, const std::vector<NamedType>& tensors,
-                const WeightsLayout& layout, std::map<std::string, std::string> attachments);
+  WeightsWriter(const Path& folder, const std::vector<NamedType>& tensors, int64_t max_file_bytes,
+                std::map<std::string, std::string> attachments);
 
   /// The indices of the tensors, in the order in which their bytes must come.
   static std::vector<size_t> order_of(const std::vector<NamedType>& tensors,
-                                      const WeightsLayout& layout);
+                                      int64_t max_file_bytes);
 
   /// The next bytes, which are all of one tensor.
   void append(std::string_view bytes);
@@ -36,8 +30,6 @@ class WeightsWriter {
   void start_next_file();
 
   std::map<std::string, std::string> attachments_;
-  std::string index_name_;
-  Patterns superseded_;
   std::vector<Output> outputs_;
   std::string index_;
   std::optional<FolderWriter> folder_;

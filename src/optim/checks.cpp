@@ -106,7 +106,7 @@ void normalize_gradient(const Plan& plan, Entry& entry) {
     entry.grad = Borrowed::owned(is_readable ? at::Tensor(dense) : dense.to(dtype));
   }
   if (is_plain(*entry.grad) && has_grid_kernel(*entry.param) &&
-      !lie_alike(*entry.grad, *entry.param)) {
+      !have_same_layout(*entry.grad, *entry.param)) {
     entry.grad = Borrowed::owned(
         at::Tensor(new_like(*entry.param, entry.grad->scalar_type()).copy_(*entry.grad)));
   }

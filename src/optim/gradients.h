@@ -29,7 +29,7 @@ class Gradients {
   /// Collective: the sum of the squares of all elements. It is the same on all ranks, and finite
   /// only if every element of every replica is.
   [[nodiscard]] at::Tensor sum_of_squares() const;
-  /// Rounds a norm, once, to the precision of the parameters. That hides how they are cut.
+  /// Rounds a norm, once, to the precision of the parameters. That hides how they are sharded.
   [[nodiscard]] at::Tensor rounded(const at::Tensor& norm) const;
   /// Collective. Any other norm than the 2-norm waits for the device.
   [[nodiscard]] at::Tensor norm(double type) const;

@@ -2,6 +2,7 @@
 
 #include "base/text.h"
 #include "compat/storage_lock.h"
+#include "optim/saved_options.h"
 #include "optim/state.h"
 #include "optim/step.h"
 
@@ -12,6 +13,7 @@
 namespace shardine::optim {
 
 using detail::error_text;
+using detail::OptionValue;
 
 struct Optimizer::Impl {
   struct Member {
@@ -36,9 +38,10 @@ struct Optimizer::Impl {
             error_text("optim", rule.traits.name, ": a saved group has no fitting '", name,
                        "'. Nothing was loaded. Load the state of the same kind of optimizer."));
       }
-      const bool switches_off = (name == "max_grad_norm" && std::isnan(found->second[0])) ||
-                                (name == "master_weights" && found->second[0] == 0);
-      if (name != "foreach" && name != "differentiable" && !switches_off) {
+      const double number = found->second[0];
+      const bool is_off = std::isnan(number) || (field.is_flag() && number == 0);
+      if (!detail::keeps_present_option(name, OptionValue::kSet,
+                                        is_off ? OptionValue::kOff : OptionValue::kSet)) {
         std::ranges::copy(found->second, values.begin() + static_cast<ptrdiff_t>(field.offset));
       }
     }
@@ -215,12 +218,13 @@ void Optimizer::load_state_dict(const StateDict& dict) {
 
 std::function<void()> Optimizer::prepare_load(const StateDict& dict, bool keeps_tensors) {
   Impl& self = *impl_;
-  if (!std::ranges::equal(dict.param_groups, self.group_sizes, {}, &StateDict::ParamGroup::size) ||
-      dict.state.size() != self.members.size()) {
-    throw std::invalid_argument(
-        error_text("optim", "the saved state has ", dict.state.size(), " parameters in ",
-                   dict.param_groups.size(), " groups, which ", "do not match this optimizer's ",
-                   self.members.size(), " in ", param_group_count(), ". Nothing was loaded."));
+  std::vector<size_t> saved_sizes(dict.param_groups.size());
+  std::ranges::transform(dict.param_groups, saved_sizes.begin(), &StateDict::ParamGroup::size);
+  detail::check_group_sizes(self.group_sizes, saved_sizes);
+  if (dict.state.size() != self.members.size()) {
+    throw std::invalid_argument(error_text("optim", "the saved state has ", dict.state.size(),
+                                           " parameters, and this ", "optimizer has ",
+                                           self.members.size(), ". Nothing was loaded."));
   }
   std::vector<std::vector<double>> options;
   options.reserve(param_group_count());

@@ -106,7 +106,7 @@ struct Erased {
   }
 };
 
-void check_bound(const RuleRow& rule, const Field& field, size_t place, double value) {
+void check_bound(const RuleRow& rule, const Field& field, size_t index, double value) {
   const rules::Bound& bound = field.bound;
   if (value >= bound.low && (bound.excludes_high ? value < bound.high : value <= bound.high)) {
     return;
@@ -114,7 +114,7 @@ void check_bound(const RuleRow& rule, const Field& field, size_t place, double v
   throw std::invalid_argument(error_text(
       "optim", rule.traits.name, ": Invalid ",
       bound.label != nullptr ? bound.label : c10::str(field.name, " value"),
-      field.width() > 1 ? c10::str(" at index ", place) : "", ": ", printed(value),
+      field.width() > 1 ? c10::str(" at index ", index) : "", ": ", printed(value),
       ". It must lie in [", bound.low, ", ", bound.high, bound.excludes_high ? ")." : "]."));
 }
 
@@ -126,10 +126,10 @@ size_t RuleRow::offset_of(std::string_view name) const {
 
 void RuleRow::check(Options options) const {
   for (const Field& field : fields) {
-    for (size_t place = 0; place < field.width(); ++place) {
-      const double value = options[field.offset + place];
+    for (size_t index = 0; index < field.width(); ++index) {
+      const double value = options[field.offset + index];
       if (std::isfinite(field.bound.low) && !(field.is_optional() && std::isnan(value))) {
-        check_bound(*this, field, place, value);
+        check_bound(*this, field, index, value);
       }
     }
   }

@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <cmath>
 #include <numbers>
+#include <numeric>
 
 namespace shardine::optim {
 namespace {
@@ -31,13 +32,10 @@ double along_cosine(double from, double to, double share) {
 double mean_over_ranks(const Optimizer& optimizer, double metric) {
   for (const Shard& shard : optimizer.parameters()) {
     if (const Group& group = shard.group(); group.size() > 1) {
-      const std::vector<std::string> all = group.communicator().agree(
-          {"schedule", "a report to a plateau"}, detail::pack<double>({metric}));
-      double sum = 0;
-      for (const std::string& theirs : all) {
-        sum += detail::unpack<double>(theirs)[0];
-      }
-      return std::ranges::count(all, all[0]) == group.size() ? metric : sum / group.size();
+      const std::vector<double> all =
+          group.communicator().agree({"schedule", "a report to a plateau"}, metric);
+      const double sum = std::accumulate(all.begin(), all.end(), 0.0);
+      return std::ranges::count(all, metric) == group.size() ? metric : sum / group.size();
     }
   }
   return metric;

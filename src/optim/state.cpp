@@ -89,15 +89,15 @@ bool is_state_of_any_rule(const std::string& name) {
 }
 
 /// State that a step under inference_mode makes must still be writable after it.
-void renew(Entry& entry, Borrowed& place, const auto& make) {
+void renew(Entry& entry, Borrowed& slot, const auto& make) {
   const c10::InferenceMode no_inference(false);
-  place = Borrowed::owned(make());
+  slot = Borrowed::owned(make());
   entry.has_new_tensors = true;
 }
 
-bool lies_with(const at::Tensor& state, const at::Tensor& param, at::ScalarType dtype) {
+bool is_stored_like(const at::Tensor& state, const at::Tensor& param, at::ScalarType dtype) {
   return state.device() == param.device() && state.scalar_type() == dtype && !state.is_sparse() &&
-         (!has_grid_kernel(param) || lie_alike(state, param));
+         (!has_grid_kernel(param) || have_same_layout(state, param));
 }
 
 bool is_host_scalar(const at::Tensor& scalar) {
@@ -105,16 +105,16 @@ bool is_host_scalar(const at::Tensor& scalar) {
          (scalar.scalar_type() == at::kFloat || scalar.scalar_type() == at::kDouble);
 }
 
-void follow_parameter(Entry& entry, Borrowed& place, at::ScalarType dtype) {
-  if (place->defined() && !lies_with(*place, *entry.param, dtype)) {
-    renew(entry, place, [&] { return new_like(*entry.param, dtype).copy_(place->to_dense()); });
+void follow_parameter(Entry& entry, Borrowed& slot, at::ScalarType dtype) {
+  if (slot->defined() && !is_stored_like(*slot, *entry.param, dtype)) {
+    renew(entry, slot, [&] { return new_like(*entry.param, dtype).copy_(slot->to_dense()); });
   }
 }
 
-void keep_on_host(Entry& entry, Borrowed& place, double initial) {
-  if (!is_host_scalar(*place)) {
-    renew(entry, place,
-          [&] { return host_scalar(place->defined() ? place->item<double>() : initial); });
+void keep_on_host(Entry& entry, Borrowed& slot, double initial) {
+  if (!is_host_scalar(*slot)) {
+    renew(entry, slot,
+          [&] { return host_scalar(slot->defined() ? slot->item<double>() : initial); });
   }
 }
 
@@ -189,6 +189,21 @@ std::vector<StateKey> state_keys(const RuleRow& rule) {
   return keys;
 }
 
+const std::set<std::string>& scalar_state_names() {
+  static const std::set<std::string> names = [] {
+    std::set<std::string> all;
+    for (const RuleRow& rule : rule_table()) {
+      for (const StateKey& key : state_keys(rule)) {
+        if (!key.is_shaped()) {
+          all.insert(key.name);
+        }
+      }
+    }
+    return all;
+  }();
+  return names;
+}
+
 bool complete_state(const RuleRow& rule, const Plan& plan, Entry& entry) {
   const at::Tensor& param = *entry.param;
   const at::ScalarType dtype = state_dtype(plan, param);
@@ -230,7 +245,7 @@ bool is_state_complete(const RuleRow& rule, const Plan& plan, const Entry& entry
   for (size_t i = 0; i < kMostState; ++i) {
     const at::Tensor& state = *entry.state[i];
     is_complete = is_complete && state.defined() == plan.initial.state[i].has_value() &&
-                  (!state.defined() || lies_with(state, param, param.scalar_type()));
+                  (!state.defined() || is_stored_like(state, param, param.scalar_type()));
   }
   for (size_t i = 0; i < kMostScalars && rule.traits.scalars[i] != nullptr; ++i) {
     is_complete = is_complete && is_host_scalar(*entry.scalars[i]);
@@ -264,7 +279,7 @@ NamedState fitted_state(const RuleRow& rule, const Plan& plan, const std::string
     } else if (key.kind == StateKey::Kind::kTensor || needs_master(plan, param)) {
       const at::ScalarType dtype = state_dtype(plan, param);
       const bool is_kept =
-          keeps_tensors && lies_with(tensor, param, dtype) && lie_alike(tensor, param);
+          keeps_tensors && is_stored_like(tensor, param, dtype) && have_same_layout(tensor, param);
       fitted[key.name] =
           is_kept ? tensor : new_like(param, dtype).copy_(tensor.detach().to_dense());
     }

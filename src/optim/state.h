@@ -4,12 +4,13 @@
 #include "optim/update.h"
 
 #include <map>
+#include <set>
 #include <string>
 #include <vector>
 
 namespace shardine::detail {
 
-/// One place of a parameter's state.
+/// One entry of a parameter's state.
 struct StateKey {
   enum class Kind : uint8_t { kTensor, kMaster, kStep, kScalar };
 
@@ -25,6 +26,10 @@ struct StateKey {
 /// All that this rule may keep, in torch's order.
 std::vector<StateKey> state_keys(const RuleRow& rule);
 
+/// The state that any rule keeps as one number, such as "step". Its shape does not tell it from
+/// the other state of a parameter that is a scalar too.
+const std::set<std::string>& scalar_state_names();
+
 /// Makes the state that is missing, and brings the rest to the parameter's device and precision.
 /// What the plan does not use is left out of the entry. Returns whether a state tensor is new.
 bool complete_state(const RuleRow& rule, const Plan& plan, Entry& entry);
@@ -35,8 +40,8 @@ bool is_state_complete(const RuleRow& rule, const Plan& plan, const Entry& entry
 using NamedState = std::map<std::string, at::Tensor>;
 
 /// A copy of saved state, where a step of `param` needs it. Throws if it does not fit; `name` is
-/// for the error. Keys that no rule knows are left out. With `keeps_tensors`, what lies right
-/// already is not copied.
+/// for the error. Keys that no rule knows are left out. With `keeps_tensors`, a tensor that is
+/// already stored as a step needs it is not copied.
 NamedState fitted_state(const RuleRow& rule, const Plan& plan, const std::string& name,
                         const at::Tensor& param, const NamedState& saved, bool keeps_tensors);
 

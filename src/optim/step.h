@@ -32,7 +32,7 @@ struct StepRequest {
 };
 
 /// Checks everything, then updates. If any group clips, returns the norm of the gradients, where
-/// they lie. It waits for no device.
+/// they are stored. It waits for no device.
 at::Tensor run_step(const StepRequest& step);
 
 Implementation implementation_for(const Plan& plan, const at::Tensor& param);

@@ -33,7 +33,7 @@ inline bool is_optimizable(at::ScalarType dtype) {
   return real == at::kFloat || real == at::kDouble || real == at::kBFloat16 || real == at::kHalf;
 }
 
-/// Whether the tensor's values are those that lie in its memory, in a dtype that kernels know.
+/// Whether the tensor's values are those stored in its memory, in a dtype that kernels know.
 inline bool is_plain(const at::Tensor& tensor) {
   using Key = c10::DispatchKey;
   constexpr c10::DispatchKeySet kIndirect({Key::Python, Key::ZeroTensor, Key::Functionalize,

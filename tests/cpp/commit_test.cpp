@@ -159,7 +159,7 @@ TEST_F(Commit, JobsThatSaveToOnePathLeaveOneOfTheirLastSaves) {
                  for (int reads = 0; reads < 20; ++reads) {
                    const bool was_saved = is_saved;
                    const auto latest = shardine::detail::latest_in(store, folder);
-                   EXPECT_TRUE(latest ? time_of(store, *latest) > 0 : !was_saved);
+                   EXPECT_TRUE(latest ? time_of(store, latest->path()) > 0 : !was_saved);
                  }
                }});
     EXPECT_GT(time_of(store, folder / "a"), 10);
@@ -189,7 +189,8 @@ TEST_F(Commit, JobsThatKeepOneNeverRemoveTheNewest) {
                    EXPECT_TRUE(shardine::detail::latest_in(store, folder).has_value());
                  }
                }});
-    EXPECT_GE(time_of(store, shardine::detail::latest_in(store, folder).value_or("")), clock - 1);
+    const auto latest = shardine::detail::latest_in(store, folder);
+    EXPECT_GE(latest ? latest->manifest().saved_at : 0, clock - 1);
     save("step-3");
     EXPECT_EQ(shard_files(), 2);
   });

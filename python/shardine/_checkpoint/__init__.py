@@ -11,6 +11,10 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from shardine import _C, _groups
+
+if not hasattr(_C, "save"):
+    raise ImportError("[shardine] this build has no checkpoints: SHARDINE_CHECKPOINTS was off.")
+
 from shardine._checkpoint import hugging_face, pretrained
 from shardine._checkpoint.loading import UnmatchedKeys as UnmatchedKeys
 from shardine._checkpoint.loading import load as load
@@ -18,9 +22,6 @@ from shardine._checkpoint.model import ModelEntry
 from shardine._checkpoint.ranks import group_for
 from shardine._checkpoint.state import entries_of, reshard_models
 from shardine._checkpoint.weights import load_pretrained as load_pretrained
-
-if not hasattr(_C, "save"):
-    raise ImportError("[shardine] this build has no checkpoints: SHARDINE_CHECKPOINTS was off.")
 
 _Path = str | os.PathLike[str]
 
@@ -72,8 +73,8 @@ def save(
     """Collective: writes the state, and each rank's random state, to a folder that all ranks see.
 
     The state names modules, optimizers, anything else with a `state_dict`, and plain values.
-    An earlier checkpoint at `path` is replaced only once the new one is whole and on the disk, and
-    any other folder that is not empty is refused. If it fails on one rank, it raises on all.
+    An earlier checkpoint at `path` is replaced only once the new one is complete and on the disk,
+    and any other folder that is not empty is refused. If it fails on one rank, it raises on all.
 
     `keep` then leaves only that many of the run's checkpoints beside it: those whose names differ
     from its own in the number of the step alone. A name that leaves that in doubt is refused.
@@ -130,4 +131,4 @@ def export(
     if hugging_face.is_peft(entry.model):
         pretrained.export_adapters(group, entry.model, folder)
     else:
-        _C.export(group, os.fsencode(folder), entry.exported_item, "model", max_file_bytes)
+        _C.export(group, os.fsencode(folder), entry.exported_item, max_file_bytes)

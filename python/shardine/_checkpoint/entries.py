@@ -1,6 +1,7 @@
 """The entries of a state: how each kind is described, and filled from a checkpoint."""
 
 import copy
+import functools
 import json
 from collections import OrderedDict
 from collections.abc import Callable, MutableMapping, MutableSequence
@@ -38,7 +39,7 @@ def shard_of(tensor: Tensor, where: str) -> "_C.Shard":
 
 
 def shaped_like(rows: Tensor, model: Tensor) -> Tensor:
-    """This rank's rows, with the device, the strides and the cut of `model`."""
+    """This rank's rows, with the device, the strides and the sharding of `model`."""
     local = local_of(model)
     if not local.is_meta and (rows.device != local.device or not local.is_contiguous()):
         rows = torch.empty_like(local, dtype=rows.dtype, requires_grad=False).copy_(rows)
@@ -68,7 +69,7 @@ def class_name(thing: object) -> str:
 
 
 class Entry:
-    """A load calls `prepare`, and then `commit` if all ranks got that far, else `undo`."""
+    """One named thing of the state, as the engine's save and load need it."""
 
     kind = "value"
 
@@ -81,14 +82,15 @@ class Entry:
     def describe(self, encoder: Encoder, is_load: bool) -> Any:
         raise NotImplementedError
 
-    def prepare(self, loaded: "_C.Loaded") -> None:
+    def prepare(self, loaded: "_C.Loaded", transaction: "_C.LoadTransaction") -> None:
+        """Checks what was read, and tells the transaction how to commit or undo it.
+
+        See Note [Load transaction] in load_transaction.h.
+        """
         raise NotImplementedError
 
-    def commit(self) -> None:
-        """Makes the changes that cannot fail."""
-
-    def undo(self) -> None:
-        """Takes back what `prepare` has done, which may be nothing."""
+    def load_target(self) -> "_C.LoadTarget":
+        return _C.LoadTarget(self.item(is_load=True), self.prepare)
 
     def item(self, is_load: bool) -> "_C.Item":
         if not is_utf8(self.name):
@@ -101,14 +103,17 @@ class Entry:
     def _item(self, value: Any, encoder: Encoder) -> "_C.Item":
         self.tensors = encoder.tensors
         shards = [shard_of(tensor, self.name) for tensor in self.tensors]
-        text = json.dumps(value)
         try:
-            return _C.Item(self.name, self.kind, self.type, text, shards, self.attachments)
+            return self.new_item(value, shards)
         except RuntimeError as error:
             raise ValueError(
                 f"[shardine.checkpoint] {self.name!r} is too large: {error}. Pass its numbers as "
                 "tensors or arrays."
             ) from None
+
+    def new_item(self, value: Any, shards: list["_C.Shard"]) -> "_C.Item":
+        """`value` is what `describe` has returned."""
+        return _C.Item(self.name, self.kind, self.type, json.dumps(value), shards, self.attachments)
 
 
 class Copies:
@@ -148,7 +153,7 @@ class ValueEntry(Entry):
             )
         return value
 
-    def prepare(self, loaded: "_C.Loaded") -> None:
+    def prepare(self, loaded: "_C.Loaded", transaction: "_C.LoadTransaction") -> None:
         self._value = decode(json.loads(loaded.value), self._copies.take(loaded, self.tensors))
         present = self._container[self._key]
         self._is_in_place = present is self._value or any(
@@ -159,8 +164,9 @@ class ValueEntry(Entry):
                 f"[shardine.load] {self.name!r} cannot be replaced in a "
                 f"{type(self._container).__name__}. Pass a dict or a list."
             )
+        transaction.on_commit(self._commit)
 
-    def commit(self) -> None:
+    def _commit(self) -> None:
         self._copies.run()
         present = self._container[self._key]
         if not self._is_in_place:
@@ -183,17 +189,12 @@ class ObjectEntry(Entry):
     ) -> None:
         super().__init__(name)
         self.kind, self._get, self._put = kind, get, put
-        self._before: list[Any] = []
 
     def describe(self, encoder: Encoder, is_load: bool) -> Any:  # noqa: ARG002
         return encoder.encode(self._get(), self.name)
 
-    def prepare(self, loaded: "_C.Loaded") -> None:
+    def prepare(self, loaded: "_C.Loaded", transaction: "_C.LoadTransaction") -> None:
         state = decode(json.loads(loaded.value), take_shaped(loaded, self.tensors))
         if state is not None or self.kind != "random":
-            self._before.append(copy.deepcopy(self._get()))
+            transaction.on_undo(functools.partial(self._put, copy.deepcopy(self._get())))
             self._put(state)
-
-    def undo(self) -> None:
-        if self._before:
-            self._put(self._before.pop())

@@ -1,7 +1,6 @@
 """Lets a framework's own code write a folder whose files appear, and go, all at one instant."""
 
 import contextlib
-import errno
 import glob
 import os
 import re
@@ -9,13 +8,11 @@ import secrets
 import shutil
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any
 
-import torch
 import torch.distributed as dist
 
 from shardine import _C, _groups
-from shardine._checkpoint.ranks import local_path
+from shardine._checkpoint.ranks import failing_together, local_path
 from shardine._checkpoint.staging import replacing
 from shardine._checkpoint.subfolder import SUBFOLDER_FILES
 
@@ -49,28 +46,14 @@ def as_meant(path: _Path) -> str:
     return os.fspath(path if os.path.realpath(path) == os.path.realpath(local) else local)
 
 
-def _first_failure(own: str) -> str:
-    # This comes first, since it raises if a rank is in another call, where torch's would wait.
-    _groups.world().broadcast(torch.zeros(3, dtype=torch.bool, device="cpu"))
-    failures = [own] * dist.get_world_size()
-    dist.all_gather_object(failures, own)
-    return next((f"rank {rank} failed: {text}" for rank, text in enumerate(failures) if text), "")
-
-
 @contextlib.contextmanager
 def together(is_collective: bool = True) -> Iterator[None]:
     """Collective over the job: waits for all ranks, and an exception on one raises on all."""
     if not (is_collective and dist.is_initialized()):
         yield
         return
-    try:
+    with failing_together(_groups.world(), "failed"):
         yield
-    except Exception as error:
-        with contextlib.suppress(RuntimeError):  # the others may be gone, or in another call
-            _first_failure(f"{type(error).__name__}: {error}")
-        raise
-    if failure := _first_failure(""):
-        raise RuntimeError(f"[shardine.save] {failure}")
 
 
 def _other_splits(written: Path) -> Iterator[str]:
@@ -120,19 +103,6 @@ def _with_model_card(folder: Path, written: Path) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _replacing_anew(*args: Any) -> Iterator[Path]:
-    """Another job's limit may remove the folder just before it shows that it is in use."""
-    with contextlib.ExitStack() as stack:
-        try:
-            hidden = stack.enter_context(replacing(*args))
-        except RuntimeError as error:  # every rank has rank 0's text
-            if os.strerror(errno.ENOENT) not in str(error):
-                raise
-            hidden = stack.enter_context(replacing(*args))
-        yield hidden
-
-
-@contextlib.contextmanager
 def writing(
     path: _Path,
     *,
@@ -157,11 +127,11 @@ def writing(
 
     group = _groups.world() if is_collective else _C.Group()
     is_first = not (is_collective and dist.is_initialized() and dist.get_rank())
-    for place in (folder, beside or folder.parent) if is_first else ():
-        for left in place.glob(f"{_REMOVED}*"):
+    for parent in (folder, beside or folder.parent) if is_first else ():
+        for left in parent.glob(f"{_REMOVED}*"):
             shutil.rmtree(left, ignore_errors=True)
     patterns = list(protected)
-    with _replacing_anew(group, folder, patterns, operation, beside) as hidden:
+    with replacing(group, folder, patterns, operation, beside) as hidden:
         is_hidden = hidden.resolve() != folder.resolve()
         name = Path(os.path.normpath(folder)).name or "root"
         written = hidden / ".parent" / name if is_hidden else folder
@@ -202,10 +172,10 @@ def _is_in_use(folder: Path) -> bool:
 
 
 def remove_folder(folder: Path, unmark: Callable[[], object], beside: Path | None = None) -> None:
-    """Removes a framework's old checkpoint, so that a kill leaves it whole or out of sight.
+    """Removes a framework's old checkpoint, so that a kill leaves it intact or out of sight.
 
     `beside` is where it is hidden meanwhile, if not in its parent. Where it cannot be renamed,
-    `unmark` first removes the file that marks it as whole. One that a job is writing into stays.
+    `unmark` first removes the file that marks it as complete. One that a job writes to stays.
     """
     if folder.is_symlink() or _is_in_use(folder):
         return

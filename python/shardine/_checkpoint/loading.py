@@ -1,13 +1,12 @@
 """Loads checkpoints."""
 
 import os
-from collections.abc import Callable, MutableMapping
+from collections.abc import MutableMapping
 from typing import Any, NamedTuple
 
 from torch.distributed.device_mesh import DeviceMesh
 
 from shardine import _C
-from shardine._checkpoint.entries import Entry
 from shardine._checkpoint.model import ModelEntry
 from shardine._checkpoint.optimizer import OptimizerEntry
 from shardine._checkpoint.ranks import group_for
@@ -23,40 +22,14 @@ class UnmatchedKeys(NamedTuple):
     unexpected_keys: list[str]
 
 
-def fill(make_entries: Callable[[], list[Entry]], run: Callable[[Any, Any], None]) -> UnmatchedKeys:
-    """`run` is the engine's load, given the functions that describe and prepare the entries."""
-    entries: list[Entry] = []
-    unmatched = UnmatchedKeys([], [])
-
-    def describe() -> list["_C.Item"]:
-        entries.extend(make_entries())
-        return [entry.item(is_load=True) for entry in entries]
-
-    def prepare(read: list["_C.Loaded"]) -> None:
-        for entry, loaded in zip(entries, read, strict=True):
-            unmatched.missing_keys.extend(loaded.missing)
-            unmatched.unexpected_keys.extend(loaded.unexpected)
-            entry.prepare(loaded)
-
-    try:
-        run(describe, prepare)
-    except BaseException:
-        for entry in reversed(entries):
-            entry.undo()
-        raise
-    for entry in entries:
-        entry.commit()
-    return unmatched
-
-
-def _entries_to_load(state: MutableMapping[str, Any]) -> list[Entry]:
+def _targets_of(state: MutableMapping[str, Any]) -> list["_C.LoadTarget"]:
     entries = entries_of(state)
     optimizers = (entry for entry in entries if isinstance(entry, OptimizerEntry))
     optimized = {id(each) for entry in optimizers for each in entry.parameters()}
     for entry in entries:
         if isinstance(entry, ModelEntry):
             entry.optimized = optimized
-    return entries
+    return [entry.load_target() for entry in entries]
 
 
 def load(
@@ -78,9 +51,6 @@ def load(
     """
     reshard_models(state)
     group = group_for(mesh, alone)
-    return fill(
-        lambda: _entries_to_load(state),
-        lambda describe, prepare: _C.load(
-            group, os.fsencode(path), describe, prepare, strict, random_state
-        ),
+    return UnmatchedKeys(
+        *_C.load(group, os.fsencode(path), lambda: _targets_of(state), strict, random_state)
     )

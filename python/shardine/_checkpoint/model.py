@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import json
 from typing import Any
 
@@ -47,10 +48,9 @@ class ModelEntry(Entry):
         #: The ids of the parameters whose optimizer is loaded too.
         self.optimized: set[int] = set()
         self._resizable: dict[str, Tensor] = {}
-        self._backup: hooks.Backup | None = None
         self._copies = Copies()
         self._is_in_place = True
-        self._before: dict[str, Any] | None = None
+        self._has_loaded_state_dict = False
 
     def state(self) -> dict[str, Any]:
         if not isinstance(self.model, nn.Module):
@@ -91,29 +91,36 @@ class ModelEntry(Entry):
         encoder = Encoder()
         return self._item(encoder.members(state, self.name), encoder)
 
-    def prepare(self, loaded: "_C.Loaded") -> None:
+    def prepare(self, loaded: "_C.Loaded", transaction: "_C.LoadTransaction") -> None:
+        transaction.on_commit(self.commit)
         tensors = (self._copies.take if self._is_in_place else take_shaped)(loaded, self.tensors)
         if self._is_in_place and not self._resizable:
             return
         saved = {name: decode(each, tensors) for name, each in json.loads(loaded.value).items()}
         own = self._resizable
-        whole = {name: saved[name] for name in own if name in saved}
-        if fault := resizing.fault_in(whole, own):
+        full = {name: saved[name] for name in own if name in saved}
+        if fault := resizing.fault_in(full, own):
             raise self._misfit(fault)
-        resized = [n for n in whole if resizing.shape_of(whole[n]) != resizing.shape_of(own[n])]
+        resized = [n for n in full if resizing.shape_of(full[n]) != resizing.shape_of(own[n])]
         if self._is_in_place and not resized:
-            self._copies.pairs += [(own[name], each) for name, each in whole.items()]
+            self._copies.pairs += [(own[name], each) for name, each in full.items()]
         else:
-            self._load_state_dict(whole if self._is_in_place else saved, resized)
+            self._load_state_dict(full if self._is_in_place else saved, resized, transaction)
 
-    def _load_state_dict(self, saved: dict[str, Any], resized: list[str]) -> None:
+    def _load_state_dict(
+        self, saved: dict[str, Any], resized: list[str], transaction: "_C.LoadTransaction"
+    ) -> None:
         state = self.model.state_dict()
         lazy = {id(each): each for each in state.values() if nn.parameter.is_lazy(each)}
-        self._before = copy.deepcopy(state, lazy)
+        transaction.on_undo(
+            functools.partial(self.model.load_state_dict, copy.deepcopy(state, lazy))
+        )
         if resized:
-            self._backup = hooks.Backup(self.model)
+            backup = hooks.Backup(self.model)
+            transaction.on_undo(backup.restore)
             for name in resized:
-                self._backup.add(self._resizable[name])
+                backup.add(self._resizable[name])
+        self._has_loaded_state_dict = True
         state.update({self.names[name]: value for name, value in saved.items()})
         try:
             self.model.load_state_dict(state)
@@ -137,12 +144,6 @@ class ModelEntry(Entry):
             f"[shardine.load] {self.name!r} does not fit: {fault}. Nothing was loaded."
         )
 
-    def undo(self) -> None:
-        if self._backup is not None:
-            self._backup.restore()
-        if self._before is not None:
-            self.model.load_state_dict(self._before)
-
     def commit(self) -> None:
         hugging_face.compute_buffers(self.model, self._is_pretrained)
         real, buffers = Copies(), Copies()
@@ -158,7 +159,7 @@ class ModelEntry(Entry):
         # The first forward would otherwise send rank 0's buffers over those just loaded.
         units = filter(None, map(state_of, self.model.modules()))
         if waiting := [unit for unit in units if unit.awaits_buffers]:
-            if self._before is not None:
+            if self._has_loaded_state_dict:
                 buffers.pairs = [(each, local_of(each).clone()) for each in self.model.buffers()]
             for unit in waiting:  # the outermost first, which settles those below it
                 if unit.awaits_buffers:

@@ -1,5 +1,6 @@
 """An optimizer in a checkpoint: Shardine's, torch's, or any that keeps its state as they do."""
 
+import functools
 import json
 from typing import Any
 
@@ -12,10 +13,9 @@ from shardine._checkpoint.entries import Entry, class_name, take_shaped
 from shardine._checkpoint.values import Encoder, decode, is_wrapper
 from shardine._compat.dtensor import local_of
 from shardine._former import follow_sharding
-from shardine.optim._base import EXECUTION, Optimizer, parameters_of
+from shardine.optim._base import Optimizer, parameters_of
 
 _NOT_OPTIONS = ("params", "param_names")
-_ONLY_OURS = ("max_grad_norm", "master_weights")
 
 
 def _dense(value: Any) -> Any:
@@ -23,7 +23,7 @@ def _dense(value: Any) -> Any:
 
 
 def _beside(value: Any, parameter: Tensor) -> Any:
-    """State of another shape than its DTensor, such as Adafactor's, is whole on every rank."""
+    """State of another shape than its DTensor, such as Adafactor's, is replicated on every rank."""
     is_matrix = type(value) is Tensor and value.dim() == parameter.dim() > 0
     if not (is_matrix and isinstance(parameter, DTensor)):
         return value
@@ -47,8 +47,7 @@ def _encoded(encoder: Encoder, members: dict[Any, Any], where: str) -> Any:
     return encoder.encode(dict(sorted(members.items(), key=lambda pair: str(pair[0]))), where)
 
 
-def _encoded_state(encoder: Encoder, state: dict[Any, Any], parameter: Tensor, where: str) -> Any:
-    local = {key for key, value in state.items() if _is_local(value, parameter)}
+def _encoded_state(encoder: Encoder, state: dict[Any, Any], local: set[Any], where: str) -> Any:
     members = {key: local_of(each) if key in local else _dense(each) for key, each in state.items()}
     encoded = _encoded(encoder, members, where)
     if local and "$dict" in encoded:
@@ -56,14 +55,16 @@ def _encoded_state(encoder: Encoder, state: dict[Any, Any], parameter: Tensor, w
             f"[shardine.checkpoint] {where!r} holds a tensor subclass, and keys that are not "
             "plain names. Rename them."
         )
-    return encoded | {key: {"$local": {"value": encoded[key]}} for key in local}
+    return encoded
 
 
-def _placed(value: Any, parameter: Tensor) -> Any:
-    if not (type(value) is dict and value.keys() == {"$local"}):
-        return _beside(value, parameter)
-    rows = value["$local"]["value"].to(local_of(parameter).device)
+def _from_local(rows: Tensor, parameter: Tensor) -> Tensor:
+    rows = rows.to(local_of(parameter).device)
     return _dtensor.wrap_like(rows, parameter) if isinstance(parameter, DTensor) else rows
+
+
+def _options_of(group: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in group.items() if key not in _NOT_OPTIONS}
 
 
 class OptimizerEntry(Entry):
@@ -74,7 +75,6 @@ class OptimizerEntry(Entry):
         follow_sharding(optimizer)
         self.type = class_name(optimizer)
         self._optimizer = optimizer
-        self._before = optimizer.state, optimizer.param_groups
 
     def parameters(self) -> list[Tensor]:
         return [each for group in self._optimizer.param_groups for each in group["params"]]
@@ -90,48 +90,60 @@ class OptimizerEntry(Entry):
             )
         parameters = parameters_of(self._optimizer.param_groups)
         encoder.tensors += parameters
-        groups, states = [], []
-        for group in saved["param_groups"]:
-            options = {} if is_load else {k: v for k, v in group.items() if k not in _NOT_OPTIONS}
-            groups.append(
-                {"size": len(group["params"]), "options": _encoded(encoder, options, self.name)}
-            )
-        for index, parameter in () if is_load else zip(indices, parameters, strict=True):
-            state, where = saved["state"].get(index, {}), f"{self.name}.state.{index}"
-            states.append(_encoded_state(encoder, state, parameter, where))
-        return {"param_groups": groups, "state": states}
+        groups = saved["param_groups"]
+        options, states, local_names = [], [], {}
+        if not is_load:
+            options = [_encoded(encoder, _options_of(group), self.name) for group in groups]
+            for position, (index, parameter) in enumerate(zip(indices, parameters, strict=True)):
+                state, where = saved["state"].get(index, {}), f"{self.name}.state.{index}"
+                if local := {key for key, each in state.items() if _is_local(each, parameter)}:
+                    local_names[position] = local
+                states.append(_encoded_state(encoder, state, local, where))
+        sizes = [len(group["params"]) for group in groups]
+        return sizes, options, states, local_names
 
-    def prepare(self, loaded: "_C.Loaded") -> None:
-        optimizer = self._optimizer
+    def new_item(self, value: Any, shards: list["_C.Shard"]) -> "_C.Item":
+        sizes, options, states, local_names = value
+        state = _C.OptimizerState(sizes, json.dumps(options), json.dumps(states), local_names)
+        return _C.Item(self.name, self.type, state, shards)
+
+    def prepare(self, loaded: "_C.Loaded", transaction: "_C.LoadTransaction") -> None:
+        optimizer, saved = self._optimizer, loaded.optimizer
         parameters = parameters_of(optimizer.param_groups)
-        saved = decode(json.loads(loaded.value), take_shaped(loaded, parameters))
+        tensors, local_names = take_shaped(loaded, parameters), saved.local_names
         states = {
-            index: {key: _placed(value, parameters[index]) for key, value in state.items()}
-            for index, state in enumerate(saved["state"])
+            index: {
+                key: _from_local(value, parameters[index])
+                if key in local_names.get(index, ())
+                else _beside(value, parameters[index])
+                for key, value in state.items()
+            }
+            for index, state in enumerate(decode(json.loads(saved.states), tensors))
             if state
         }
-        groups = optimizer.state_dict()["param_groups"]
-        for present, group in zip(groups, saved["param_groups"], strict=True):
-            present.update(
-                (key, value)
-                for key, value in group["options"].items()
-                if key not in (*EXECUTION, *_NOT_OPTIONS)
-                and (key in present or key not in _ONLY_OURS)
-            )
+        options = decode(json.loads(saved.options), tensors)
+        groups = [
+            _C.loaded_group(present, present | _options_of(each))
+            for present, each in zip(optimizer.state_dict()["param_groups"], options, strict=True)
+        ]
+
+        transaction.on_undo(
+            functools.partial(self._restore, optimizer.state, optimizer.param_groups)
+        )
         if isinstance(optimizer, Optimizer):
             with optimizer._keeping_loaded_tensors():
                 optimizer.load_state_dict({"state": states, "param_groups": groups})
             return
         optimizer.load_state_dict({"state": states, "param_groups": groups})
-        has_masters = any(group["options"].get("master_weights") for group in saved["param_groups"])
+        has_masters = any(each.get("master_weights") for each in options)
+        has_saved_dtype = saved.has_saved_dtype
         # torch has cast all state to its parameter's dtype.
         for index, state in states.items():
             own = optimizer.state[parameters[index]]
             had_master = has_masters and own.pop("master", None) is not None
-            is_as_saved = saved["dtypes_match"][index] and not had_master
-            for key, value in state.items() if is_as_saved else ():
+            for key, value in state.items() if has_saved_dtype[index] and not had_master else ():
                 if isinstance(value, Tensor) and key in own and own[key].dtype != value.dtype:
                     own[key] = value.to(own[key].device)
 
-    def undo(self) -> None:
-        self._optimizer.state, self._optimizer.param_groups = self._before
+    def _restore(self, state: Any, groups: Any) -> None:
+        self._optimizer.state, self._optimizer.param_groups = state, groups

@@ -19,7 +19,7 @@ from torch.distributed.tensor import DTensor
 from shardine import _C, _groups
 from shardine._checkpoint import framework_folders, unsharded
 from shardine._checkpoint.hugging_face import is_peft, is_pretrained
-from shardine._checkpoint.ranks import local_path
+from shardine._checkpoint.ranks import local_path, text_of_first
 from shardine._compat.dtensor import local_tensor
 from shardine._compat.modules import COMPILED_CHILD
 
@@ -127,7 +127,7 @@ def _gathered(state: Mapping[str, Any]) -> dict[str, Any]:
 def _save_hidden(
     model: Any, args: Any, kwargs: Any, is_asked: bool, *, is_collective: bool = False
 ) -> Any:
-    """Calls the model's `save_pretrained` on a hidden folder, and uploads once that is in place."""
+    """Calls the model's `save_pretrained` on a hidden folder, and uploads after the commit."""
     method = functools.partial(type(model).save_pretrained, model)
     given = args[0] if args else kwargs.get("save_directory")
     if not isinstance(given, str | os.PathLike):  # an override with arguments of its own
@@ -179,8 +179,8 @@ def save_pretrained(model: Any, *args: Any, **kwargs: Any) -> Any:
 
     # peft writes on every rank that is not told otherwise. Once is enough for each folder.
     folder = local_path(options["save_directory"], "save")
-    place = f"{socket.gethostname()}:{folder}" if is_asked else ""
-    is_elsewhere = place != unsharded.text_of_first(group, place) and is_peft(model)
+    destination = f"{socket.gethostname()}:{folder}" if is_asked else ""
+    is_elsewhere = destination != text_of_first(group, destination) and is_peft(model)
     writes = is_asked and (is_first or is_elsewhere)
     # To convert an adapter, peft loads its initial one, which may be computed from the base model.
     converts = options.get("path_initial_model_for_weight_conversion")

@@ -1,6 +1,8 @@
-"""The ranks that take part in a save or a load, and the path that they mean."""
+"""The ranks that take part in a save or a load, how they agree, and the path that they mean."""
 
+import contextlib
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch.distributed as dist
@@ -13,6 +15,30 @@ def group_for(mesh: DeviceMesh | None, alone: bool) -> _C.Group:
     if alone or not (mesh is not None or dist.is_initialized() or _C.job_from_environment()):
         return _C.Group()
     return _groups.world() if mesh is None else _groups.group_of(mesh)
+
+
+def text_of_first(group: _C.Group, text: str) -> str:
+    """Collective: the text that the group's first rank passed."""
+    own = os.fsencode(text) if group.rank == 0 else None
+    return os.fsdecode(group.agree("checkpoint", "the choice of a folder", own)[0] or b"")
+
+
+@contextlib.contextmanager
+def failing_together(group: _C.Group, failed: str) -> Iterator[None]:
+    """Collective on exit: waits for all ranks, and an exception on one raises on all.
+
+    The other ranks' error says "rank 1 `failed`", and the cause.
+    """
+    site = "save", "the end of a step of a save"
+    try:
+        yield
+    except Exception as error:
+        with contextlib.suppress(RuntimeError):  # the others may be gone, or in another call
+            group.agree(*site, f"{type(error).__name__}: {error}".encode(errors="replace"))
+        raise
+    for rank, cause in enumerate(group.agree(*site, None)):
+        if cause is not None:
+            raise RuntimeError(f"[shardine.save] rank {rank} {failed}: {cause.decode()}")
 
 
 def local_path(path: str | os.PathLike[str], operation: str = "checkpoint") -> Path:

@@ -1,6 +1,7 @@
 """The tensors that a load hook may give their saved shape, as a lazy module or an observer does.
 
-They are left out of the description of their model, so that they are read whole in any shape.
+They are left out of the description of their model, so that a load reads their full tensors in any
+shape.
 """
 
 import collections
@@ -57,7 +58,7 @@ def _kind(dtype: torch.dtype) -> object:
 
 
 def fault_in(saved: dict[str, Any], own: dict[str, Tensor]) -> str | None:
-    """What no hook is asked to mend: anything but a shape."""
+    """What no hook is asked to fix: anything but a shape."""
     first: dict[int, str] = {}
     for name, value in saved.items():
         if not isinstance(value, Tensor):

@@ -8,10 +8,7 @@ from shardine import _C
 
 SUBFOLDER = "shardine"
 #: Patterns for its files.
-SUBFOLDER_FILES = tuple(
-    f"{SUBFOLDER}/{name}"
-    for name in ("shardine-manifest.json", "shard-*.safetensors", "incomplete-*", "save-*/*")
-)
+SUBFOLDER_FILES = tuple(f"{SUBFOLDER}/{name}" for name in _C.checkpoint_file_patterns())
 
 
 def is_superseded(folder: Path, optimizer_file: str) -> bool:

@@ -34,7 +34,7 @@ def _differing(
     is_first = unsharded.is_first(group, "load_pretrained")
     differs = torch.zeros(len(ties), dtype=torch.bool, device="cpu")
 
-    def compare(weights: list[dict[str, Tensor]]) -> "_C.ModelFit":
+    def compare(weights: list[dict[str, Tensor]], _: object) -> "_C.ModelFit":
         for index, tie in enumerate(ties if is_first else ()):
             differs[index] = not torch.equal(*(weights[0][n].to(tensors[n].dtype) for n in tie))
         return _C.ModelFit([], [], [], True)

@@ -8,13 +8,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from shardine import _C, _dtensor
 from shardine._checkpoint.entries import Copies, shaped_like, shard_of
-from shardine._checkpoint.ranks import local_path
+from shardine._checkpoint.ranks import failing_together, local_path
 from shardine._compat.dtensor import local_of
 from shardine._compat.modules import mark_as_fsdp, own_parameters
 from shardine._fsdp_module import FSDPModule
@@ -140,22 +139,15 @@ def loading_full_tensors(model: nn.Module) -> Iterator[None]:
         yield
 
 
-def text_of_first(group: _C.Group, text: str) -> str:
-    """Collective: the text that the group's first rank passed."""
-    own = torch.tensor(list(os.fsencode(text)), dtype=torch.uint8, device="cpu")
-    length = int(group.broadcast(torch.tensor(len(own), device="cpu")))
-    return os.fsdecode(bytes(group.broadcast(own.resize_(length)).tolist())) if length else ""
-
-
 def is_first(group: _C.Group, call: str) -> bool:
-    """Collective: the start of a call that all ranks must make."""
-    own = dist.get_rank() if dist.is_initialized() else 0
+    """Collective: the start of a call that all ranks must make. True on the group's first rank."""
     try:
-        return int(group.broadcast(torch.tensor([own, own], device="cpu"))[0]) == own
+        group.agree("save", f"the call of {call}", None)
     except RuntimeError as error:
         raise RuntimeError(
             f"[shardine.save] {call} all-gathers the model, so call it on every rank. {error}"
         ) from error
+    return group.rank == 0
 
 
 def _fits_in_memory(tensors: Iterable[Tensor]) -> bool:
@@ -189,28 +181,22 @@ def write_unsharded(
 ) -> None:
     """Collective: a rank that passes `write` calls it while its model shows full tensors.
 
-    The others keep none, and wait for the first rank. If that one fails, all raise. With `names`,
-    the other parameters are meanwhile on the meta device.
+    The others keep none, and wait for the writers. If one fails, all raise. With `names`, the
+    other parameters are meanwhile on the meta device.
     """
-    place = local_path(folder, "save")
+    destination = local_path(folder, "save")
     shards = shards_of(model)
     wanted = {name: each for name, each in shards.items() if names is None or name in names}
     fits = write is None or _fits_in_memory(wanted.values())
     stand_ins = {}
-    try:
+    with failing_together(group, f"could not write {folder}"):
         for name, shard in shards.items():
             full = torch.empty(shard.shape, dtype=shard.dtype, device="meta")
             if name in wanted:
                 full = _gathered(name, shard)
             if write is not None:
-                full = full if fits or full.is_meta else _in_file(full, place)
+                full = full if fits or full.is_meta else _in_file(full, destination)
                 stand_ins[id(shard)] = nn.Parameter(full, shard.requires_grad)
         if write is not None:
             with showing(model, stand_ins):
                 write()
-    except Exception as error:
-        with contextlib.suppress(RuntimeError):  # the others may still be in an all-gather
-            text_of_first(group, f"{type(error).__name__}: {error}")
-        raise
-    if failure := text_of_first(group, ""):
-        raise RuntimeError(f"[shardine.save] rank 0 could not write {folder}: {failure}")

@@ -19,15 +19,15 @@ from shardine._compat.dtensor import local_of
 from shardine._former import current
 
 #: An entry's name and the keys below it. It becomes text only in an error.
-_Place = tuple[Any, ...]
+_Trail = tuple[Any, ...]
 
 
-def _text(place: _Place) -> str:
-    return repr(".".join(map(str, place))[:200])
+def _text(trail: _Trail) -> str:
+    return repr(".".join(map(str, trail))[:200])
 
 
-def _refuse(place: _Place, what: str) -> NoReturn:
-    raise TypeError(f"[shardine.checkpoint] {_text(place)} holds {what}")
+def _refuse(trail: _Trail, what: str) -> NoReturn:
+    raise TypeError(f"[shardine.checkpoint] {_text(trail)} holds {what}")
 
 
 def is_utf8(text: str) -> bool:
@@ -67,67 +67,67 @@ class Encoder:
             members[name] = (self._tensor if is_tensor else self._value)(value, (where, name))
         return members
 
-    def _value(self, value: Any, place: _Place) -> Any:
+    def _value(self, value: Any, trail: _Trail) -> Any:
         kind = type(value)
         if kind in _SCALARS:
             return _SCALARS[kind](value)
-        if len(place) > MOST_NESTING + 1:
+        if len(trail) > MOST_NESTING + 1:
             raise ValueError(
-                f"[shardine.checkpoint] {_text(place)} nests deeper than the limit of "
+                f"[shardine.checkpoint] {_text(trail)} nests deeper than the limit of "
                 f"{MOST_NESTING}, or holds itself."
             )
         if isinstance(value, Tensor):
             value = current(value)
             is_subclass = is_wrapper(value) and not (isinstance(value, DTensor) or value.is_nested)
-            return self._subclass(value, place) if is_subclass else self._tensor(value, place)
-        plain = self._plain(value, place)
+            return self._subclass(value, trail) if is_subclass else self._tensor(value, trail)
+        plain = self._plain(value, trail)
         form = classes.form_of(value)
         return plain if form is None else {"$as": [form, plain]}
 
-    def _plain(self, value: Any, place: _Place) -> Any:
+    def _plain(self, value: Any, trail: _Trail) -> Any:
         if isinstance(value, Mapping):
-            return self._mapping(value, place)
+            return self._mapping(value, trail)
         if isinstance(value, list | tuple):
-            members = [self._value(each, (*place, index)) for index, each in enumerate(value)]
+            members = [self._value(each, (*trail, index)) for index, each in enumerate(value)]
             return members if isinstance(value, list) else {"$tuple": members}
         if isinstance(value, set | frozenset):
-            return {"$set": self._set(value, place)}
+            return {"$set": self._set(value, trail)}
         if isinstance(value, PurePath):
             return {"$path": _string(str(value))}
         if numpy := sys.modules.get("numpy"):
             if type(value) in (numpy.ndarray, numpy.memmap):
-                return self._array(value, place)
+                return self._array(value, trail)
             if isinstance(value, numpy.generic) and value.dtype.char in _NUMPY_NUMBERS:
-                return {"$numpy": [value.dtype.name, self._value(value.item(), place)]}
+                return {"$numpy": [value.dtype.name, self._value(value.item(), trail)]}
         return _refuse(
-            place,
+            trail,
             f"a {type(value).__qualname__}, and a checkpoint pickles nothing. Pass tensors, "
             "numbers, strings, and lists or dicts of them, or an object with state_dict() and "
             "load_state_dict().",
         )
 
-    def _mapping(self, mapping: Mapping[Any, Any], place: _Place) -> Any:
+    def _mapping(self, mapping: Mapping[Any, Any], trail: _Trail) -> Any:
         is_counter = isinstance(mapping, collections.Counter)
         if is_counter or not all(map(_is_name, mapping)):
             pairs = [
-                [self._value(key, (*place, "keys()")), self._value(each, (*place, key))]
+                [self._value(key, (*trail, "keys()")), self._value(each, (*trail, key))]
                 for key, each in mapping.items()
             ]
             return {"$counter" if is_counter else "$dict": pairs}
-        members = {key: self._value(each, (*place, key)) for key, each in mapping.items()}
+        members = {key: self._value(each, (*trail, key)) for key, each in mapping.items()}
         keys = list(members)  # a manifest sorts them
         return members if keys == sorted(keys) else members | {"$order": keys}
 
-    def _set(self, members: set[Any] | frozenset[Any], place: _Place) -> list[Any]:
+    def _set(self, members: set[Any] | frozenset[Any], trail: _Trail) -> list[Any]:
         """Sorted, so that it is the same key in every process."""
         # Nothing tells which saved tensor is which of a set here, so a load fills none in place.
         kept = [each for each in members if not (self._is_load and _has_tensor(each))]
-        return sorted((self._value(each, (*place, "{}")) for each in kept), key=json.dumps)
+        return sorted((self._value(each, (*trail, "{}")) for each in kept), key=json.dumps)
 
-    def _array(self, array: Any, place: _Place) -> Any:
+    def _array(self, array: Any, trail: _Trail) -> Any:
         if array.dtype.char not in _NUMPY_NUMBERS or not array.dtype.isnative:
             _refuse(
-                place,
+                trail,
                 f"an array of dtype {array.dtype.str}, which no file can hold. Turn it into a "
                 "list, or into numbers of this machine's byte order with astype().",
             )
@@ -136,24 +136,24 @@ class Encoder:
                 stride >= 0 and stride % array.itemsize == 0 for stride in array.strides
             )
             tensor = torch.from_numpy((array if is_shared else array.copy()).view(array.dtype.name))
-            self._arrays[id(array)] = {"$array": self._tensor(tensor, place)}, array
+            self._arrays[id(array)] = {"$array": self._tensor(tensor, trail)}, array
         return self._arrays[id(array)][0]
 
-    def _tensor(self, tensor: Tensor, place: _Place) -> Any:
+    def _tensor(self, tensor: Tensor, trail: _Trail) -> Any:
         tensor = current(tensor)
         local = local_of(tensor)
         if local.is_nested:
-            _refuse(place, "a nested tensor, which is not a dense tensor. Pass its parts.")
+            _refuse(trail, "a nested tensor, which is not a dense tensor. Pass its parts.")
         if is_wrapper(local) or (nn.parameter.is_lazy(local) and not self._is_load):
-            _refuse(place, f"a {type(local).__name__}, which is no plain tensor. Turn it into one.")
+            _refuse(trail, f"a {type(local).__name__}, which is no plain tensor. Turn it into one.")
         self.tensors.append(tensor)
         return {"$tensor": len(self.tensors) - 1}
 
-    def _subclass(self, tensor: Any, place: _Place) -> Any:
+    def _subclass(self, tensor: Any, trail: _Trail) -> Any:
         name = classes.full_name(type(tensor))
         if classes.tensor_class(name) is not type(tensor):
             _refuse(
-                place,
+                trail,
                 f"a {type(tensor).__name__}, which is no plain tensor. Turn it into one, or give "
                 "its class __tensor_flatten__ and pass it to torch.serialization.add_safe_globals.",
             )
@@ -165,7 +165,7 @@ class Encoder:
             "shape": list(tensor.shape),
             "stride": list(tensor.stride()),
         }
-        return {"$subclass": self._mapping(parts, place)}
+        return {"$subclass": self._mapping(parts, trail)}
 
 
 def _has_tensor(member: Any) -> bool:

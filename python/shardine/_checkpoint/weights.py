@@ -10,7 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from shardine import _C
 from shardine._checkpoint import adapters, hooks, hugging_face, ties
-from shardine._checkpoint.loading import UnmatchedKeys, fill
+from shardine._checkpoint.loading import UnmatchedKeys
 from shardine._checkpoint.model import COMPILED, ModelEntry
 from shardine._checkpoint.ranks import group_for, local_path
 from shardine._checkpoint.state import reshard_models
@@ -51,12 +51,10 @@ def _load_in_place(
     group: _C.Group, path: Path, entry: ModelEntry, strict: bool, rename: _Rename
 ) -> UnmatchedKeys:
     may_lack = hugging_face.may_lack(entry.model)
-    return fill(
-        lambda: [entry],
-        lambda describe, prepare: _C.load_weights(
-            group, os.fsencode(path), describe, prepare, strict, rename, may_lack
-        ),
+    missing, unexpected = _C.load_weights(
+        group, os.fsencode(path), lambda: [entry.load_target()], strict, rename, may_lack
     )
+    return UnmatchedKeys(missing, unexpected)
 
 
 def _load_through_hooks(
@@ -68,10 +66,13 @@ def _load_through_hooks(
     rename: _Rename,
 ) -> UnmatchedKeys:
     model, unmatched = entry.model, UnmatchedKeys([], [])
-    backups: list[hooks.Backup] = []
 
-    def fill_model(weights: list[dict[str, Tensor]]) -> "_C.ModelFit":
-        backups.append(backup := hooks.Backup(model))
+    def fill_model(
+        weights: list[dict[str, Tensor]], transaction: "_C.LoadTransaction"
+    ) -> "_C.ModelFit":
+        backup = hooks.Backup(model)
+        transaction.on_undo(backup.restore)
+        transaction.on_commit(entry.commit)
         hooked = hooks.HookedLoad(model, backup)
         if adapter_files:
             results = [
@@ -90,13 +91,7 @@ def _load_through_hooks(
 
     files = [os.fsencode(each) for each in adapter_files.values() or [path]]
     may_lack = hugging_face.may_lack(model)
-    try:
-        _C.load_mapped(group, os.fsencode(path), files, fill_model, strict, rename, may_lack)
-    except BaseException:
-        for backup in backups:
-            backup.restore()
-        raise
-    entry.commit()
+    _C.load_mapped(group, os.fsencode(path), files, fill_model, strict, rename, may_lack)
     return unmatched
 
 

@@ -15,7 +15,6 @@ from torch.distributed.tensor import DTensor
 
 from shardine import _C, _checkpoint, _groups
 from shardine._checkpoint import ranks
-from shardine._checkpoint.unsharded import text_of_first
 from shardine.lightning._values import restored
 
 
@@ -34,7 +33,7 @@ def path_to_save(path: Any, storage_options: Any) -> Path:
 
     It travels over Shardine's own connection, where a rank that saves alone is told so.
     """
-    return local_path(text_of_first(_groups.world(), str(path)), storage_options)
+    return local_path(ranks.text_of_first(_groups.world(), str(path)), storage_options)
 
 
 def is_ours(path: Any) -> bool:

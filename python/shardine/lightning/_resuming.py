@@ -20,11 +20,6 @@ from shardine import _C
 from shardine.lightning._folder import local_path, remove_checkpoint
 
 _HEX = "[0-9a-f]"
-#: The folder of a save that is under way or was killed, of either version of the format.
-_HIDDEN = re.compile(rf"\.shardine-partial-.*|\..+\.partial-{_HEX}{{16}}")
-_OF_A_SAVE = re.compile(
-    rf"(save|incomplete|shard-\d+)-{_HEX}+(\.safetensors)?|shardine-manifest\.json"
-)
 
 #: Links that Lightning alone would have left leading nowhere. It takes such a name for free.
 _moved_off: set[Path] = set()
@@ -32,14 +27,7 @@ _moved_off: set[Path] = set()
 
 def _is_leftover(path: Path) -> bool:
     """With no rename, a killed save or removal leaves a folder that has no checkpoint in it."""
-    if _HIDDEN.fullmatch(path.name):
-        return True
-    try:
-        with os.scandir(path) as entries:
-            is_ours = all(_OF_A_SAVE.fullmatch(each.name) for each in entries)
-    except OSError:
-        return False
-    return is_ours and not _C.has_checkpoint(os.fsencode(path))
+    return _C.is_leftover(os.fsencode(path))
 
 
 class _WithoutLeftovers(LocalFileSystem):  # type: ignore[misc]

@@ -4,12 +4,14 @@ A class here is only torch's signature. Its equations are in `include/shardine/o
 rule that torch does not have needs no class here.
 """
 
+from collections.abc import Iterator as _Iterator
 from typing import Any as _Any
 
 from torch import Tensor as _Tensor
 from torch.optim.optimizer import ParamsT as _Params
 
 from shardine import _C
+from shardine.optim import _base
 from shardine.optim._base import Optimizer
 from shardine.optim._from_rule import class_from_rule as _class_from_rule
 
@@ -53,6 +55,17 @@ class SGD(Optimizer):
         master_weights: bool = False,
     ) -> None:
         super().__init__(params, locals())
+
+    def _rounds(self) -> _Iterator[_base.Groups]:
+        """In its first step, torch's SGD starts the momentum anew for each listing."""
+        had_momentum = {
+            id(each) for each, state in self.state.items() if "momentum_buffer" in state
+        }
+        for groups in super()._rounds():
+            for parameter in _base.parameters_of(groups):
+                if id(parameter) not in had_momentum:
+                    self.state.get(parameter, {}).pop("momentum_buffer", None)
+            yield groups
 
 
 class Adam(Optimizer):

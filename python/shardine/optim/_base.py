@@ -2,7 +2,7 @@
 
 import collections
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, ClassVar, Literal, overload
 
 import torch
@@ -16,11 +16,6 @@ from shardine._former import all_current, follow_sharding
 
 Groups = list[dict[str, Any]]
 
-# How a step runs is the program's choice, and not part of a checkpoint.
-EXECUTION = ("foreach", "fused", "capturable", "differentiable")
-# Numbers that the oldest state dicts lack.
-_ADDED_LATER = ("momentum", "initial_accumulator_value", "eps")
-
 
 def parameters_of(groups: Groups) -> list[Tensor]:
     return all_current([parameter for group in groups for parameter in group["params"]])
@@ -28,19 +23,6 @@ def parameters_of(groups: Groups) -> list[Tensor]:
 
 def distinct_parameters(groups: Groups) -> list[Tensor]:
     return list({id(parameter): parameter for parameter in parameters_of(groups)}.values())
-
-
-def _rounds(groups: Groups) -> list[Groups]:
-    """torch steps a parameter as often as its group lists it. No round has one twice."""
-    rounds: list[Groups] = []
-    for index, group in enumerate(groups):
-        counts = collections.Counter[int]()
-        for parameter in group["params"]:
-            if counts[id(parameter)] == len(rounds):
-                rounds.append([{**each, "params": []} for each in groups])
-            rounds[counts[id(parameter)]][index]["params"].append(parameter)
-            counts[id(parameter)] += 1
-    return rounds
 
 
 def parameter_names(groups: Groups) -> list[str]:
@@ -159,20 +141,24 @@ class Optimizer(torch.optim.Optimizer):
             with torch.enable_grad():
                 loss = closure()
         if self._has_repeats:
-            self._step_in_rounds()
+            clipped = distinct_parameters(self.param_groups)
+            for groups in self._rounds():
+                self._grad_norm = self._rule.step(groups, self.state, self._unscaling, clipped)
         else:
             self._grad_norm = self._rule.step(self.param_groups, self.state, self._unscaling, None)
         return loss
 
-    def _step_in_rounds(self) -> None:
-        clipped = distinct_parameters(self.param_groups)
-        had_momentum = {id(p) for p, state in self.state.items() if "momentum_buffer" in state}
-        for groups in _rounds(self.param_groups):
-            for parameter in parameters_of(groups):
-                # In its first step, torch's SGD starts the momentum anew for each listing.
-                if "nesterov" in self.defaults and id(parameter) not in had_momentum:
-                    self.state.get(parameter, {}).pop("momentum_buffer", None)
-            self._grad_norm = self._rule.step(groups, self.state, self._unscaling, clipped)
+    def _rounds(self) -> Iterable[Groups]:
+        """torch steps a parameter as often as its group lists it. No round has one twice."""
+        rounds: list[Groups] = []
+        for index, group in enumerate(self.param_groups):
+            counts = collections.Counter[int]()
+            for parameter in group["params"]:
+                if counts[id(parameter)] == len(rounds):
+                    rounds.append([{**each, "params": []} for each in self.param_groups])
+                rounds[counts[id(parameter)]][index]["params"].append(parameter)
+                counts[id(parameter)] += 1
+        return rounds
 
     @never_compiled
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -202,7 +188,7 @@ class Optimizer(torch.optim.Optimizer):
 
         # torch would cast the state to the parameters' dtype, so it is taken out of its hands.
         def take_state(_: object, saved: dict[str, Any]) -> dict[str, Any]:
-            groups = self._fitted_groups(saved["param_groups"])
+            groups = self._rule.loaded_groups(self.param_groups, saved["param_groups"])
             rest = dict(saved["state"])
             members = [(key, group) for group in groups for key in group["params"]]
             for (key, group), parameter, name in zip(
@@ -236,24 +222,3 @@ class Optimizer(torch.optim.Optimizer):
             yield
         finally:
             del self._keeps_loaded
-
-    def _fitted_groups(self, saved_groups: Groups) -> Groups:
-        sizes, saved_sizes = (
-            [len(group["params"]) for group in groups]
-            for groups in (self.param_groups, saved_groups)
-        )
-        if sizes != saved_sizes:
-            raise ValueError(
-                f"[shardine.optim] the saved parameter groups have sizes {saved_sizes}, which do "
-                f"not match this optimizer's {sizes}. Nothing was loaded."
-            )
-        groups = []
-        for present, saved in zip(self.param_groups, saved_groups, strict=True):
-            later = {key: present[key] for key in _ADDED_LATER if key in present}
-            kept = {key: present[key] for key in EXECUTION if key in present}
-            kept |= {
-                key: saved.get(key) or present[key] for key in ("max_grad_norm", "master_weights")
-            }
-            groups.append({**self._rule.flags(), **later, **saved, **kept})
-            self._rule.check_saved(groups[-1])
-        return groups

@@ -20,12 +20,10 @@ std::vector<Item> items_of(const State& state) {
   return items;
 }
 
-Item model_item(const Stateful& model, const char* operation) {
-  Item item = item_of({"model", model});
+void require_model(const Item& item, const char* operation) {
   if (item.kind != kinds::kModel) {
     throw std::invalid_argument(error_text(operation, "expected a sharded model or a module."));
   }
-  return item;
 }
 
 SaveRequest save_request(const Path& path, const State& state, const SaveOptions& options) {
@@ -36,26 +34,21 @@ SaveRequest save_request(const Path& path, const State& state, const SaveOptions
           .keep = options.keep};
 }
 
-UnmatchedKeys fill_state(const State& state, LoadRequest request) {
-  reshard_models(state);
-  UnmatchedKeys unmatched;
-  std::vector<std::function<void()>> changes;
-  request.prepare = [&](std::vector<Loaded> loaded) {
-    for (size_t i = 0; i < state.size(); ++i) {
-      std::ranges::copy(loaded[i].missing, std::back_inserter(unmatched.missing_keys));
-      std::ranges::copy(loaded[i].unexpected, std::back_inserter(unmatched.unexpected_keys));
-      // A schedule sets learning rates, which an optimizer that is loaded too has as they were.
-      const bool is_schedule =
-          std::holds_alternative<optim::Schedule*>(StateAccess::target(state[i].stateful));
-      changes.insert(is_schedule ? changes.begin() : changes.end(),
-                     prepare_change(state[i], std::move(loaded[i])));
-    }
-  };
-  load_items(request);
-  for (const auto& change : changes) {
-    change();
+std::vector<LoadTarget> targets_of(const State& state) {
+  std::vector<LoadTarget> targets;
+  for (const NamedStateful& entry : state) {
+    // A schedule sets learning rates, so it goes first: an optimizer then restores its saved ones.
+    const bool is_schedule =
+        std::holds_alternative<optim::Schedule*>(StateAccess::target(entry.stateful));
+    targets.insert(is_schedule ? targets.begin() : targets.end(), load_target_of(entry));
   }
-  return unmatched;
+  return targets;
+}
+
+UnmatchedKeys fill_state(const State& state, const LoadRequest& request) {
+  reshard_models(state);
+  auto [missing, unexpected] = load_items(request);
+  return {std::move(missing), std::move(unexpected)};
 }
 
 }  // namespace
@@ -90,8 +83,7 @@ UnmatchedKeys load(const std::filesystem::path& path, const State& state,
                    const LoadOptions& options) {
   return detail::fill_state(state, {.group = detail::group_of_state(state, options.group),
                                     .path = path,
-                                    .items = [&] { return detail::items_of(state); },
-                                    .prepare = {},
+                                    .targets = [&] { return detail::targets_of(state); },
                                     .strict = options.strict,
                                     .random_state = options.random_state});
 }
@@ -103,25 +95,32 @@ std::optional<std::filesystem::path> latest_checkpoint(const std::filesystem::pa
 UnmatchedKeys load_pretrained(const Stateful& model, const std::filesystem::path& path,
                               const PretrainedOptions& options) {
   const State state{{"model", model}};
-  return detail::fill_state(
-      state, {.group = detail::group_of_state(state, options.group),
-              .path = path,
-              .items = [&] { return std::vector{detail::model_item(model, "load")}; },
-              .prepare = {},
-              .strict = options.strict,
-              .rename =
-                  [&](const std::string& key) {
-                    return options.rename ? options.rename(key) : std::optional(key);
-                  }});
+  const auto target = [&] {
+    std::vector<detail::LoadTarget> targets = detail::targets_of(state);
+    detail::require_model(targets[0].item, "load");
+    return targets;
+  };
+  return detail::fill_state(state, {.group = detail::group_of_state(state, options.group),
+                                    .path = path,
+                                    .targets = target,
+                                    .strict = options.strict,
+                                    .rename = [&](const std::string& key) {
+                                      return options.rename ? options.rename(key)
+                                                            : std::optional(key);
+                                    }});
 }
 
 void export_model(const Stateful& model, const std::filesystem::path& folder,
                   const ExportOptions& options) {
   const State state{{"model", model}};
   detail::reshard_models(state);
-  detail::export_item(detail::group_of_state(state, options.group), folder,
-                      [&] { return detail::model_item(model, "export"); },
-                      {.max_file_bytes = options.max_file_bytes});
+  const auto item = [&] {
+    detail::Item described = detail::item_of(state[0]);
+    detail::require_model(described, "export");
+    return described;
+  };
+  detail::export_item(detail::group_of_state(state, options.group), folder, item,
+                      options.max_file_bytes);
 }
 
 }  // namespace shardine

@@ -13,6 +13,7 @@
 namespace shardine::detail {
 namespace {
 
+/// The commit of a load. The `change_of` that makes it throws if what was read does not fit.
 using Change = std::function<void()>;
 
 void add_module(Item& item, const torch::nn::Module& module) {
@@ -215,13 +216,17 @@ Item item_of(const NamedStateful& entry) {
   return item;
 }
 
-std::function<void()> prepare_change(const NamedStateful& entry, Loaded loaded) {
-  try {
-    return std::visit([&](const auto& target) { return change_of(target, item_of(entry), loaded); },
-                      StateAccess::target(entry.stateful));
-  } catch (const Fault& fault) {
-    throw Fault(in_quotes(entry.name), " does not fit: ", fault.what());
-  }
+LoadTarget load_target_of(const NamedStateful& entry) {
+  const auto prepare = [&entry](const Loaded& loaded, LoadTransaction& transaction) {
+    try {
+      transaction.on_commit(
+          std::visit([&](const auto& target) { return change_of(target, item_of(entry), loaded); },
+                     StateAccess::target(entry.stateful)));
+    } catch (const Fault& fault) {
+      throw Fault(in_quotes(entry.name), " does not fit: ", fault.what());
+    }
+  };
+  return {item_of(entry), prepare};
 }
 
 }  // namespace shardine::detail

@@ -19,7 +19,7 @@ void reshard_models(const State& state);
 
 Item item_of(const NamedStateful& entry);
 
-/// Throws if what was read does not fit. Else it returns the change, which cannot fail.
-std::function<void()> prepare_change(const NamedStateful& entry, Loaded loaded);
+/// The entry must outlive it.
+LoadTarget load_target_of(const NamedStateful& entry);
 
 }  // namespace shardine::detail

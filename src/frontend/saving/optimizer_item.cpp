@@ -1,7 +1,7 @@
 #include "frontend/saving/optimizer_item.h"
 
 #include "checkpoint/values.h"
-#include "optim/rule_table.h"
+#include "optim/state.h"
 
 #include <cmath>
 
@@ -39,32 +39,37 @@ void describe_optimizer(const optim::Optimizer& optimizer, Item& item) {
   item.kind = kinds::kOptimizer;
   item.type = optimizer.name();
   item.tensors = optimizer.parameters();
+  item.optimizer.scalar_names = scalar_state_names();
   const optim::StateDict dict = optimizer.state_dict();
   for (const optim::StateDict::ParamGroup& group : dict.param_groups) {
     Json options = Json::object();
     for (const Field& field : rule_named(optimizer.name()).fields) {
       options[field.name] = option_value(field, group.options.at(field.name));
     }
-    item.value["param_groups"].push_back({{"size", group.size}, {"options", options}});
+    item.optimizer.group_sizes.push_back(static_cast<int64_t>(group.size));
+    item.optimizer.options.push_back(std::move(options));
   }
   for (size_t index = 0; index < dict.state.size(); ++index) {
     const Shard parameter = item.tensors[index];
     Json state = Json::object();
     for (const auto& [name, tensor] : dict.state[index]) {
-      const bool is_cut = tensor.dim() > 0;
-      state[name] = item.add(is_cut ? Shard(tensor.to_dense(), parameter.shape(), parameter.group(),
-                                            parameter.replicas())
-                                    : Shard(tensor));
+      const bool is_sharded = tensor.dim() > 0;
+      state[name] = item.add(is_sharded ? Shard(tensor.to_dense(), parameter.shape(),
+                                                parameter.group(), parameter.replicas())
+                                        : Shard(tensor));
     }
-    item.value["state"].push_back(std::move(state));
+    item.optimizer.states.push_back(std::move(state));
   }
 }
 
 std::function<void()> prepare_optimizer(optim::Optimizer& optimizer, const Loaded& loaded) {
+  if (!loaded.optimizer.local_names.empty()) {
+    throw Fault("its state is in a tensor subclass, which only Python can load");
+  }
   // An option that was not saved, as torch's optimizers lack ours, stays as it is.
   optim::StateDict dict{.param_groups = optimizer.state_dict().param_groups, .state = {}};
   for (size_t group = 0; group < dict.param_groups.size(); ++group) {
-    const Json& options = loaded.value["param_groups"][group]["options"];
+    const Json& options = loaded.optimizer.options[group];
     for (auto& [name, numbers] : dict.param_groups[group].options) {
       if (options.contains(name)) {
         numbers.clear();
@@ -72,7 +77,7 @@ std::function<void()> prepare_optimizer(optim::Optimizer& optimizer, const Loade
       }
     }
   }
-  for (const Json& saved : loaded.value["state"]) {
+  for (const Json& saved : loaded.optimizer.states) {
     auto& state = dict.state.emplace_back();
     for (const auto& entry : saved.items()) {
       if (tensor_in(entry.value()) != nullptr) {

@@ -13,7 +13,7 @@ struct StateAccess {
 
   // These check saved state, and return the change, which cannot fail.
 
-  /// The optimizer keeps those tensors that lie as it needs them.
+  /// The optimizer takes over, without a copy, the tensors that are stored as it needs them.
   static std::function<void()> prepare(optim::Optimizer& optimizer, const optim::StateDict& dict);
   static std::function<void()> prepare(optim::Schedule& schedule,
                                        const optim::Schedule::StateDict& dict);

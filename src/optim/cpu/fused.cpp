@@ -12,12 +12,13 @@ using FusedRow = FusedTable::Row;
 
 void point_at(FusedRow& row, const Entry& entry) {
   const at::Tensor& param = *entry.param;
-  const auto lies_alike = [&](const Borrowed& tensor) {
+  const auto has_layout_of_param = [&](const Borrowed& tensor) {
     return !tensor->defined() || tensor->strides() == param.strides();
   };
   const bool in_memory_order = !param.is_contiguous() && param.is_non_overlapping_and_dense() &&
-                               lies_alike(entry.grad) && lies_alike(entry.master) &&
-                               std::ranges::all_of(entry.state, lies_alike);
+                               has_layout_of_param(entry.grad) &&
+                               has_layout_of_param(entry.master) &&
+                               std::ranges::all_of(entry.state, has_layout_of_param);
   const auto order = in_memory_order ? Operand::Order::kMemory : Operand::Order::kIndex;
   row.param = Operand::to_write(param, order);
   row.grad = Operand::to_read(*entry.grad, order);

@@ -18,7 +18,7 @@ using Block = std::array<T, kBlock>;
 class Operand {
  public:
   enum class Order : uint8_t {
-    kMemory,  ///< as they lie; the tensor is dense
+    kMemory,  ///< as they are stored; the tensor is dense
     kIndex,   ///< with the last index running fastest
   };
 

@@ -109,7 +109,7 @@ bool has_grid_kernel(const at::Tensor& tensor) {
          grid::launchers_for(tensor.device()) != nullptr;
 }
 
-bool lie_alike(const at::Tensor& a, const at::Tensor& b) {
+bool have_same_layout(const at::Tensor& a, const at::Tensor& b) {
   for (int64_t dim = 0; dim < a.dim(); ++dim) {
     if (a.size(dim) > 1 && a.stride(dim) != b.stride(dim)) {
       return false;

@@ -7,14 +7,14 @@
 
 namespace shardine::detail {
 
-/// Whether the tensor lies on an accelerator whose one-pass kernels can read it.
+/// Whether the tensor is on an accelerator whose one-pass kernels can read it.
 bool has_grid_kernel(const at::Tensor& tensor);
 
 /// Whether two dense tensors of one shape have their elements in the same order.
-bool lie_alike(const at::Tensor& a, const at::Tensor& b);
+bool have_same_layout(const at::Tensor& a, const at::Tensor& b);
 
 /// Runs the updates as one kernel for each device, or two if some are in double. All tensors of an
-/// update must lie alike.
+/// update must have the same layout.
 void run_on_grid(const RuleRow& rule, std::span<const Update> updates);
 
 /// The sum of the squares of all elements of tensors on one device, as a double there.

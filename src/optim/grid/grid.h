@@ -2,7 +2,7 @@
 
 // Note [The grid]
 // On an accelerator a step is one kernel. All tensors are laid end to end as a table of rows, each
-// cut into blocks of equal size, and each thread of a block takes its share four elements at a
+// split into blocks of equal size, and each thread of a block takes its share four elements at a
 // time.
 //
 // This header is all of that kernel but its launch. It names no device and needs no ATen, so a

@@ -191,7 +191,7 @@ def test_a_folder_of_only_damaged_checkpoints_is_not_taken_for_an_empty_one(tmp_
     for damage in (Path.touch, Path.unlink):
         (tmp_path / "step-1" / MANIFEST).write_text("")
         damage(tmp_path / "step-1" / MANIFEST)
-        with pytest.raises(RuntimeError, match="No checkpoint in .* is whole"):
+        with pytest.raises(RuntimeError, match="No checkpoint in .* is intact"):
             shardine.latest_checkpoint(tmp_path)
 
 
