@@ -14,7 +14,7 @@ namespace shardine {
 /// result.
 enum class Strategy : uint8_t {
   kDdp,    ///< none
-  kZero1,  ///< the state; gradients stay whole while gradient sync is off
+  kZero1,  ///< the state; gradients stay unsharded while gradient sync is off
   kZero2,  ///< the state and the gradients, which every backward reduces
   kFull,   ///< all three
 };
@@ -23,7 +23,8 @@ enum class Strategy : uint8_t {
 [[nodiscard]] Strategy strategy_named(std::string_view name);
 [[nodiscard]] std::string_view name_of(Strategy strategy);
 
-/// Hybrid sharding: each run of `shards` neighbouring ranks holds one replica of the model.
+/// Hybrid sharding: the first `shards` ranks hold one replica of the model, the next `shards`
+/// another.
 struct Mesh {
   int replicas;
   int shards;
@@ -31,9 +32,9 @@ struct Mesh {
 
 /// The dtypes of a unit. Shards, their gradients and optimizer state keep the model's own.
 struct MixedPrecisionPolicy {
-  /// Of the whole floating-point weights, and so of forward and backward.
+  /// Of the unsharded floating-point weights, and so of forward and backward.
   std::optional<c10::ScalarType> param_dtype = {};
-  /// In which gradients travel and are summed. Unset, it is the shard's.
+  /// In which gradients are reduced. Unset, it is the shard's.
   std::optional<c10::ScalarType> reduce_dtype = {};
   /// Of the floating-point tensors that the unit returns.
   std::optional<c10::ScalarType> output_dtype = {};
@@ -49,15 +50,16 @@ struct CPUOffloadPolicy {
   bool pin_memory = true;
 };
 
-/// What becomes of a unit's gathered weights between its forward and its backward: true frees them,
-/// false keeps them, and a number cuts them over that many neighbouring ranks, from which the
-/// backward gathers. Unset, `kFull` frees all but the root's, and the other strategies keep all.
+/// What becomes of a unit's unsharded weights between its forward and its backward: true frees
+/// them, false keeps them, and a number reshards them over that many consecutive ranks, among which
+/// the backward all-gathers. Unset, `kFull` frees all but the root's, and the other strategies keep
+/// all.
 using ReshardAfterForward = std::variant<std::monostate, bool, int>;
 
 /// Every rank must pass the same, except for the device's index.
 struct ShardOptions {
   Strategy strategy = Strategy::kFull;
-  /// Unset, the model is cut over all ranks.
+  /// Unset, the model is sharded over all ranks.
   std::optional<Mesh> mesh = {};
   /// The root's weights always stay.
   ReshardAfterForward reshard_after_forward = {};

@@ -33,8 +33,8 @@ class ShardedModel {
   /// A table of the units, and of what each rank holds.
   [[nodiscard]] std::string describe() const;
 
-  /// While this is off, backward adds to whole gradients on each rank and nothing travels. The
-  /// next backward with it on reduces the sum, and `zero_grad` drops it. Accumulation needs no
+  /// While this is off, backward adds to unsharded gradients on each rank and reduces nothing. The
+  /// next backward with it on reduces the sum, and `zero_grad` discards it. Accumulation needs no
   /// call of this, and under `kZero2` it has no effect.
   void set_requires_gradient_sync(bool on) const;
 

@@ -14,12 +14,12 @@ namespace shardine {
 template <typename Module>
 using Unit = detail::UnitHolder<typename detail::ImplOf<Module>::Type>;
 
-/// Marks a module as a unit: its parameters are gathered, reduced and released together. Register
-/// and call the result in the module's place. Parameter names do not change, and until the model
-/// is sharded, nor does anything else.
+/// Marks a module as a unit: its parameters are all-gathered, reduced and released together.
+/// Register and call the result instead of the module. Parameter names do not change, and until the
+/// model is sharded, nor does anything else.
 ///
 /// Its forward may return tensors in any nest of structs, tuples, optionals and containers.
-/// `mp_policy` takes the place of the model's.
+/// `mp_policy` overrides the model's.
 template <typename Module>
 Unit<detail::Pointee<Module>> unit(Module module,
                                    const std::optional<MixedPrecisionPolicy>& mp_policy = {}) {

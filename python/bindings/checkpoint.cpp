@@ -9,6 +9,7 @@
 #include "checkpoint/save.h"
 #include "checkpoint/shared_folder_writer.h"
 #include "optim/state.h"
+#include "sharding/shard_spec.h"
 
 #include <pybind11/functional.h>
 #include <torch/csrc/Exceptions.h>
@@ -62,7 +63,10 @@ std::string report_text(const Json& report) {
 void bind_state(py::module_& module) {
   py::class_<Shard>(module, "Shard")
       .def(py::init<const at::Tensor&>())
-      .def(py::init<at::Tensor, std::vector<int64_t>, Group, int>())
+      .def(py::init([](at::Tensor local, const std::vector<int64_t>& shape, Group group,
+                       const detail::RankMesh& mesh) {
+        return Shard(std::move(local), detail::ShardSpec(shape, mesh), std::move(group));
+      }))
       .def("whole", &Shard::whole, WithoutGil());
   py::class_<OptimizerState>(module, "OptimizerState")
       .def(py::init(&new_optimizer_state))

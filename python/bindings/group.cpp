@@ -6,7 +6,6 @@
 #include "frontend/choose_units.h"
 #include "frontend/distribute.h"
 #include "frontend/launch/job_store.h"
-#include "sharding/shard_spec.h"
 
 #include <pybind11/chrono.h>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
@@ -105,9 +104,6 @@ void bind_group(py::module_& module) {
     const detail::Mapping page(detail::make_memory_file(1), 1, detail::Mapping::Writes::kShared);
   });
   module.def("check_shardable", &detail::check_shardable);
-  module.def("rows_of", [](const at::Tensor& whole, int shards, int rank) {
-    return detail::ShardSpec(whole.sizes(), shards).rows_of(whole, rank);
-  });
 
   py::class_<detail::ModuleFacts>(module, "ModuleFacts")
       .def(py::init<std::string, int64_t, bool, bool, bool, bool, bool, std::vector<size_t>>(),

@@ -2,19 +2,29 @@
 
 #include "bindings.h"
 #include "frontend/distribute.h"
+#include "sharding/shard_spec.h"
 
 namespace shardine::python {
 
 void bind_policy(py::module_& module) {
   using detail::Policy;
+  using detail::RankMesh;
   using Dtype = std::optional<at::ScalarType>;
+  py::class_<RankMesh>(module, "RankMesh")
+      .def(py::init<int, std::vector<int>, int>(), py::kw_only(), py::arg("rank"), py::arg("ranks"),
+           py::arg("shards"))
+      .def_property_readonly("rank", &RankMesh::rank)
+      .def("with_shards", &RankMesh::with_shards)
+      .def("shard_of", [](const RankMesh& self, const at::Tensor& full) {
+        return detail::ShardSpec(full.sizes(), self).shard_of(full);
+      });
   py::class_<Policy>(module, "Policy")
-      .def(py::init([](const std::string& strategy, int replicas, int shards, py::handle reshard,
+      .def(py::init([](const RankMesh& mesh, const std::string& strategy, py::handle reshard,
                        Dtype param_dtype, Dtype reduce_dtype, Dtype output_dtype, bool cast_inputs,
                        std::optional<bool> pin_memory, at::Device device) {
              ShardOptions options{
                  .strategy = strategy_named(strategy),
-                 .mesh = Mesh{replicas, shards},
+                 .mesh = Mesh{mesh.replicas(), mesh.shards()},
                  .mp_policy = {param_dtype, reduce_dtype, output_dtype, cast_inputs},
                  .device = device};
              if (py::isinstance<py::bool_>(reshard)) {
@@ -25,12 +35,11 @@ void bind_policy(py::module_& module) {
              if (pin_memory) {
                options.offload_policy = CPUOffloadPolicy{*pin_memory};
              }
-             return Policy(options, replicas * shards);
+             return Policy(options, mesh);
            }),
-           py::kw_only(), py::arg("strategy"), py::arg("replicas"), py::arg("shards"),
-           py::arg("reshard_after_forward"), py::arg("param_dtype"), py::arg("reduce_dtype"),
-           py::arg("output_dtype"), py::arg("cast_forward_inputs"), py::arg("pin_memory"),
-           py::arg("device"))
+           py::arg(), py::kw_only(), py::arg("strategy"), py::arg("reshard_after_forward"),
+           py::arg("param_dtype"), py::arg("reduce_dtype"), py::arg("output_dtype"),
+           py::arg("cast_forward_inputs"), py::arg("pin_memory"), py::arg("device"))
       .def_readonly("device", &Policy::device)
       .def_property_readonly("home", &Policy::home)
       .def_property_readonly("param_dtype",

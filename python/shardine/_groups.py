@@ -1,8 +1,9 @@
-"""Shardine's own connection for each of the program's meshes."""
+"""Shardine's own connection for each set of ranks that the program's meshes span."""
 
 import contextlib
 import weakref
 from collections.abc import Iterator
+from typing import NamedTuple, cast
 
 import torch
 import torch.distributed as dist
@@ -19,16 +20,53 @@ _Groups = weakref.WeakKeyDictionary[dist.ProcessGroup, dict[_Ranks, _C.Group]]
 
 # They end with the default process group.
 _groups, _twins = _Groups(), _Groups()
-_ranks_by_mesh = WeakIdKeyDictionary()
+_layouts = WeakIdKeyDictionary()
+
+
+class _Layout(NamedTuple):
+    #: In ascending order, which is how their group numbers them.
+    ranks: _Ranks
+    rank_mesh: _C.RankMesh
+    has_sorted_rows: bool
+
+
+def _layout_of(mesh: DeviceMesh) -> _Layout:
+    if (layout := _layouts.get(mesh)) is None:
+        if mesh.get_coordinate() is None:
+            raise ValueError(
+                f"[shardine.group] rank {dist.get_rank()} is not in the mesh that it passed. Pass "
+                "a mesh that has this rank, or make this call only on the ranks of the mesh."
+            )
+        rows = mesh.mesh.reshape(-1, mesh.shape[-1]).tolist()
+        listed = [rank for row in rows for rank in row]
+        numbers = {rank: number for number, rank in enumerate(sorted(listed))}
+        rank_mesh = _C.RankMesh(
+            rank=numbers[dist.get_rank()],
+            ranks=[numbers[rank] for rank in listed],
+            shards=mesh.shape[-1],
+        )
+        is_sorted = all(row == sorted(row) for row in rows)
+        layout = _layouts[mesh] = _Layout(tuple(numbers), rank_mesh, is_sorted)
+    return cast("_Layout", layout)
+
+
+def has_sorted_rows(mesh: DeviceMesh) -> bool:
+    """If not, DTensor all-gathers shards in the wrong order: a process group sorts its ranks."""
+    return _layout_of(mesh).has_sorted_rows
+
+
+def rank_mesh_of(mesh: DeviceMesh) -> _C.RankMesh:
+    """Which rank of `group_of(mesh)` holds which shard. It follows the mesh's coordinates."""
+    return _layout_of(mesh).rank_mesh
 
 
 def group_of(mesh: DeviceMesh) -> _C.Group:
-    """All ranks of a mesh, row by row. Collective the first time."""
-    if mesh not in _ranks_by_mesh:
-        _ranks_by_mesh[mesh] = tuple(mesh.mesh.flatten().tolist())
-    ranks = _ranks_by_mesh[mesh]
-    known = _groups.get(default_group(), {}).get(ranks)
-    return known or _connect(ranks, mesh.get_group() if mesh.ndim == 1 else default_group())
+    """All ranks of a mesh. Collective among them, the first time for those ranks."""
+    ranks = _layout_of(mesh).ranks
+    if known := _groups.get(default_group(), {}).get(ranks):
+        return known
+    is_subgroup = mesh.ndim == 1 and len(ranks) < dist.get_world_size()
+    return _connect(ranks, mesh.get_group() if is_subgroup else default_group())
 
 
 def world() -> _C.Group:
@@ -65,7 +103,7 @@ def accelerator_backends(process_group: dist.ProcessGroup) -> dict[torch.device,
 
 @contextlib.contextmanager
 def failing_together(group: _C.Group) -> Iterator[None]:
-    """For checks before a meeting of `fully_shard`: if they raise, so do the other ranks."""
+    """For checks before an agreement of `fully_shard`: if they raise, so do the other ranks."""
     try:
         yield
     except Exception as error:

@@ -5,15 +5,21 @@ import functools
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy
 from torch.distributed.tensor import Placement, Replicate, Shard
 
 from shardine import _C
-from shardine._compat.distributed import FSDP2_REDUCES_IN_PARAM_DTYPE, default_group, root_mesh
-from shardine._groups import accelerator_backends, failing_together, group_of, world, world_mesh
+from shardine._compat.distributed import FSDP2_REDUCES_IN_PARAM_DTYPE, default_group
+from shardine._groups import (
+    accelerator_backends,
+    failing_together,
+    group_of,
+    rank_mesh_of,
+    world,
+    world_mesh,
+)
 
 NO_MIXED_PRECISION = MixedPrecisionPolicy()
 NO_OFFLOAD = OffloadPolicy()
@@ -27,22 +33,16 @@ def unsupported(what: str) -> NotImplementedError:
 
 def checked_mesh(mesh: DeviceMesh | None, module: object) -> DeviceMesh:
     """Collective the first time. The default is all ranks, on the model's device."""
-    everyone = world()
-    with failing_together(everyone):
-        if mesh is None:
+    if not isinstance(mesh, DeviceMesh):
+        with failing_together(world()):
+            if mesh is not None:
+                _check_type(mesh, DeviceMesh)
             return world_mesh(_device_type_for(module))
-        _check_type(mesh, DeviceMesh)
+    with failing_together(group_of(mesh)):
         if mesh.ndim > 2:
             raise ValueError(
                 f"[shardine.shard] expected a 1-D mesh, or a 2-D one of (replicas, shards), got "
                 f"one of shape {tuple(mesh.shape)}. Slice it."
-            )
-        root = root_mesh(mesh)
-        if root.size() != dist.get_world_size():
-            raise ValueError(
-                f"[shardine.shard] the mesh has {root.size()} ranks, which does not match the "
-                f"world of {dist.get_world_size()}. Make a mesh of all ranks, and slice it to "
-                "shard over some."
             )
     return mesh
 
@@ -105,8 +105,8 @@ class Options:
         return self.policy if dtype is None else self._policy(dtype)
 
     def placements_for(self, tensor: Tensor) -> tuple[Placement, ...]:
-        is_cut = tensor.dim() > 0 and self.strategy != "ddp"
-        return (*[Replicate()] * (self.mesh.ndim - 1), Shard(0) if is_cut else Replicate())
+        is_sharded = tensor.dim() > 0 and self.strategy != "ddp"
+        return (*[Replicate()] * (self.mesh.ndim - 1), Shard(0) if is_sharded else Replicate())
 
     def _policy(self, param_dtype: torch.dtype | None) -> _C.Policy:
         precision, offload = self.mp_policy, self.offload_policy
@@ -116,9 +116,8 @@ class Options:
         for dtype in (param_dtype, reduce_dtype, precision.output_dtype):
             _check_type(dtype or torch.float32, torch.dtype)
         return _C.Policy(
+            rank_mesh_of(self.mesh),
             strategy=self.strategy,
-            replicas=self.mesh.size() // self.mesh.size(self.mesh.ndim - 1),
-            shards=self.mesh.size(self.mesh.ndim - 1),
             reshard_after_forward=self.reshard_after_forward,
             param_dtype=param_dtype,
             reduce_dtype=reduce_dtype,

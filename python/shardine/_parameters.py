@@ -16,6 +16,7 @@ from shardine._compat.modules import forward_pre_hooks, load_pre_hooks, own_para
 from shardine._compat.tensors import keep_hooks, move_hooks
 from shardine._deferred import first_value
 from shardine._former import current, forward_to
+from shardine._groups import rank_mesh_of
 from shardine._options import Options
 from shardine._tensor import layout
 from shardine._tensor.classes import as_ours, users_attributes
@@ -134,7 +135,7 @@ def _refuse_gradient(handle: Tensor, _: Tensor) -> None:
 def shard_parameter(original: Tensor, options: Options) -> ShardedParameter:
     """Collective. The original gives up its memory, and from now on stands for the result."""
     policy = options.policy_for(original)
-    is_first_rank = not any(options.mesh.get_coordinate() or ())
+    is_first_rank = rank_mesh_of(options.mesh).rank == 0
     rows = options.group.scatter_rows(policy, first_value(original, is_first_rank))
     shard = _dtensor.wrap(rows, original.shape, options.mesh, options.placements_for(rows))
     handle = nn.Parameter(shard, original.requires_grad)

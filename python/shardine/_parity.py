@@ -50,7 +50,9 @@ def _own_rows(model: nn.Module, shards: dict[str, int]) -> list[tuple[str, Tenso
             shards[name] = _dtensor.shard_count(local)
             local = local.to_local()
         else:
-            local = _C.rows_of(local, shards.get(name, 1), dist.get_rank())
+            ranks = range(dist.get_world_size())
+            mesh = _C.RankMesh(rank=dist.get_rank(), ranks=ranks, shards=shards.get(name, 1))
+            local = mesh.shard_of(local)
         rows.append((name, local))
     return rows
 

@@ -13,7 +13,8 @@ namespace {
 /// Collective: on rank 0, the bytes of the full tensor.
 at::Tensor gather_on_first(const Stages& stages, const Shard& shard,
                            c10::function_ref<void()> write_last) {
-  const ShardSpec spec = spec_of(shard);
+  const ShardSpec& spec = shard.spec();
+  const std::vector<int> senders = spec.shard_group(0).peers();
   const int rank = shard.group().rank();
   const size_t element_size = shard.local().element_size();
   at::Tensor own;
@@ -21,7 +22,7 @@ at::Tensor gather_on_first(const Stages& stages, const Shard& shard,
   stages.run([&] {
     const PlainTensorScope plain;
     write_last();
-    if (stages.rank() == 0 || (rank > 0 && rank < spec.shards())) {
+    if (stages.rank() == 0 || std::ranges::count(senders, rank) > 0) {
       own = full = bytes_of(plain_on_host(shard.local()));
     }
     if (stages.rank() == 0 && !spec.is_replicated()) {
@@ -32,7 +33,7 @@ at::Tensor gather_on_first(const Stages& stages, const Shard& shard,
   if (!spec.is_replicated()) {
     Communicator& communicator = stages.group().communicator();
     communicator.wait(stages.site(), communicator.post(stages.site(), [&](Transfer& transfer) {
-      for (int owner = 1; owner < spec.shards(); ++owner) {
+      for (const int owner : senders) {
         if (rank == 0) {
           transfer.receives.push_back({owner, part_of(full, spec.bytes(owner, element_size))});
         } else if (rank == owner) {
@@ -98,7 +99,7 @@ void export_item(const Group& group, const Path& folder, const std::function<Ite
         types.push_back({name, full_type(shard)});
         shards.push_back(&shard);
         lines += c10::str(in_quotes(name), " as ", full_type(shard).text(), " in ",
-                          spec_of(shard).shards(), " shards\n");
+                          shard.spec().mesh().shards(), " shards\n");
       }
     }
   });

@@ -206,8 +206,8 @@ void Matcher::want(Json& key, const Item& item, std::optional<size_t> like, Load
   const Shard* shard = like ? &item.tensors[*like] : nullptr;
   // A complex scalar is two rows in a weights file.
   const bool wants_full_tensor = shard == nullptr || (is_pretrained() && shard->shape().empty());
-  const Range rows = wants_full_tensor ? Range{.size = source_.type_of(key).rows()}
-                                       : spec_of(*shard).rows(shard->group().rank());
+  const Range rows =
+      wants_full_tensor ? Range{.size = source_.type_of(key).rows()} : shard->spec().rows();
   const auto [found, is_new] = request_indices_.emplace(
       std::tuple(key.get<std::string>(), rows.begin, rows.size), requests_.size());
   if (is_new) {

@@ -23,7 +23,7 @@ std::vector<size_t> group_of_each(const std::vector<int64_t>& sizes) {
 }
 
 Json own_rows_of(const Shard& parameter) {
-  const Range rows = spec_of(parameter).rows(parameter.group().rank());
+  const Range rows = parameter.spec().rows();
   return {rows.begin, rows.begin + rows.size};
 }
 

@@ -122,8 +122,8 @@ Portion::Part part_to_write(std::string key, const Shard& shard) {
   if (shard.shape().empty()) {
     return {std::move(key), type, {0, shard.group().rank() == 0 ? 1 : 0}, shard.local()};
   }
-  const int replica = shard.group().rank() / spec_of(shard).shards();
-  const Range own = ShardSpec(shard.local().sizes(), shard.replicas()).rows(replica);
+  const Subgroup replicas = shard.spec().replica_group();
+  const Range own = chunk_of(shard.local().size(0), replicas.size(), replicas.index());
   return {std::move(key),
           type,
           {shard.first_row() + own.begin, own.size},

@@ -5,10 +5,10 @@
 // is not sharded, such as a buffer, and any value, is written by rank 0, and by another rank only
 // if its own differs. So a run resumes on the same bits, and nothing is stored twice.
 
+#include "base/range.h"
 #include "checkpoint/item.h"
 #include "checkpoint/manifest.h"
 #include "checkpoint/stages.h"
-#include "sharding/shard_spec.h"
 
 namespace shardine::detail {
 

@@ -1,9 +1,9 @@
 #pragma once
 
+#include "base/range.h"
 #include "checkpoint/files.h"
 #include "checkpoint/manifest.h"
 #include "checkpoint/safetensors.h"
-#include "sharding/shard_spec.h"
 
 #include <ATen/core/Tensor.h>
 

@@ -15,8 +15,7 @@ std::vector<double> fold_over(Communicator& communicator, const Site& site,
                               const std::vector<double>& values,
                               c10::function_ref<double(double, double)> fold) {
   std::vector<double> result;
-  for (const std::string& body : communicator.agree(site, pack(values))) {
-    std::vector<double> theirs = unpack<double>(body);
+  for (std::vector<double>& theirs : communicator.agree(site, values)) {
     std::ranges::transform(result, theirs, theirs.begin(), fold);
     result = std::move(theirs);
   }

@@ -91,13 +91,8 @@ void Communicator::set_timeout(std::chrono::milliseconds timeout) {
   timeout_ = std::min<std::chrono::milliseconds>(timeout, std::chrono::years(10));
 }
 
-bool Communicator::shares_memory_among(int ranks) const {
-  for (int rank = 0; rank < size_; ++rank) {
-    if (hosts_[rank] != hosts_[rank - (rank % ranks)]) {
-      return false;
-    }
-  }
-  return true;
+bool Communicator::shares_memory_among(const std::vector<int>& ranks) const {
+  return std::ranges::all_of(ranks, [&](int rank) { return hosts_[rank] == hosts_[ranks[0]]; });
 }
 
 void Communicator::lend_device_transport(c10::DeviceType type,

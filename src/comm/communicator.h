@@ -53,8 +53,8 @@ class Communicator {
   [[nodiscard]] int size() const { return size_; }
   [[nodiscard]] Transport& transport() const { return *transport_; }
   [[nodiscard]] const Neighbours& neighbours() const { return *neighbours_; }
-  /// Whether each run of that many ranks may share memory.
-  [[nodiscard]] bool shares_memory_among(int ranks) const;
+  /// Whether these ranks may share memory.
+  [[nodiscard]] bool shares_memory_among(const std::vector<int>& ranks) const;
   [[nodiscard]] std::chrono::milliseconds timeout() const { return timeout_; }
   void set_timeout(std::chrono::milliseconds timeout);
   /// How many agreements this rank has spent. Right after an agreement it is the same on all ranks.

@@ -80,10 +80,10 @@ bool agree_on_sharing(const Lobby& lobby) {
 
 /// For each rank, the first on its host. Unless all of a host see each other, each is on its own.
 std::vector<int> agree_on_hosts(const Lobby& lobby, const std::vector<int>& near) {
-  const std::vector<std::string> views = lobby.share("neighbours", pack(near));
+  const std::vector<std::string> views = lobby.share("neighbours", serialize(near));
   std::vector<int> hosts;
   for (const std::string& view : views) {
-    const std::vector<int> ranks = unpack<int>(view);
+    const auto ranks = deserialize<std::vector<int>>(view);
     const bool is_mutual =
         std::ranges::all_of(ranks, [&](int rank) { return views[rank] == view; });
     hosts.push_back(is_mutual ? ranks[0] : static_cast<int>(hosts.size()));
@@ -96,19 +96,19 @@ std::unique_ptr<Transport> connect_near(const Lobby& lobby, int rank,
                                         const std::vector<int>& members,
                                         const std::shared_ptr<Neighbours>& neighbours) {
   const auto size = static_cast<int>(members.size());
-  const auto place = static_cast<int>(std::ranges::find(members, rank) - members.begin());
+  const auto index = static_cast<int>(std::ranges::find(members, rank) - members.begin());
   Descriptor memory;
-  for (int other = 1; place == 0 && other < size; ++other) {
+  for (int other = 1; index == 0 && other < size; ++other) {
     if (!memory) {
       memory = make_memory_file(SharedTransport::memory_size(size));
     }
     neighbours->send(memory, members[other]);
   }
   lobby.share("memory sent", "yes");
-  if (place != 0) {
+  if (index != 0) {
     memory = neighbours->receive(members[0]);
   }
-  return memory ? std::make_unique<SharedTransport>(memory, place, size, neighbours) : nullptr;
+  return memory ? std::make_unique<SharedTransport>(memory, index, size, neighbours) : nullptr;
 }
 
 }  // namespace

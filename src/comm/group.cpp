@@ -44,8 +44,8 @@ at::Tensor Group::sum(const at::Tensor& tensor) const {
     }
     own = host_copy(tensor);
   });
-  const at::Tensor terms = gather_small(*communicator_, site, own);
-  std::vector<at::Tensor> bytes = terms.unbind(0);
+  const at::Tensor inputs = gather_small(*communicator_, site, own);
+  std::vector<at::Tensor> bytes = inputs.unbind(0);
   std::ranges::transform(bytes, bytes.begin(), bytes_of);
   sum_in_tree(bytes, own.scalar_type(), 1, {.rows = own});
   return own.to(tensor.device());

@@ -4,7 +4,7 @@
 
 namespace shardine::detail {
 
-int MixedTransport::place_of(int rank) const {
+int MixedTransport::index_of(int rank) const {
   const auto found = std::ranges::lower_bound(members_, rank);
   return found != members_.end() && *found == rank ? static_cast<int>(found - members_.begin())
                                                    : -1;
@@ -15,9 +15,9 @@ Transport::Ticket MixedTransport::post(Transfer transfer) {
   Transfer far;
   for (const auto messages : {&Transfer::sends, &Transfer::receives}) {
     for (Message& message : transfer.*messages) {
-      const int place = place_of(message.peer);
-      ((place < 0 ? far : near).*messages)
-          .push_back({place < 0 ? message.peer : place, std::move(message.bytes)});
+      const int index = index_of(message.peer);
+      ((index < 0 ? far : near).*messages)
+          .push_back({index < 0 ? message.peer : index, std::move(message.bytes)});
     }
   }
   far_->post(std::move(far));
@@ -36,7 +36,7 @@ void MixedTransport::wait(Ticket ticket, Clock::time_point deadline) {
 }
 
 std::string MixedTransport::whereabouts(int rank) const {
-  return place_of(rank) < 0 ? "" : near_->whereabouts(place_of(rank));
+  return index_of(rank) < 0 ? "" : near_->whereabouts(index_of(rank));
 }
 
 }  // namespace shardine::detail

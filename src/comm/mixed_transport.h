@@ -10,7 +10,7 @@ namespace shardine::detail {
 /// Ranks on several hosts: one transport among those of this host, and another to the rest.
 class MixedTransport final : public Transport {
  public:
-  /// `near` numbers its ranks by their place in `members`, which is sorted.
+  /// `near` numbers its ranks by their index in `members`, which is sorted.
   MixedTransport(std::unique_ptr<Transport> near, std::vector<int> members,
                  std::unique_ptr<Transport> far)
       : near_(std::move(near)), members_(std::move(members)), far_(std::move(far)) {}
@@ -24,7 +24,7 @@ class MixedTransport final : public Transport {
 
  private:
   /// Negative for a rank on another host.
-  [[nodiscard]] int place_of(int rank) const;
+  [[nodiscard]] int index_of(int rank) const;
 
   std::unique_ptr<Transport> near_;
   std::vector<int> members_;

@@ -1,5 +1,7 @@
 #include "comm/neighbours.h"
 
+#include "base/serialize.h"
+
 #include <poll.h>
 #include <sys/socket.h>
 #include <sys/syscall.h>
@@ -63,7 +65,7 @@ Neighbours::~Neighbours() {
 }
 
 void Neighbours::connect(const std::vector<std::string>& names) {
-  const std::string greeting = pack<int>({rank_}) + token_;
+  const std::string greeting = serialize(rank_) + token_;
   for (int rank = 0; rank < rank_; ++rank) {
     Descriptor socket = make_socket();
     const SocketName name(names[rank]);
@@ -80,8 +82,7 @@ void Neighbours::accept() {
     const bool has_token = ::recv(socket.get(), greeting.data(), greeting.size(), MSG_DONTWAIT) ==
                                std::ssize(greeting) &&
                            greeting.ends_with(token_);
-    if (const int rank = unpack<int>(greeting.substr(0, sizeof(int)))[0];
-        has_token && rank > rank_ && rank < size_) {
+    if (const int rank = deserialize<int>(greeting); has_token && rank > rank_ && rank < size_) {
       add(rank, std::move(socket));
     }
   }

@@ -43,9 +43,9 @@ class TreeSum {
         if (sum_.target_dtype != sum_.dtype) {
           convert_block(at, count);
         } else if (T* target = reinterpret_cast<T*>(sum_.target) + at; sum_.accumulate) {
-          add_subtree(target, sum_.terms, at, count);
+          add_subtree(target, sum_.inputs, at, count);
         } else {
-          write_subtree(target, sum_.terms, at, count);
+          write_subtree(target, sum_.inputs, at, count);
         }
       }
     });
@@ -53,37 +53,37 @@ class TreeSum {
 
  private:
   using Wide = at::opmath_type<T>;
-  using Terms = std::span<const std::byte* const>;
+  using Inputs = std::span<const std::byte* const>;
 
-  static const T* block_of(const std::byte* term, int64_t at) {
+  static const T* block_of(const std::byte* input, int64_t at) {
     static const std::array<T, kSumBlock> zeros{};
-    return term != nullptr ? reinterpret_cast<const T*>(term) + at : zeros.data();
+    return input != nullptr ? reinterpret_cast<const T*>(input) + at : zeros.data();
   }
 
-  void write_subtree(T* target, Terms terms, int64_t at, int64_t count) const {
+  void write_subtree(T* target, Inputs inputs, int64_t at, int64_t count) const {
     const auto scaled = [scale = scale_](T value) { return T(Wide(value) * scale); };
-    const T* first = block_of(terms[0], at);
-    if (terms.size() == 1) {
+    const T* first = block_of(inputs[0], at);
+    if (inputs.size() == 1) {
       std::transform(first, first + count, target, scaled);
-    } else if (terms.size() == 2) {
-      std::transform(first, first + count, block_of(terms[1], at), target,
+    } else if (inputs.size() == 2) {
+      std::transform(first, first + count, block_of(inputs[1], at), target,
                      [&](T a, T b) { return T(scaled(a) + scaled(b)); });
     } else {
-      const size_t split = std::bit_floor(terms.size() - 1);
-      write_subtree(target, terms.first(split), at, count);
-      add_subtree(target, terms.subspan(split), at, count);
+      const size_t split = std::bit_floor(inputs.size() - 1);
+      write_subtree(target, inputs.first(split), at, count);
+      add_subtree(target, inputs.subspan(split), at, count);
     }
   }
 
-  void add_subtree(T* target, Terms terms, int64_t at, int64_t count) const {
+  void add_subtree(T* target, Inputs inputs, int64_t at, int64_t count) const {
     std::array<T, kSumBlock> part;  // NOLINT(*-member-init)
-    write_subtree(part.data(), terms, at, count);
+    write_subtree(part.data(), inputs, at, count);
     std::transform(target, target + count, part.data(), target, [](T a, T b) { return T(a + b); });
   }
 
   void convert_block(int64_t at, int64_t count) const {
     std::array<T, kSumBlock> part;  // NOLINT(*-member-init)
-    write_subtree(part.data(), sum_.terms, at, count);
+    write_subtree(part.data(), sum_.inputs, at, count);
     with_real_type(sum_.target_dtype, [&]<typename U>(U /*type*/) {
       U* target = reinterpret_cast<U*>(sum_.target) + at;
       const auto converted = [](T value) { return static_cast<U>(static_cast<Wide>(value)); };
@@ -101,12 +101,12 @@ class TreeSum {
 };
 
 // Level by level, which is the same tree.
-void sum_by_aten(at::TensorList terms, c10::ScalarType dtype, double scale,
+void sum_by_aten(at::TensorList inputs, c10::ScalarType dtype, double scale,
                  const SumTarget& target) {
   std::vector<at::Tensor> sums;
-  for (const at::Tensor& term : terms) {
-    sums.push_back(term.defined() ? elements_of(term, dtype) : term);
-    if (term.defined() && scale != 1) {
+  for (const at::Tensor& input : inputs) {
+    sums.push_back(input.defined() ? elements_of(input, dtype) : input);
+    if (input.defined() && scale != 1) {
       sums.back() = sums.back().mul(scale);
     }
   }
@@ -136,19 +136,19 @@ void sum_in_tree(const Sum& sum) {
   with_real_type(sum.dtype, [&]<typename T>(T /*type*/) { TreeSum<T>(sum).run(); });
 }
 
-void sum_in_tree(at::TensorList terms, c10::ScalarType dtype, double scale,
+void sum_in_tree(at::TensorList inputs, c10::ScalarType dtype, double scale,
                  const SumTarget& target) {
   if (!target.rows.is_cpu()) {
-    sum_by_aten(terms, dtype, scale, target);
+    sum_by_aten(inputs, dtype, scale, target);
     return;
   }
   std::vector<const std::byte*> addresses;
-  for (const at::Tensor& term : terms) {
-    addresses.push_back(term.defined() ? static_cast<const std::byte*>(term.const_data_ptr())
-                                       : nullptr);
+  for (const at::Tensor& input : inputs) {
+    addresses.push_back(input.defined() ? static_cast<const std::byte*>(input.const_data_ptr())
+                                        : nullptr);
   }
   sum_in_tree({.target = static_cast<std::byte*>(target.rows.mutable_data_ptr()),
-               .terms = addresses,
+               .inputs = addresses,
                .bytes = target.rows.numel() * static_cast<int64_t>(c10::elementSize(dtype)),
                .dtype = dtype,
                .target_dtype = target.rows.scalar_type(),

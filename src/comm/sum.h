@@ -11,8 +11,8 @@ namespace shardine::detail {
 /// One sum over ranks, of host memory.
 struct Sum {
   std::byte* target;
-  std::span<const std::byte* const> terms;  ///< by rank; null stands for zeros
-  int64_t bytes;                            ///< of each term
+  std::span<const std::byte* const> inputs;  ///< by rank; null stands for zeros
+  int64_t bytes;                             ///< of each input
   c10::ScalarType dtype;
   c10::ScalarType target_dtype;  ///< the sum is rounded to `dtype` first
   double scale;
@@ -22,9 +22,9 @@ struct Sum {
 /// Whether `sum_in_tree` knows the dtype.
 bool can_sum(c10::ScalarType dtype);
 
-/// Scales each term, then adds them as a fixed tree, ((0+1)+(2+3)), split at the largest power of
+/// Scales each input, then adds them as a fixed tree, ((0+1)+(2+3)), split at the largest power of
 /// two below their number. Each operation rounds to the dtype, as DDP's do, so the bits depend
-/// neither on the transport nor on how the memory is cut into pieces.
+/// neither on the transport nor on how the memory is split into pieces.
 void sum_in_tree(const Sum& sum);
 
 struct SumTarget {
@@ -32,8 +32,8 @@ struct SumTarget {
   bool accumulate = false;
 };
 
-/// The same bits on any device, for terms that are tensors of bytes or undefined.
-void sum_in_tree(at::TensorList terms, c10::ScalarType dtype, double scale,
+/// The same bits on any device, for inputs that are tensors of bytes or undefined.
+void sum_in_tree(at::TensorList inputs, c10::ScalarType dtype, double scale,
                  const SumTarget& target);
 
 }  // namespace shardine::detail

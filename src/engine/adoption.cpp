@@ -33,8 +33,7 @@ bool has_moved(const Parameter& parameter, int rank) {
                            " is offloaded, but its shard ", "was moved to ", shard.device(),
                            ". Keep an offloaded model on the CPU."));
   }
-  if (const auto expected = parameter.spec().local_shape(rank);
-      shard.sizes() != at::IntArrayRef(expected)) {
+  if (const auto expected = parameter.spec().box().sizes; !shard.sizes().equals(expected)) {
     throw Error(error_text("forward", "rank ", rank, "'s shard of ", parameter.title(),
                            " has shape ", shard.sizes(), ", expected ", at::IntArrayRef(expected),
                            ". Change shapes before sharding, and write values with copy_."));
@@ -119,13 +118,13 @@ std::vector<bool> agree_and_compare(Communicator& communicator, const Site& site
 void copy_first_replica(Communicator& communicator, const Site& site,
                         const ParameterList& parameters) {
   communicator.wait(site, communicator.post(site, [&](Transfer& transfer) {
-    const int rank = communicator.rank();
     for (const auto& parameter : parameters) {
-      const int shards = parameter->spec().shards();
-      if (rank >= shards) {
-        transfer.receives.push_back({rank % shards, parameter->rows()});
+      const Subgroup replicas = parameter->spec().replica_group();
+      if (replicas.index() != 0) {
+        transfer.receives.push_back({replicas[0], parameter->rows()});
+        continue;
       }
-      for (int peer = rank + shards; rank < shards && peer < communicator.size(); peer += shards) {
+      for (const int peer : replicas.peers()) {
         transfer.sends.push_back({peer, parameter->rows()});
       }
     }
@@ -134,14 +133,14 @@ void copy_first_replica(Communicator& communicator, const Site& site,
 
 void place_anew(Communicator& communicator, Exchange& exchange, const Site& site,
                 const ParameterList& moved) {
-  // A shard with few rows cannot show its memory format; rank 0's has the most.
+  // A shard with few rows cannot show its memory format; the first shard has the most.
   std::vector<at::MemoryFormat> formats;
   for (const auto& parameter : moved) {
     formats.push_back(parameter->shard().suggest_memory_format());
   }
-  formats = unpack<at::MemoryFormat>(communicator.agree(site, pack(formats))[0]);
+  const auto formats_by_rank = communicator.agree(site, formats);
   for (size_t i = 0; i < moved.size(); ++i) {
-    moved[i]->set_layout(formats[i]);
+    moved[i]->set_layout(formats_by_rank[moved[i]->spec().mesh().ranks()[0]][i]);
   }
   return_freed_memory();  // the weights as they were built
   exchange.place(site, moved);

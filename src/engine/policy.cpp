@@ -37,13 +37,14 @@ std::string_view name_of(Strategy strategy) {
 namespace detail {
 namespace {
 
-int checked_shards(const ShardOptions& options, int ranks) {
+RankMesh checked_mesh(const ShardOptions& options, const RankMesh& order) {
+  const int ranks = order.size();
   const auto [replicas, shards] = options.mesh.value_or(Mesh{.replicas = 1, .shards = ranks});
   if (replicas < 1 || shards < 1 || int64_t{replicas} * shards != ranks) {
     refuse_option("a mesh of ", replicas, " replicas x ", shards, " shards does not match the ",
                   ranks, " ranks of the group. Their product must be ", ranks, ".");
   }
-  return options.strategy == Strategy::kDdp ? 1 : shards;
+  return order.with_shards(options.strategy == Strategy::kDdp ? 1 : shards);
 }
 
 std::optional<int> checked_reshard(const ShardOptions& options, int shards) {
@@ -51,15 +52,15 @@ std::optional<int> checked_reshard(const ShardOptions& options, int shards) {
   const auto& value = options.reshard_after_forward;
   if (options.strategy != Strategy::kFull) {
     if (value != ReshardAfterForward() && value != ReshardAfterForward(false)) {
-      refuse_option("the strategy '", strategy, "' keeps whole weights, so reshard_after_forward ",
-                    "cannot free them. Leave it out, or choose 'full'.");
+      refuse_option("the strategy '", strategy, "' keeps the weights unsharded, so ",
+                    "reshard_after_forward cannot free them. Leave it out, or choose 'full'.");
     }
     return 1;
   }
   if (const int* number = std::get_if<int>(&value)) {
     if (*number < 1 || shards % *number != 0) {
       refuse_option("a number for reshard_after_forward must divide the ", shards,
-                    " ranks that a weight is cut over, got ", *number, ".");
+                    " ranks that a weight is sharded over, got ", *number, ".");
     }
     return *number;
   }
@@ -77,10 +78,10 @@ std::string or_unset(const auto& value) { return value ? c10::str(*value) : "uns
 
 }  // namespace
 
-Policy::Policy(const ShardOptions& options, int ranks)
+Policy::Policy(const ShardOptions& options, const RankMesh& ranks)
     : strategy(options.strategy),
-      shards(checked_shards(options, ranks)),
-      shards_after_forward(checked_reshard(options, shards)),
+      mesh(checked_mesh(options, ranks)),
+      shards_after_forward(checked_reshard(options, mesh.shards())),
       precision(options.mp_policy),
       offload(options.offload_policy),
       device(resolve_device(options.device)) {
@@ -91,12 +92,13 @@ Policy::Policy(const ShardOptions& options, int ranks)
 
 std::string Policy::text() const {
   const auto after_forward = [&] {
-    if (shards_after_forward == 1 || shards_after_forward == shards) {
+    if (shards_after_forward == 1 || shards_after_forward == mesh.shards()) {
       return std::string(shards_after_forward == 1 ? "false" : "true");
     }
     return or_unset(shards_after_forward);
   };
-  return c10::str("strategy=", name_of(strategy), "\na mesh with shards=", shards,
+  return c10::str("strategy=", name_of(strategy), "\na mesh with shards=", mesh.shards(),
+                  "\na mesh with the order of ranks ", c10::Join(", ", mesh.ranks()),
                   "\nreshard_after_forward=", after_forward(),
                   "\nparam_dtype=", or_unset(precision.param_dtype),
                   "\nreduce_dtype=", or_unset(precision.reduce_dtype),
@@ -106,7 +108,7 @@ std::string Policy::text() const {
 }
 
 bool Policy::treats_weights_as(const Policy& other) const {
-  return strategy == other.strategy && shards == other.shards && device == other.device &&
+  return strategy == other.strategy && mesh == other.mesh && device == other.device &&
          offload.has_value() == other.offload.has_value() &&
          precision.param_dtype == other.precision.param_dtype &&
          precision.reduce_dtype == other.precision.reduce_dtype;

@@ -1,5 +1,7 @@
 #pragma once
 
+#include "sharding/rank_mesh.h"
+
 #include <shardine/policies.h>
 
 #include <optional>
@@ -7,10 +9,11 @@
 
 namespace shardine::detail {
 
-/// A unit's options, checked against its group.
+/// A unit's options, checked against its ranks.
 struct Policy {
-  /// Throws `std::invalid_argument` for options that cannot work on that many ranks.
-  Policy(const ShardOptions& options, int ranks);
+  /// Throws `std::invalid_argument` for options that cannot work on these ranks. The options say
+  /// how long the rows of the mesh are, and `ranks` in which order they are filled.
+  Policy(const ShardOptions& options, const RankMesh& ranks);
 
   /// The options that ranks must agree on, a line each.
   [[nodiscard]] std::string text() const;
@@ -20,10 +23,10 @@ struct Policy {
   [[nodiscard]] c10::Device home() const { return offload ? c10::kCPU : device; }
 
   Strategy strategy;
-  /// Over how many ranks a weight is cut.
-  int shards;
-  /// The same for its whole, between forward and backward: 1 keeps it, `shards` frees it. Unset,
-  /// only the outermost unit keeps it.
+  /// Over which ranks a parameter is sharded. Under `kDdp` each shard group is one rank.
+  RankMesh mesh;
+  /// Over how many ranks it is sharded between forward and backward: 1 keeps it unsharded, and
+  /// `mesh.shards()` frees it. Unset, only the outermost unit keeps it.
   std::optional<int> shards_after_forward;
   MixedPrecisionPolicy precision;
   std::optional<CPUOffloadPolicy> offload;

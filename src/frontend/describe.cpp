@@ -35,9 +35,8 @@ std::string settings_of(const ParameterList& parameters, const Group& group) {
   for (const auto& parameter : parameters) {
     const Policy& policy = parameter->policy();
     std::string line = c10::str("strategy ", name_of(policy.strategy));
-    if (policy.shards > 1 && policy.shards < group.size()) {
-      line += c10::str(", in ", group.size() / policy.shards, " replicas of ", policy.shards,
-                       " shards");
+    if (const RankMesh& mesh = policy.mesh; mesh.shards() > 1 && mesh.replicas() > 1) {
+      line += c10::str(", in ", mesh.replicas(), " replicas of ", mesh.shards(), " shards");
     }
     line += c10::str(", on ", parameter->device());
     if (const DeviceTransport* transport = group.communicator().device_transport();

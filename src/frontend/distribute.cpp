@@ -105,14 +105,14 @@ bool check_same_model(const Group& group, const std::string& options,
 at::Tensor scatter_rows(const Group& group, const Policy& policy, const at::Tensor& tensor) {
   Communicator& communicator = group.communicator();
   const Source source = sources_of(communicator, {{"", tensor}})[0];
-  const ShardSpec cut(tensor.sizes(), policy.shards);
+  const ShardSpec spec(tensor.sizes(), policy.mesh);
   const int rank = group.rank();
   const auto empty_rows = [&](int owner, at::Device device) {
-    return at::empty_strided(cut.local_shape(owner), strides_for(tensor.sizes(), source.format),
+    return at::empty_strided(spec.box(owner).sizes, strides_for(tensor.sizes(), source.format),
                              tensor.options().device(device));
   };
   const auto rows_of = [&](int owner, at::Device device) {
-    return empty_rows(owner, device).copy_(cut.rows_of(tensor, owner));
+    return empty_rows(owner, device).copy_(spec.shard_of(tensor, owner));
   };
   at::Tensor own;
   communicator.wait(sharding_site(), communicator.post(sharding_site(), [&](Transfer& transfer) {
@@ -122,11 +122,14 @@ at::Tensor scatter_rows(const Group& group, const Policy& policy, const at::Tens
       return;
     }
     own = rows_of(rank, tensor.is_meta() ? tensor.device() : policy.home());
-    for (int owner = 0; source.has_values && owner < cut.shards(); ++owner) {
-      const int first = owner == 0 ? cut.shards() : owner;
-      const at::Tensor rows =
-          first < group.size() ? bytes_of(rows_of(owner, at::kCPU)) : at::Tensor();
-      for (int peer = first; peer < group.size(); peer += cut.shards()) {
+    if (!source.has_values) {
+      return;
+    }
+    for (const int owner : spec.shard_group().ranks()) {
+      const Subgroup replicas = spec.replica_group(owner);
+      const std::vector<int> peers = owner == rank ? replicas.peers() : replicas.ranks();
+      const at::Tensor rows = peers.empty() ? at::Tensor() : bytes_of(rows_of(owner, at::kCPU));
+      for (const int peer : peers) {
         transfer.sends.push_back({peer, rows});
       }
     }

@@ -94,7 +94,7 @@ void check_new_to_sharding(const NamedTensor& parameter, const Policy& policy) {
 using PolicyByTensor = std::unordered_map<const c10::TensorImpl*, const Policy*>;
 
 /// Gives each unit its policy, checks its parameters, and returns the options of all as text.
-std::string check_outline(Outline& unit, const ShardOptions& options, int ranks,
+std::string check_outline(Outline& unit, const ShardOptions& options, const RankMesh& ranks,
                           PolicyByTensor& seen) {
   ShardOptions own = options;
   if (unit.marker != nullptr) {
@@ -139,7 +139,7 @@ std::shared_ptr<Parameter> shard_parameter(const NamedTensor& named, const Group
                                                std::make_unique<TensorBinding>(name, rows, whole));
   parameter->may_be_unfilled = !has_values;
   parameter->old_views = std::move(old_views);
-  draw_as_full_tensor(rows, parameter->spec(), group.rank());
+  draw_as_full_tensor(rows, parameter->spec());
   return parameter;
 }
 
@@ -162,7 +162,7 @@ struct ShardedModel::State {
     std::string settings;
     group.communicator().prepare(detail::sharding_site(), [&] {
       detail::PolicyByTensor seen;
-      settings = detail::check_outline(outline, options, group.size(), seen);
+      settings = detail::check_outline(outline, options, {group, group.size()}, seen);
       detail::check_distinct_memory(named);
     });
     std::vector<detail::NamedTensor> all = named;
@@ -185,8 +185,7 @@ struct ShardedModel::State {
     for (const auto& [name, whole] : named) {
       const auto& parameter = built.at(whole.unsafeGetTensorImpl());
       (seen.insert(parameter.get()).second ? shards : ties)
-          .emplace_back(name, Shard(parameter->shard(), whole.sizes(), group,
-                                    group.size() / parameter->policy().shards));
+          .emplace_back(name, Shard(parameter->shard(), parameter->spec(), group));
     }
   }
 

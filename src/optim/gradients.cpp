@@ -1,6 +1,7 @@
 #include "optim/gradients.h"
 
 #include "base/text.h"
+#include "sharding/shard_spec.h"
 
 #include <ATen/OpMathType.h>
 #include <ATen/ops/_foreach_mul.h>
@@ -55,7 +56,7 @@ void Gradients::add(const at::Tensor& gradient, const at::Tensor& parameter, con
 void Gradients::add(const Shard& parameter) {
   const Group& group = parameter.group();
   add(parameter.local().grad(), parameter.local(), &group,
-      group.rank() < group.size() / parameter.replicas());
+      parameter.spec().replica_group().index() == 0);
 }
 
 void Gradients::scale(const at::Tensor& factor) const {

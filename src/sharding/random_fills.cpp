@@ -11,36 +11,34 @@ namespace {
 constexpr c10::DispatchKey kFillKey = c10::DispatchKey::DeferredInit;
 
 /// `detach` and `data` pass it on, and a view finds it in its base.
-struct RowsOfFull final : c10::BackendMeta {
-  RowsOfFull(ShardSpec sharding, int own_rank) : cut(std::move(sharding)), rank(own_rank) {}
-  ShardSpec cut;
-  int rank;
+struct AttachedSpec final : c10::BackendMeta {
+  explicit AttachedSpec(ShardSpec value) : spec(std::move(value)) {}
+  ShardSpec spec;
 };
 
 struct KeySetAccess : c10::TensorImpl {
   static constexpr auto kKeys = &KeySetAccess::key_set_;
 };
 
-const RowsOfFull* rows_of_full(const at::TensorBase& tensor) {
-  return dynamic_cast<const RowsOfFull*>(tensor.unsafeGetTensorImpl()->get_backend_meta());
+const ShardSpec* attached_spec(const at::TensorBase& tensor) {
+  const auto* attached =
+      dynamic_cast<const AttachedSpec*>(tensor.unsafeGetTensorImpl()->get_backend_meta());
+  return attached != nullptr ? &attached->spec : nullptr;
 }
 
 /// For an operation that fills its first argument, or returns a tensor like it.
-void fill_rows(const c10::OperatorHandle& operation, torch::jit::Stack* stack) {
+void fill_shard(const c10::OperatorHandle& operation, torch::jit::Stack* stack) {
   const c10::impl::ExcludeDispatchKeyGuard below(kFillKey);
   c10::IValue& first = *(stack->end() - std::ssize(operation.schema().arguments()));
   const at::Tensor local = first.toTensor();
-  const RowsOfFull* rows = rows_of_full(local.is_view() ? local._base() : local);
-  const std::vector<int64_t> shape =
-      rows != nullptr ? rows->cut.local_shape(rows->rank) : std::vector<int64_t>();
-  if (rows == nullptr || local.numel() != c10::multiply_integers(shape)) {
-    operation.callBoxed(stack);  // a part of the shard, which is this rank's affair
+  const ShardSpec* spec = attached_spec(local.is_view() ? local._base() : local);
+  if (spec == nullptr || local.numel() != c10::multiply_integers(spec->box().sizes)) {
+    operation.callBoxed(stack);  // a part of the shard, which concerns only this rank
     return;
   }
-  first = at::empty(rows->cut.shape(), local.options());
+  first = at::empty(spec->shape(), local.options());
   operation.callBoxed(stack);
-  const at::Tensor drawn =
-      rows->cut.rows_of(stack->back().toTensor(), rows->rank).reshape(local.sizes());
+  const at::Tensor drawn = spec->shard_of(stack->back().toTensor()).reshape(local.sizes());
   stack->back() = operation.schema().is_mutable() ? local.copy_(drawn) : drawn.clone();
 }
 
@@ -53,37 +51,37 @@ void register_fills() {
     for (const char* name :
          {"normal_", "uniform_", "bernoulli_.float", "exponential_", "cauchy_", "log_normal_",
           "geometric_", "random_", "random_.from", "random_.to", "rand_like", "randn_like"}) {
-      fills->impl(name, torch::CppFunction::makeFromBoxedFunction<&fill_rows>());
+      fills->impl(name, torch::CppFunction::makeFromBoxedFunction<&fill_shard>());
     }
     return new std::pair(others, fills);
   }();
   std::ignore = kLibraries;
 }
 
-void add_fill_key(const at::Tensor& tensor, c10::intrusive_ptr<c10::BackendMeta> rows) {
+void add_fill_key(const at::Tensor& tensor, c10::intrusive_ptr<c10::BackendMeta> spec) {
   c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
   if (impl.get_backend_meta() == nullptr) {  // or else a device's backend has a use for it
-    impl.set_backend_meta(std::move(rows));
+    impl.set_backend_meta(std::move(spec));
     impl.*KeySetAccess::kKeys = impl.key_set().add(kFillKey);
   }
 }
 
 }  // namespace
 
-void draw_as_full_tensor(const at::Tensor& local, const ShardSpec& cut, int rank) {
-  if (!cut.is_replicated()) {
+void draw_as_full_tensor(const at::Tensor& local, const ShardSpec& spec) {
+  if (!spec.is_replicated()) {
     register_fills();
-    add_fill_key(local, c10::make_intrusive<RowsOfFull>(cut, rank));
+    add_fill_key(local, c10::make_intrusive<AttachedSpec>(spec));
   }
 }
 
 void replace_data(const at::Tensor& tensor, const at::Tensor& data) {
-  auto rows = rows_of_full(tensor) != nullptr
+  auto spec = attached_spec(tensor) != nullptr
                   ? tensor.unsafeGetTensorImpl()->get_backend_meta_intrusive_ptr()
                   : nullptr;
   tensor.set_data(data);
-  if (rows) {
-    add_fill_key(tensor, std::move(rows));
+  if (spec) {
+    add_fill_key(tensor, std::move(spec));
   }
 }
 

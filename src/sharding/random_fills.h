@@ -10,7 +10,7 @@
 
 namespace shardine::detail {
 
-void draw_as_full_tensor(const at::Tensor& local, const ShardSpec& cut, int rank);
+void draw_as_full_tensor(const at::Tensor& local, const ShardSpec& spec);
 
 /// `set_data`, after which the tensor still draws as it did.
 void replace_data(const at::Tensor& tensor, const at::Tensor& data);

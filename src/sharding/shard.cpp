@@ -7,57 +7,67 @@
 #include <ATen/ops/empty.h>
 
 namespace shardine {
+namespace {
+
+detail::RankMesh mesh_of(const Group& group, int replicas) {
+  if (replicas < 1 || group.size() % replicas != 0) {
+    throw std::invalid_argument(detail::error_text(
+        "shard", replicas, " replicas do not divide a group of ", group.size(), "."));
+  }
+  return {group, group.size() / replicas};
+}
+
+}  // namespace
 
 Shard::Shard(const at::Tensor& tensor) : Shard(tensor, tensor.sizes(), Group()) {}
 
-Shard::Shard(at::Tensor local, at::IntArrayRef shape, Group group, int replicas)
-    : local_(std::move(local)), shape_(shape.vec()), group_(std::move(group)), replicas_(replicas) {
-  if (replicas < 1 || group_.size() % replicas != 0) {
-    throw std::invalid_argument(detail::error_text(
-        "shard", replicas, " replicas do not divide a group of ", group_.size(), "."));
-  }
-  replicas_ = shape_.empty() ? group_.size() : replicas;
-  const std::vector<int64_t> expected = detail::spec_of(*this).local_shape(group_.rank());
+Shard::Shard(at::Tensor local, at::IntArrayRef shape, const Group& group, int replicas)
+    : Shard(std::move(local), detail::ShardSpec(shape, mesh_of(group, replicas)), group) {}
+
+Shard::Shard(at::Tensor local, const detail::ShardSpec& spec, Group group)
+    : local_(std::move(local)),
+      spec_(std::make_shared<detail::ShardSpec>(spec)),
+      group_(std::move(group)) {
   if (!local_.defined()) {
     throw std::invalid_argument(detail::error_text("shard", "the tensor is undefined."));
   }
-  if (local_.sizes() != at::IntArrayRef(expected)) {
+  if (const detail::Box box = spec.box(); !local_.sizes().equals(box.sizes)) {
     throw std::invalid_argument(detail::error_text(
-        "shard", "rank ", group_.rank(), "'s shard of a tensor of shape ", shape, " has shape ",
-        at::IntArrayRef(expected), ", got ", local_.sizes(), "."));
+        "shard", "rank ", group_.rank(), "'s shard of a tensor of shape ", spec.shape(),
+        " has shape ", at::IntArrayRef(box.sizes), ", got ", local_.sizes(), "."));
   }
 }
 
-int64_t Shard::first_row() const { return detail::spec_of(*this).rows(group_.rank()).begin; }
+at::IntArrayRef Shard::shape() const { return spec_->shape(); }
+
+int64_t Shard::first_row() const { return spec_->rows().begin; }
+
+int Shard::replicas() const { return spec_->mesh().replicas(); }
 
 at::Tensor Shard::whole() const {
   using namespace detail;  // NOLINT(*-using-namespace)
   const PlainTensorScope plain;
-  const ShardSpec cut = spec_of(*this);
-  if (cut.is_replicated()) {
+  if (spec_->is_replicated()) {
     return local_.clone();
   }
   Communicator& communicator = group_.communicator();
-  const Site site{"gather", "a gather of " + describe(shape_, local_.scalar_type())};
-  const int rank = group_.rank();
-  at::Tensor whole;
+  const Site site{"gather", "a gather of " + describe(shape(), local_.scalar_type())};
+  at::Tensor full;
   communicator.prepare(site, [&] {
-    whole = at::empty(shape_, local_.scalar_type());
-    cut.rows_of(whole, rank).copy_(local_);
+    full = at::empty(shape(), local_.scalar_type());
+    spec_->shard_of(full).copy_(local_);
   });
   communicator.agree(site);
   communicator.wait(site, communicator.post(site, [&](Transfer& transfer) {
-    const auto rows_of = [&](int owner) {
-      return part_of(bytes_of(whole), cut.bytes(owner, whole.element_size()));
+    const auto shard_of = [&](int rank) {
+      return part_of(bytes_of(full), spec_->bytes(rank, full.element_size()));
     };
-    for (int peer = cut.first_beside(rank); peer < cut.first_beside(rank) + cut.shards(); ++peer) {
-      if (peer != rank) {
-        transfer.sends.push_back({peer, rows_of(rank)});
-        transfer.receives.push_back({peer, rows_of(peer)});
-      }
+    for (const int peer : spec_->shard_group().peers()) {
+      transfer.sends.push_back({peer, shard_of(group_.rank())});
+      transfer.receives.push_back({peer, shard_of(peer)});
     }
   }));
-  return whole.to(local_.device());
+  return full.to(local_.device());
 }
 
 Shard Shard::grad() const {
@@ -65,7 +75,7 @@ Shard Shard::grad() const {
     throw Error(detail::error_text(
         "shard", "this shard has no gradient. Test local().grad().defined() first."));
   }
-  return {local_.grad(), shape_, group_, replicas_};
+  return {local_.grad(), *spec_, group_};
 }
 
 std::vector<at::Tensor> local_tensors(const std::vector<Shard>& shards) {

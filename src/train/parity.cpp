@@ -34,8 +34,8 @@ RunRecord record_run(const Group& world, const CompareOptions& options, const Sh
     std::vector<std::pair<std::string, at::Tensor>> rows;
     for (const auto& [name, shard] : model.named_parameters()) {
       const at::Tensor local = shard.local().detach();
-      rows.emplace_back(name, spec_of(shard).is_replicated()
-                                  ? ShardSpec(shard.shape(), shards).rows_of(local, world.rank())
+      rows.emplace_back(name, shard.spec().is_replicated()
+                                  ? ShardSpec(shard.shape(), {world, shards}).shard_of(local)
                                   : local);
     }
     recorder.observe(rows);

@@ -1,7 +1,6 @@
 #pragma once
 
 #include "device/host_memory.h"
-#include "sharding/shard_spec.h"
 
 #include <shardine/shard.h>
 #include <shardine/train/parity.h>

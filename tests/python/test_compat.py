@@ -315,10 +315,6 @@ def test_a_process_group_has_backends_and_a_timeout():
     assert distributed.timeout_of(group) == TIMEOUT
 
 
-def test_a_slice_of_a_mesh_knows_its_root(mesh):
-    assert distributed.root_mesh(mesh["shards"]) is distributed.root_mesh(mesh) is mesh
-
-
 def test_an_optimizer_lists_its_own_and_the_global_step_hooks():
     optimizer = torch.optim.SGD(nn.PReLU().parameters())
     optimizer.register_step_pre_hook(min)

@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor, Shard
 from shardine import _C, _dtensor
 from shardine._checkpoint.values import Encoder, decode, is_utf8, is_wrapper
 from shardine._compat.dtensor import local_of, local_tensor
-from shardine._groups import group_of
+from shardine._groups import group_of, rank_mesh_of
 
 
 def shard_of(tensor: Tensor, where: str) -> "_C.Shard":
@@ -34,8 +34,8 @@ def shard_of(tensor: Tensor, where: str) -> "_C.Shard":
             f"[shardine.checkpoint] {where!r} holds a DTensor placed as {tensor.placements}, and "
             "only rows can be sharded. Use torch.distributed.checkpoint."
         )
-    replicas = mesh.size() // _dtensor.shard_count(tensor)
-    return _C.Shard(local_tensor(tensor), tensor.shape, group_of(mesh), replicas)
+    ranks = rank_mesh_of(mesh).with_shards(_dtensor.shard_count(tensor))
+    return _C.Shard(local_tensor(tensor), tensor.shape, group_of(mesh), ranks)
 
 
 def shaped_like(rows: Tensor, model: Tensor) -> Tensor:

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.distributed.device_mesh import DeviceMesh
 
 #: Whether FSDP2 reduces in `param_dtype` if it is given no `reduce_dtype`. torch's version compares
 #: as a version, not as text.
@@ -29,8 +28,3 @@ def timeout_of(process_group: dist.ProcessGroup) -> timedelta:
             if isinstance(timeout := getattr(options, "_timeout", None), timedelta):
                 return timeout
     return dist.default_pg_timeout
-
-
-def root_mesh(mesh: DeviceMesh) -> DeviceMesh:
-    """The mesh that this one was sliced from, or this one itself."""
-    return mesh._get_root_mesh()

@@ -16,6 +16,7 @@ from shardine._compat.dynamo import skip_frame_and_callees
 from shardine._compat.optim import allow_foreach
 from shardine._compat.tensors import PARAMETER_FLAG
 from shardine._former import FormerParameter
+from shardine._groups import has_sorted_rows
 from shardine._tensor.arguments import Args, Function, Kwargs, Rule, mapped
 from shardine._tensor.local_gradient import LocalGradient, refuse_local_gradient
 
@@ -112,6 +113,14 @@ class ShardedTensor(DTensor):
         if full.requires_grad and grad_placements is None:
             _average_gradient(full, self.device_mesh)
         return full
+
+    def redistribute(self, *args: Any, **kwargs: Any) -> DTensor:
+        source = self
+        if not has_sorted_rows(self.device_mesh):
+            from shardine._tensor.layout import gathered, replicated  # it needs this class
+
+            source = replicated(gathered(self), spec_of(self))
+        return DTensor.redistribute(source, *args, **kwargs)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         if not self.is_leaf:

@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor, Replicate
 from shardine import _C
 from shardine._compat.dtensor import DTensorSpec, TensorMeta, local_tensor, spec_of
 from shardine._compat.tensors import negative_view
-from shardine._groups import group_of
+from shardine._groups import group_of, rank_mesh_of
 from shardine._tensor.classes import ShardedTensor, ShardedView, as_ours, is_by_rows, shard_count
 
 
@@ -67,10 +67,13 @@ def replicated(full: Tensor, model: DTensorSpec) -> ShardedTensor:
     return cast("ShardedTensor", as_ours(DTensor.from_local(full, spec.mesh, spec.placements)))
 
 
+def rank_mesh_for(spec: DTensorSpec) -> _C.RankMesh:
+    return rank_mesh_of(spec.mesh).with_shards(shard_count(spec))
+
+
 def own_rows(full: Tensor, spec: DTensorSpec) -> Tensor:
     """The view of a full tensor that this rank would own."""
-    mesh = spec.mesh
-    return _C.rows_of(full, shard_count(spec), mesh.get_local_rank(mesh.ndim - 1))
+    return rank_mesh_for(spec).shard_of(full)
 
 
 def shard_like(value: Tensor, model: DTensor) -> ShardedTensor:
@@ -113,9 +116,8 @@ class _AllGather(torch.autograd.Function):
 def _all_gather(rows: Tensor, shape: Sequence[int], spec: DTensorSpec) -> Tensor:
     if rows.is_meta:
         return rows.new_empty(tuple(shape))
-    replicas = spec.mesh.size() // shard_count(spec)
     try:
-        return _C.Shard(rows, shape, group_of(spec.mesh), replicas).whole()
+        return _C.Shard(rows, shape, group_of(spec.mesh), rank_mesh_for(spec)).whole()
     except RuntimeError as error:
         raise RuntimeError(
             f"{error} This rank was computing with a sharded tensor. Its norm, its sum or any "

@@ -32,7 +32,7 @@ Descriptor make_memory_file(size_t bytes) {
 
 Mapping::Mapping(const Descriptor& file, size_t bytes, Writes writes) : bytes_(bytes) {
   const int flags = writes == Writes::kShared ? MAP_SHARED : MAP_PRIVATE | MAP_NORESERVE;
-  // A huge page needs an address that is aligned as its place in the file is.
+  // A huge page needs an address that is aligned as its offset in the file is.
   size_t room = bytes + kHugePage;
   reserved_ = ::mmap(nullptr, room, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   checked(reserved_ == MAP_FAILED ? -1 : 0, "map shared memory");
@@ -84,7 +84,7 @@ std::vector<Range> Mapping::written() const {
 }
 
 void Mapping::discard(Range range) const {
-  checked(::madvise(data_ + range.begin, range.size, MADV_DONTNEED), "drop edited pages");
+  checked(::madvise(data_ + range.begin, range.size, MADV_DONTNEED), "discard edited pages");
 }
 
 }  // namespace shardine::detail

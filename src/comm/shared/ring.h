@@ -13,7 +13,7 @@ namespace shardine::detail {
 /// ring.
 class Ring {
  public:
-  /// Positions advance in whole cache lines, so every element lies aligned and in one piece.
+  /// Positions advance in whole cache lines, so every element is aligned and in one piece.
   static constexpr int64_t kLine = 64;
   static constexpr int64_t padded(int64_t bytes) { return (bytes + kLine - 1) / kLine * kLine; }
   static constexpr int64_t footprint(int64_t capacity) { return (2 * kLine) + capacity; }
@@ -56,7 +56,7 @@ class Ring {
  private:
   struct Counters {
     alignas(kLine) std::atomic<int64_t> written;
-    std::atomic<int64_t> origin;  ///< a position that lies at the start of the memory
+    std::atomic<int64_t> origin;  ///< a position that is at the start of the memory
     std::atomic<int64_t> mark;
     alignas(kLine) std::atomic<int64_t> read;
   };

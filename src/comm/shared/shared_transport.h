@@ -23,7 +23,7 @@ class SharedTransport final : public Transport {
  public:
   static size_t memory_size(int ranks);
 
-  /// Its ranks are places in `neighbours->ranks()`.
+  /// Its ranks are indices into `neighbours->ranks()`.
   SharedTransport(const Descriptor& memory, int rank, int size,
                   std::shared_ptr<Neighbours> neighbours);
 

@@ -29,7 +29,7 @@ std::vector<int64_t> strides_for(at::IntArrayRef shape, at::MemoryFormat format)
 Parameter::Parameter(std::string name, at::IntArrayRef shape, const Policy& policy,
                      at::Tensor whole, std::unique_ptr<Binding> binding)
     : policy_(policy),
-      spec_(shape, policy.shards),
+      spec_(shape, policy.mesh),
       whole_(std::move(whole)),
       binding_(std::move(binding)),
       requires_grad_(whole_.requires_grad()) {
@@ -283,7 +283,7 @@ void Parameter::set_gradient_aside() {
 }
 
 Reduction Parameter::reduction(int ranks) {
-  return {.cut = spec_,
+  return {.spec = spec_,
           .dtype = reduce_dtype_,
           .device = device_,
           .scale = 1.0 / gradient_divisor.value_or(ranks),

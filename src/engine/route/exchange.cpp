@@ -8,19 +8,11 @@ struct Exchange::Request {
   bool is_through = false;
   std::vector<Wish> needed = {};
   std::vector<Wish> next = {};
-  std::string announcement = {};
+  MessageReducer::Announcement announcement = {};
   std::string body = {};
 
-  [[nodiscard]] std::string packed() const {
-    return join_parts({is_through ? "1" : "", pack(needed), pack(next), announcement, body});
-  }
-  static Request unpacked(std::string_view bytes) {
-    std::vector<std::string> parts = split_parts(bytes);
-    return {.is_through = !parts.at(0).empty(),
-            .needed = unpack<Wish>(parts.at(1)),
-            .next = unpack<Wish>(parts.at(2)),
-            .announcement = std::move(parts.at(3)),
-            .body = std::move(parts.at(4))};
+  static auto fields(auto& self) {
+    return std::tie(self.is_through, self.needed, self.next, self.announcement, self.body);
   }
 };
 
@@ -35,18 +27,18 @@ Exchange::Exchange(Communicator& communicator, const Registry& registry)
 }
 
 void Exchange::place(const Site& site, const ParameterList& parameters) {
-  std::map<int, ParameterList> to_share;  // by their number of shards
+  std::map<std::pair<int, std::vector<int>>, ParameterList> to_share;  // by their mesh
   for (const auto& parameter : parameters) {
     communicator_.connect_device(site, parameter->device());
     streams_.use(parameter->device());
-    const int shards = parameter->spec().shards();
-    if (shards > 1 && parameter->device().is_cpu() && communicator_.shares_memory_among(shards)) {
-      to_share[shards].push_back(parameter);
+    if (can_share(*parameter)) {
+      const RankMesh& mesh = parameter->spec().mesh();
+      to_share[{mesh.shards(), mesh.ranks()}].push_back(parameter);
     } else {
       GatheredWeights::place(*parameter);
     }
   }
-  for (const auto& [shards, some] : to_share) {
+  for (const auto& [mesh, some] : to_share) {
     shared_.place(site, some);
   }
 }
@@ -67,10 +59,19 @@ void Exchange::may_free(const ParameterList& parameters) {
   }
 }
 
-bool Exchange::can_stage(const Parameter& parameter) const {
-  const ShardSpec& cut = parameter.spec();
+// All ranks must decide alike, so every shard group must be on one host.
+bool Exchange::can_share(const Parameter& parameter) const {
+  const ShardSpec& spec = parameter.spec();
+  return !spec.is_replicated() && parameter.device().is_cpu() &&
+         std::ranges::all_of(spec.replica_group().ranks(), [&](int rank) {
+           return communicator_.shares_memory_among(spec.shard_group(rank).ranks());
+         });
+}
+
+bool Exchange::can_stage(const Parameter& parameter) {
+  const ShardSpec& spec = parameter.spec();
   return parameter.device().is_cpu() &&
-         (cut.shape().empty() || communicator_.size() / cut.shards() <= kMostStagedReplicas);
+         (spec.shape().empty() || spec.mesh().replicas() <= kMostStagedReplicas);
 }
 
 std::vector<std::string> Exchange::open_backward(const Site& site, std::string_view body,
@@ -130,10 +131,7 @@ void Exchange::fetch(const Site& site, const ParameterList& needed, const Parame
 
 std::vector<Exchange::Request> Exchange::serve(const Site& site, Request own) {
   own.announcement = messages_.announcement();
-  std::vector<Request> requests;
-  for (const std::string& body : communicator_.agree(site, own.packed())) {
-    requests.push_back(Request::unpacked(body));
-  }
+  std::vector<Request> requests = communicator_.agree(site, own);
   // Two transfers, so that a unit need not wait for the one that is prefetched behind it.
   for (const auto kind : {&Request::needed, &Request::next}) {
     std::vector<Wishes> wishes;
@@ -143,7 +141,7 @@ std::vector<Exchange::Request> Exchange::serve(const Site& site, Request own) {
     }
     gathered_.post(site, wishes);
   }
-  std::vector<std::string_view> announcements;
+  std::vector<MessageReducer::Announcement> announcements;
   announcements.reserve(requests.size());
   for (const Request& request : requests) {
     announcements.emplace_back(request.announcement);

@@ -74,7 +74,8 @@ class Exchange {
  private:
   struct Request;
   std::vector<Request> serve(const Site& site, Request own);
-  [[nodiscard]] bool can_stage(const Parameter& parameter) const;
+  [[nodiscard]] bool can_share(const Parameter& parameter) const;
+  [[nodiscard]] static bool can_stage(const Parameter& parameter);
 
   Communicator& communicator_;
   Streams streams_;

@@ -20,7 +20,7 @@ struct GatheredWhole {
   /// After a forward: this rank's part of the whole, cut over `part_shards` ranks.
   at::Tensor part;
   int part_shards = 0;
-  bool was_cut = false;  ///< it is in `spec_`
+  bool was_cut = false;  ///< it is in `resharded_`
   at::Tensor checksum;   ///< of the whole as it arrived
   bool is_edited = false;
 };
@@ -29,10 +29,6 @@ namespace {
 
 // Besides the unit that computes: one that is prefetched, and one that other ranks asked for.
 constexpr uint64_t kGathersInFlight = 2;
-
-ShardSpec cut_for(const Parameter& parameter, int64_t shards) {
-  return {parameter.spec().shape(), static_cast<int>(shards)};
-}
 
 }  // namespace
 
@@ -109,9 +105,14 @@ std::vector<Wish> GatheredWeights::wish_for(const ParameterList& parameters) {
     may_free(parameter);
     wishes.push_back(
         {.id = parameter->id,
-         .shards = whole->part.defined() ? whole->part_shards : parameter->spec().shards()});
+         .shards = whole->part.defined() ? whole->part_shards : parameter->spec().mesh().shards()});
   }
   return wishes;
+}
+
+bool GatheredWeights::serves(const Wish& wish, int asker) const {
+  const RankMesh mesh = registry_.at(wish.id)->spec().mesh().with_shards(wish.shards);
+  return mesh.replica_index(asker) == mesh.replica_index(mesh.rank());
 }
 
 GatheredWeights::Parts GatheredWeights::prepare_parts(const std::vector<Wishes>& wishes) {
@@ -121,12 +122,12 @@ GatheredWeights::Parts GatheredWeights::prepare_parts(const std::vector<Wishes>&
   bool uploads = false;
   for (const auto& [asker, list] : wishes) {
     for (const Wish& wish : list) {
-      if (asker / wish.shards != rank / wish.shards || parts.contains({wish.id, wish.shards})) {
+      if (!serves(wish, asker) || parts.contains({wish.id, wish.shards})) {
         continue;
       }
       const auto parameter = registry_.at(wish.id);
       at::Tensor& part = parts[{wish.id, wish.shards}];
-      if (wish.shards != parameter->spec().shards()) {
+      if (wish.shards != parameter->spec().mesh().shards()) {
         part = parameter->gathered->part;
         TORCH_CHECK(part.defined(), "rank ", asker, " ran the forward of ", parameter->title(),
                     " with gradients, and this rank without.");
@@ -170,7 +171,7 @@ void GatheredWeights::post(const Site& site, const std::vector<Wishes>& wishes) 
   ticket_ = communicator_.post(site, [&](Transfer& transfer) {
     for (const auto& [asker, list] : wishes) {
       for (const Wish& wish : list) {
-        if (asker / wish.shards == communicator_.rank() / wish.shards) {
+        if (serves(wish, asker)) {
           plan(wish, asker, memory.emplace_back(parts.at({wish.id, wish.shards})), transfer);
         }
         if (asker == communicator_.rank()) {
@@ -194,10 +195,10 @@ void GatheredWeights::plan(const Wish& wish, int asker, const at::Tensor& part,
     return;
   }
   const auto parameter = registry_.at(wish.id);
-  const ShardSpec cut = cut_for(*parameter, wish.shards);
-  for (int owner = cut.first_beside(asker); owner < cut.first_beside(asker) + wish.shards;
-       ++owner) {
-    const at::Tensor rows = part_of(parameter->memory, cut.bytes(owner, parameter->element_size()));
+  const ShardSpec spec = parameter->spec().resharded(wish.shards);
+  for (const int owner : spec.shard_group().ranks()) {
+    const at::Tensor rows =
+        part_of(parameter->memory, spec.bytes(owner, parameter->element_size()));
     if (owner == asker) {
       rows.copy_(part);
     } else {
@@ -219,13 +220,12 @@ void GatheredWeights::await(const Site& site, const ParameterList& parameters) {
 void GatheredWeights::keep_cut(const ParameterList& parameters, int shards) {
   const PlainTensorScope plain;
   for (const auto& parameter : parameters) {
-    if (parameter->gathered && shards < parameter->spec().shards()) {
-      const Range own =
-          cut_for(*parameter, shards).bytes(communicator_.rank(), parameter->element_size());
+    if (parameter->gathered && shards < parameter->spec().mesh().shards()) {
+      const Range own = parameter->spec().resharded(shards).bytes(parameter->element_size());
       parameter->gathered->part = part_of(parameter->memory, own).clone();
       parameter->gathered->part_shards = shards;
       if (!std::exchange(parameter->gathered->was_cut, true)) {
-        spec_.push_back(parameter);
+        resharded_.push_back(parameter);
       }
     }
   }
@@ -247,7 +247,7 @@ void GatheredWeights::abandon() {
 }
 
 void GatheredWeights::drop_cuts() {
-  for (const auto& entry : std::exchange(spec_, {})) {
+  for (const auto& entry : std::exchange(resharded_, {})) {
     if (const auto parameter = entry.lock(); parameter && parameter->gathered) {
       parameter->gathered->part.reset();
       parameter->gathered->was_cut = false;

@@ -13,7 +13,8 @@ namespace shardine::detail {
 /// A whole that a rank asks for, and from how many ranks beside it.
 struct Wish {
   uint64_t id;
-  int64_t shards;
+  int shards;
+  static auto fields(auto& self) { return std::tie(self.id, self.shards); }
 };
 
 struct Wishes {
@@ -63,9 +64,11 @@ class GatheredWeights {
 
  private:
   /// This rank's part of each whole, as it travels.
-  using Parts = std::map<std::pair<uint64_t, int64_t>, at::Tensor>;
+  using Parts = std::map<std::pair<uint64_t, int>, at::Tensor>;
   void plan(const Wish& wish, int asker, const at::Tensor& part, Transfer& transfer) const;
   Parts prepare_parts(const std::vector<Wishes>& wishes);
+  /// Whether this rank is one of those that `asker` all-gathers from.
+  [[nodiscard]] bool serves(const Wish& wish, int asker) const;
   void settle();
   void drop_cuts();
 
@@ -77,9 +80,9 @@ class GatheredWeights {
   Transport::Ticket ticket_ = 0;
   Mark uploaded_;
   uint64_t fetches_ = 0;
-  std::vector<std::weak_ptr<Parameter>> to_check_;  ///< see `may_free`
-  std::vector<std::weak_ptr<Parameter>> edited_;    ///< all that were seen edited in this pass
-  std::vector<std::weak_ptr<Parameter>> spec_;      ///< those that `keep_cut` has left a part of
+  std::vector<std::weak_ptr<Parameter>> to_check_;   ///< see `may_free`
+  std::vector<std::weak_ptr<Parameter>> edited_;     ///< all that were seen edited in this pass
+  std::vector<std::weak_ptr<Parameter>> resharded_;  ///< those that `keep_cut` has left a part of
 };
 
 }  // namespace shardine::detail

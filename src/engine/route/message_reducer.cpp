@@ -11,26 +11,43 @@ namespace shardine::detail {
 namespace {
 
 // Below this, one more stage costs more than sending everything to every replica.
-constexpr int64_t kSmallestToCut = 64 << 10;
+constexpr int64_t kSmallestToSplit = 64 << 10;
+
+/// Whether each replica sums only a piece of the shard.
+bool is_summed_in_pieces(const Reduction& reduction) {
+  return reduction.spec.mesh().replicas() > 2 &&
+         reduction.spec.bytes(c10::elementSize(reduction.dtype)).size >= kSmallestToSplit;
+}
+
+/// The bytes of this rank's shard that the member at `index` of its replica group sums.
+Range piece_of(const Reduction& reduction, int index) {
+  const auto element_size = static_cast<int64_t>(c10::elementSize(reduction.dtype));
+  const int64_t bytes = reduction.spec.bytes(element_size).size;
+  if (!is_summed_in_pieces(reduction)) {
+    return {.begin = 0, .size = bytes};
+  }
+  const Range piece = chunk_of(bytes / element_size, reduction.spec.mesh().replicas(), index);
+  return {.begin = piece.begin * element_size, .size = piece.size * element_size};
+}
 
 }  // namespace
 
-std::string MessageReducer::announcement() const {
-  std::string used;
+MessageReducer::Announcement MessageReducer::announcement() const {
+  Announcement used;
   for (const Reduction& reduction : offered_) {
-    used.push_back(reduction.gradient.defined() ? 1 : 0);
+    used.push_back(reduction.gradient.defined());
   }
   return used;
 }
 
-void MessageReducer::advance(const Site& site, const std::vector<std::string_view>& announcements) {
+void MessageReducer::advance(const Site& site, const std::vector<Announcement>& announcements) {
   const size_t first_new = jobs_.size();
-  const size_t ready = std::ranges::min(announcements, {}, &std::string_view::size).size();
+  const size_t ready = std::ranges::min_element(announcements, {}, &Announcement::size)->size();
   communicator_.await(site, [&](Clock::time_point /*deadline*/) {
     for (size_t i = 0; i < ready; ++i, offered_.pop_front()) {
       std::vector<bool> used(announcements.size());
       for (size_t rank = 0; rank < used.size(); ++rank) {
-        used[rank] = announcements[rank][i] != 0;
+        used[rank] = announcements[rank][i];
       }
       if (std::ranges::find(used, true) != used.end()) {
         start(std::move(offered_.front()), std::move(used));
@@ -47,9 +64,9 @@ void MessageReducer::start(Reduction reduction, std::vector<bool> used) {
     const at::Tensor memory = new_bytes(rows.nbytes(), job.reduction.device);
     job.home = std::exchange(job.target, {.rows = elements_of(memory, rows.scalar_type())});
   }
-  if (job.reduction.cut.is_replicated()) {
-    job.stage = Stage::kPieces;
-    job.rows = job.reduction.gradient.defined() ? bytes_of(job.reduction.gradient) : at::Tensor();
+  if (job.reduction.spec.is_replicated()) {
+    job.stage = Stage::kAllReduce;
+    job.shard = job.reduction.gradient.defined() ? bytes_of(job.reduction.gradient) : at::Tensor();
   }
   jobs_.push_back(std::move(job));
 }
@@ -73,99 +90,88 @@ void MessageReducer::step(const Site& site, size_t first_new) {
       }
     });
   }
-  // With the unit that is travelling, that makes two in flight.
+  // With the unit that is being sent, that makes two in flight.
   in_flight_.finish_all_but(1);
 }
 
-ShardSpec MessageReducer::pieces_of(const Job& job) const {
-  const Reduction& reduction = job.reduction;
-  const int replicas = communicator_.size() / reduction.cut.shards();
-  const int64_t bytes = reduction.bytes(communicator_.rank()).size;
-  return {{bytes / static_cast<int64_t>(c10::elementSize(reduction.dtype))},
-          replicas > 2 && bytes >= kSmallestToCut ? replicas : 1};
-}
-
 void MessageReducer::plan(Job& job, Transfer& transfer) const {
-  if (job.stage != Stage::kTotals) {
-    plan_terms(job, transfer);
+  if (job.stage != Stage::kAllGather) {
+    plan_sum(job, transfer);
     return;
   }
-  const int rank = communicator_.rank();
-  const int shards = job.reduction.cut.shards();
-  const ShardSpec pieces = pieces_of(job);
-  const auto piece_of = [&](int owner) {
-    return part_of(job.rows, pieces.bytes(owner / shards, c10::elementSize(job.reduction.dtype)));
-  };
-  for (int peer = rank % shards; peer < communicator_.size(); peer += shards) {
-    if (peer != rank) {
-      transfer.sends.push_back({peer, piece_of(rank)});
-      transfer.receives.push_back({peer, piece_of(peer)});
+  const Subgroup replicas = job.reduction.spec.replica_group();
+  const auto piece = [&](int index) { return part_of(job.shard, piece_of(job.reduction, index)); };
+  for (int index = 0; index < replicas.size(); ++index) {
+    if (index != replicas.index()) {
+      transfer.sends.push_back({replicas[index], piece(replicas.index())});
+      transfer.receives.push_back({replicas[index], piece(index)});
     }
   }
 }
 
-// The first two stages are alike: among some ranks, each is sent its part of what the others have.
-void MessageReducer::plan_terms(Job& job, Transfer& transfer) const {
+// The first two stages are alike: each member of a subgroup receives its part of what the others
+// have.
+void MessageReducer::plan_sum(Job& job, Transfer& transfer) const {
   const Reduction& reduction = job.reduction;
-  const int rank = communicator_.rank();
-  const int shards = reduction.cut.shards();
-  const bool is_rows = job.stage == Stage::kRows;
-  const ShardSpec pieces = pieces_of(job);
-  const auto part_for = [&](int peer) {
-    return is_rows ? reduction.bytes(peer)
-                   : pieces.bytes(peer / shards, c10::elementSize(reduction.dtype));
+  const bool scatters = job.stage == Stage::kReduceScatter;
+  const Subgroup group = scatters ? reduction.spec.shard_group() : reduction.spec.replica_group();
+  const auto part_for = [&](int index) {
+    return scatters ? reduction.bytes(group[index]) : piece_of(reduction, index);
   };
-  const auto has_term = [&](int peer) {
-    const auto first = job.used.begin() + (is_rows ? peer : reduction.cut.first_beside(peer));
-    return std::any_of(first, first + (is_rows ? 1 : shards), std::identity());
+  const auto has_gradient = [&](int rank) -> bool { return job.used[rank]; };
+  const auto has_input = [&](int rank) {
+    return scatters ? has_gradient(rank)
+                    : std::ranges::any_of(reduction.spec.shard_group(rank).ranks(), has_gradient);
   };
-  const at::Tensor own = is_rows && has_term(rank) ? bytes_of(reduction.gradient) : job.rows;
-  job.terms.assign(is_rows ? shards : communicator_.size() / shards, {});
-  for (int index = 0; index < std::ssize(job.terms); ++index) {
-    const int peer =
-        is_rows ? reduction.cut.first_beside(rank) + index : (rank % shards) + (index * shards);
-    if (peer != rank && has_term(rank)) {
-      transfer.sends.push_back({peer, part_of(own, part_for(peer))});
+  const bool sends = has_input(communicator_.rank());
+  const at::Tensor own = scatters && sends ? bytes_of(reduction.gradient) : job.shard;
+  const Range own_part = part_for(group.index());
+  job.inputs.assign(group.size(), {});
+  for (int index = 0; index < group.size(); ++index) {
+    if (index == group.index()) {
+      job.inputs[index] = sends ? part_of(own, own_part) : at::Tensor();
+      continue;
     }
-    if (peer != rank && has_term(peer)) {
-      job.terms[index] = new_bytes(part_for(rank).size, reduction.device);
-      transfer.receives.push_back({peer, job.terms[index]});
-    } else if (has_term(peer)) {
-      job.terms[index] = part_of(own, part_for(rank));
+    if (sends) {
+      transfer.sends.push_back({group[index], part_of(own, part_for(index))});
+    }
+    if (has_input(group[index])) {
+      job.inputs[index] = new_bytes(own_part.size, reduction.device);
+      transfer.receives.push_back({group[index], job.inputs[index]});
     }
   }
 }
 
 void MessageReducer::absorb(Job& job) const {
   const Reduction& reduction = job.reduction;
-  const int shards = reduction.cut.shards();
-  const double scale = job.stage == Stage::kRows || shards == 1 ? reduction.scale : 1;
-  const auto new_rows = [&] {
+  const Subgroup replicas = reduction.spec.replica_group();
+  const bool is_first_sum = job.stage == Stage::kReduceScatter || reduction.spec.is_replicated();
+  const double scale = is_first_sum ? reduction.scale : 1;
+  const auto new_shard = [&] {
     return new_bytes(reduction.bytes(communicator_.rank()).size, reduction.device);
   };
   const auto sum_into = [&](const at::Tensor& bytes) {
-    sum_in_tree(job.terms, reduction.dtype, scale, {.rows = elements_of(bytes, reduction.dtype)});
+    sum_in_tree(job.inputs, reduction.dtype, scale, {.rows = elements_of(bytes, reduction.dtype)});
   };
   const bool can_receive_in_place =
       !job.target.accumulate && job.target.rows.scalar_type() == reduction.dtype;
-  if (job.stage == Stage::kTotals) {
+  if (job.stage == Stage::kAllGather) {
     if (!can_receive_in_place) {
-      sum_in_tree({job.rows}, reduction.dtype, 1, job.target);
+      sum_in_tree({job.shard}, reduction.dtype, 1, job.target);
     }
     job.stage = Stage::kDone;
-  } else if (job.stage == Stage::kRows && shards < communicator_.size()) {
-    sum_into(job.rows = new_rows());
-    job.stage = Stage::kPieces;
-  } else if (const ShardSpec pieces = pieces_of(job); !pieces.is_replicated()) {
-    job.rows = can_receive_in_place ? bytes_of(job.target.rows) : new_rows();
-    sum_into(part_of(
-        job.rows, pieces.bytes(communicator_.rank() / shards, c10::elementSize(reduction.dtype))));
-    job.stage = Stage::kTotals;
+  } else if (job.stage == Stage::kReduceScatter && replicas.size() > 1) {
+    sum_into(job.shard = new_shard());
+    job.stage = Stage::kAllReduce;
+  } else if (is_summed_in_pieces(reduction)) {
+    job.shard = can_receive_in_place ? bytes_of(job.target.rows) : new_shard();
+    sum_into(part_of(job.shard, piece_of(reduction, replicas.index())));
+    job.stage = Stage::kAllGather;
   } else {
-    sum_in_tree(job.terms, reduction.dtype, scale, job.target);
+    sum_in_tree(job.inputs, reduction.dtype, scale, job.target);
     job.stage = Stage::kDone;
   }
-  job.terms.clear();
+  job.inputs.clear();
 }
 
 void MessageReducer::retire(std::span<Job> absorbed) {

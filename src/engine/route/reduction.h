@@ -11,16 +11,16 @@
 
 namespace shardine::detail {
 
-/// One gradient's way to its owners: each rank ends with the scaled sum of its own rows. All ranks
+/// The reduction of one gradient: each rank ends with the scaled sum of its own shard. All ranks
 /// offer the same reductions in the same order.
 struct Reduction {
   using Target = SumTarget;
 
-  ShardSpec cut;
+  ShardSpec spec;
   at::ScalarType dtype;
   at::Device device;
   double scale;
-  /// This rank's whole gradient, dense with dim 0 outermost; undefined if it has none.
+  /// This rank's unsharded gradient, dense with dim 0 outermost; undefined if it has none.
   at::Tensor gradient;
   /// Where the sum goes, on that device or on the host. Called once, and only if some rank has a
   /// gradient.
@@ -28,7 +28,7 @@ struct Reduction {
   /// Its unit's name, for the profiler.
   std::string unit;
 
-  [[nodiscard]] Range bytes(int rank) const { return cut.bytes(rank, c10::elementSize(dtype)); }
+  [[nodiscard]] Range bytes(int rank) const { return spec.bytes(rank, c10::elementSize(dtype)); }
   /// The start of `rank`'s rows in this rank's gradient; null if it has none.
   [[nodiscard]] const std::byte* rows_for(int rank) const {
     return gradient.defined()

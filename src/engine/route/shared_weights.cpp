@@ -61,7 +61,8 @@ void SharedWeights::place(const Site& site, const ParameterList& parameters) {
   for (const auto& parameter : parameters) {
     size += Ring::padded(static_cast<int64_t>(parameter->whole_bytes()));
   }
-  const auto arena = std::make_shared<Arena>(share_file(site, parameters[0]->spec(), size), size);
+  const Subgroup ranks = parameters[0]->spec().shard_group();
+  const auto arena = std::make_shared<Arena>(share_file(site, ranks, size), size);
   const auto bytes_in = [](const std::shared_ptr<Mapping>& view, int64_t offset, int64_t bytes) {
     return tensor_on(storage_on(borrowed_memory(view->data() + offset, view), bytes), {bytes}, {1},
                      at::kByte);
@@ -86,26 +87,24 @@ void SharedWeights::place(const Site& site, const ParameterList& parameters) {
   }
   // Each rank makes some of the huge pages, which spreads them over the NUMA nodes; then all map
   // them. That is done last, or the memory of all weights would be taken before any is freed.
-  const int shards = parameters[0]->spec().shards();
   communicator_.agree(site);
-  arena->shards->use_huge_pages(communicator_.rank() % shards, shards);
+  arena->shards->use_huge_pages(ranks.index(), ranks.size());
   communicator_.agree(site);
   arena->shards->use_huge_pages();
   arena->wholes->use_huge_pages();
 }
 
-Descriptor SharedWeights::share_file(const Site& site, const ShardSpec& cut, int64_t size) {
-  const int first = cut.first_beside(communicator_.rank());
-  Descriptor file = communicator_.rank() == first ? make_memory_file(size) : Descriptor();
+Descriptor SharedWeights::share_file(const Site& site, const Subgroup& ranks, int64_t size) {
+  Descriptor file = ranks.index() == 0 ? make_memory_file(size) : Descriptor();
   // Sent only once every rank is sure to take it, so that none is left in a socket.
   communicator_.agree(site);
   communicator_.await(site, [&](Clock::time_point /*deadline*/) {
-    for (int peer = first + 1; file && peer < first + cut.shards(); ++peer) {
-      communicator_.neighbours().send(file, peer);
+    for (int index = 1; file && index < ranks.size(); ++index) {
+      communicator_.neighbours().send(file, ranks[index]);
     }
   });
   communicator_.agree(site);
-  return file ? std::move(file) : communicator_.neighbours().receive(first);
+  return file ? std::move(file) : communicator_.neighbours().receive(ranks[0]);
 }
 
 void SharedWeights::publish(const Parameter& parameter) {

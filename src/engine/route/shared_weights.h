@@ -24,7 +24,7 @@ class SharedWeights {
  public:
   explicit SharedWeights(Communicator& communicator) : communicator_(communicator) {}
 
-  /// Collective. All are cut over the same number of ranks.
+  /// Collective. All are sharded over the same mesh.
   void place(const Site& site, const ParameterList& parameters);
 
   // These pass over parameters that are not shared.
@@ -36,7 +36,7 @@ class SharedWeights {
   void end_pass();
 
  private:
-  Descriptor share_file(const Site& site, const ShardSpec& cut, int64_t size);
+  Descriptor share_file(const Site& site, const Subgroup& ranks, int64_t size);
 
   Communicator& communicator_;
   std::vector<std::shared_ptr<Arena>> used_;  ///< in this pass

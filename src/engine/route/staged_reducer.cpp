@@ -8,9 +8,9 @@
 namespace shardine::detail {
 namespace {
 
-// Rows are published in pieces, so that an owner that waits can sum while the rest is copied.
+// A shard is written in pieces, so that a rank that waits can sum while the rest is copied.
 constexpr int64_t kPiece = 512 << 10;
-// Smaller gradients, such as biases, wait for a larger one and travel with it.
+// Smaller gradients, such as biases, wait for a larger one and are sent with it.
 constexpr int64_t kWorthPolling = 16 << 10;
 
 }  // namespace
@@ -82,7 +82,7 @@ void StagedReducer::run(const Site& site, std::optional<int64_t> bytes_left_to_r
     if (const auto late = sum(); late && incoming_ - summed_.done > bytes_left_to_receive) {
       awaited = late;
     }
-    drop_finished();
+    remove_finished();
     if (!bytes_left_to_receive) {
       return std::nullopt;
     }
@@ -105,9 +105,9 @@ std::optional<int> StagedReducer::send(int peer) {
     }
     const Reduction& reduction = offered_[cursor.index];
     const bool used = reduction.gradient.defined();
-    const int64_t total = used ? reduction.bytes(peer).size : 0;
+    const int64_t size = used ? reduction.bytes(peer).size : 0;
     if (cursor.started) {
-      const int64_t bytes = std::min({std::ssize(room), total - cursor.done, kPiece});
+      const int64_t bytes = std::min({std::ssize(room), size - cursor.done, kPiece});
       std::memcpy(room.data(), reduction.rows_for(peer) + cursor.done, bytes);
       ring.commit(bytes);
       cursor.done += bytes;
@@ -118,7 +118,7 @@ std::optional<int> StagedReducer::send(int peer) {
       cursor.started = true;
     }
     transport_.wake(peer);
-    if (cursor.done == total) {
+    if (cursor.done == size) {
       cursor = {.index = cursor.index + 1};
     }
   }
@@ -164,23 +164,24 @@ std::optional<int> StagedReducer::start_sum(const Reduction& reduction) {
 
 std::optional<int> StagedReducer::sum_piece(const Reduction& reduction) {
   int64_t bytes = std::min(reduction.bytes(rank_).size - summed_.done, 4 * kPiece);
-  terms_.assign(sent_.size(), nullptr);
+  const RankMesh& mesh = reduction.spec.mesh();
+  inputs_.assign(sent_.size(), nullptr);
   for (const int peer : senders_) {
     const std::span<const std::byte> content = transport_.staging(peer, rank_).content();
     if (content.empty()) {
       return peer;
     }
-    terms_[peer] = content.data();
+    inputs_[mesh.position_of(peer)] = content.data();
     bytes = std::min(bytes, std::ssize(content));
   }
   if (reduction.gradient.defined()) {
-    terms_[rank_] = reduction.rows_for(rank_) + summed_.done;
+    inputs_[mesh.position_of(rank_)] = reduction.rows_for(rank_) + summed_.done;
   }
   const int64_t elements_done =
       summed_.done / static_cast<int64_t>(c10::elementSize(reduction.dtype));
   sum_in_tree({.target = static_cast<std::byte*>(target_.rows.mutable_data_ptr()) +
                          (elements_done * target_.rows.element_size()),
-               .terms = terms_,
+               .inputs = inputs_,
                .bytes = bytes,
                .dtype = reduction.dtype,
                .target_dtype = target_.rows.scalar_type(),
@@ -195,7 +196,7 @@ std::optional<int> StagedReducer::sum_piece(const Reduction& reduction) {
   return std::nullopt;
 }
 
-void StagedReducer::drop_finished() {
+void StagedReducer::remove_finished() {
   size_t finished = summed_.index;
   for (const int peer : peers_) {
     finished = std::min(finished, sent_[peer].index);

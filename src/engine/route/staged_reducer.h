@@ -1,10 +1,11 @@
 #pragma once
 
 // Note [Staging]
-// For each reduction a rank writes, into its ring to each owner, one line that says whether it has
-// a gradient, and then that owner's rows. An owner sums whatever has arrived from everybody. No
-// agreement is needed, and a rank that waits for room goes on summing, so large units cannot
-// deadlock.
+// CPU ranks of one host do the reduce-scatter and the all-reduce among replicas in one step. For
+// each gradient a rank writes, into its ring to each other rank, one line that says whether it has
+// that gradient, and then that rank's shard of it. Each rank sums whatever has arrived from
+// everybody. No agreement is needed, and a rank that waits for room goes on summing, so large units
+// cannot deadlock.
 
 #include "comm/communicator.h"
 #include "comm/shared/shared_transport.h"
@@ -21,15 +22,15 @@ class StagedReducer {
  public:
   StagedReducer(Communicator& communicator, SharedTransport& transport);
 
-  /// Around the agreement that opens a backward: they drop what a failed one left in the rings.
+  /// Around the agreement that opens a backward: they discard what a failed one left in the rings.
   void before_opening();
   void after_opening() const;
 
   void offer(Reduction reduction);
   /// After an offer: does what it can without waiting, while that gradient is still in the cache.
   void poll(const Site& site);
-  /// Works until no other rank can come to wait for this one: its own rows are staged, and those
-  /// that it has yet to receive fit the rings. The program may then block in a collective of its
+  /// Works until no other rank can come to wait for this one: all that it sends is staged, and what
+  /// it has yet to receive fits the rings. The program may then block in a collective of its
   /// own.
   void advance(const Site& site);
   /// Works until everything offered is summed.
@@ -40,18 +41,18 @@ class StagedReducer {
   /// How far a stream of reductions has got.
   struct Cursor {
     size_t index = 0;      ///< in `offered_`
-    bool started = false;  ///< the line before the rows is through
+    bool started = false;  ///< the line before the shard is done
     int64_t done = 0;
   };
 
-  /// Each returns the rank that holds it up.
+  /// Each returns the rank that it waits for.
   std::optional<int> send(int peer);
   std::optional<int> sum();
   std::optional<int> start_sum(const Reduction& reduction);
   std::optional<int> sum_piece(const Reduction& reduction);
   /// Without a number it does not wait.
   void run(const Site& site, std::optional<int64_t> bytes_left_to_receive);
-  void drop_finished();
+  void remove_finished();
   [[nodiscard]] int64_t incoming_bytes(const Reduction& reduction) const;
 
   Communicator& communicator_;
@@ -64,7 +65,7 @@ class StagedReducer {
   int64_t incoming_ = 0;  ///< at most this much is still to come from one peer
   // Of the reduction that is being summed:
   std::vector<int> senders_;
-  std::vector<const std::byte*> terms_;
+  std::vector<const std::byte*> inputs_;
   Reduction::Target target_;
 };
 

@@ -54,9 +54,9 @@ void describe_optimizer(const optim::Optimizer& optimizer, Item& item) {
     Json state = Json::object();
     for (const auto& [name, tensor] : dict.state[index]) {
       const bool is_sharded = tensor.dim() > 0;
-      state[name] = item.add(is_sharded ? Shard(tensor.to_dense(), parameter.shape(),
-                                                parameter.group(), parameter.replicas())
-                                        : Shard(tensor));
+      state[name] =
+          item.add(is_sharded ? Shard(tensor.to_dense(), parameter.spec(), parameter.group())
+                              : Shard(tensor));
     }
     item.optimizer.states.push_back(std::move(state));
   }

@@ -159,19 +159,22 @@ def test_bad_or_different_options_raise_on_every_rank_and_change_nothing():
     model = blocks()
     before = list(model.parameters())
     is_odd = dist.get_rank() == 3
-    square, line = mesh_of(2, 2), mesh_of(4)
+    square, line, backwards = mesh_of(2, 2), mesh_of(4), DeviceMesh("cpu", [3, 2, 1, 0])
     half = shardine.MixedPrecisionPolicy(torch.bfloat16)
     for options, message in [
         ({"strategy": "zero9"}, "unknown strategy 'zero9'"),
         ({"strategy": "zero9" if is_odd else "full"}, "unknown strategy 'zero9'"),
         ({"strategy": "ddp" if is_odd else "full"}, "strategy=full where rank 3 has strategy=ddp"),
-        ({"mesh": DeviceMesh("cpu", [0, 1])}, "2 ranks, which does not match the world of 4"),
+        ({"mesh": backwards if is_odd else line}, "has a mesh with the order of ranks 3, 2, 1, 0"),
         ({"mesh": init_device_mesh("cpu", (1, 2, 2))}, r"got one of shape \(1, 2, 2\)"),
         ({"mesh": square if is_odd else line}, "shards=4 where rank 3 has a mesh with shards=2"),
         ({"reshard_after_forward": 3}, "must divide the 4 ranks"),
         ({"reshard_after_forward": "yes"}, "must be a bool, an int or None"),
         ({"reshard_after_forward": is_odd}, "=false where rank 3 has reshard_after_forward=true"),
-        ({"strategy": "zero2", "reshard_after_forward": True}, "'zero2' keeps whole weights"),
+        (
+            {"strategy": "zero2", "reshard_after_forward": True},
+            "'zero2' keeps the weights unsharded",
+        ),
         ({"mp_policy": half} if is_odd else {}, "unset where rank 3 has param_dtype=BFloat16"),
         ({"mp_policy": shardine.MixedPrecisionPolicy(torch.int8)}, "param_dtype must be fp32"),
         (
