@@ -1,7 +1,7 @@
 // The C++ contenders of training.py, which starts this once per rank so that both languages take
 // turns in one run. For each name on standard input it takes a step, and prints the loss.
 
-#include "comm/c10d/gloo_backend.h"
+#include "compat/gloo_backend.h"
 #include "gpt.h"
 
 #include <shardine/shardine.h>

@@ -1,4 +1,7 @@
-"""Checks that includes point one way. usage: check_includes.py [ROOT]"""
+"""Checks that includes point one way, and that only src/compat uses torch's private interfaces.
+
+usage: check_includes.py [ROOT]
+"""
 
 import re
 import sys
@@ -38,6 +41,7 @@ PUBLIC = {
     ],
     "train": ["detail/task.h", "shardine.h", "train"],
 }
+COMPAT = ["src/compat", "src/engine"]
 CUDA_FOLDERS = ["src/comm/nccl", "src/optim/cuda"]
 
 LIBRARY = ["include", "src"]
@@ -45,6 +49,15 @@ CLIENTS = ["benchmarks", "examples", "python/bindings", "tests"]
 INCLUDE = re.compile(r'\s*#\s*include\s*[<"]([^>"]+)[>"]')
 CUDA_HEADER = re.compile(r"cuda|cublas|cudnn|nccl|^cub/|^thrust/", re.IGNORECASE)
 PYTHON_HEADER = re.compile(r"pybind|python", re.IGNORECASE)
+#: Comparing the pointer of `unsafeGetTensorImpl()` is fine anywhere. Calling through it is not.
+PRIVATE = re.compile(
+    r"""\b(at|c10|torch)::(\w+::)*(impl|detail)\b
+    | (\.|->|\bat::)_[a-z]\w*(?=\()
+    | unsafeGet\w+Impl\(\)->
+    | \bDispatchKey | \bkey_set\b | TORCH_VERSION_\w+
+    | (attr|interned)\("_[a-z]\w*"\)""",
+    re.VERBOSE,
+)
 ROW_OF = {layer: index for index, row in enumerate(ROWS) for layer in row}
 
 
@@ -90,11 +103,14 @@ def fault_of(source: Path, name: str, header: Path | None) -> str | None:
 def faults_in(root: Path, source: Path) -> Iterator[str]:
     if is_in(source, LIBRARY) and layer_of(source) is None:
         yield f"{source}: it is in no layer. Give it one in scripts/check_includes.py."
+    may_use_private = is_in(source, COMPAT) or not is_in(source, [*LIBRARY, "python/bindings"])
     for number, line in enumerate((root / source).read_text("utf-8").splitlines(), 1):
         if match := INCLUDE.match(line):
             name = match[1]
             if fault := fault_of(source, name, find_header(root, source, name)):
                 yield f"{source}:{number}: includes {name}, but {fault}."
+        elif not may_use_private and (match := PRIVATE.search(line.partition("//")[0])):
+            yield f"{source}:{number}: {match[0]} is private to torch. Use it through src/compat."
 
 
 def main() -> int:

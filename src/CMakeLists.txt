@@ -41,9 +41,9 @@ endif()
 
 foreach(header algorithm.h common/error.h context.h rendezvous/store.h transport/device.h)
   file(CONFIGURE OUTPUT "stand_ins/gloo/${header}"
-       CONTENT "#include \"comm/c10d/gloo_declarations.h\"\n")
+       CONTENT "#include \"compat/gloo_declarations.h\"\n")
 endforeach()
-target_include_directories(shardine_comm PRIVATE "${CMAKE_CURRENT_BINARY_DIR}/stand_ins")
+target_include_directories(shardine_compat PRIVATE "${CMAKE_CURRENT_BINARY_DIR}/stand_ins")
 
 # The optimizer's kernels, once per instruction set. The baseline comes first, so that the linker
 # takes any inline function that they share from there.

@@ -253,7 +253,7 @@ class Rule {
   void keep(detail::Entry& entry, py::handle parameter, const py::dict& state) const {
     const at::Tensor& outer = tensor_of(parameter);
     if (!outer.is_same(*entry.param) && entry.grad->defined()) {
-      detail::note_write(outer);
+      detail::bump_version(outer);
     }
     if (!entry.has_new_tensors) {
       return;

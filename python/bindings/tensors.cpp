@@ -1,6 +1,8 @@
 #include "tensors.h"
 
 #include "base/text.h"
+#include "compat/attributes.h"
+#include "compat/tensor.h"
 
 #include <shardine/error.h>
 
@@ -16,9 +18,8 @@ const at::Tensor& tensor_of(py::handle object) {
 }
 
 py::object local_object(py::handle tensor) {
-  static PyObject* const name = interned("_local_tensor");
-  return !THPVariable_CheckExact(tensor.ptr()) &&
-                 tensor_of(tensor).key_set().has(c10::DispatchKey::Python)
+  static PyObject* const name = interned(detail::attribute::kLocalTensor);
+  return !THPVariable_CheckExact(tensor.ptr()) && detail::is_python_subclass(tensor_of(tensor))
              ? py::getattr(tensor, name, py::handle())
              : py::object();
 }
@@ -54,7 +55,7 @@ const at::Tensor& Lender::local(py::handle tensor) {
 }
 
 const at::Tensor& Lender::local_gradient(py::handle parameter) {
-  static PyObject* const spec = interned("_spec");
+  static PyObject* const spec = interned(detail::attribute::kSpec);
   static PyObject* const placements = interned("placements");
   const at::Tensor& tensor = tensor_of(shelf_.objects.emplace_back(parameter).inc_ref());
   // Unlike grad(), this does not warn for a tensor that is no leaf.
@@ -79,7 +80,7 @@ const at::Tensor& Lender::local_gradient(py::handle parameter) {
 void Lender::add_gradient(detail::Gradients& gradients, py::handle parameter) {
   const bool is_spread = static_cast<bool>(local_object(parameter));
   if (is_spread) {
-    const py::object spec = parameter.attr("_spec");
+    const py::object spec = parameter.attr(detail::attribute::kSpec);
     py::object mesh = spec.attr("mesh");
     py::object placements = spec.attr("placements");
     if (!mesh.is(last_mesh_) || !placements.equal(last_placements_)) {

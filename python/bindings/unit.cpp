@@ -1,3 +1,4 @@
+#include "compat/attributes.h"
 #include "engine/engine.h"
 #include "frontend/describe.h"
 #include "frontend/input_copy.h"
@@ -23,9 +24,9 @@ class Fingerprint {
 
  private:
   void add(py::handle module, std::unordered_set<const PyObject*>& seen) {
-    static PyObject* const parameters = interned("_parameters");
-    static PyObject* const buffers = interned("_buffers");
-    static PyObject* const children = interned("_modules");
+    static PyObject* const parameters = interned(detail::attribute::kParameters);
+    static PyObject* const buffers = interned(detail::attribute::kBuffers);
+    static PyObject* const children = interned(detail::attribute::kChildren);
     objects_.insert(objects_.end(), {module.ptr(), Py_TYPE(module.ptr())});
     if (module.is_none() || !seen.insert(module.ptr()).second) {
       return;

@@ -38,7 +38,8 @@ void set_state(at::Generator generator, const std::string& name, const Loaded& l
 
 bool is_generator_state(const Json& value, const Manifest& manifest) {
   if (const Json* key = tensor_in(value)) {
-    static const TensorType torchs = full_type(at::detail::createCPUGenerator().get_state());
+    static const TensorType torchs =
+        full_type(at::make_generator<at::CPUGeneratorImpl>().get_state());
     return manifest.tensors.at(key->get<std::string>()).type == torchs;
   }
   if (value.is_object()) {

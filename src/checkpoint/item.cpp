@@ -2,9 +2,8 @@
 
 #include "checkpoint/values.h"
 #include "comm/collectives.h"
-#include "compat/storage_lock.h"
-
-#include <ATen/EmptyTensor.h>
+#include "compat/storage.h"
+#include "compat/tensor.h"
 
 namespace shardine::detail {
 
@@ -39,19 +38,14 @@ void check_plain(const std::string& key, const at::Tensor& tensor) {
   if (tensor.layout() != at::kStrided || tensor.is_nested()) {
     throw Fault(in_quotes(key), " is not a dense tensor");
   }
-  using Key = c10::DispatchKey;
-  constexpr c10::DispatchKeySet kWrappers({Key::Python, Key::ZeroTensor, Key::Functionalize,
-                                           Key::FuncTorchGradWrapper, Key::FuncTorchBatched});
-  if (tensor.key_set().has_any(kWrappers) || !tensor.has_storage() || tensor.is_quantized()) {
+  if (is_wrapper(tensor) || !tensor.has_storage() || tensor.is_quantized()) {
     throw Fault(in_quotes(key), " is a quantized tensor or a wrapper, which is no plain tensor");
   }
   if (tensor.numel() == 0 || tensor.is_meta()) {
     return;
   }
-  const size_t needed = at::detail::computeStorageNbytes(
-      tensor.sizes(), tensor.strides(), tensor.element_size(), tensor.storage_offset());
   if (is_locked(tensor) || tensor.storage().data() == nullptr ||
-      tensor.storage().nbytes() < needed) {
+      tensor.storage().nbytes() < bytes_needed_by(tensor)) {
     throw Fault(in_quotes(key), " has no values, since its memory was freed or resized");
   }
 }

@@ -1,11 +1,11 @@
 #include "comm/connect.h"
 
 #include "base/environment.h"
-#include "comm/c10d/gloo_backend.h"
 #include "comm/c10d/gloo_transport.h"
 #include "comm/communicator.h"
 #include "comm/mixed_transport.h"
 #include "comm/shared/shared_transport.h"
+#include "compat/gloo_backend.h"
 
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 

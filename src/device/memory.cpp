@@ -1,28 +1,19 @@
 #include "device/memory.h"
 
 #include <ATen/Context.h>
-#include <ATen/EmptyTensor.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_like.h>
+#include <c10/core/CPUAllocator.h>
 #include <c10/core/CachingDeviceAllocator.h>
 
 #include <utility>
 
 namespace shardine::detail {
 
-at::Tensor tensor_on(c10::Storage storage, at::IntArrayRef shape, at::IntArrayRef strides,
-                     at::ScalarType dtype, int64_t offset) {
-  const c10::InferenceMode no_inference(false);
-  const c10::DispatchKeySet keys(c10::computeDispatchKey(dtype, at::kStrided, storage.device()));
-  at::Tensor tensor = at::detail::make_tensor<c10::TensorImpl>(std::move(storage), keys,
-                                                               c10::scalarTypeToTypeMeta(dtype));
-  tensor.unsafeGetTensorImpl()->set_sizes_and_strides(shape, strides, offset);
-  return tensor;
-}
-
 at::Tensor host_bytes(size_t bytes) {
-  const c10::InferenceMode no_inference(false);
-  return at::detail::empty_cpu({static_cast<int64_t>(bytes)}, at::kByte);
+  c10::Storage storage(c10::Storage::use_byte_size_t(), bytes, c10::GetCPUAllocator(),
+                       /*resizable=*/true);
+  return tensor_on(std::move(storage), {static_cast<int64_t>(bytes)}, {1}, at::kByte);
 }
 
 at::Tensor new_bytes(size_t bytes, at::Device device) {
@@ -40,9 +31,8 @@ at::Tensor elements_of(const at::Tensor& dense, at::ScalarType dtype) {
 }
 
 at::Tensor new_like(const at::Tensor& model, at::ScalarType dtype) {
-  const bool is_pinned = model.is_cpu() &&
-                         !model.key_set().has_any(c10::python_ks | c10::functorch_transforms_ks) &&
-                         model.has_storage() && model.is_pinned();
+  const bool is_pinned =
+      model.is_cpu() && !is_wrapper(model) && model.has_storage() && model.is_pinned();
   return at::empty_like(model, is_pinned ? at::dtype(dtype).pinned_memory(true) : at::dtype(dtype));
 }
 
@@ -63,12 +53,6 @@ bool can_reuse_like(const at::Tensor& tensor, const at::Tensor& model) {
          !tensor.requires_grad() && tensor.dtype() == model.dtype() &&
          tensor.device() == model.device() && tensor.sizes() == model.sizes() &&
          tensor.strides() == model.strides();
-}
-
-void leave_meta_device(const at::Tensor& tensor, const at::Tensor& values) {
-  // set_data refuses this pair of devices.
-  tensor.unsafeGetTensorImpl()->shallow_copy_from(
-      values.to(tensor.scalar_type()).getIntrusivePtr());
 }
 
 at::DataPtr borrowed_memory(void* data, std::shared_ptr<const void> owner, at::Device device) {

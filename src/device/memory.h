@@ -1,5 +1,8 @@
 #pragma once
 
+#include "compat/dispatch.h"
+#include "compat/tensor.h"
+
 #include <ATen/core/Tensor.h>
 #include <c10/core/GradMode.h>
 #include <c10/core/InferenceMode.h>
@@ -14,9 +17,7 @@ namespace shardine::detail {
 struct PlainTensorScope {
   c10::InferenceMode no_inference{false};
   c10::NoGradGuard no_grad;
-  c10::impl::ExcludeDispatchKeyGuard no_modes{
-      c10::python_ks | c10::DispatchKeySet({c10::DispatchKey::FuncTorchDynamicLayerFrontMode,
-                                            c10::DispatchKey::FuncTorchDynamicLayerBackMode})};
+  WithoutModes no_modes;
 };
 
 /// Asks for the cache lines of an object. It may be null.
@@ -49,18 +50,11 @@ int64_t allocated_on(at::Device device);
 /// Whether no other tensor sees this one's memory, and it is laid out as `model`.
 bool can_reuse_like(const at::Tensor& tensor, const at::Tensor& model);
 
-/// Gives a tensor on the meta device these values, cast to its dtype, as the same object.
-void leave_meta_device(const at::Tensor& tensor, const at::Tensor& values);
-
 /// A pointer into memory that `owner` keeps alive.
 at::DataPtr borrowed_memory(void* data, std::shared_ptr<const void> owner,
                             at::Device device = at::kCPU);
 
 /// A storage of just these bytes, so that saving or copying it takes no neighbours along.
 c10::Storage storage_on(at::DataPtr data, size_t bytes);
-
-/// A tensor on `storage`, made without reading it.
-at::Tensor tensor_on(c10::Storage storage, at::IntArrayRef shape, at::IntArrayRef strides,
-                     at::ScalarType dtype, int64_t offset = 0);
 
 }  // namespace shardine::detail

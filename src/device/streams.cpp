@@ -1,7 +1,8 @@
 #include "device/streams.h"
 
+#include "compat/accelerator.h"
+
 #include <ATen/Context.h>
-#include <c10/core/impl/VirtualGuardImpl.h>
 #include <c10/util/ScopeExit.h>
 
 #include <atomic>
@@ -29,9 +30,7 @@ at::Device resolve_device(at::Device device) {
   if (device.is_cpu()) {
     return at::kCPU;
   }
-  const int count = !device.is_meta() && c10::impl::hasDeviceGuardImpl(device.type())
-                        ? c10::impl::VirtualGuardImpl(device.type()).deviceCount()
-                        : 0;
+  const int count = device.is_meta() ? 0 : device_count(device.type());
   if (std::max<int>(device.index(), 0) >= count) {
     throw std::invalid_argument(
         c10::str("[shardine.device] cannot compute on '", device, "': this process has ", count,
@@ -39,8 +38,7 @@ at::Device resolve_device(at::Device device) {
                  "for that device."));
   }
   at::globalContext().lazyInitDevice(device.type());
-  return last_accelerator() =
-             device.has_index() ? device : c10::impl::VirtualGuardImpl(device.type()).getDevice();
+  return last_accelerator() = device.has_index() ? device : current_device(device.type());
 }
 
 at::Device accelerator_in_use() { return last_accelerator(); }
@@ -65,19 +63,15 @@ void Streams::use(at::Device device) {
                                          own_[0].device(), " and on ", device,
                                          ". Give each rank one accelerator."));
   }
-  const c10::impl::VirtualGuardImpl backend(device.type());
   // Transfers go first where the device can, since the other ranks wait for them.
-  own_ = {backend.getStreamFromGlobalPool(device, /*isHighPriority=*/true),
-          backend.getStreamFromGlobalPool(device, /*isHighPriority=*/true),
-          backend.getStreamFromGlobalPool(device, /*isHighPriority=*/true)};
+  own_ = {high_priority_stream(device), high_priority_stream(device), high_priority_stream(device)};
 }
 
 c10::Stream Streams::stream(Role role) const {
   if (role != Role::kCompute) {
     return own_[static_cast<size_t>(role)];
   }
-  const at::Device device = own_[0].device();
-  return compute_ ? *compute_ : c10::impl::VirtualGuardImpl(device.type()).getStream(device);
+  return compute_ ? *compute_ : current_stream(own_[0].device());
 }
 
 Mark Streams::mark(Role role) const {

@@ -1,11 +1,11 @@
 #pragma once
 
 // Note [Streams]
-// The program computes on its current stream. Gathers, reductions and copies to or from the host
-// each have a stream beside it. Memory that two streams use is always allocated on the program's:
-// the other stream waits for the program's before it starts, and the program's waits for the other
-// before the memory is freed. So the allocator needs no word of other streams, and what it holds
-// does not depend on timing.
+// The program computes on its current stream. All-gathers, reductions and copies to or from the
+// host each have a stream beside it. Memory that two streams use is always allocated on the
+// program's: the other stream waits for the program's before it starts, and the program's waits for
+// the other before the memory is freed. So the allocator needs no `record_stream`, and what it
+// holds does not depend on timing.
 //
 // On the CPU all of this does nothing.
 

@@ -56,13 +56,13 @@ struct InputCasts::State {
   void write_back(const c10::IValue& copy) const {
     const c10::IValue original = restored(copy);
     if (copy.isList()) {
-      const c10::impl::GenericList list = original.toList();
+      const auto list = original.toList();
       list.clear();
       for (const c10::IValue& part : copy.toListRef()) {
         list.push_back(restored(part));
       }
     } else if (copy.isGenericDict()) {
-      const c10::impl::GenericDict dict = original.toGenericDict();
+      const auto dict = original.toGenericDict();
       dict.clear();
       for (const auto& item : copy.toGenericDict()) {
         dict.insert(item.key(), restored(item.value()));
@@ -85,14 +85,14 @@ c10::IValue with_parts_replaced(const c10::IValue& value,
     return c10::ivalue::Tuple::createNamed(std::move(parts), value.toTupleRef().type());
   }
   if (value.isList()) {
-    c10::impl::GenericList list = value.toList().copy();
+    auto list = value.toList().copy();
     for (size_t i = 0; i < list.size(); ++i) {
       list.set(i, replace(list.get(i)));
     }
     return list;
   }
   if (value.isGenericDict()) {
-    c10::impl::GenericDict dict = value.toGenericDict().copy();
+    auto dict = value.toGenericDict().copy();
     for (const auto& item : dict) {
       item.setValue(replace(item.value()));
     }

@@ -1,5 +1,6 @@
 #include "frontend/input_copy.h"
 
+#include "compat/tensor.h"
 #include "device/memory.h"
 #include "engine/edits/edits.h"
 
@@ -10,8 +11,7 @@ namespace {
 
 bool has_own_memory(const at::Tensor& tensor) {
   return tensor.layout() == at::kStrided && !tensor.is_nested() && tensor.has_storage() &&
-         !tensor.key_set().has_any(c10::python_ks | c10::functorch_transforms_ks) &&
-         !tensor._is_zerotensor();
+         !is_wrapper(tensor);
 }
 
 std::optional<int64_t> checksum_on_host(const at::Tensor& tensor) {
@@ -25,12 +25,12 @@ std::optional<int64_t> checksum_on_host(const at::Tensor& tensor) {
 InputCopy::InputCopy(at::Tensor original, at::Tensor copy)
     : original_(std::move(original)),
       copy_(std::move(copy)),
-      version_(copy_._version()),
+      version_(version_of(copy_)),
       node_(copy_.grad_fn().get()),
       checksum_(checksum_on_host(copy_)) {}
 
 void InputCopy::write_back() const {
-  const bool is_seen = copy_._version() != version_;
+  const bool is_seen = version_of(copy_) != version_;
   if (!is_seen && checksum_ == checksum_on_host(copy_)) {
     return;
   }

@@ -1,6 +1,6 @@
 #include <shardine/sharded.h>
 
-#include "compat/storage_lock.h"
+#include "compat/storage.h"
 #include "device/memory.h"
 #include "engine/adoption.h"
 #include "engine/engine.h"
@@ -12,7 +12,6 @@
 #include "sharding/random_fills.h"
 
 #include <ATen/ops/empty_strided.h>
-#include <torch/csrc/autograd/variable.h>
 #include <torch/csrc/jit/api/module.h>
 #include <torch/nn/modules/embedding.h>
 

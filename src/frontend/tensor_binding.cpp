@@ -1,7 +1,7 @@
 #include "frontend/tensor_binding.h"
 
 #include "base/text.h"
-#include "compat/storage_lock.h"
+#include "compat/storage.h"
 #include "device/memory.h"
 
 namespace shardine::detail {

@@ -1,17 +1,11 @@
 #include <shardine/unit.h>
 
 #include "base/text.h"
+#include "compat/module.h"
 #include "engine/engine.h"
 
 namespace shardine::detail {
 namespace {
-
-/// Reaches the protected members of another module.
-struct DefaultArguments : torch::nn::Module {
-  static constexpr auto kHas = &DefaultArguments::_forward_has_default_args;
-  static constexpr auto kRequired = &DefaultArguments::_forward_num_required_args;
-  static constexpr auto kPopulate = &DefaultArguments::_forward_populate_default_args;
-};
 
 at::Tensor cast_floating(const at::Tensor& tensor, std::optional<at::ScalarType> dtype) {
   return dtype && tensor.defined() && tensor.is_floating_point() ? tensor.to(*dtype) : tensor;

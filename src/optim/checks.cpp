@@ -1,6 +1,7 @@
 #include "optim/checks.h"
 
 #include "base/text.h"
+#include "compat/tensor.h"
 #include "device/memory.h"
 #include "device/threads.h"
 #include "optim/grid/executor.h"
@@ -98,7 +99,7 @@ void normalize_gradient(const Plan& plan, Entry& entry) {
   };
   const bool is_readable =
       is_optimizable(grad.scalar_type()) && is_double(grad.scalar_type()) == is_double(dtype);
-  if (grad._is_zerotensor()) {
+  if (is_zero_tensor(grad)) {
     entry.grad = Borrowed::owned(entry.param->new_zeros(grad.sizes()));
   } else if ((grad.layout() != at::kStrided && !stays_sparse) || grad.is_conj() || grad.is_neg() ||
              !is_readable) {

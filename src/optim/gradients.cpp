@@ -1,10 +1,11 @@
 #include "optim/gradients.h"
 
 #include "base/text.h"
+#include "compat/foreach.h"
+#include "compat/tensor.h"
 #include "sharding/shard_spec.h"
 
 #include <ATen/OpMathType.h>
-#include <ATen/ops/_foreach_mul.h>
 #include <c10/core/GradMode.h>
 
 #include <algorithm>
@@ -15,7 +16,7 @@ namespace {
 
 /// Autograd can leave zeros that have no memory.
 bool is_writable(const at::Tensor& gradient) {
-  return gradient.defined() && !gradient._is_zerotensor();
+  return gradient.defined() && !is_zero_tensor(gradient);
 }
 
 }  // namespace
@@ -79,7 +80,7 @@ void Gradients::scale(const at::Tensor& factor) const {
     }
   }
   if (!beside_it.empty()) {
-    at::_foreach_mul_(beside_it, factor.to(at::kFloat));
+    foreach_mul_(beside_it, factor.to(at::kFloat));
   }
 }
 

@@ -1,6 +1,7 @@
 // The norms of `Gradients`, across ranks and devices.
 
 #include "comm/collectives.h"
+#include "compat/tensor.h"
 #include "device/memory.h"
 #include "optim/cpu/fused.h"
 #include "optim/gradients.h"
@@ -37,7 +38,7 @@ struct Norm {
 
 at::Tensor norm_by_aten(const at::Tensor& gradient, double type) {
   const c10::NoGradGuard no_grad;
-  if (gradient._is_zerotensor()) {
+  if (is_zero_tensor(gradient)) {
     return at::scalar_tensor(0, at::kDouble);
   }
   const at::Tensor values = gradient.is_sparse() ? gradient.coalesce().values() : gradient;

@@ -1,7 +1,7 @@
 #include <shardine/optim/optimizer.h>
 
 #include "base/text.h"
-#include "compat/storage_lock.h"
+#include "compat/storage.h"
 #include "optim/saved_options.h"
 #include "optim/state.h"
 #include "optim/step.h"

@@ -204,7 +204,7 @@ at::Tensor run_step(const StepRequest& step) {
     if (!checked[index].is_fused) {
       run_or_batch(step.rule, plan, update, batches);
     } else if (checked[index].is_empty) {
-      note_write(*entry.param);  // an empty shard goes stale with the others
+      bump_version(*entry.param);  // an empty shard goes stale with the others
     } else {
       fused.set_update(index, update);
     }

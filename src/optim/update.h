@@ -1,5 +1,7 @@
 #pragma once
 
+#include "compat/tensor.h"
+
 #include <shardine/optim/rule.h>
 
 #include <ATen/core/Tensor.h>
@@ -21,13 +23,6 @@ using Borrowed = c10::MaybeOwned<at::Tensor>;
 
 enum class Implementation : uint8_t { kFused, kForeach, kLoop };
 
-/// Makes graphs that saved this tensor stale.
-inline void note_write(const at::Tensor& tensor) {
-  if (!tensor.is_inference()) {
-    tensor.unsafeGetTensorImpl()->bump_version();
-  }
-}
-
 inline bool is_optimizable(at::ScalarType dtype) {
   const at::ScalarType real = c10::toRealValueType(dtype);
   return real == at::kFloat || real == at::kDouble || real == at::kBFloat16 || real == at::kHalf;
@@ -35,12 +30,8 @@ inline bool is_optimizable(at::ScalarType dtype) {
 
 /// Whether the tensor's values are those stored in its memory, in a dtype that kernels know.
 inline bool is_plain(const at::Tensor& tensor) {
-  using Key = c10::DispatchKey;
-  constexpr c10::DispatchKeySet kIndirect({Key::Python, Key::ZeroTensor, Key::Functionalize,
-                                           Key::FuncTorchGradWrapper, Key::FuncTorchBatched,
-                                           Key::Conjugate, Key::Negative});
-  return tensor.layout() == at::kStrided && !tensor.key_set().has_any(kIndirect) &&
-         is_optimizable(tensor.scalar_type());
+  return tensor.layout() == at::kStrided && !is_wrapper(tensor) && !tensor.is_conj() &&
+         !tensor.is_neg() && is_optimizable(tensor.scalar_type());
 }
 
 /// Whether two of these stretches of memory overlap. It sorts them.

@@ -73,3 +73,21 @@ def test_a_file_must_have_a_layer(tmp_path, source):
     status, output = check_planted(tmp_path, source, "<vector>")
     assert status == 1
     assert output.startswith(f"{source}: it is in no layer")
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "torch::autograd::impl::hooks(tensor);",
+        "at::_foreach_abs(tensors);",
+        "tensor._version();",
+        "tensor.unsafeGetTensorImpl()->bump_version();",
+        "#if TORCH_VERSION_MINOR < 13",
+        'tensor.attr("_spec");',
+    ],
+)
+@pytest.mark.parametrize("folder", ["src/optim", "python/bindings", "src/compat"])
+def test_only_compat_may_use_private_interfaces_of_torch(tmp_path, folder, code):
+    status, output = check_planted(tmp_path, f"{folder}/a.cpp", f"<vector>\n{code}")
+    is_named = output.startswith(f"{folder}/a.cpp:3: ") and "private to torch" in output
+    assert (status, is_named) == ((0, False) if folder == "src/compat" else (1, True))

@@ -1,7 +1,7 @@
 #include "engine/parameter/old_views.h"
 
 #include "base/text.h"
-#include "compat/storage_lock.h"
+#include "compat/storage.h"
 #include "device/memory.h"
 #include "engine/edits/edits.h"
 
@@ -12,10 +12,6 @@ namespace {
 
 at::Tensor bytes_in(const c10::Storage& storage, Range range) {
   return tensor_on(storage, {range.size}, {1}, at::kByte, range.begin);
-}
-
-int64_t version_of(const at::Tensor& tensor) {
-  return tensor.is_inference() ? 0 : tensor._version();
 }
 
 }  // namespace

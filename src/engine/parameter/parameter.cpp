@@ -2,7 +2,7 @@
 
 #include "comm/collectives.h"
 #include "compat/autograd.h"
-#include "compat/storage_lock.h"
+#include "compat/storage.h"
 #include "device/memory.h"
 #include "engine/parameter/unfilled.h"
 #include "sharding/random_fills.h"

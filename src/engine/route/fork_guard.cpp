@@ -1,7 +1,7 @@
 #include "engine/route/fork_guard.h"
 
 #include "base/text.h"
-#include "compat/storage_lock.h"
+#include "compat/storage.h"
 
 #include <pthread.h>
 #include <sys/mman.h>

@@ -2,7 +2,7 @@
 
 #include "checkpoint/values.h"
 #include "comm/offer.h"
-#include "compat/storage_lock.h"
+#include "compat/storage.h"
 #include "device/memory.h"
 #include "frontend/saving/optimizer_item.h"
 #include "frontend/saving/state_access.h"

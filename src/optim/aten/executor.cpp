@@ -1,10 +1,9 @@
 #include "optim/aten/executor.h"
 
+#include "compat/foreach.h"
 #include "optim/aten/value.h"
 
 #include <ATen/OpMathType.h>
-#include <ATen/ops/_foreach_copy.h>
-#include <ATen/ops/_foreach_mul.h>
 #include <ATen/ops/view_as_real.h>
 #include <c10/core/GradMode.h>
 
@@ -73,7 +72,7 @@ void run_batch(const RuleRow& rule, std::span<const Update> batch) {
     const std::vector<at::Tensor> targets =
         listed([&](const Entry& entry) { return as_real(pick(entry)); });
     if (targets.size() > 1) {
-      at::_foreach_copy_(targets, value.tensors());
+      foreach_copy_(targets, value.tensors());
     } else {
       targets[0].copy_(value.tensors()[0]);
     }
@@ -87,8 +86,8 @@ void run_batch(const RuleRow& rule, std::span<const Update> batch) {
   }
   if (first.clip_on_device != nullptr) {
     const at::Tensor& like = grad.tensors()[0];
-    grad = Value(at::_foreach_mul(grad.tensors(),
-                                  first.clip_on_device->to(like.device(), like.scalar_type())));
+    grad = Value(
+        foreach_mul(grad.tensors(), first.clip_on_device->to(like.device(), like.scalar_type())));
   }
   optim::rules::State<Value> state;
   for (size_t i = 0; i < kMostState; ++i) {

@@ -1,13 +1,7 @@
 #include "optim/aten/value.h"
 
-#include <ATen/ops/_foreach_abs.h>
-#include <ATen/ops/_foreach_add.h>
-#include <ATen/ops/_foreach_clamp_max.h>
-#include <ATen/ops/_foreach_clamp_min.h>
-#include <ATen/ops/_foreach_div.h>
-#include <ATen/ops/_foreach_mul.h>
-#include <ATen/ops/_foreach_sqrt.h>
-#include <ATen/ops/_foreach_sub.h>
+#include "compat/foreach.h"
+
 #include <ATen/ops/scalar_tensor.h>
 
 #include <cmath>
@@ -28,7 +22,7 @@ Value Value::with(const Value& other, const One& one, const Many& many) const {
 #define SHARDINE_WITH(a, operation, b)                                      \
   (a).with(                                                                 \
       b, [](const at::Tensor& x, const auto& y) { return x.operation(y); }, \
-      [](at::TensorList x, const auto& y) { return at::_foreach_##operation(x, y); })
+      [](at::TensorList x, const auto& y) { return foreach_##operation(x, y); })
 
 at::Tensor Value::tensor(size_t index, const at::Tensor& like) const {
   return is_constant() ? at::scalar_tensor(number_, like.options()) : tensors_[index];
@@ -81,12 +75,12 @@ Value sqrt(const Value& a) {
   if (a.is_constant()) {
     return std::sqrt(a.number_);
   }
-  return a.tensors_.size() > 1 ? Value(at::_foreach_sqrt(a.tensors_))
+  return a.tensors_.size() > 1 ? Value(foreach_sqrt(a.tensors_))
                                : Value(std::vector<at::Tensor>{a.tensors_[0].sqrt()});
 }
 
 Value abs(const Value& a) {
-  return a.tensors_.size() > 1 ? Value(at::_foreach_abs(a.tensors_))
+  return a.tensors_.size() > 1 ? Value(foreach_abs(a.tensors_))
                                : Value(std::vector<at::Tensor>{a.tensors_[0].abs()});
 }
 

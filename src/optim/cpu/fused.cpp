@@ -125,7 +125,7 @@ void FusedTable::run(const RuleRow& rule) {
   for_each_chunk(rows, threads > 1 && any_overlap(spans_) ? 1 : threads,
                  [&](int /*thread*/, const Row& row, int64_t begin, int64_t size) {
                    if (begin == 0) {
-                     note_write(*row.update.entry->param);
+                     bump_version(*row.update.entry->param);
                    }
                    if (row.param.dtype() == at::kDouble) {
                      run_chunk(kernels.on_doubles, row, begin, size);

@@ -129,7 +129,7 @@ void run_on_grid(const RuleRow& rule, std::span<const Update> updates) {
   std::vector<Launch> launches;
   for (const Update& update : updates) {
     const at::Tensor& param = *update.entry->param;
-    note_write(param);
+    bump_version(param);
     if (param.numel() == 0) {
       continue;
     }

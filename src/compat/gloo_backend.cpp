@@ -1,4 +1,4 @@
-#include "comm/c10d/gloo_backend.h"
+#include "compat/gloo_backend.h"
 
 #include "base/environment.h"
 

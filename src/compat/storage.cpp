@@ -1,5 +1,6 @@
-#include "compat/storage_lock.h"
+#include "compat/storage.h"
 
+#include <ATen/EmptyTensor.h>
 #include <torch/headeronly/version.h>
 
 #include <tuple>
@@ -38,6 +39,19 @@ bool is_locked(const at::Tensor& tensor) {
   } catch (const c10::Error&) {
     return true;
   }
+}
+
+void* unchecked_data(const c10::Storage& storage) {
+  return storage.unsafeGetStorageImpl()->_mutable_data_ptr_no_checks().get();
+}
+
+void set_resizable(const c10::Storage& storage, bool resizable) {
+  storage.unsafeGetStorageImpl()->set_resizable(resizable);
+}
+
+size_t bytes_needed_by(const at::Tensor& tensor) {
+  return at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.element_size(),
+                                          tensor.storage_offset());
 }
 
 }  // namespace shardine::detail

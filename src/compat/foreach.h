@@ -1,0 +1,29 @@
+#pragma once
+
+// ATen's operations on lists of tensors. A second operand is a list, a tensor or a scalar.
+
+#include <ATen/ops/_foreach_abs.h>
+#include <ATen/ops/_foreach_add.h>
+#include <ATen/ops/_foreach_clamp_max.h>
+#include <ATen/ops/_foreach_clamp_min.h>
+#include <ATen/ops/_foreach_copy.h>
+#include <ATen/ops/_foreach_div.h>
+#include <ATen/ops/_foreach_mul.h>
+#include <ATen/ops/_foreach_sqrt.h>
+#include <ATen/ops/_foreach_sub.h>
+
+namespace shardine::detail {
+
+inline auto foreach_abs(at::TensorList a) { return at::_foreach_abs(a); }
+inline auto foreach_sqrt(at::TensorList a) { return at::_foreach_sqrt(a); }
+auto foreach_add(at::TensorList a, const auto& b) { return at::_foreach_add(a, b); }
+auto foreach_sub(at::TensorList a, const auto& b) { return at::_foreach_sub(a, b); }
+auto foreach_mul(at::TensorList a, const auto& b) { return at::_foreach_mul(a, b); }
+auto foreach_div(at::TensorList a, const auto& b) { return at::_foreach_div(a, b); }
+auto foreach_clamp_max(at::TensorList a, const auto& b) { return at::_foreach_clamp_max(a, b); }
+auto foreach_clamp_min(at::TensorList a, const auto& b) { return at::_foreach_clamp_min(a, b); }
+
+inline void foreach_copy_(at::TensorList a, at::TensorList b) { at::_foreach_copy_(a, b); }
+inline void foreach_mul_(at::TensorList a, const at::Tensor& b) { at::_foreach_mul_(a, b); }
+
+}  // namespace shardine::detail
