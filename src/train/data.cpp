@@ -2,6 +2,7 @@
 
 #include "checkpoint/files.h"
 #include "device/memory.h"
+#include "train/raw_bytes.h"
 
 #include <ATen/ops/stack.h>
 #include <sys/mman.h>
@@ -50,7 +51,7 @@ std::optional<int64_t> checked_numpy_header(const File& file, const Path& path,
     return std::nullopt;
   }
   const int64_t start = file.read(6, 1) == "\x01" ? 10 : 12;
-  const int64_t length = unpack<uint32_t>(file.read(8, start - 8) + std::string(2, '\0'))[0];
+  const int64_t length = from_raw_bytes<uint32_t>(file.read(8, start - 8));
   constexpr int64_t kLongest = 4096;  // a header of plain integers has about 120 bytes
   const std::string dict = file.read(start, std::min({length, kLongest, file.size() - start}));
   const size_t width = c10::elementSize(dtype);
@@ -98,8 +99,9 @@ std::vector<size_t> Split::indices(int64_t epoch, int64_t taken, int rank) const
   const uint64_t key = detail::scrambled(detail::scrambled(options_.seed + 1) + epoch);
   const int64_t first = std::min(taken, epoch_size_) + (rank * options_.batch_size);
   std::vector<size_t> indices;
-  for (int64_t place = first; place < std::min(first + options_.batch_size, epoch_size_); ++place) {
-    indices.push_back(options_.shuffle ? detail::permuted(place, samples_, key) : place);
+  for (int64_t position = first; position < std::min(first + options_.batch_size, epoch_size_);
+       ++position) {
+    indices.push_back(options_.shuffle ? detail::permuted(position, samples_, key) : position);
   }
   return indices;
 }

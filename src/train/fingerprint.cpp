@@ -59,7 +59,7 @@ std::vector<NotedBatch> noted_batches(std::span<const double> numbers, const Tas
   return batches;
 }
 
-/// Reads the batch again, and returns the places of the tensors that differ from its sums. Those
+/// Reads the batch again, and returns the positions of the tensors that differ from its sums. Those
 /// become the new ones.
 std::set<size_t> changes_in(NotedBatch& batch, const Task& task) {
   std::set<size_t> changed;

@@ -22,8 +22,8 @@ class Fingerprint {
   /// were.
   [[nodiscard]] bool matches() const;
 
-  /// For a checkpoint. For each batch: its epoch, place and size, how many tensors it has, and the
-  /// number of each.
+  /// For a checkpoint. For each batch: its epoch, position and size, how many tensors it has, and
+  /// the number of each.
   [[nodiscard]] std::vector<double>& numbers() { return numbers_; }
 
  private:

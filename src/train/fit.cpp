@@ -279,8 +279,9 @@ class Fit {
   void save_to(const Path& path, std::optional<int64_t> keep) {
     check_finite_weights(setting_.model, progress_.step);
     reporter_.sync();
-    const std::vector<double> samples = unpack<double>(group_.communicator().agree(
-        {"fit", "the notes on the samples"}, claim_ ? pack(fingerprint_.numbers()) : "")[0]);
+    const std::vector<double> samples =
+        group_.communicator().agree({"fit", "the notes on the samples"},
+                                    claim_ ? fingerprint_.numbers() : std::vector<double>())[0];
     const std::vector<int64_t> means = stepper_.means().pool(group_);
     State all = state();
     all.insert(all.end(), {{"trainer.samples", samples}, {"trainer.means", means}});

@@ -1,6 +1,7 @@
 #include "train/means.h"
 
 #include "comm/collectives.h"
+#include "train/raw_bytes.h"
 
 namespace shardine::detail {
 
@@ -17,41 +18,37 @@ void Means::add(const std::string& name, double sum, double count) {
   }
 }
 
-std::string Means::packed() const {
-  std::string bytes;
-  for (const auto& [name, sums] : sums_) {
-    bytes += join_parts({name, pack<double>({sums.first, sums.second})});
-  }
-  return bytes;
-}
-
-void Means::add_packed(std::string_view bytes) {
-  const std::vector<std::string> parts = split_parts(bytes);
-  for (size_t i = 0; i < parts.size(); i += 2) {
-    const std::vector<double> sums = unpack<double>(parts.at(i + 1));
-    add(parts[i], sums.at(0), sums.at(1));
-  }
-}
-
 Means Means::take_all(const Group& group) {
   Means all;
-  for (const std::string& theirs : group.communicator().agree({"fit", "the means of metrics"},
-                                                              std::exchange(*this, {}).packed())) {
-    all.add_packed(theirs);
+  for (const auto& theirs :
+       group.communicator().agree({"fit", "the means of metrics"}, std::exchange(sums_, {}))) {
+    for (const auto& [name, sums] : theirs) {
+      all.add(name, sums.first, sums.second);
+    }
   }
   return all;
 }
 
+// A checkpoint holds each byte of this as a number. For each metric: the length of its name in 8
+// bytes, the name, the number 16 in 8 bytes, and its sum and its count as doubles.
 std::vector<int64_t> Means::pool(const Group& group) {
-  const std::string bytes = take_all(group).packed();
+  std::string bytes;
+  for (const Means all = take_all(group); const auto& [name, sums] : all.sums_) {
+    bytes += raw_bytes<uint64_t>(name.size()) + name + raw_bytes<uint64_t>(16) +
+             raw_bytes(sums.first) + raw_bytes(sums.second);
+  }
   std::vector<int64_t> pooled(bytes.begin(), bytes.end());
   restore(group, pooled);
   return pooled;
 }
 
 void Means::restore(const Group& group, const std::vector<int64_t>& pooled) {
-  if (group.rank() == 0) {
-    add_packed(std::string(pooled.begin(), pooled.end()));
+  const std::string bytes(pooled.begin(), pooled.end());
+  for (std::string_view rest = bytes; group.rank() == 0 && !rest.empty();) {
+    const std::string name(rest.substr(8, from_raw_bytes<uint64_t>(rest)));
+    rest = rest.substr(8 + name.size() + 8);
+    add(name, from_raw_bytes<double>(rest), from_raw_bytes<double>(rest.substr(8)));
+    rest = rest.substr(16);
   }
 }
 

@@ -24,8 +24,6 @@ class Means {
   void restore(const Group& group, const std::vector<int64_t>& pooled);
 
  private:
-  [[nodiscard]] std::string packed() const;
-  void add_packed(std::string_view bytes);
   Means take_all(const Group& group);
 
   std::map<std::string, std::pair<double, double>> sums_;

@@ -12,6 +12,16 @@ namespace shardine {
 namespace detail {
 namespace {
 
+struct ParityMessage {
+  Parity parity;
+
+  static auto fields(auto& self) {
+    auto& [equal, step, parameter, difference, ddp, sharded] = self.parity;
+    return std::tie(equal, step, parameter, difference, ddp.seconds_per_step, ddp.peak_bytes,
+                    sharded.seconds_per_step, sharded.peak_bytes);
+  }
+};
+
 Parity::Cost cost_of(const RunRecord& record) {
   std::vector<double> seconds(record.seconds.begin() + (record.seconds.size() > 1 ? 1 : 0),
                               record.seconds.end());
@@ -78,7 +88,7 @@ Parity parity_of(const RunRecord& ddp, const RunRecord& sharded) {
         "They must have the same model and steps, and mark the end of each step."));
   }
   Parity parity{.ddp = cost_of(ddp), .sharded = cost_of(sharded)};
-  const auto part_at = [&](size_t step, size_t parameter) {
+  const auto differ_at = [&](size_t step, size_t parameter) {
     if (std::exchange(parity.equal, false)) {
       parity.first_step = step;
       parity.first_parameter = ddp.names[parameter];
@@ -87,12 +97,12 @@ Parity parity_of(const RunRecord& ddp, const RunRecord& sharded) {
   for (size_t step = 0; step < ddp.checksums.size(); ++step) {
     const auto first = std::ranges::mismatch(ddp.checksums[step], sharded.checksums[step]).in1;
     if (first != ddp.checksums[step].end()) {
-      part_at(step, first - ddp.checksums[step].begin());
+      differ_at(step, first - ddp.checksums[step].begin());
     }
   }
   for (size_t i = 0; i < ddp.weights.size(); ++i) {
     if (!ddp.weights[i].equal(sharded.weights[i])) {
-      part_at(ddp.seconds.size(), i);
+      differ_at(ddp.seconds.size(), i);
       const at::ScalarType wide = ddp.weights[i].is_complex() ? at::kComplexDouble : at::kDouble;
       const at::Tensor gap = ddp.weights[i].to(wide).sub(sharded.weights[i].to(wide));
       parity.max_difference = larger(gap.abs().max().item<double>(), parity.max_difference);
@@ -102,12 +112,12 @@ Parity parity_of(const RunRecord& ddp, const RunRecord& sharded) {
 }
 
 Parity parity_of(const std::vector<Parity>& ranks, const std::vector<std::string>& names) {
-  const auto place = [&](const Parity& parity) {
+  const auto position = [&](const Parity& parity) {
     return std::pair(parity.first_step, std::ranges::find(names, parity.first_parameter));
   };
   Parity all;
   for (const Parity& own : ranks) {
-    if (!own.equal && (std::exchange(all.equal, false) || place(own) < place(all))) {
+    if (!own.equal && (std::exchange(all.equal, false) || position(own) < position(all))) {
       all.first_step = own.first_step;
       all.first_parameter = own.first_parameter;
     }
@@ -132,17 +142,9 @@ Parity compare_runs(const Group& world, const CompareOptions& options,
   const Site site{"compare", "the comparison of two runs"};
   Parity own;
   world.communicator().prepare(site, [&] { own = parity_of(ddp, sharded); });
-  const std::string body = join_parts(
-      {own.first_parameter,
-       pack<double>({static_cast<double>(own.first_step.value_or(-1)), own.max_difference}),
-       pack<Parity::Cost>({own.ddp, own.sharded})});
   std::vector<Parity> ranks;
-  for (const std::string& theirs : world.communicator().agree(site, body)) {
-    const std::vector<std::string> parts = split_parts(theirs);
-    const std::vector<double> numbers = unpack<double>(parts[1]);
-    const std::vector<Parity::Cost> costs = unpack<Parity::Cost>(parts[2]);
-    ranks.push_back({numbers[0] < 0, static_cast<int64_t>(numbers[0]), parts[0], numbers[1],
-                     costs[0], costs[1]});
+  for (const ParityMessage& theirs : world.communicator().agree(site, ParityMessage{own})) {
+    ranks.push_back(theirs.parity);
   }
   return parity_of(ranks, ddp.names);
 }
@@ -154,7 +156,7 @@ std::ostream& operator<<(std::ostream& out, const Parity& parity) {
   if (parity.equal) {
     text << "The parameters are equal after every step.";
   } else {
-    text << "The parameters part at step " << parity.first_step.value_or(0) << ", first in '"
+    text << "The parameters first differ at step " << parity.first_step.value_or(0) << ", in '"
          << detail::printable(parity.first_parameter) << "'. They end up to "
          << std::setprecision(3) << parity.max_difference << " apart.";
   }

@@ -34,15 +34,12 @@ Path step_path(const Path& folder, int64_t step) {
 }
 
 EarlierRun find_earlier_run(const Path& folder, const Group& group) {
-  std::string found;
+  EarlierRun found;
   if (group.rank() == 0) {
-    const std::string latest = latest_checkpoint(folder / kStepsFolder).value_or("");
-    const bool best = as_error("fit", [&] { return has_checkpoint(best_path(folder)); });
-    found = join_parts({latest, best ? "best" : ""});
+    found.latest = latest_checkpoint(folder / kStepsFolder).value_or("");
+    found.has_best = as_error("fit", [&] { return has_checkpoint(best_path(folder)); });
   }
-  const std::vector<std::string> parts =
-      split_parts(group.communicator().agree({"fit", "the search for a checkpoint"}, found)[0]);
-  return {.latest = parts[0], .has_best = !parts[1].empty()};
+  return group.communicator().agree({"fit", "the search for a checkpoint"}, found)[0];
 }
 
 Path new_earlier_folder(const Path& folder) {
@@ -74,17 +71,17 @@ void move_into(const Path& folder, const Path& path) {
 
 void check_finite_weights(const ShardedModel& model, int64_t step) {
   Communicator& communicator = model.group().communicator();
-  std::string spoilt;
+  std::optional<std::string> not_finite;
   for (const auto& [name, shard] : model.named_parameters()) {
-    if (spoilt.empty() && shard.local().requires_grad() &&
+    if (!not_finite && shard.local().requires_grad() &&
         !shard.local().isfinite().all().item<bool>()) {
-      spoilt = name;
+      not_finite = name;
     }
   }
-  for (const std::string& name : communicator.agree({"fit", "the check of the weights"}, spoilt)) {
-    if (!name.empty()) {
+  for (const auto& name : communicator.agree({"fit", "the check of the weights"}, not_finite)) {
+    if (name) {
       communicator.refuse(
-          error_text("fit", "'", name, "' is not finite after step ", step,
+          error_text("fit", "'", *name, "' is not finite after step ", step,
                      ". No checkpoint was changed. Check the data, or lower the learning rate."));
     }
   }

@@ -7,6 +7,7 @@
 #include <shardine/sharded.h>
 
 #include <string>
+#include <tuple>
 
 namespace shardine::detail {
 
@@ -15,7 +16,9 @@ Path step_path(const Path& folder, int64_t step);
 
 struct EarlierRun {
   std::string latest;  ///< the path of its newest checkpoint, or empty
-  bool has_best;
+  bool has_best = false;
+
+  static auto fields(auto& self) { return std::tie(self.latest, self.has_best); }
 };
 
 /// Collective: what rank 0 finds in the folder.

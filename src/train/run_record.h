@@ -24,7 +24,7 @@ struct RunRecord {
 /// Makes a record, from before the model is built.
 class Recorder {
  public:
-  /// Before the first step and after each: this rank's rows, cut alike in both runs.
+  /// Before the first step and after each: this rank's shards, sharded alike in both runs.
   void observe(const std::vector<std::pair<std::string, at::Tensor>>& rows);
   RunRecord finish();
 

@@ -135,22 +135,21 @@ void Stepper::check_losses() {
   for (const Logged& logged : std::exchange(logged_, {})) {
     means_.add(logged.name, logged.value.item<double>() * logged.factor, logged.count);
   }
-  std::string fault;
+  std::optional<double> not_finite;
   for (const at::Tensor& loss : std::exchange(unchecked_losses_, {})) {
     if (const auto value = loss.item<double>(); !std::isfinite(value)) {
-      fault = std::isnan(value) ? "NaN" : "infinite";
+      not_finite = value;
     }
   }
   if (!is_training_) {
     return;
   }
   Communicator& communicator = setting_.model.group().communicator();
-  const std::vector<std::string> faults =
-      communicator.agree({"fit", "the check of a step's loss"}, fault);
-  for (size_t rank = 0; rank < faults.size(); ++rank) {
-    if (!faults[rank].empty()) {
-      communicator.refuse(error_text("fit", "the loss is ", faults[rank], " on rank ", rank,
-                                     " in step ", number_,
+  const auto losses = communicator.agree({"fit", "the check of a step's loss"}, not_finite);
+  for (size_t rank = 0; rank < losses.size(); ++rank) {
+    if (const std::optional<double>& loss = losses[rank]) {
+      communicator.refuse(error_text("fit", "the loss is ", std::isnan(*loss) ? "NaN" : "infinite",
+                                     " on rank ", rank, " in step ", number_,
                                      ". It has changed no weight and no checkpoint. Check the "
                                      "data, or lower the learning rate."));
     }
@@ -193,11 +192,11 @@ double Stepper::take_turn(std::span<const Share> shares) {
     }
   });
   const Strategy strategy = setting_.options.shard.strategy;
-  const bool keeps_whole_gradients = strategy == Strategy::kDdp || strategy == Strategy::kZero1;
+  const bool keeps_full_gradients = strategy == Strategy::kDdp || strategy == Strategy::kZero1;
   double expected = 0;
   double total = 0;
   for (const Share& share : shares) {
-    if (keeps_whole_gradients && setting_.options.accumulate > 1) {
+    if (keeps_full_gradients && setting_.options.accumulate > 1) {
       model.set_requires_gradient_sync(&share == &shares.back());
     }
     Logged loss = loss_of(call(share));

@@ -67,7 +67,7 @@ def find_planted_difference():
     assert (bool(parity), parity.first_step, parity.first_parameter) == (False, 3, "2.up.bias")
     assert 5e-7 < parity.max_difference < 1e-4
     assert 150e6 < parity.sharded.peak_bytes - parity.ddp.peak_bytes < 250e6
-    assert "part at step 3, first in '2.up.bias'" in str(parity)
+    assert "first differ at step 3, in '2.up.bias'" in str(parity)
 
     for bad, message in [(lambda _: None, "must yield"), (lambda _: [], "took 0 and 0 steps")]:
         with pytest.raises(RuntimeError, match=message):

@@ -11,7 +11,7 @@ inline constexpr const char* kLoopback = "127.0.0.1";
 struct Job {
   int rank = 0;
   int size = 1;
-  /// Its place among the ranks of its host, and their number. Where the launcher does not say,
+  /// Its index among the ranks of its host, and their number. Where the launcher does not say,
   /// they are those of a job on one host.
   int local_rank = 0;
   int local_size = 1;

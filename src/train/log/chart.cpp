@@ -12,7 +12,8 @@ namespace {
 
 constexpr std::array kColours{"#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9"};
 
-/// Round numbers from at most `low` to at least `high`, laid between two places in the picture.
+/// Round numbers from at most `low` to at least `high`, spread between two positions in the
+/// picture.
 class Axis {
  public:
   Axis(double low, double high, double from, double to) : from_(from), to_(to) {
@@ -25,12 +26,12 @@ class Axis {
     gaps_ = std::clamp(std::ceil(high / gap_) - first_, 1.0, 10.0);
   }
 
-  [[nodiscard]] double place(double value) const {
+  [[nodiscard]] double position(double value) const {
     return from_ + (((value / gap_) - first_) / gaps_ * (to_ - from_));
   }
   void each_tick(const auto& visit) const {
     for (int tick = 0; tick <= gaps_; ++tick) {
-      visit(((first_ + tick) * gap_) + 0.0, place((first_ + tick) * gap_));
+      visit(((first_ + tick) * gap_) + 0.0, position((first_ + tick) * gap_));
     }
   }
 
@@ -121,11 +122,11 @@ std::string chart_of(const Curves& curves) {
          "font-family='sans-serif' "
          "font-size='13'>\n<rect width='720' height='400' fill='white'/>\n"
          "<text x='380' y='392' text-anchor='middle'>step</text>\n";
-  x.each_tick([&](double value, double place) {
-    svg << "<text x='" << place << "' y='370' text-anchor='middle'>" << value << "</text>\n";
+  x.each_tick([&](double value, double position) {
+    svg << "<text x='" << position << "' y='370' text-anchor='middle'>" << value << "</text>\n";
   });
-  y.each_tick([&](double value, double place) {
-    svg << "<path d='M70 " << place << "H690' stroke='#ddd'/><text x='62' y='" << place + 4
+  y.each_tick([&](double value, double position) {
+    svg << "<path d='M70 " << position << "H690' stroke='#ddd'/><text x='62' y='" << position + 4
         << "' text-anchor='end'>" << value << "</text>\n";
   });
   size_t index = 0;
@@ -133,11 +134,11 @@ std::string chart_of(const Curves& curves) {
     const char* colour = kColours[index++ % kColours.size()];
     svg << "<polyline fill='none' stroke-width='2' stroke='" << colour << "' points='";
     for (const auto& [step, value] : points) {
-      svg << x.place(static_cast<double>(step)) << ',' << y.place(value) << ' ';
+      svg << x.position(static_cast<double>(step)) << ',' << y.position(value) << ' ';
     }
     svg << "'/>\n<circle r='3.5' fill='" << colour << "' cx='"
-        << x.place(static_cast<double>(points.back().first)) << "' cy='"
-        << y.place(points.back().second) << "'/>\n<text x='685' y='" << 20 + (18 * index)
+        << x.position(static_cast<double>(points.back().first)) << "' cy='"
+        << y.position(points.back().second) << "'/>\n<text x='685' y='" << 20 + (18 * index)
         << "' text-anchor='end' fill='" << colour << "'>" << xml_text(name) << "</text>\n";
   }
   svg << "</svg>\n";

@@ -7,7 +7,7 @@
 
 namespace shardine::detail {
 
-/// Finite values by step, in bounded memory. Of steps that lie within about a pixel it keeps the
+/// Finite values by step, in bounded memory. Of steps within about a pixel it keeps the
 /// lowest and the highest value, so a spike stays. The order in which they come does not matter.
 class Curve {
  public:

@@ -42,10 +42,10 @@ std::string metrics_text(const Metrics& metrics) {
 }
 
 std::string duration_text(double seconds) {
-  const int64_t whole = std::llround(std::min(seconds, 1e9));
+  const int64_t rounded = std::llround(std::min(seconds, 1e9));
   std::ostringstream text;
-  text << whole / 3600 << ':' << std::setfill('0') << std::setw(2) << whole / 60 % 60 << ':'
-       << std::setw(2) << whole % 60;
+  text << rounded / 3600 << ':' << std::setfill('0') << std::setw(2) << rounded / 60 % 60 << ':'
+       << std::setw(2) << rounded % 60;
   return text.str();
 }
 

@@ -1,7 +1,7 @@
 #include "train/log/events.h"
 
-#include "base/text.h"
 #include "checkpoint/crc.h"
+#include "train/raw_bytes.h"
 
 #include <bit>
 #include <chrono>
@@ -29,7 +29,7 @@ std::string field(uint64_t number, Wire wire, const std::string& bytes) {
 
 std::string with_masked_crc(const std::string& bytes) {
   const uint32_t crc = crc32c(bytes);
-  return bytes + pack<uint32_t>({std::rotr(crc, 15) + 0xa282ead8});
+  return bytes + raw_bytes<uint32_t>(std::rotr(crc, 15) + 0xa282ead8);
 }
 
 double seconds_since_1970() {
@@ -44,10 +44,10 @@ constexpr uint64_t kSummary = 5;
 constexpr uint64_t kSessionLog = 7;
 
 std::string record(int64_t step, uint64_t kind, const std::string& content) {
-  const std::string event = field(kWallTime, Wire::kDouble, pack<double>({seconds_since_1970()})) +
-                            field(kStep, Wire::kVarint, varint(step)) +
-                            field(kind, Wire::kBytes, content);
-  return with_masked_crc(pack<uint64_t>({event.size()})) + with_masked_crc(event);
+  const std::string event =
+      field(kWallTime, Wire::kDouble, raw_bytes<double>(seconds_since_1970())) +
+      field(kStep, Wire::kVarint, varint(step)) + field(kind, Wire::kBytes, content);
+  return with_masked_crc(raw_bytes<uint64_t>(event.size())) + with_masked_crc(event);
 }
 
 }  // namespace
@@ -72,7 +72,7 @@ std::string scalar_events(int64_t step, const Metrics& metrics) {
   for (const auto& [name, value] : metrics) {
     const std::string tag_and_value =
         field(1, Wire::kBytes, name) +
-        field(2, Wire::kFloat, pack<float>({static_cast<float>(value)}));
+        field(2, Wire::kFloat, raw_bytes<float>(static_cast<float>(value)));
     values += field(1, Wire::kBytes, tag_and_value);
   }
   return record(step, kSummary, values);
