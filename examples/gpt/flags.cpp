@@ -1,79 +1,83 @@
 #include "flags.h"
 
-#include <getopt.h>
+#include "text.h"
+
+#include <argp.h>
 
 #include <array>
 #include <charconv>
-#include <limits>
+#include <climits>
+#include <span>
 #include <stdexcept>
-#include <string_view>
 
 namespace {
 
-int number(const std::string& flag, std::string_view text, int low, int high) {
-  int value = 0;
-  const auto [end, error] = std::from_chars(text.begin(), text.end(), value);
-  if (error != std::errc() || end != text.end() || value < low || value > high) {
-    throw std::invalid_argument(flag + " takes a whole number from " + std::to_string(low) +
-                                " to " + std::to_string(high) + ", got '" + std::string(text) +
-                                "'.");
+constexpr std::array<argp_option, 7> kOptions{{
+    {"text", 't', "FILE", 0, "what to learn; its last tenth is held out (required)", 0},
+    {"out", 'o', "DIR", 0,
+     "for checkpoints and the loss curve; a run resumes from it (default: a new one in runs/)", 0},
+    {"ranks", 'r', "N", 0,
+     "processes to start (default 2); under torchrun, srun or mpirun, theirs count", 0},
+    {"steps", 'n', "N", 0, "optimizer steps (default 1000)", 0},
+    {"seed", 's', "N", 0, "seed of the weights and batches (default 0)", 0},
+    {nullptr, 'h', nullptr, OPTION_HIDDEN, nullptr, 0},
+}};
+
+error_t take_flag(int key, char* value, argp_state* state) {
+  Flags& flags = *static_cast<Flags*>(state->input);
+  const auto number = [&](const char* flag, int low, int high) {
+    const std::string_view text = value;
+    int result = 0;
+    const auto [end, error] = std::from_chars(text.begin(), text.end(), result);
+    if (error != std::errc() || end != text.end() || result < low || result > high) {
+      argp_error(state, "%s takes a whole number from %d to %d, got '%s'.", flag, low, high,
+                 printable(text).c_str());
+    }
+    return result;
+  };
+  switch (key) {
+    case 't':
+      flags.text = value;
+      break;
+    case 'o':
+      flags.out = value;
+      break;
+    case 'r':
+      flags.ranks = number("--ranks", 1, 64);
+      break;
+    case 'n':
+      flags.steps = number("--steps", 1, 100'000'000);
+      break;
+    case 's':
+      flags.seed = number("--seed", 0, INT_MAX);
+      break;
+    case 'h':
+      argp_state_help(state, stdout, ARGP_HELP_STD_HELP);
+      break;
+    case ARGP_KEY_ARG:
+      argp_error(state, "unexpected argument '%s'.", printable(value).c_str());
+      break;
+    default:
+      return ARGP_ERR_UNKNOWN;
   }
-  return value;
+  return 0;
 }
 
 }  // namespace
 
-const char* usage() {
-  return "Trains a byte-level GPT, fully sharded.\n\n"
-         "usage: gpt --text FILE [--out DIR] [--ranks N] [--steps N] [--seed N]\n\n"
-         "  --text FILE  what to learn; its last tenth is held out\n"
-         "  --out DIR    for checkpoints and the loss curve; a run resumes from it (default: a new "
-         "one in runs/)\n"
-         "  --ranks N    processes to start (default 2); under torchrun, srun or mpirun, theirs "
-         "count\n"
-         "  --steps N    optimizer steps (default 1000)\n"
-         "  --seed N     seed of the weights and batches (default 0)\n";
-}
-
 Flags parse_flags(int argc, char** argv) {
-  constexpr std::array<option, 7> kOptions{{{"text", required_argument, nullptr, 't'},
-                                            {"out", required_argument, nullptr, 'o'},
-                                            {"ranks", required_argument, nullptr, 'r'},
-                                            {"steps", required_argument, nullptr, 'n'},
-                                            {"seed", required_argument, nullptr, 's'},
-                                            {"help", no_argument, nullptr, 'h'},
-                                            {}}};
-  Flags flags;
-  for (int word = optind, code = 0;
-       (code = getopt_long(argc, argv, "+:h", kOptions.data(), nullptr)) != -1; word = optind) {
-    switch (code) {
-      case 't':
-        flags.text = optarg;
-        break;
-      case 'o':
-        flags.out = optarg;
-        break;
-      case 'r':
-        flags.ranks = number("--ranks", optarg, 1, 64);
-        break;
-      case 'n':
-        flags.steps = number("--steps", optarg, 1, 100'000'000);
-        break;
-      case 's':
-        flags.seed = number("--seed", optarg, 0, std::numeric_limits<int>::max());
-        break;
-      case 'h':
-        return {.text = "", .help = true};
-      case ':':
-        throw std::invalid_argument(std::string(argv[word]) + " needs a value.");
-      default:
-        throw std::invalid_argument("unknown flag '" + std::string(argv[word]) + "'. See --help.");
+  for (const std::string word : std::span(argv, argc)) {
+    if (word.starts_with('-') && printable(word) != word) {  // argp would echo it as it is
+      throw std::invalid_argument("the flag '" + word + "' has a character that is not printable.");
     }
   }
-  if (optind < argc) {
-    throw std::invalid_argument("unexpected argument '" + std::string(argv[optind]) +
-                                "'. See --help.");
-  }
+  argp parser{};
+  parser.options = kOptions.data();
+  parser.parser = take_flag;
+  parser.doc = "Trains a byte-level GPT, fully sharded.";
+  argp_err_exit_status = 2;
+  Flags flags;
+  argp_parse(&parser, argc, argv, 0, nullptr, &flags);
   if (flags.text.empty()) {
     throw std::invalid_argument("--text FILE is required. See --help.");
   }

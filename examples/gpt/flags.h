@@ -8,10 +8,8 @@ struct Flags {
   int ranks = 2;
   int steps = 1000;
   int seed = 0;
-  bool help = false;
 };
 
-/// Throws `std::invalid_argument` with a sentence for the user.
+/// Ends the program after `--help`. For a bad flag, it ends it with status 2 and a message, or
+/// throws.
 Flags parse_flags(int argc, char** argv);
-
-const char* usage();

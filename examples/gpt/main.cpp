@@ -83,10 +83,6 @@ void run(const shardine::Group& world, const Flags& flags, std::string& text) {
 int main(int argc, char** argv) {
   try {
     const Flags flags = parse_flags(argc, argv);
-    if (flags.help) {
-      std::cout << usage();
-      return 0;
-    }
     std::string text = read_text(flags.text, 10 * (kConfig.context + 1));
     return shardine::launch({.ranks = flags.ranks},
                             [&](const shardine::Group& world) { run(world, flags, text); });

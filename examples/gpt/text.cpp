@@ -1,5 +1,7 @@
 #include "text.h"
 
+#include <iconv.h>
+
 #include <algorithm>
 #include <bit>
 #include <filesystem>
@@ -10,40 +12,22 @@ namespace {
 
 constexpr size_t kMostBytes = size_t{1} << 30U;
 
-void append_utf8(std::string& text, char32_t code) {
-  const unsigned more = static_cast<unsigned>(code >= 0x80) + static_cast<unsigned>(code >= 0x800) +
-                        static_cast<unsigned>(code >= 0x10000);
-  text.push_back(static_cast<char>((more == 0 ? 0 : 0xFF80U >> more) | (code >> (6 * more))));
-  for (unsigned i = more; i-- > 0;) {
-    text.push_back(static_cast<char>(0x80U | ((code >> (6 * i)) & 0x3FU)));
-  }
+/// To UTF-8, in the order that the byte order mark gives. Returns whether all of it was valid.
+bool convert_from_utf16(std::string& bytes) {
+  std::string text(bytes.size() / 2 * 3, '\0');  // two bytes become at most three
+  char* input = bytes.data();
+  char* output = text.data();
+  size_t unread = bytes.size();
+  size_t unused = text.size();
+  iconv_t converter = iconv_open("UTF-8", "UTF-16");
+  iconv(converter, &input, &unread, &output, &unused);
+  iconv_close(converter);
+  text.resize(text.size() - unused);
+  bytes = std::move(text);
+  return unread == 0;
 }
 
-/// `bytes` starts with a byte order mark.
-std::string from_utf16(std::string_view bytes) {
-  const size_t high = bytes[0] == '\xFE' ? 0 : 1;
-  const auto unit = [&](size_t at) -> char32_t {
-    return (static_cast<unsigned char>(bytes[at + high]) * 256U) +
-           static_cast<unsigned char>(bytes[at + 1 - high]);
-  };
-  std::string text;
-  for (size_t at = 2; at + 1 < bytes.size(); at += 2) {
-    char32_t code = unit(at);
-    if (code >= 0xD800 && code < 0xDC00 && at + 3 < bytes.size()) {
-      at += 2;
-      code = 0x10000 + ((code & 0x3FFU) << 10U) + (unit(at) & 0x3FFU);
-    }
-    append_utf8(text, code);
-  }
-  return text;
-}
-
-void normalize(std::string& text) {
-  if (text.starts_with("\xFF\xFE") || text.starts_with("\xFE\xFF")) {
-    text = from_utf16(text);
-  } else if (text.starts_with("\xEF\xBB\xBF")) {
-    text.erase(0, 3);
-  }
+void normalize_line_ends(std::string& text) {
   size_t kept = 0;
   for (size_t at = 0; at < text.size(); ++at) {
     if (text[at] != '\r' || text[at + 1] != '\n') {
@@ -76,7 +60,14 @@ std::string read_text(const std::string& path, size_t least_bytes) {
       !file.read(text.data(), static_cast<std::streamsize>(size))) {
     refuse("cannot be read. Check its permissions.");
   }
-  normalize(text);
+  if (text.starts_with("\xFF\xFE") || text.starts_with("\xFE\xFF")) {
+    if (!convert_from_utf16(text)) {
+      refuse("starts as UTF-16, but has a broken character or is cut short. Save it as UTF-8.");
+    }
+  } else if (text.starts_with("\xEF\xBB\xBF")) {
+    text.erase(0, 3);
+  }
+  normalize_line_ends(text);
   if (text.empty()) {
     refuse("is empty.");
   }

@@ -92,7 +92,12 @@ def test_the_gan_learns_its_ring():
 def test_the_demo_reads_the_same_text_however_it_was_saved(tmp_path):
     windows = TEXT.replace("\n", "\r\n")
     losses = set()
-    for content in (TEXT.encode(), codecs.BOM_UTF8 + windows.encode(), windows.encode("utf-16")):
+    for content in (
+        TEXT.encode(),
+        codecs.BOM_UTF8 + windows.encode(),
+        codecs.BOM_UTF16_LE + windows.encode("utf-16-le"),
+        codecs.BOM_UTF16_BE + TEXT.encode("utf-16-be"),
+    ):
         path = tmp_path / "mon texte é.txt"
         path.write_bytes(content)
         losses.add(held_out_loss(path, "--steps", 2))
@@ -108,8 +113,10 @@ def test_the_demo_reads_the_same_text_however_it_was_saved(tmp_path):
         (["--text", "short.txt"], "'short.txt' is too short: it has 5 bytes"),
         (["--text", "huge.txt"], "larger than 1 GiB"),
         (["--text", "."], "not a regular file"),
-        (["--text"], "--text needs a value"),
-        (["--texts", "short.txt"], "unknown flag '--texts'"),
+        (["--text"], "'--text' requires an argument"),
+        (["--texts", "short.txt"], "unrecognized option '--texts'"),
+        (["--\033[2J"], "the flag '--?[2J' has a character that is not printable"),
+        (["--text", "odd.txt"], "'odd.txt' starts as UTF-16, but"),
         (["--text", "short.txt", "--steps", "1e3"], "--steps takes a whole number"),
         (["short.txt"], "unexpected argument 'short.txt'"),
         ([], "--text FILE is required"),
@@ -118,12 +125,19 @@ def test_the_demo_reads_the_same_text_however_it_was_saved(tmp_path):
 def test_the_demo_refuses_bad_input(tmp_path, flags, message):
     (tmp_path / "empty.txt").touch()
     (tmp_path / "short.txt").write_text("short")
+    (tmp_path / "odd.txt").write_bytes(TEXT.encode("utf-16")[:-1])
     with (tmp_path / "huge.txt").open("wb") as file:
         file.truncate(2**30 + 1)
     status, _, err = run(GPT, *flags, cwd=tmp_path)
     assert status == 2
     assert message in err
-    assert len(err.splitlines()) == 1
+    assert len(err.splitlines()) <= 2  # the second points to --help
+
+
+def test_the_demo_lists_its_flags():
+    status, out, _ = run(GPT, "--help")
+    assert status == 0
+    assert all(f"--{flag}=" in out for flag in ("text", "out", "ranks", "steps", "seed"))
 
 
 def test_the_minimal_example_trains_and_stands_in_the_readme():
