@@ -98,7 +98,7 @@ class Dependencies:
 
     def dynamic_metadata(self, _settings: Mapping, _project: Mapping) -> dict[str, list[str]]:
         torch = ANY_TORCH if self.is_sdist else f"torch=={require_torch().version}.*"
-        return {"dependencies": [torch]}
+        return {"dependencies": [torch, "rich>=13"]}
 
     def dynamic_wheel(self, _settings: Mapping) -> dict[str, bool]:
         return {"dependencies": True}

@@ -1,12 +1,12 @@
 """The `shardine` command."""
 
 import argparse
+import contextlib
 import datetime
 import json
 import os
 import sys
-import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -31,36 +31,32 @@ def _printable(text: object) -> str:
 
 
 def _print_table(rows: Iterable[Sequence[object]]) -> None:
-    cells = [[_printable(cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    for row in cells:
-        print(
-            "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()
-        )
+    from rich.console import Console  # here, since scripts/gpu-check imports this module without it
+    from rich.table import Table
+
+    table = Table.grid(padding=(0, 2))
+    for row in rows:
+        table.add_row(*map(_printable, row))
+    # Names are plain text, and are never wrapped or shortened.
+    console = Console(width=sys.maxsize, markup=False, emoji=False, highlight=False)
+    with console.capture() as text:
+        console.print(table)
+    print(*map(str.rstrip, text.get().splitlines()), sep="\n")
 
 
-class _Progress:
-    """On standard error, after a second: in place on a terminal, else line by line."""
+@contextlib.contextmanager
+def _progress(verb: str) -> Iterator[Callable[[int, int], None]]:
+    """A bar on standard error, if that is a terminal."""
+    from rich.console import Console
+    from rich.progress import DownloadColumn, Progress
 
-    def __init__(self, verb: str) -> None:
-        self._verb = verb
-        self._is_terminal = sys.stderr.isatty()
-        self._next = time.monotonic() + 1
-        self._has_line = False
-
-    def __call__(self, done: int, total: int) -> None:
-        if time.monotonic() >= self._next:
-            self._next = time.monotonic() + (0.2 if self._is_terminal else 5)
-            line = f"{self._verb} {done / total:.0%} of {_size(total)}"
-            print(line, end="\r" if self._is_terminal else "\n", file=sys.stderr, flush=True)
-            self._has_line = self._is_terminal
-
-    def __enter__(self) -> "_Progress":
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        if self._has_line:
-            print("\033[K", end="", file=sys.stderr, flush=True)
+    columns = *Progress.get_default_columns(), DownloadColumn()
+    console = Console(stderr=True)
+    with Progress(
+        *columns, console=console, transient=True, disable=not console.is_terminal
+    ) as bar:
+        task = bar.add_task(verb, total=None)
+        yield lambda done, total: bar.update(task, completed=done, total=total)
 
 
 def _inspect(flags: argparse.Namespace) -> _Report:
@@ -90,18 +86,18 @@ def _show_inspection(report: _Report, flags: argparse.Namespace) -> None:
 
 
 def _verify(flags: argparse.Namespace) -> _Report:
-    with _Progress("verified") as progress:
+    with _progress("verifying") as progress:
         return dict(json.loads(_C.verify_checkpoint(os.fsencode(flags.checkpoint), progress)))
 
 
 def _show_verification(report: _Report, _: argparse.Namespace) -> None:
-    verdict = "damaged" if report["faults"] else f"whole: {_size(report['bytes'])} checked"
+    verdict = "damaged" if report["faults"] else f"intact: {_size(report['bytes'])} checked"
     print(f"{_printable(report['path'])} is {verdict}")
 
 
 def _export(flags: argparse.Namespace) -> _Report:
     source, folder = os.fsencode(flags.checkpoint), os.fsencode(flags.folder)
-    with _Progress("exported") as progress:
+    with _progress("exporting") as progress:
         _C.export_checkpoint(
             source, os.fsencode(flags.model), folder, flags.max_file_bytes, progress
         )

@@ -1,4 +1,4 @@
-"""The arguments and the table of `shardine plan`."""
+"""The arguments and the estimate of `shardine plan`."""
 
 import argparse
 from typing import Any
