@@ -15,13 +15,13 @@ RIVALS = ["compute alone", "Shardine", "DDP", "FSDP2, no reshard", "FSDP2"]
 
 def draw_bars(axes: Axes, title: str, rows: dict[str, dict[str, float]], digits: int = 0) -> None:
     """A bar at each median, with a whisker from `low` to `high`."""
-    for place, (name, row) in enumerate(rows.items()):
+    for position, (name, row) in enumerate(rows.items()):
         colour = {"Shardine": OURS, "compute alone": LIMIT}.get(
             name, THEIRS if name in RIVALS else OURS
         )
-        axes.barh(place, row["median"], color=colour)
-        axes.plot([row["low"], row["high"]], [place, place], color="black", linewidth=0.8)
-        axes.text(row["high"], place, f" {row['median']:.{digits}f}", va="center")
+        axes.barh(position, row["median"], color=colour)
+        axes.plot([row["low"], row["high"]], [position, position], color="black", linewidth=0.8)
+        axes.text(row["high"], position, f" {row['median']:.{digits}f}", va="center")
     axes.set_yticks(range(len(rows)), rows)
     axes.set_ylim(len(rows) - 0.5, -0.5)
     axes.set_xlim(0, 1.25 * max(row["high"] for row in rows.values()))

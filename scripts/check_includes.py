@@ -61,8 +61,8 @@ PRIVATE = re.compile(
 ROW_OF = {layer: index for index, row in enumerate(ROWS) for layer in row}
 
 
-def is_in(path: Path, places: list[str]) -> bool:
-    return any(path.is_relative_to(place) for place in places)
+def is_in(path: Path, folders: list[str]) -> bool:
+    return any(path.is_relative_to(folder) for folder in folders)
 
 
 def layer_of(path: Path) -> str | None:

@@ -39,14 +39,14 @@ class SettingsReader {
   detail::Settings settings;
 
  private:
-  void read_number(const detail::Field& field, const py::object& value, const char* place) {
+  void read_number(const detail::Field& field, const py::object& value, const char* index) {
     const at::Tensor tensor = THPVariable_Check(value.ptr()) ? tensor_of(value) : at::Tensor();
     if (tensor.defined() && tensor.numel() != 1) {
-      throw std::invalid_argument(text("Tensor ", field.name, place, " must be 1-element."));
+      throw std::invalid_argument(text("Tensor ", field.name, index, " must be 1-element."));
     }
     if (!py::hasattr(value, "__float__")) {
       throw py::type_error(
-          text(field.name, place, " must be a number, got ", std::string(py::repr(value)), "."));
+          text(field.name, index, " must be a number, got ", std::string(py::repr(value)), "."));
     }
     settings.values.push_back(tensor.defined() ? tensor.item<double>()
                                                : static_cast<double>(py::float_(value)));

@@ -1,4 +1,4 @@
-"""The folders of `save_state`: each appears whole, and an old one goes only after that.
+"""The folders of `save_state`: each appears atomically, and an old one goes only after that.
 
 With automatic naming, Accelerate would remove old ones before it writes, and would take every name
 in `checkpoints` for one. So the names are chosen here, by its rules.
@@ -33,7 +33,7 @@ _OWN_FILES = (
 )
 
 
-def _is_whole(folder: Path) -> bool:
+def _is_complete(folder: Path) -> bool:
     """Of one that DDP wrote, the optimizer's file is the only sign."""
     _C.finish_killed_writes(os.fsencode(folder))
     return _C.has_checkpoint(os.fsencode(folder / SUBFOLDER)) or (folder / _OPTIMIZER).exists()
@@ -42,7 +42,7 @@ def _is_whole(folder: Path) -> bool:
 def _is_unfinished(folder: Path) -> bool:
     """Accelerate alone writes the weights before the rest."""
     lacks_weights = has_any(folder, ["random_states_*.pkl"]) and not has_any(folder, WEIGHTS)
-    return not _is_whole(folder) and (lacks_weights or framework_folders.shows_our_work(folder))
+    return not _is_complete(folder) and (lacks_weights or framework_folders.shows_our_work(folder))
 
 
 def _number(folder: Path) -> int:
@@ -54,15 +54,15 @@ def _parent(accelerator: Any) -> Path:
 
 
 def _numbered(parent: Path) -> dict[Path, bool]:
-    """Collective: whether each is whole, as rank 0 sees it. Unfinished ones, then oldest first."""
+    """Collective: whether rank 0 finds each complete. Unfinished ones, then oldest first."""
     found = sorted(
-        (not _is_unfinished(each), _number(each), each.name, _is_whole(each))
+        (not _is_unfinished(each), _number(each), each.name, _is_complete(each))
         for each in parent.glob("*")
         if _NAME.fullmatch(each.name) and each.is_dir()
         if has_any(each, _OWN_FILES) or framework_folders.shows_our_work(each)
     )
     found = json.loads(text_of_first(_groups.world(), json.dumps(found)))
-    return {parent / name: is_whole for _, _, name, is_whole in found}
+    return {parent / name: is_complete for _, _, name, is_complete in found}
 
 
 def to_load(accelerator: Any, input_dir: Any) -> str | None:
@@ -84,10 +84,10 @@ def _meant(accelerator: Any, input_dir: Any) -> str | None:
     if not accelerator.project_configuration.automatic_checkpoint_naming:
         return None
     parent = _parent(accelerator)
-    if whole := [folder for folder, is_whole in _numbered(parent).items() if is_whole]:
-        return os.fspath(whole[-1])
+    if complete := [folder for folder, is_complete in _numbered(parent).items() if is_complete]:
+        return os.fspath(complete[-1])
     raise FileNotFoundError(
-        f"[shardine.accelerate] there is no whole checkpoint in {str(parent)!r}."
+        f"[shardine.accelerate] there is no complete checkpoint in {str(parent)!r}."
     )
 
 
@@ -95,7 +95,7 @@ def _writing(folder: Path, beside: Path | None = None) -> contextlib.AbstractCon
     return framework_folders.writing(
         folder,
         is_collective=True,
-        protected=_OWN_FILES if _is_whole(folder) else (),
+        protected=_OWN_FILES if _is_complete(folder) else (),
         superseded=_OWN_FILES,
         beside=beside,
     )
@@ -121,7 +121,7 @@ def saving(accelerator: Any, output_dir: Any) -> Iterator[tuple[Path, Path]]:
     parent = _parent(accelerator)
     parent.mkdir(parents=True, exist_ok=True)
     folder, found = parent / f"checkpoint_{accelerator.save_iteration}", _numbered(parent)
-    older = [each for each, is_whole in found.items() if is_whole or each != folder]
+    older = [each for each, is_complete in found.items() if is_complete or each != folder]
     excess = 0 if project.total_limit is None else max(0, len(older) + 1 - project.total_limit)
     if folder in older[excess:]:
         raise ValueError(

@@ -36,7 +36,7 @@ def _join(cpu: bool, options: dict[str, Any]) -> None:
     if not dist.is_initialized():
         backend = options.get("backend") or dist.get_default_backend_for_device(device)
         start_process_group(job, "gloo" if cpu else backend, options.get("timeout"))
-    # Accelerate reads its place in the job from torchrun's variables.
+    # Accelerate reads its rank and the world size from torchrun's variables.
     os.environ.update(
         RANK=str(job.rank),
         WORLD_SIZE=str(job.size),

@@ -66,7 +66,7 @@ def save_state(accelerator: Any, output_dir: Any, original: Callable[[str], obje
                 state = _named("model", models) | state
                 with _replacing(accelerator, _models=[]):
                     original(os.fspath(written))
-        _checkpoint.save(written / SUBFOLDER, state)  # last, since it marks the folder as whole
+        _checkpoint.save(written / SUBFOLDER, state)  # last, since it marks the folder as complete
     return folder
 
 

@@ -12,8 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy
 
 from shardine import _C, _former, _groups
-from shardine._checkpoint.unsharded import full_tensor as whole_of
-from shardine._checkpoint.unsharded import shards_of, showing
+from shardine._checkpoint.unsharded import full_tensor, shards_of, showing
 from shardine._compat.optim import device_of_scaler
 from shardine._fsdp_module import FSDPModule
 from shardine._grad_scaler import GradScaler
@@ -91,10 +90,10 @@ def syncing_gradients(model: object, is_on: bool) -> Iterator[None]:
 
 
 def follow_sharding(optimizer: torch.optim.Optimizer) -> None:
-    """Points an optimizer at the shards of its parameters, and cuts any whole state that it has."""
+    """Points an optimizer at the shards of its parameters, and shards any state that it has."""
     if isinstance(optimizer, torch.optim.LBFGS):
         raise ValueError(
-            "[shardine.optim] LBFGS needs whole parameters. Use another optimizer, or plain DDP."
+            "[shardine.optim] LBFGS needs unsharded parameters. Use another optimizer, or DDP."
         )
     if any(
         (cls.__module__, cls.__name__) == ("transformers.optimization", "Adafactor")
@@ -114,7 +113,7 @@ def gathered(model: nn.Module) -> Iterator[None]:
     stand_ins = {}
     for each in shards_of(model).values():
         if known := ShardedParameter.find(each):
-            full = whole_of(each).to(known.policy.device)
+            full = full_tensor(each).to(known.policy.device)
             dtype = known.policy.param_dtype if full.is_floating_point() else None
             stand_ins[id(each)] = nn.Parameter(full.to(dtype or full.dtype), requires_grad=False)
     with showing(model, stand_ins):

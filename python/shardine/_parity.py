@@ -31,7 +31,7 @@ class _Run:
     ranks: int
     seed: int
     folder: Path
-    #: By name, over how many ranks the sharded run cut each parameter.
+    #: By name, over how many ranks each parameter was sharded in the sharded run.
     shards: dict[str, int]
 
 

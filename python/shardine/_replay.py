@@ -25,7 +25,7 @@ _Storages = dict[tuple["History", int], torch.UntypedStorage]
 
 
 class _Heap:
-    """glibc keeps freed blocks that lie between small live ones: here, as much as the model."""
+    """glibc keeps freed blocks between small live ones: here, as much as the model."""
 
     _TRIM_AFTER = 64 << 20  # bytes; often enough to bound that, and seldom enough to cost little
 

@@ -1,4 +1,4 @@
-"""The `checkpoint-N` folders of Hugging Face's Trainer: each appears whole, and goes whole.
+"""The `checkpoint-N` folders of Hugging Face's Trainer: each is made and removed atomically.
 
 The Trainer has no hook between its writes and its removals, so some of its calls are put off.
 """
@@ -37,7 +37,7 @@ _OWN_FILES = (
 )
 
 
-def _is_whole(folder: Path) -> bool:
+def _is_complete(folder: Path) -> bool:
     _C.finish_killed_writes(os.fsencode(folder))
     try:
         json.loads((folder / _STATE).read_bytes())
@@ -51,7 +51,9 @@ def _is_whole(folder: Path) -> bool:
 
 def _is_unfinished(path: str) -> bool:
     folder = Path(path)
-    return bool(_NAME.fullmatch(folder.name)) and not _is_whole(folder) and shows_our_work(folder)
+    return (
+        bool(_NAME.fullmatch(folder.name)) and not _is_complete(folder) and shows_our_work(folder)
+    )
 
 
 def has_sharded_optimizer(folder: str | os.PathLike[str]) -> bool:
@@ -60,16 +62,16 @@ def has_sharded_optimizer(folder: str | os.PathLike[str]) -> bool:
 
 def to_resume(wanted: Any, output_dir: str) -> Any:
     """The folder that `resume_from_checkpoint` means."""
-    if folder := _whole_one(wanted, output_dir):
+    if folder := _complete_one(wanted, output_dir):
         has_sharded_optimizer(folder)  # if it raises, then before the weights are loaded
     return folder
 
 
-def _whole_one(wanted: Any, output_dir: str) -> Any:
+def _complete_one(wanted: Any, output_dir: str) -> Any:
     if wanted is True:
         names = filter(None, (_NAME.fullmatch(each.name) for each in Path(output_dir).iterdir()))
         for name in sorted(names, key=lambda match: int(match[1]), reverse=True):
-            if _is_whole(Path(output_dir, name[0])):
+            if _is_complete(Path(output_dir, name[0])):
                 return os.path.join(output_dir, name[0])  # noqa: PTH118
         raise ValueError(
             f"[shardine.transformers] No valid checkpoint found in {str(output_dir)!r}."
@@ -77,11 +79,11 @@ def _whole_one(wanted: Any, output_dir: str) -> Any:
     if not wanted:
         return wanted
     folder = framework_folders.as_meant(wanted)
-    if Path(folder).is_dir() and not _is_whole(Path(folder)):
+    if Path(folder).is_dir() and not _is_complete(Path(folder)):
         raise ValueError(
-            f"[shardine.transformers] {folder!r} is not a whole checkpoint: its {_STATE} or "
+            f"[shardine.transformers] {folder!r} is not a complete checkpoint: its {_STATE} or "
             "its optimizer is missing or cut short, as after a killed save. Pass "
-            "resume_from_checkpoint=True, which takes the newest whole one."
+            "resume_from_checkpoint=True, which takes the newest complete one."
         )
     return folder
 
@@ -93,7 +95,7 @@ def _remove(path: str, **_: object) -> None:
 
 
 @contextlib.contextmanager
-def removing_whole() -> Iterator[None]:
+def removing_atomically() -> Iterator[None]:
     """Meanwhile the Trainer removes each checkpoint at one instant, and unfinished ones first.
 
     It does not see a folder that has only weights, or only the user's files.
@@ -132,7 +134,7 @@ def save_checkpoint(trainer: Any, trial: Any, original: Callable[[], None]) -> N
         framework_folders.writing(
             folder,
             is_collective=True,
-            protected=[_STATE] if _is_whole(Path(folder)) else [],
+            protected=[_STATE] if _is_complete(Path(folder)) else [],
             superseded=_OWN_FILES,
         ) as written,
         patch.object(trainer, "_get_output_dir", return_value=os.fspath(written.parent)),
@@ -149,6 +151,6 @@ def save_checkpoint(trainer: Any, trial: Any, original: Callable[[], None]) -> N
     if push.called:
         trainer._push_from_checkpoint(folder)
     if rotate.called:
-        with removing_whole():
+        with removing_atomically():
             real = {"output_dir": run, "best_model_checkpoint": best}
             trainer_module.rotate_checkpoints(**{**rotate.call_args.kwargs, **real})

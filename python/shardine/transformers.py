@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import traceback
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -54,6 +55,11 @@ def _check_arguments(args: Any) -> None:
         )
 
 
+def _is_raised_by_shardine(error: Exception) -> bool:
+    *_, (innermost, _) = traceback.walk_tb(error.__traceback__)
+    return str(innermost.f_globals.get("__name__")).startswith("shardine.")
+
+
 def _check_callback(callback: Any) -> None:
     """When training ends, these two save through a plain Trainer that only rank 0 makes."""
     if (isinstance(callback, WandbCallback) and callback._log_model.is_enabled) or (
@@ -94,7 +100,7 @@ class _ShardedMethods(transformers.Trainer):  # type: ignore[misc]
     _logs_on_all_ranks = False
 
     def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
-        # Sharding moves each rank's part of the trained one, and no device need hold the whole.
+        # Sharding moves each rank's part of the trained one, and no device need hold all of it.
         # While `model_init` makes the first, the Trainer has none yet.
         if getattr(self, "model", None) not in (None, model):
             super()._move_model_to_device(model, device)
@@ -123,7 +129,7 @@ class _ShardedMethods(transformers.Trainer):  # type: ignore[misc]
         except RuntimeError as error:
             callbacks = self.callback_handler.callbacks
             names = [type(c).__name__ for c in callbacks if pretrained.is_overridden(c, event)]
-            if names and str(error).startswith("[shardine."):
+            if names and _is_raised_by_shardine(error):
                 error.args = (
                     f"[shardine.transformers] in {event} of {' or '.join(names)}: {error} A "
                     "callback that runs the model, reads its weights or saves it must do so on "
@@ -163,7 +169,7 @@ class _ShardedMethods(transformers.Trainer):  # type: ignore[misc]
         _trainer_checkpoints.save_checkpoint(self, trial, original)
 
     def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
-        with _trainer_checkpoints.removing_whole():
+        with _trainer_checkpoints.removing_atomically():
             return super()._finalize_training(*args, **kwargs)
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:

@@ -23,13 +23,13 @@ class _NotLocalError(Exception):
 
 
 def _operand(tensor: Tensor, spec: DTensorSpec | None, is_write: bool) -> Tensor:
-    """What of it meets the local tensor of `spec`; without a spec, what meets a plain tensor."""
+    """The part of it that lines up with the local tensor of `spec`, or else with a plain tensor."""
     if isinstance(tensor, DTensor):
         own = spec_of(tensor)
         if isinstance(tensor, ShardedView):
             raise _NotLocalError
         if not all(each.is_replicate() for each in own.placements):
-            if spec is None or not layout.is_placed_alike(own, spec):
+            if spec is None or not layout.is_sharded_alike(own, spec):
                 raise _NotLocalError
             shape, expected = meta_of(own).shape, meta_of(spec).shape
             if len(shape) != len(expected) or shape[0] != expected[0]:

@@ -25,7 +25,7 @@ from shardine._tensor.layout import (
     spec_for,
 )
 
-# A weight may meet a plain tensor in these, since their results have no gradient.
+# A weight may be mixed with a plain tensor in these, since their results have no gradient.
 _COMPARISONS = {
     *("equal", "allclose", "isclose", "isin", "__contains__"),
     *(
@@ -76,7 +76,7 @@ def _own_rows_only(tensor: DTensor) -> Tensor:
 class _Operand:
     """A sharded tensor, and the plain one that stands for it in a call."""
 
-    def __init__(self, tensor: DTensor, fetch: Callable[[DTensor], Tensor]) -> None:
+    def __init__(self, tensor: DTensor, gather: Callable[[DTensor], Tensor]) -> None:
         self.tensor = tensor
         self.base = tensor.sharded_base if isinstance(tensor, ShardedView) else tensor
         if tensor.requires_grad and torch.is_grad_enabled() and not self.base.requires_grad:
@@ -85,7 +85,7 @@ class _Operand:
                 "gradient of its own. Call clone() on every rank first."
             )
         self.is_copy = shard_count(spec_of(self.base)) > 1
-        self.full = fetch(self.base)
+        self.full = gather(self.base)
         self.plain = (
             part_of(self.full, tensor.geometry) if isinstance(tensor, ShardedView) else self.full
         )

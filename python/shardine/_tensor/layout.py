@@ -18,7 +18,7 @@ def meta_of(spec: DTensorSpec) -> TensorMeta:
     return cast("TensorMeta", spec.tensor_meta)
 
 
-def is_placed_alike(first: DTensorSpec, second: DTensorSpec) -> bool:
+def is_sharded_alike(first: DTensorSpec, second: DTensorSpec) -> bool:
     return first.placements == second.placements and (
         first.mesh is second.mesh or first.mesh == second.mesh
     )
@@ -29,7 +29,7 @@ def has_layout(tensor: Tensor, spec: DTensorSpec) -> bool:
     return (
         isinstance(tensor, DTensor)
         and not isinstance(tensor, ShardedView)
-        and is_placed_alike(spec_of(tensor), spec)
+        and is_sharded_alike(spec_of(tensor), spec)
         and meta_of(spec_of(tensor)).shape == meta_of(spec).shape
     )
 

@@ -151,12 +151,12 @@ def norm_of_each(func: Function, args: Args, kwargs: Kwargs) -> Any:
         spec = spec_of(tensors[indices[0]])
         rows = [local_tensor(tensors[index]) for index in indices]
         rows = [each if each.numel() else each.new_zeros(1) for each in rows]
-        totals = torch.stack(foreach_norm(rows, order, dtype=_widened(result_dtype) or dtype))
+        stacked = torch.stack(foreach_norm(rows, order, dtype=_widened(result_dtype) or dtype))
         if shard_count(spec) > 1:
-            totals = _vector_norm(order, _all_partials(totals[None], spec), [0], False)
-        totals = totals.to(result_dtype)
-        scalar = layout.spec_for(totals[0], spec, is_replicated=True)
-        for index, total in zip(indices, totals.unbind(), strict=True):
+            stacked = _vector_norm(order, _all_partials(stacked[None], spec), [0], False)
+        stacked = stacked.to(result_dtype)
+        scalar = layout.spec_for(stacked[0], spec, is_replicated=True)
+        for index, total in zip(indices, stacked.unbind(), strict=True):
             norms[index] = layout.from_rows(total, scalar)
     return tuple(norms)
 

@@ -64,15 +64,17 @@ def view(func: Function, args: Args, kwargs: Kwargs) -> Any:
         local_tensor(base).storage_offset() or local_tensor(base).stride() != base.stride()
     ):
         return full.read(func, args, kwargs)
-    whole = torch.empty_strided(base.shape, base.stride(), dtype=base.dtype, device="meta")
-    probe = layout.part_of(whole, tensor.geometry) if isinstance(tensor, ShardedView) else whole
+    unsharded = torch.empty_strided(base.shape, base.stride(), dtype=base.dtype, device="meta")
+    probe = (
+        layout.part_of(unsharded, tensor.geometry) if isinstance(tensor, ShardedView) else unsharded
+    )
     try:
         result = func(probe, *args[1:], **kwargs)
     except NotImplementedError:  # an index that is a list of bools
         return full.read(func, args, kwargs)
     if result is probe:
         return tensor
-    if not all(is_alias(each, whole) for each in tensors_in(result)):
+    if not all(is_alias(each, unsharded) for each in tensors_in(result)):
         return full.read(func, args, kwargs)
     return mapped(Tensor, lambda each: _view(base, each), result)
 

@@ -182,7 +182,7 @@ def test_the_trainer_resumes_past_an_unfinished_checkpoint_and_rotates_that_out_
         copy_without("out/checkpoint-2", f"out/checkpoint-{step}", "trainer_state.json")
     put("out/checkpoint-3/trainer_state.json", '{"best_global_step": ')
     trainer = counting_trainer("out", max_steps=3, save_total_limit=2)
-    with pytest.raises(ValueError, match="checkpoint-9' is not a whole checkpoint"):
+    with pytest.raises(ValueError, match="checkpoint-9' is not a complete checkpoint"):
         trainer.train("out/checkpoint-9")
     assert trainer.train(True).global_step == 3
     assert names_in("out") == ["checkpoint-2", "checkpoint-3"]

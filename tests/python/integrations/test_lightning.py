@@ -234,7 +234,7 @@ def test_what_cannot_work_is_refused_before_training():
         (lambda: fitted(Model(), ShardineStrategy(shards=2)), "must divide the 1 ranks"),
         (lambda: fitted(Model(), plugins=[AsyncCheckpointIO()]), "Leave the plugin out"),
         (lambda: fitted(Model(), callbacks=[Averaging(0.1)]), "WeightAveraging"),
-        (lambda: fitted(Quasi()), "LBFGS needs whole"),
+        (lambda: fitted(Quasi()), "LBFGS needs unsharded"),
     ]:
         with pytest.raises((TypeError, ValueError), match=message):
             action()
