@@ -11,6 +11,7 @@ namespace py = pybind11;
 
 void bind_group(py::module_& module);
 void bind_policy(py::module_& module);
+void bind_sharding(py::module_& module);
 void bind_optimizer(py::module_& module);
 void bind_gradients(py::module_& module);
 void bind_parameter(py::module_& module);

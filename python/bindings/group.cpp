@@ -2,9 +2,6 @@
 #include "comm/communicator.h"
 #include "comm/connect.h"
 #include "comm/shared/mapping.h"
-#include "engine/adoption.h"
-#include "frontend/choose_units.h"
-#include "frontend/distribute.h"
 #include "frontend/launch/job_store.h"
 
 #include <pybind11/chrono.h>
@@ -13,17 +10,6 @@
 
 namespace shardine::python {
 namespace {
-
-using NamedTensors = std::vector<std::pair<std::string, at::Tensor>>;
-
-std::vector<detail::NamedTensor> named(const NamedTensors& pairs) {
-  std::vector<detail::NamedTensor> tensors;
-  tensors.reserve(pairs.size());
-  for (const auto& [name, tensor] : pairs) {
-    tensors.push_back({name, tensor});
-  }
-  return tensors;
-}
 
 Group connect_through(const c10::intrusive_ptr<c10d::Store>& store, int rank, int size,
                       std::chrono::milliseconds timeout) {
@@ -54,34 +40,14 @@ void bind_group(py::module_& module) {
       .def(py::init(&connect_through), WithoutGil())
       .def_property_readonly("rank", &Group::rank)
       .def("agree", &agree_on_bytes)
-      .def("fail_sharding",
-           [](const Group& group, const std::string& cause) {
-             group.communicator().fail(detail::sharding_site(), cause);
-           })
-      .def(
-          "check_same_model",
-          [](const Group& group, const std::string& options, const NamedTensors& tensors) {
-            return detail::check_same_model(group, options, named(tensors));
-          },
-          WithoutGil())
       .def("broadcast", &Group::broadcast, py::arg(), py::arg("source") = 0, WithoutGil())
-      .def("scatter_rows", &detail::scatter_rows, WithoutGil())
-      .def("lend_backend",
-           [](const Group& group, at::Device device,
-              const c10::intrusive_ptr<c10d::Backend>& backend) {
-             if (backend->supportsCoalescing()) {
-               group.communicator().lend_device_transport(device.type(),
-                                                          detail::make_backend_transport(backend));
-             }
-           })
-      .def(
-          "broadcast_buffers",
-          [](const Group& group, const NamedTensors& tensors) {
-            return detail::broadcast_buffers(group, named(tensors));
-          },
-          WithoutGil());
-  module.def("check_distinct_memory",
-             [](const NamedTensors& tensors) { detail::check_distinct_memory(named(tensors)); });
+      .def("lend_backend", [](const Group& group, at::Device device,
+                              const c10::intrusive_ptr<c10d::Backend>& backend) {
+        if (backend->supportsCoalescing()) {
+          group.communicator().lend_device_transport(device.type(),
+                                                     detail::make_backend_transport(backend));
+        }
+      });
   using detail::Job;
   py::class_<Job>(module, "Job")
       .def(py::init<>())
@@ -103,14 +69,6 @@ void bind_group(py::module_& module) {
   module.def("try_shared_memory", [] {
     const detail::Mapping page(detail::make_memory_file(1), 1, detail::Mapping::Writes::kShared);
   });
-  module.def("check_shardable", &detail::check_shardable);
-
-  py::class_<detail::ModuleFacts>(module, "ModuleFacts")
-      .def(py::init<std::string, int64_t, bool, bool, bool, bool, bool, std::vector<size_t>>(),
-           py::kw_only(), py::arg("type"), py::arg("own_bytes"), py::arg("has_forward"),
-           py::arg("is_container"), py::arg("is_named_as_block"), py::arg("is_read_by_others"),
-           py::arg("is_unit"), py::arg("children"));
-  module.def("choose_units", &detail::choose_units);
 }
 
 }  // namespace shardine::python

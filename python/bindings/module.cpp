@@ -18,6 +18,7 @@ PYBIND11_MODULE(_C, module) {        // NOLINT
   });
   bind_policy(module);
   bind_group(module);
+  bind_sharding(module);
   bind_optimizer(module);
   bind_gradients(module);
   bind_parameter(module);

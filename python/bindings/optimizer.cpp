@@ -189,7 +189,7 @@ class Rule {
               tensor_of(parameter).sizes(), ". Nothing was loaded."));
         }
         tensors[py::str(key)] = lender.local(
-            is_shaped && is_sharded ? dtensor_helpers().attr("cut_like")(value, parameter)
+            is_shaped && is_sharded ? dtensor_helpers().attr("shard_like")(value, parameter)
                                     : py::reinterpret_borrow<py::object>(value));
       }
     }

@@ -1,7 +1,6 @@
 #include "engine/policy.h"
 
 #include "bindings.h"
-#include "frontend/distribute.h"
 #include "sharding/shard_spec.h"
 
 namespace shardine::python {
@@ -13,7 +12,6 @@ void bind_policy(py::module_& module) {
   py::class_<RankMesh>(module, "RankMesh")
       .def(py::init<int, std::vector<int>, int>(), py::kw_only(), py::arg("rank"), py::arg("ranks"),
            py::arg("shards"))
-      .def_property_readonly("rank", &RankMesh::rank)
       .def("with_shards", &RankMesh::with_shards)
       .def("shard_of", [](const RankMesh& self, const at::Tensor& full) {
         return detail::ShardSpec(full.sizes(), self).shard_of(full);
@@ -43,11 +41,8 @@ void bind_policy(py::module_& module) {
       .def_readonly("device", &Policy::device)
       .def_property_readonly("home", &Policy::home)
       .def_property_readonly("param_dtype",
-                             [](const Policy& self) { return self.precision.param_dtype; })
-      .def("text", &Policy::text);
-  module.def("check_device", &detail::check_device);
+                             [](const Policy& self) { return self.precision.param_dtype; });
   module.def("check_strategy", [](const std::string& name) { std::ignore = strategy_named(name); });
-  module.def("check_tie", &detail::check_tie);
 }
 
 }  // namespace shardine::python

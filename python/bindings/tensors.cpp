@@ -78,19 +78,21 @@ const at::Tensor& Lender::local_gradient(py::handle parameter) {
 }
 
 void Lender::add_gradient(detail::Gradients& gradients, py::handle parameter) {
-  const bool is_spread = static_cast<bool>(local_object(parameter));
-  if (is_spread) {
+  const bool is_distributed = static_cast<bool>(local_object(parameter));
+  if (is_distributed) {
     const py::object spec = parameter.attr(detail::attribute::kSpec);
     py::object mesh = spec.attr("mesh");
     py::object placements = spec.attr("placements");
     if (!mesh.is(last_mesh_) || !placements.equal(last_placements_)) {
-      last_spread_ = dtensor_helpers().attr("spread_of")(parameter).cast<std::pair<Group, bool>>();
+      last_holders_ =
+          dtensor_helpers().attr("holders_of")(parameter).cast<std::pair<Group, bool>>();
       last_mesh_ = std::move(mesh);
       last_placements_ = std::move(placements);
     }
   }
   gradients.add(local_gradient(parameter), tensor_of(parameter),
-                is_spread ? &last_spread_.first : nullptr, !is_spread || last_spread_.second);
+                is_distributed ? &last_holders_.first : nullptr,
+                !is_distributed || last_holders_.second);
 }
 
 }  // namespace shardine::python

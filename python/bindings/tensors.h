@@ -39,7 +39,7 @@ class Lender {
   /// allocates nothing.
   struct Shelf {
     std::vector<py::handle> objects;
-    /// Another thread may drop a gradient at any time. A deque keeps references valid.
+    /// Another thread may free a gradient at any time. A deque keeps references valid.
     std::deque<at::Tensor> gradients;
     size_t gradient_count = 0;
   };
@@ -51,7 +51,7 @@ class Lender {
   size_t first_gradient_ = shelf_.gradient_count;
   py::object last_mesh_;
   py::object last_placements_;
-  std::pair<Group, bool> last_spread_;
+  std::pair<Group, bool> last_holders_;
 };
 
 }  // namespace shardine::python

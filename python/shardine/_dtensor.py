@@ -29,7 +29,7 @@ def wrap_like(rows: Tensor, model: DTensor) -> DTensor:
     return tensor
 
 
-def cut_like(tensor: Tensor, model: DTensor) -> DTensor:
+def shard_like(tensor: Tensor, model: DTensor) -> DTensor:
     """A full tensor, or a DTensor, sharded as `model` is."""
     if isinstance(model, ShardedTensor):
         return layout.shard_like(tensor, model)
@@ -56,12 +56,12 @@ def own_rows(full: Tensor, model: DTensor) -> Tensor:
 
 def align_gradient(parameter: DTensor) -> DTensor:
     """Shards a gradient as its parameter is. Tensor parallelism can leave it a partial sum."""
-    gradient = parameter.grad = cut_like(cast("Tensor", parameter.grad), parameter)
+    gradient = parameter.grad = shard_like(cast("Tensor", parameter.grad), parameter)
     return gradient
 
 
-def spread_of(tensor: DTensor) -> tuple[_C.Group, bool]:
-    """The ranks that hold a tensor, and whether this is the first of those with the same part."""
+def holders_of(tensor: DTensor) -> tuple[_C.Group, bool]:
+    """The ranks that hold a tensor, and whether this is the first of those with the same shard."""
     mesh = tensor.device_mesh
-    places = zip(tensor.placements, mesh.get_coordinate() or (), strict=True)
-    return group_of(mesh), not any(index for placement, index in places if placement.is_replicate())
+    dims = zip(tensor.placements, mesh.get_coordinate() or (), strict=True)
+    return group_of(mesh), not any(index for placement, index in dims if placement.is_replicate())

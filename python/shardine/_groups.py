@@ -107,7 +107,7 @@ def failing_together(group: _C.Group) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        group.fail_sharding(str(error))
+        _C.fail_sharding(group, str(error))
         raise
 
 

@@ -9,28 +9,14 @@ from typing import Any, ClassVar, cast
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
-from torch.multiprocessing.reductions import StorageWeakRef
 
 from shardine import _C, _dtensor
 from shardine._compat.modules import forward_pre_hooks, load_pre_hooks, own_parameters
 from shardine._compat.tensors import keep_hooks, move_hooks
-from shardine._deferred import first_value
 from shardine._former import current, forward_to
-from shardine._groups import rank_mesh_of
 from shardine._options import Options
 from shardine._tensor import layout
 from shardine._tensor.classes import as_ours, users_attributes
-
-Origin = tuple[StorageWeakRef, int]
-
-
-def origin_of(tensor: Tensor) -> Origin | None:
-    """Equal for parameters that are or were in one memory."""
-    if known := ShardedParameter.find(tensor):
-        return known.origin
-    if isinstance(tensor, DTensor) or tensor.is_meta or tensor.numel() == 0:
-        return None
-    return StorageWeakRef(tensor.untyped_storage()), int(tensor.storage_offset()) * tensor.itemsize
 
 
 def refuse_call(module: nn.Module, _: object) -> None:
@@ -85,7 +71,7 @@ class ShardedParameter:
         self.core = _C.Parameter(policy, handle, self.whole, refuse_call)
         self.name = self.unit = ""
         #: Where the parameter was before sharding.
-        self.origin: Origin | None = None
+        self.origin: _C.Origin | None = None
         self._slot: tuple[dict[str, Any], str] = {}, ""
         self._by_id[id(handle)] = self._by_id[id(self.whole)] = self
 
@@ -132,16 +118,15 @@ def _refuse_gradient(handle: Tensor, _: Tensor) -> None:
     )
 
 
-def shard_parameter(original: Tensor, options: Options) -> ShardedParameter:
-    """Collective. The original gives up its memory, and from now on stands for the result."""
-    policy = options.policy_for(original)
-    is_first_rank = rank_mesh_of(options.mesh).rank == 0
-    rows = options.group.scatter_rows(policy, first_value(original, is_first_rank))
+def replace_parameter(
+    original: Tensor, rows: Tensor, policy: _C.Policy, options: Options
+) -> ShardedParameter:
+    """The original gives up its memory, and from now on stands for the result."""
     shard = _dtensor.wrap(rows, original.shape, options.mesh, options.placements_for(rows))
     handle = nn.Parameter(shard, original.requires_grad)
     handle.__dict__.update(users_attributes(original))
     sharded = ShardedParameter(cast("DTensor", handle), policy)
-    sharded.origin = origin_of(original)
+    sharded.origin = _C.Origin(original)
     sharded.core.watch_old_views(original)
     # Backward hooks were written for a full gradient, and see this rank's, as under DDP.
     move_hooks(original, backward_to=sharded.whole, post_accumulate_to=sharded.handle)

@@ -10,6 +10,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, OffloadPolicy
 from shardine import _C, _fully_shard
 from shardine._groups import failing_together, group_of
 from shardine._options import NO_MIXED_PRECISION, NO_OFFLOAD, Options, checked_mesh
+from shardine._outline import outline_of
 from shardine._unit import UnitState, state_of
 from shardine._unsharded import stays_unsharded
 
@@ -34,7 +35,7 @@ def shard(
     starts from rank 0's persistent buffers. The other options are `fully_shard`'s.
 
     Blocks are the classes in Hugging Face's `_no_split_modules`, and repeated modules. A model with
-    neither is cut by size. Units that it has already stay. `describe` shows the result.
+    neither is split by size. Units that it has already stay. `describe` shows the result.
     """
     if stays_unsharded(model):
         return model
@@ -52,7 +53,7 @@ def shard(
         )
         ignored = set(ignored_params or ())
         everything = UnitState(_fully_shard.outermost(model), options, set(ignored))
-    _fully_shard.check_model(everything)
+    _C.check_model(outline_of(everything))  # first, so that an error changes nothing
 
     modules, facts = _survey(model, ignored)
     for index in [*_C.choose_units(facts), 0]:

@@ -17,7 +17,6 @@ from shardine._compat.modules import (
     own_buffers,
     own_parameters,
 )
-from shardine._compat.tensors import swap_contents
 from shardine._first_weights import check_filled, compute_missing_buffers
 from shardine._nests import replace_members, tensors_in
 from shardine._options import Options
@@ -220,19 +219,10 @@ class UnitState:
         parameter.core.may_be_unfilled |= self.awaits_buffers  # a copy of a model built on meta
         return parameter
 
-    def share_buffers(self) -> None:
-        """Collective: every rank takes rank 0's, on the device that the unit computes on."""
-        device = self.options.policy.device
-        slots = [slot for slot in self.slots(own_buffers) if not isinstance(slot.tensor, DTensor)]
-        for (*_, tensor), received in zip(
-            slots,
-            self.group.broadcast_buffers([(slot.name, slot.tensor) for slot in slots]),
-            strict=True,
-        ):
-            if tensor.is_meta and not received.is_meta:  # it stays one object, so that ties hold
-                swap_contents(tensor, received)
-            if tensor.is_cpu and device.type != "cpu":
-                tensor.data = tensor.to(device)
+    def plain_buffers(self) -> list[tuple[str, Tensor]]:
+        """Those that take rank 0's values when the unit is sharded."""
+        slots = self.slots(own_buffers)
+        return [(slot.name, slot.tensor) for slot in slots if not isinstance(slot.tensor, DTensor)]
 
     def refresh(self) -> None:
         """The engine calls this before the first forward, and when it finds the modules changed."""
@@ -254,7 +244,7 @@ class UnitState:
         if self.awaits_buffers and not any(
             parameter.handle.is_meta for parameter in self.parameters
         ):
-            self.share_buffers()
+            _C.share_buffers(self.group, self.plain_buffers(), self.options.policy.device)
             self.awaits_buffers = False
         for child in self.children:
             child._settle()

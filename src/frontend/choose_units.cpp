@@ -53,7 +53,7 @@ class UnitChooser {
       const bool is_repeated =
           siblings[module.type] > 1 && !module.children.empty() && !holds_named_block_[child];
       const bool is_block = can_be_unit(child) && (module.is_named_as_block || is_repeated);
-      // Two towers of one type, or the stages of a ResNet, are better cut at their own blocks.
+      // Two towers of one type, or the stages of a ResNet, are better split at their own blocks.
       const bool may_hold_blocks =
           !is_block ||
           (!module.is_named_as_block && (module.is_container || !modules_[parent].is_container));

@@ -21,7 +21,7 @@ struct ModuleFacts {
 /// Picks units among `modules`, the first of which is the root; children come before their parents.
 ///
 /// It takes the blocks that the model names, and the outermost modules that have children and a
-/// sibling of their type. If there are none, it cuts by size.
+/// sibling of their type. If there are none, it splits by size.
 std::vector<size_t> choose_units(const std::vector<ModuleFacts>& modules);
 
 }  // namespace shardine::detail

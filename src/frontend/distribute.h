@@ -1,47 +1,33 @@
 #pragma once
 
-#include "comm/communicator.h"
-#include "engine/policy.h"
+// Shards a model that `check_model` has passed, for both front ends.
 
-#include <shardine/group.h>
+#include "frontend/model_outline.h"
 
 #include <ATen/core/Tensor.h>
 
-#include <string>
+#include <functional>
 #include <vector>
 
 namespace shardine::detail {
 
-/// Where ranks wait while they shard a model.
-const Site& sharding_site();
-
-struct NamedTensor {
-  std::string name;
-  at::Tensor tensor;
+/// What a front end does for each parameter, since only it knows its kind of module.
+struct ParameterSteps {
+  /// The tensor that has its first values, or one on the meta device if this rank has none.
+  std::function<at::Tensor(const at::Tensor& parameter)> first_value;
+  /// Frees the parameter's memory, and hands it to the engine with this rank's shard.
+  std::function<void(const ParameterOutline& parameter, at::Tensor shard)> take_over;
 };
 
-/// Collective: throws on all ranks unless they pass the same lines of options, and hold the same
-/// names, shapes and dtypes. Returns whether any tensor is on the meta device, on any rank.
-bool check_same_model(const Group& group, const std::string& options,
-                      const std::vector<NamedTensor>& tensors);
+/// Collective: shares the buffers, and gives each rank its shard of rank 0's parameters, in memory
+/// of its own. Where rank 0's is on the meta device, the shard comes from this rank's parameter.
+void distribute_model(const ModelOutline& model, const ParameterSteps& steps);
 
-/// Collective: this rank's rows of rank 0's tensor, in memory of their own at the policy's home.
-/// Where rank 0's is on the meta device, the rows come from this rank's tensor.
-at::Tensor scatter_rows(const Group& group, const Policy& policy, const at::Tensor& tensor);
+/// Collective: gives every buffer rank 0's values, and moves it from the CPU to `device`. It stays
+/// the same tensor. One that is sparse, or on the meta device on rank 0, keeps its values.
+void share_buffers(const Group& group, const std::vector<NamedTensor>& buffers, at::Device device);
 
-/// Collective: gives every buffer rank 0's values, in place where it has memory. Returns the
-/// tensors that hold them. Buffers that are sparse, or meta on rank 0, are left alone.
-std::vector<at::Tensor> broadcast_buffers(const Group& group,
-                                          const std::vector<NamedTensor>& buffers);
-
-/// Throws if distinct parameters lie in the same memory, a tie that sharding would undo.
-void check_distinct_memory(const std::vector<NamedTensor>& parameters);
-
-/// Throws if a parameter lies on an accelerator that the policy does not name.
-void check_device(const std::string& name, const at::Tensor& tensor, const Policy& policy);
-
-/// Throws unless a parameter that was sharded with `first` can also be part of a unit with
-/// `second`.
-void check_tie(const std::string& name, const Policy& first, const Policy& second);
+/// Moves a tensor, which may be undefined, for all who hold it.
+void move_in_place(const at::Tensor& tensor, at::Device device);
 
 }  // namespace shardine::detail

@@ -28,25 +28,25 @@ class Layout {
  public:
   Layout(const PlannedJob& job, Strategy strategy, int64_t shards)
       : job_(job),
-        frees_wholes_(strategy == Strategy::kFull),
+        reshards_(strategy == Strategy::kFull),
         ranks_(static_cast<double>(job.ranks)),
         neighbours_(ranks_ / static_cast<double>(job.hosts)),
         shards_(static_cast<double>(shards)),
         replicas_(ranks_ / shards_),
-        wholes_(job.parameters * job.param_bytes),
+        weights_(job.parameters * job.param_bytes),
         gradients_(job.parameters * job.reduce_bytes),
         shares_weights_(job.shares_memory && shards_ > 1 && shards_ <= neighbours_),
         is_staged_(job.shares_memory && job.hosts == 1 && job.ranks > 1 &&
                    replicas_ <= kMostStagedReplicas) {}
 
   [[nodiscard]] Estimate estimate(std::string_view name) const {
-    const double among_shards = ((gathers() * wholes_) + gradients_) * (shards_ - 1) / shards_;
+    const double among_shards = ((gathers() * weights_) + gradients_) * (shards_ - 1) / shards_;
     const double sent = among_shards + among_replicas();
     const double leaving = job_.hosts == 1 ? 0 : leaving_the_host(sent);
     return {.strategy = std::string(name),
             .shard_bytes =
                 job_.parameters * sizeof(float) * (2 + static_cast<double>(job_.states)) / shards_,
-            .buffer_bytes = held_wholes() + held_gradients(),
+            .buffer_bytes = unsharded_weights() + unreduced_gradients(),
             .sent_bytes = sent,
             .link_bytes = leaving * neighbours_,
             .link_seconds = leaving * neighbours_ / job_.bandwidth,
@@ -58,15 +58,15 @@ class Layout {
     return std::min(units / static_cast<double>(job_.units), 1.0);
   }
 
-  /// How often a step gathers a weight. The root's stay for the backward.
+  /// How often a step all-gathers a weight. The root's stay for the backward.
   [[nodiscard]] double gathers() const {
     if (shares_weights_) {
       return 0;
     }
-    return frees_wholes_ ? 2 - share_of(1) : 1;
+    return reshards_ ? 2 - share_of(1) : 1;
   }
 
-  /// A replica lies on one host, or else a rank's bytes go to all other ranks alike.
+  /// A replica is on one host, or else a rank's bytes go to all other ranks alike.
   [[nodiscard]] double leaving_the_host(double sent) const {
     return shards_ == neighbours_ ? among_replicas() : sent * (ranks_ - neighbours_) / (ranks_ - 1);
   }
@@ -79,15 +79,15 @@ class Layout {
     return rows * 2 * (replicas_ - 1) / replicas_;
   }
 
-  [[nodiscard]] double held_wholes() const {
+  [[nodiscard]] double unsharded_weights() const {
     if (shares_weights_ || shards_ == 1) {
-      return job_.param_bytes == sizeof(float) ? 0 : wholes_ / shards_;
+      return job_.param_bytes == sizeof(float) ? 0 : weights_ / shards_;
     }
     // The root, the unit that computes, and the next.
-    return frees_wholes_ ? wholes_ * share_of(3) : wholes_;
+    return reshards_ ? weights_ * share_of(3) : weights_;
   }
 
-  [[nodiscard]] double held_gradients() const {
+  [[nodiscard]] double unreduced_gradients() const {
     if (is_staged_) {
       return (gradients_ * share_of(1)) + std::min<double>(kStagingPerRank, gradients_);
     }
@@ -96,7 +96,7 @@ class Layout {
   }
 
   [[nodiscard]] double messages() const {
-    // Ranks meet at both ends of both passes, and at each unit where something is to travel.
+    // Ranks agree at both ends of both passes, and at each unit that sends something.
     const double busy_passes = (gathers() > 0 ? 1 : 0) + (is_staged_ ? 0 : 1);
     const double agreements = 4 + (busy_passes * static_cast<double>(job_.units));
     const double per_tensor = is_staged_ ? 0
@@ -106,12 +106,12 @@ class Layout {
   }
 
   PlannedJob job_;
-  bool frees_wholes_;
+  bool reshards_;
   double ranks_;
   double neighbours_;  ///< the ranks of a host
   double shards_;
   double replicas_;
-  double wholes_;     ///< in bytes
+  double weights_;    ///< in bytes
   double gradients_;  ///< likewise
   bool shares_weights_;
   bool is_staged_;

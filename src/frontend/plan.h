@@ -16,8 +16,8 @@ struct PlannedJob {
   int64_t hosts;
   int64_t ranks;     ///< in all
   double bandwidth;  ///< of a host's link, in bytes per second each way
-  int param_bytes;   ///< of an element of a whole
-  int reduce_bytes;  ///< of an element of a gradient that travels
+  int param_bytes;   ///< of an element of an unsharded parameter
+  int reduce_bytes;  ///< of an element of a gradient while it is reduced
   int64_t states;    ///< the optimizer's tensors per parameter
   bool shares_memory;
 };
@@ -26,7 +26,7 @@ struct PlannedJob {
 struct Estimate {
   std::string strategy;
   double shard_bytes;   ///< weights, gradients and optimizer state
-  double buffer_bytes;  ///< wholes, and gradients on their way
+  double buffer_bytes;  ///< unsharded parameters, and gradients that are being reduced
   double sent_bytes;    ///< by a rank
   double link_bytes;    ///< that leave a host
   double link_seconds;

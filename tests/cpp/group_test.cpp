@@ -1,6 +1,7 @@
 #include "comm/neighbours.h"
 #include "frontend/launch/job.h"
 #include "reference.h"
+#include "sharding/shard_spec.h"
 
 namespace {
 
@@ -51,18 +52,33 @@ TEST(Group, NamesBothOperationsWhenRanksDisagreeAndStaysUsable) {
   EXPECT_EQ(world().sum(at::ones({})).item<int>(), world().size());
 }
 
-TEST(Shard, IsCutAsChunkCuts) {
+TEST(Shard, IsSplitAsChunkSplits) {
   for (const int64_t rows : {0, 1, 2, 5, 7}) {
-    const auto whole = at::arange(rows * 3).view({rows, 3});
-    const auto chunks = whole.chunk(world().size());
+    const auto full = at::arange(rows * 3).view({rows, 3});
+    const auto chunks = full.chunk(world().size());
     const auto own =
-        world().rank() < std::ssize(chunks) ? chunks[world().rank()] : whole.slice(0, 0, 0);
-    const shardine::Shard shard(own, whole.sizes(), world());
-    EXPECT_TRUE(shard.whole().equal(whole));
-    EXPECT_TRUE(whole.narrow(0, shard.first_row(), own.size(0)).equal(own));
+        world().rank() < std::ssize(chunks) ? chunks[world().rank()] : full.slice(0, 0, 0);
+    const shardine::Shard shard(own, full.sizes(), world());
+    EXPECT_TRUE(shard.whole().equal(full));
+    EXPECT_TRUE(full.narrow(0, shard.first_row(), own.size(0)).equal(own));
   }
   EXPECT_TRUE(throws_with([] { return shardine::Shard(at::ones({9, 3}), {4, 3}, world()); },
                           {"got [9, 3]"}));
+}
+
+TEST(ShardSpec, FollowsTheOrderOfItsMesh) {
+  using shardine::detail::RankMesh;
+  using Ranks = std::vector<int>;
+  // Two replicas, [4, 0, 5] and [2, 3, 1], as rank 1 sees them.
+  const shardine::detail::ShardSpec spec({7, 2}, RankMesh(1, {4, 0, 5, 2, 3, 1}, 3));
+  EXPECT_EQ(spec.shard_group().ranks(), (Ranks{2, 3, 1}));
+  EXPECT_EQ(spec.replica_group().ranks(), (Ranks{5, 1}));
+  EXPECT_EQ(spec.replica_group(0).peers(), (Ranks{3}));
+  EXPECT_TRUE(at::IntArrayRef(spec.box().offsets).equals({6, 0}));
+  EXPECT_TRUE(at::IntArrayRef(spec.box().sizes).equals({1, 2}));
+  const at::Tensor full = at::arange(14).view({7, 2});
+  EXPECT_TRUE(spec.shard_of(full, 0).equal(full.chunk(3)[1]));
+  EXPECT_TRUE(spec.resharded(1).shard_of(full).equal(full));
 }
 
 TEST(Launch, FindsTheFirstHostOfASlurmList) {

@@ -79,15 +79,15 @@ void reduce(const Group& group, StagedReducer& reducer, std::mt19937 shared, std
   for (int index = 0; index < 8; ++index) {
     const int64_t size = any_size(shared, kStagingPerRank);
     const auto without_gradient = static_cast<int>(shared() % 8);
-    const ShardSpec cut({size}, group.size());
-    const Range rows = cut.rows(group.rank());
+    const ShardSpec spec({size}, RankMesh(group, group.size()));
+    const Range rows = spec.rows();
     const at::Tensor sum = at::zeros({rows.size});
     at::Tensor expected = at::zeros({size});
     for (int rank = 0; rank < group.size(); ++rank) {
       expected.add_(values_of(size, rank), rank == without_gradient ? 0 : 1);
     }
     sums.emplace_back(sum, expected.narrow(0, rows.begin, rows.size));
-    reducer.offer({.cut = cut,
+    reducer.offer({.spec = spec,
                    .dtype = at::kFloat,
                    .device = at::kCPU,
                    .scale = 1,

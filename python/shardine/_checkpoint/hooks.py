@@ -84,7 +84,7 @@ def _rows_of(value: Tensor, own: Tensor, key: str) -> Tensor:
     if not isinstance(own, DTensor):
         return value
     if isinstance(value, DTensor):
-        return local_of(_dtensor.cut_like(value, own))
+        return local_of(_dtensor.shard_like(value, own))
     shard_of(own, key)  # which refuses any other sharding than by rows
     return _dtensor.own_rows(value, own)
 

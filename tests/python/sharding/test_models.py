@@ -28,7 +28,7 @@ from reference import (
     unsharded,
     whole,
 )
-from shardine._dtensor import cut_like
+from shardine._dtensor import shard_like
 
 
 @on_ranks(1, 2, 3, 4)
@@ -441,7 +441,7 @@ def broadcast(model):
     if isinstance(model, shardine.FSDPModule) and not model.head.weight.is_cpu:
         # The test accelerator has no broadcast.
         model.load_state_dict(
-            {name: cut_like(state[name], old) for name, old in model.state_dict().items()}
+            {name: shard_like(state[name], old) for name, old in model.state_dict().items()}
         )
     elif isinstance(model, shardine.FSDPModule):
         options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
