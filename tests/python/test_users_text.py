@@ -43,3 +43,10 @@ def test_the_command_escapes_its_arguments(tmp_path, capsys):
     with pytest.raises(SystemExit):
         main(["inspect", "a", NAME])
     assert capsys.readouterr().err.count(SHOWN) == 2
+
+
+def test_the_commands_tables_show_a_name_in_full_and_not_as_markup(tmp_path, capsys):
+    name = "[bold]x[/] :smile: " + "long " * 40 + "end"
+    shardine.save(tmp_path / "saved", {name: torch.ones(1)})
+    assert main(["inspect", str(tmp_path / "saved")]) == 0
+    assert f"\n{name}  " in capsys.readouterr().out

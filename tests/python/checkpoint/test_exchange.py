@@ -204,6 +204,15 @@ def test_the_command_inspects_and_verifies(saved, capsys, tmp_path):
         main(["verify"])
 
 
+@pytest.mark.parametrize("is_terminal", [True, False])
+def test_only_a_terminal_gets_a_progress_bar(saved, capsys, monkeypatch, is_terminal):
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: is_terminal)
+    status, out, err = command(capsys, "verify", saved[0], "--json")
+    assert (status, json.loads(out)["ok"]) == (0, True)
+    assert "100%" in err if is_terminal else err == ""
+
+
 def test_the_installed_command_examines_the_machine():
     status, out, err = run(Path(sys.executable).with_name("shardine"), "doctor", "--json")
     report = json.loads(out)
