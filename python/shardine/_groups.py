@@ -11,6 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.utils.weak import WeakIdKeyDictionary
 
 from shardine import _C
+from shardine._compat.dispatch import disable_dispatch_modes
 from shardine._compat.distributed import backends_of, default_group, timeout_of
 from shardine._job import start_process_group
 
@@ -37,7 +38,8 @@ def _layout_of(mesh: DeviceMesh) -> _Layout:
                 f"[shardine.group] rank {dist.get_rank()} is not in the mesh that it passed. Pass "
                 "a mesh that has this rank, or make this call only on the ranks of the mesh."
             )
-        rows = mesh.mesh.reshape(-1, mesh.shape[-1]).tolist()
+        with disable_dispatch_modes():  # torch.compile asks while tensors are fake
+            rows = mesh.mesh.reshape(-1, mesh.shape[-1]).tolist()
         listed = [rank for row in rows for rank in row]
         numbers = {rank: number for number, rank in enumerate(sorted(listed))}
         rank_mesh = _C.RankMesh(

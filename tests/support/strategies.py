@@ -23,7 +23,7 @@ def trained(model, clips=True):
 
 
 def assert_same_bits(settings):
-    """The model is wide enough for replicas to cut its largest gradients into pieces."""
+    """The model is wide enough for replicas to split its largest gradients into pieces."""
     first, *others = (
         trained(sharded(lambda: blocks(7001), lambda model, o=o: shardine.shard(model, **o)).model)
         for o in settings

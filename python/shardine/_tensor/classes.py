@@ -50,6 +50,14 @@ def shard_count(spec: DTensorSpec) -> int:
     return 1 if spec.placements[-1].is_replicate() else spec.mesh.size(spec.mesh.ndim - 1)
 
 
+def break_graph(func: Function, *_: object) -> NoReturn:
+    """torch.compile then runs the function outside its graph, if it may."""
+    raise NotImplementedError(
+        f"[shardine.tensor] {func.__name__}() of a sharded tensor cannot be part of a compiled "
+        "graph. Allow a graph break, or call it outside the compiled function."
+    )
+
+
 class ShardedTensor(DTensor):
     """See Note [Sharded tensors].
 
@@ -115,12 +123,13 @@ class ShardedTensor(DTensor):
         return full
 
     def redistribute(self, *args: Any, **kwargs: Any) -> DTensor:
-        source = self
-        if not has_sorted_rows(self.device_mesh):
-            from shardine._tensor.layout import gathered, replicated  # it needs this class
+        if has_sorted_rows(self.device_mesh):
+            return super().redistribute(*args, **kwargs)
+        if is_compiling():
+            break_graph(DTensor.redistribute)
+        from shardine._tensor.layout import gathered, replicated  # it needs this class
 
-            source = replicated(gathered(self), spec_of(self))
-        return DTensor.redistribute(source, *args, **kwargs)
+        return DTensor.redistribute(replicated(gathered(self), spec_of(self)), *args, **kwargs)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         if not self.is_leaf:

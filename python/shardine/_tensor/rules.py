@@ -4,8 +4,10 @@ from typing import Any
 
 import torch
 
+from shardine._groups import has_sorted_rows
 from shardine._tensor import attributes, copies, elementwise, full, reductions, views
-from shardine._tensor.arguments import Args, Function, Kwargs, Rule
+from shardine._tensor.arguments import Args, Function, Kwargs, Rule, tensors_in
+from shardine._tensor.classes import ShardedTensor, break_graph
 
 _METADATA = """
     __dir__ __dlpack_device__ __len__ __setstate__ _amp_foreach_non_finite_check_and_unscale_
@@ -126,15 +128,24 @@ _NOT_TRACED = {
     *(views.view, views.view_as, views.reshape_in_place),
     *(full.write_own_rows, full.initialize, full.communicate, copies.draw_like),
 }
+# For these DTensor all-gathers nothing.
+_LOCAL = {
+    *(attributes.unchanged, attributes.detach, attributes.get_gradient, attributes.set_gradient),
+    *(elementwise.compute, elementwise.update, elementwise.compute_each, elementwise.update_each),
+    *(elementwise.where, copies.convert, copies.fill_like),
+}
 
 
-def _break_graph(func: Function, *_: object) -> Any:
-    raise NotImplementedError(
-        f"[shardine.tensor] {func.__name__}() of a sharded tensor cannot be part of a compiled "
-        "graph. Allow a graph break, or call it outside the compiled function."
-    )
+def _trace_on_sorted_mesh(func: Function, args: Args, kwargs: Kwargs) -> Any:
+    for tensor in tensors_in(args, kwargs):
+        if isinstance(tensor, ShardedTensor) and not has_sorted_rows(tensor.device_mesh):
+            break_graph(func)
+    return attributes.unchanged(func, args, kwargs)
 
 
 def traced_rule_for(func: Function) -> Rule:
     """Under torch.compile the tensors are fake, and the graph will hold DTensor's operations."""
-    return _break_graph if rule_for(func) in _NOT_TRACED else attributes.unchanged
+    rule = rule_for(func)
+    if rule in _NOT_TRACED:
+        return break_graph
+    return attributes.unchanged if rule in _LOCAL else _trace_on_sorted_mesh

@@ -5,6 +5,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file
+from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import Partial, Replicate
 from torch.testing import assert_close
@@ -87,7 +88,7 @@ def test_any_mesh_trains_to_the_reference():
         assert_close(local(actual.model.blocks[0].up.weight), chunks[mesh.get_coordinate()[-1]])
 
 
-@on_ranks(4, transports=ON_CPU)
+@on_ranks(4, transports=["shared"])
 def test_any_mesh_saves_loads_and_exports():
     for mesh in odd_meshes():
         actual, expected = trainees(mesh)
@@ -173,6 +174,37 @@ def test_torchs_own_functions_see_an_unsorted_mesh_in_its_order():
     loaded = blocks().state_dict()
     dcp.load(loaded, checkpoint_id="saved")
     assert_close(loaded, expected.model.state_dict())
+
+
+@on_ranks(2, transports=["shared"])
+def test_compiled_code_gathers_in_the_order_of_the_mesh():
+    for ranks in ([0, 1], [1, 0]):
+        weight, full = (each.model.head.weight for each in trainees(DeviceMesh("cpu", ranks)))
+        torch.compiler.reset()
+        # Only an unsorted mesh needs a graph break.
+        options = {"backend": "aot_eager", "fullgraph": ranks == [0, 1]}
+        compiled = torch.compile(lambda w: (w @ w.T).full_tensor(), **options)
+        assert_close(compiled(weight.detach()), full @ full.T)
+
+
+@on_ranks(4)
+def test_rank_0_need_not_hold_the_first_shard():
+    def build():
+        torch.manual_seed(0)
+        return nn.Conv2d(3, 1, 2)  # only the first shard has a row, and shows the memory format
+
+    device = torch.get_default_device()
+    with torch.device("cpu"):
+        mesh = DeviceMesh(device.type, [[3, 0], [2, 1]])
+    with torch.device("meta"):
+        actual = shardine.shard(build(), mesh=mesh)
+    actual.to_empty(device=device).to(memory_format=torch.channels_last)
+    expected = build()
+    actual.load_state_dict(expected.state_dict())
+    inputs = torch.arange(4 * 27.0).view(4, 3, 3, 3) / 100
+    actual(inputs[dist.get_rank()]).square().mean().backward()
+    expected(inputs).square().mean().backward()
+    assert_close(actual.weight.grad.full_tensor(), expected.weight.grad)
 
 
 @on_ranks(4, transports=["shared"])

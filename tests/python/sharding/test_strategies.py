@@ -92,7 +92,7 @@ def test_strategies_keep_what_they_say():
 
 @on_ranks(4, transports=ON_CPU)
 def test_a_two_dimensional_mesh_is_laid_out_as_fsdp2s():
-    # Shard groups that are not runs of the world's ranks.
+    # Shard groups whose ranks are not adjacent.
     mesh = DeviceMesh("cpu", [[0, 2], [1, 3]], mesh_dim_names=("replicate", "shard"))
     ours = assert_reference(mlp, wrap=lambda model: shard_marked(model, mesh=mesh)).model
     theirs = shard_marked(mlp(), fsdp.fully_shard, mesh=mesh)
