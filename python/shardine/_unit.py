@@ -224,6 +224,10 @@ class UnitState:
         slots = self.slots(own_buffers)
         return [(slot.name, slot.tensor) for slot in slots if not isinstance(slot.tensor, DTensor)]
 
+    def share_buffers(self) -> None:
+        """Collective: every rank takes rank 0's, on the device that the unit computes on."""
+        _C.share_buffers(self.group, self.plain_buffers(), self.options.policy.device)
+
     def refresh(self) -> None:
         """The engine calls this before the first forward, and when it finds the modules changed."""
         with torch.inference_mode(False):
@@ -244,7 +248,7 @@ class UnitState:
         if self.awaits_buffers and not any(
             parameter.handle.is_meta for parameter in self.parameters
         ):
-            _C.share_buffers(self.group, self.plain_buffers(), self.options.policy.device)
+            self.share_buffers()
             self.awaits_buffers = False
         for child in self.children:
             child._settle()
