@@ -17,6 +17,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 import shardine
+from shardine._compat.dtensor import local_tensor, spec_of
 from turns import ratio_spread, shown
 from workloads import WORKLOADS, new_model
 
@@ -39,7 +40,7 @@ TASKS = {
 
 
 def as_dtensor(tensor: DTensor) -> DTensor:
-    return DTensor(tensor._local_tensor.detach().clone(), tensor._spec, requires_grad=False)
+    return DTensor(local_tensor(tensor).detach().clone(), spec_of(tensor), requires_grad=False)
 
 
 def cpu_milliseconds(call: Callable[[], object]) -> float:

@@ -46,12 +46,12 @@ auto squares(const shardine::Sharded<Net>& model) {
 }
 
 at::Tensor flat(const std::vector<shardine::Shard>& shards) {
-  std::vector<at::Tensor> wholes;
-  wholes.reserve(shards.size());
+  std::vector<at::Tensor> tensors;
+  tensors.reserve(shards.size());
   for (const shardine::Shard& shard : shards) {
-    wholes.push_back(shard.whole().flatten().cpu());
+    tensors.push_back(shard.whole().flatten().cpu());
   }
-  return at::cat(wholes);
+  return at::cat(tensors);
 }
 
 std::string text_in(const std::filesystem::path& path) {
@@ -355,7 +355,7 @@ TEST_F(Training, AMillionRowsGiveASmallPictureThatShowsASpike) {
   shardine::detail::Journal(claim, 1'000'000).sync();
   const std::string picture = text_in(folder / "loss.svg");
   EXPECT_LT(picture.size(), 50'000);
-  // Steps 0 to a million lie from x = 70 to 690, and the highest value at y = 20.
+  // Steps 0 to a million run from x = 70 to 690, and the highest value at y = 20.
   EXPECT_NE(picture.find(c10::str(' ', 70 + (620 * 0.654321), ",20 ")), std::string::npos);
 }
 

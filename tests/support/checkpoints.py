@@ -91,7 +91,7 @@ def train(state, steps, is_batch_shared=False):
 
 
 def snapshot(state):
-    """Collective: a copy of everything, with whole tensors."""
+    """Collective: a copy of everything, with full tensors."""
     plain = {k: v.state_dict() if hasattr(v, "state_dict") else v for k, v in state.items()}
     return copy.deepcopy(tree_map_only(Tensor, lambda t: whole(t.detach()).cpu(), plain))
 

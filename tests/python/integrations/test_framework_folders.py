@@ -1,4 +1,4 @@
-"""What the frameworks' saves do to the folders that they meet, and which folder a path means."""
+"""What the frameworks' saves do to the folders that they find, and which folder a path means."""
 
 import json
 import os

@@ -127,7 +127,7 @@ def hugging_face_checkpoints(job):
 
     sizes = [len(list(each.rglob("*"))) for each in job.folder.glob("checkpoint-*")]
     assert len(sizes) - sizes.count(0) <= 2
-    assert len(set(sizes)) <= 1 or not job.renames, "one is not whole"
+    assert len(set(sizes)) <= 1 or not job.renames, "one is not complete"
     finds_its_own = job.finished and job.renames and job.moment < 0.5
     trainer = counting_trainer(job.folder, Timed, max_steps=FOREVER, save_total_limit=1)
     trainer.train(get_last_checkpoint(job.folder) if finds_its_own else bool(job.finished))
@@ -231,7 +231,7 @@ def run_job(writer, root, kind, victim, moment):
         ("save-state", "no-links"),
     ],
 )
-def test_a_kill_inside_a_save_leaves_one_whole_version_and_the_next_save_clears_up(
+def test_a_kill_inside_a_save_leaves_one_complete_version_and_the_next_save_clears_up(
     writer, kind, tmp_path
 ):
     generator = random.Random(writer)

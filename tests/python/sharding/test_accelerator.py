@@ -145,7 +145,7 @@ def test_step_counts_stay_on_the_host_through_save_load_and_teardown():
 @on_accelerator(2)
 def test_the_device_holds_what_the_strategy_says_and_few_units_more():
     x = batch(0, 0)[:1]
-    for options, states, wholes in [({}, 4, 0), ({"strategy": "zero2"}, 4, 16), (OFFLOAD, 0, 0)]:
+    for options, states, unsharded in [({}, 4, 0), ({"strategy": "zero2"}, 4, 16), (OFFLOAD, 0, 0)]:
         gc.collect()
         before = bytes_in_use()
         model = tower(**options)
@@ -156,7 +156,7 @@ def test_the_device_holds_what_the_strategy_says_and_few_units_more():
         # At rest: the shards, their gradients and two moments.
         own = sum(local(parameter).nbytes for parameter in model.parameters())
         resting = bytes_in_use()
-        assert resting - before == states * own + wholes * UNIT_BYTES
+        assert resting - before == states * own + unsharded * UNIT_BYTES
         # Three of these are activations.
         assert counts.peak_bytes - resting < 11 * UNIT_BYTES
         del model, optimizer

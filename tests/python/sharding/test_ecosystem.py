@@ -122,8 +122,8 @@ def test_resumes_through_torch_distributed_checkpoint(package):
     plain_loop(expected, optimizers[0])
     plain_loop(second, optimizers[2])
     assert_same(second, expected, 1e-4)
-    whole_state = get_model_state_dict(second.model, options=StateDictOptions(full_state_dict=True))
-    assert_close(whole_state, expected.model.state_dict(), rtol=1e-4, atol=1e-4)
+    full_state = get_model_state_dict(second.model, options=StateDictOptions(full_state_dict=True))
+    assert_close(full_state, expected.model.state_dict(), rtol=1e-4, atol=1e-4)
 
 
 @on_ranks(2, transports=["shared"])
@@ -141,7 +141,7 @@ def state_of(trainee, optimizer):
 
 
 @on_ranks(2, transports=ON_CPU)
-def test_an_optimizer_loads_the_whole_state_of_an_unsharded_one():
+def test_an_optimizer_loads_the_full_state_of_an_unsharded_one():
     expected = unsharded(mlp)
     optimizer = torch.optim.Adam(expected.model.parameters(), lr=0.1)
     plain_loop(expected, optimizer)
@@ -161,7 +161,7 @@ def test_an_optimizer_loads_the_whole_state_of_an_unsharded_one():
 
 @on_ranks(2, transports=ON_CPU)
 def test_blocks_run_compiled():
-    for how in ("before", "wrapper", "after", "whole"):  # in one process, since starting is slow
+    for how in ("before", "wrapper", "after", "model"):  # in one process, since starting is slow
         torch.compiler.reset()
         assert_runs_compiled(how)
 
@@ -189,7 +189,7 @@ def assert_runs_compiled(how):
             if how == "after":
                 block.compile(backend=backend, fullgraph=True)
         shardine.fully_shard(model)
-        return torch.compile(model, backend=backend) if how == "whole" else model
+        return torch.compile(model, backend=backend) if how == "model" else model
 
     expected, actual = unsharded(build), sharded(build, wrap)
     plain_loop(expected)

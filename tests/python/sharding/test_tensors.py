@@ -406,7 +406,7 @@ class Project(torch.autograd.Function):
 
 
 @on_ranks(2, transports=["shared"])
-def test_a_weight_that_meets_a_batch_outside_its_forward_names_the_remedy():
+def test_a_weight_mixed_with_a_batch_outside_its_forward_names_the_remedy():
     for strategy in ("full", "ddp"):
         expected, x = unsharded(mlp).model.first.weight, batch(0, dist.get_rank())
         trainee = sharded(mlp, lambda model, strategy=strategy: shardine.shard(model, strategy))
