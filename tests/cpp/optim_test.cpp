@@ -52,18 +52,18 @@ using Optimizers =
                    optim::Adagrad, optim::Adadelta, optim::RMSprop, optim::Rprop, optim::ASGD>;
 TYPED_TEST_SUITE(EveryOptimizer, Optimizers);
 
-TYPED_TEST(EveryOptimizer, EndsOnTheSameBitsHoweverTheTensorIsCut) {
+TYPED_TEST(EveryOptimizer, EndsOnTheSameBitsHoweverTheTensorIsSharded) {
   const shardine::Shard plain(this->start());
-  const shardine::Shard cut(this->start().chunk(world().size())[world().rank()].clone(),
-                            plain.shape(), world());
-  TypeParam whole({plain}, {.max_grad_norm = 1});
-  TypeParam part({cut}, {.max_grad_norm = 1});
+  const shardine::Shard shard(this->start().chunk(world().size())[world().rank()].clone(),
+                              plain.shape(), world());
+  TypeParam unsharded({plain}, {.max_grad_norm = 1});
+  TypeParam sharded({shard}, {.max_grad_norm = 1});
   for (int seed = 1; seed < 8; ++seed) {
-    this->step(whole, plain, seed);
-    this->step(part, cut, seed);
+    this->step(unsharded, plain, seed);
+    this->step(sharded, shard, seed);
   }
   EXPECT_FALSE(plain.local().equal(this->start()));
-  EXPECT_TRUE(cut.whole().equal(plain.local()));
+  EXPECT_TRUE(shard.whole().equal(plain.local()));
 }
 
 TYPED_TEST(EveryOptimizer, ResumesFromItsStateDict) {

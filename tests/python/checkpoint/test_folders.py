@@ -116,7 +116,15 @@ def test_a_checkpoint_of_version_1_is_replaced_and_counts_for_keep(tmp_path):
     assert step_in(tmp_path / "step-2") == 7
 
 
-def test_keeping_the_last_removes_only_whole_ones_of_the_series(tmp_path):
+def test_keeping_the_last_thins_out_a_long_series(tmp_path):
+    for step in range(20):  # more than the manifests that stay parsed
+        shardine.save(tmp_path / f"step-{step}", {"step": step})
+    shardine.save(tmp_path / "step-20", {"step": 20}, keep=19)
+    assert {each.name for each in tmp_path.iterdir()} == {f"step-{n}" for n in range(2, 21)}
+    assert shardine.latest_checkpoint(tmp_path) == tmp_path / "step-20"
+
+
+def test_keeping_the_last_removes_only_intact_ones_of_the_series(tmp_path):
     assert shardine.latest_checkpoint(tmp_path / "none") is None
     (tmp_path / "step-1").mkdir()
     (tmp_path / "step-1/notes").touch()

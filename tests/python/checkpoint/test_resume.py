@@ -321,7 +321,7 @@ class Fussy:
 
 
 @on_ranks(2, transports=SHARED)
-def test_an_object_that_refuses_on_one_rank_undoes_the_whole_load():
+def test_an_object_that_refuses_on_one_rank_undoes_the_load_on_all():
     def build(seed):
         own = shardine.shard(Counting(2, 2))
         own.count = seed
@@ -333,6 +333,35 @@ def test_an_object_that_refuses_on_one_rank_undoes_the_whole_load():
     assert_refused("ckpt", second, "not this one", error=KeyError if rank() else RuntimeError)
     shardine.load("ckpt", second)
     assert_equal(snapshot(second), snapshot(first))
+
+
+def test_ctrl_c_before_the_first_commit_undoes_the_load(tmp_path):
+    class Interrupted(dict):
+        def __setitem__(self, key, value):
+            raise KeyboardInterrupt
+
+    def new_optimizer(lr):
+        return torch.optim.SGD([nn.Parameter(torch.ones(2))], lr=lr)
+
+    shardine.save(tmp_path / "ckpt", {"optimizer": new_optimizer(0.5), "step": 7})
+    state = Interrupted(optimizer=new_optimizer(0.25), step=0)
+    with pytest.raises(KeyboardInterrupt):
+        shardine.load(tmp_path / "ckpt", state)
+    assert (state["optimizer"].param_groups[0]["lr"], state["step"]) == (0.25, 0)
+
+
+def test_a_load_neither_turns_clipping_off_nor_adds_it_to_torchs_optimizer(tmp_path):
+    def loaded(saved, optimizer):
+        shardine.save(tmp_path / "ckpt", {"optimizer": saved})
+        shardine.load(tmp_path / "ckpt", {"optimizer": optimizer})
+        return optimizer.param_groups[0]
+
+    weights = [nn.Parameter(torch.ones(2))]
+    clipping = shardine.optim.SGD(weights, lr=0.5, max_grad_norm=2.0, foreach=False)
+    group = loaded(clipping, torch.optim.SGD(weights, foreach=True))
+    assert (group["lr"], group["foreach"], "max_grad_norm" in group) == (0.5, True, False)
+    group = loaded(shardine.optim.SGD(weights, lr=0.25), clipping)
+    assert (group["lr"], group["foreach"], group["max_grad_norm"]) == (0.25, False, 2.0)
 
 
 def test_random_state_comes_back_with_an_optimizer_or_on_request(tmp_path):
