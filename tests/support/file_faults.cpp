@@ -64,7 +64,7 @@ bool fails(char operation, std::string_view path) {
     ::pause();
   }
   return refuses(index == faults.failing || (faults.is_for_good != 0 && index > faults.failing),
-                 ENOSPC);
+                 faults.error);
 }
 
 std::map<std::string, steady_clock::time_point>& misses() {
@@ -128,7 +128,7 @@ extern "C" {
 
 void set_file_faults(const char* mark, const int* numbers) {
   file_faults() = {mark,       numbers[0], numbers[1], numbers[2], numbers[3],
-                   numbers[4], numbers[5], numbers[6], numbers[7]};
+                   numbers[4], numbers[5], numbers[6], numbers[7], numbers[8]};
 }
 
 const char* file_faults_log() { return file_faults().log.c_str(); }

@@ -4,6 +4,7 @@
 // of them fail, or act as other file systems do, with no hook in Shardine. The C++ tests link it,
 // and file_system.py preloads it.
 
+#include <cerrno>
 #include <string>
 
 struct FileFaults {
@@ -26,6 +27,8 @@ struct FileFaults {
   int caches_misses = 0;
   /// Not 0, the process seems to be on a host of that number, whose locks are its own.
   int host = 0;
+  /// The `errno` of the operation that fails.
+  int error = ENOSPC;
 
   /// A letter for each operation so far: open, create, mkdir, write, read, sync, n for rename,
   /// link, unlink, and d for rmdir.

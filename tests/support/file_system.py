@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import errno
 import os
 import signal
 import traceback
@@ -20,6 +21,7 @@ _DEFAULTS = {
     "is_bucket": 0,
     "caches_misses": 0,
     "host": 0,
+    "error": errno.ENOSPC,
 }
 
 KINDS = {

@@ -1,6 +1,7 @@
 """Each writer on each kind of file system: killed at every operation, and beside another job."""
 
 import contextlib
+import errno
 import json
 import os
 import shutil
@@ -403,6 +404,26 @@ def test_a_mount_point_and_a_folder_of_an_image_layer_are_replaced(tmp_path):
         PYTHONPATH=os.pathsep.join(sys.path),
     )
     assert status == 0, err
+
+
+@on_ranks(2, transports=("shared",))
+def test_a_write_starts_anew_only_if_its_folder_is_removed_as_it_begins():
+    folder = Path("out").absolute()
+    on_first(folder.mkdir)
+
+    def write(text, **faults):
+        with (
+            faulty(folder, **faults if rank() == 0 else {}),
+            replacing(shardine._groups.world(), folder) as staged,
+        ):
+            (staged / f"rank-{rank()}").write_text(text)
+            return operations().find("c")
+
+    first_file = write("old")
+    write("new", failing=first_file, error=errno.ENOENT)
+    with pytest.raises(RuntimeError, match="could not create .*probe: No space left"):
+        write("newer", failing=first_file, error=errno.ENOSPC)
+    assert [each.read_text() for each in folder.glob("rank-*")] == ["new", "new"]
 
 
 @on_ranks(2, transports=("shared",))

@@ -239,20 +239,6 @@ def test_the_trainers_limit_spares_the_users_folders_and_one_that_a_job_writes_i
 
 
 @on_two_ranks
-def test_a_save_starts_anew_if_its_folder_is_removed_as_it_begins():
-    as_under_torchrun()
-    gone = RuntimeError("could not create probe: No such file or directory")
-    writer, loop = mock.Mock(wraps=_C.FolderWriter), CountingLoop()
-    writer.side_effect = [gone, mock.DEFAULT]
-    loop.train()
-    with mock.patch.object(_C, "FolderWriter", writer):
-        loop.accelerator.save_state("state")
-    loop.train()
-    loop.accelerator.load_state("state")
-    assert loop.step == 1
-
-
-@on_two_ranks
 def test_a_subclass_and_a_callback_find_their_files_where_ddp_puts_them():
     class Adds(hf.Trainer):
         def _save(self, output_dir=None, state_dict=None):
