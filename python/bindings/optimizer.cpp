@@ -42,28 +42,6 @@ class StateFinder {
   Py_ssize_t position_ = 0;
 };
 
-detail::OptionValue option_in(const py::dict& group, py::handle key) {
-  const py::handle value = find_in(group, key);
-  if (!value) {
-    return detail::OptionValue::kMissing;
-  }
-  const bool is_off = value.is_none() || (py::isinstance<py::int_>(value) && !value.cast<bool>());
-  return is_off ? detail::OptionValue::kOff : detail::OptionValue::kSet;
-}
-
-/// The parameter group of any optimizer after a load. The values stay the same Python objects.
-py::dict loaded_group(const py::dict& present, const py::dict& saved) {
-  py::dict group;
-  for (const py::handle key : saved | present) {
-    const bool keeps = detail::keeps_present_option(std::string(py::str(key)),
-                                                    option_in(present, key), option_in(saved, key));
-    if (const py::handle value = find_in(keeps ? present : saved, key)) {
-      group[key] = value;
-    }
-  }
-  return group;
-}
-
 class Rule {
  public:
   explicit Rule(const std::string& name)

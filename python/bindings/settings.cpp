@@ -1,6 +1,7 @@
 #include "settings.h"
 
 #include "base/text.h"
+#include "optim/saved_options.h"
 #include "tensors.h"
 
 #include <cmath>
@@ -68,6 +69,15 @@ class SettingsReader {
   bool is_differentiable_;
 };
 
+detail::OptionValue option_in(const py::dict& group, py::handle key) {
+  const py::handle value = find_in(group, key);
+  if (!value) {
+    return detail::OptionValue::kMissing;
+  }
+  const bool is_off = value.is_none() || (py::isinstance<py::int_>(value) && !value.cast<bool>());
+  return is_off ? detail::OptionValue::kOff : detail::OptionValue::kSet;
+}
+
 }  // namespace
 
 detail::Settings read_settings(const detail::RuleRow& rule, py::handle group) {
@@ -76,6 +86,18 @@ detail::Settings read_settings(const detail::RuleRow& rule, py::handle group) {
     reader.read(field);
   }
   return std::move(reader.settings);
+}
+
+py::dict loaded_group(const py::dict& present, const py::dict& saved) {
+  py::dict group;
+  for (const py::handle key : saved | present) {
+    const bool keeps = detail::keeps_present_option(std::string(py::str(key)),
+                                                    option_in(present, key), option_in(saved, key));
+    if (const py::handle value = find_in(keeps ? present : saved, key)) {
+      group[key] = value;
+    }
+  }
+  return group;
 }
 
 }  // namespace shardine::python
