@@ -1,15 +1,16 @@
 #pragma once
 
 // Note [Ids]
-// Each write has an id of 28 hexadecimal digits, which is in the names of what it writes: a time,
-// so that ids sort by age, then the host and the process. From an id anyone can tell whether its
-// writer is gone, with no lock, which NFS and FUSE keep to one host.
+// Each write has an id of 28 hexadecimal digits, which is part of the name of everything that it
+// writes. The id is a time, so that ids sort by age, then the host, then the process. From the id,
+// anyone can tell whether the writer is gone. A lock would not do: NFS and FUSE keep locks per
+// host.
 
 #include "checkpoint/store.h"
 
 namespace shardine::detail {
 
-/// That of a version-1 checkpoint is empty, and so the oldest.
+/// A checkpoint of format version 1 has the empty id, which sorts as the oldest.
 using WriteId = std::string;
 
 /// A new id, whose writer counts as alive for as long as this object is.

@@ -1,21 +1,21 @@
 #pragma once
 
 // Note [Committing]
-// A save writes into a staging folder of its own inside the checkpoint's, so it overwrites nothing.
-// After the manifest it adds an empty file, the mark, and that commits it: the newest marked save
-// is the checkpoint. This takes no rename and no lock. A removal is committed likewise, as a save
-// of nothing.
+// A save writes into a staging folder of its own inside the checkpoint's folder, so it overwrites
+// nothing. After the manifest it adds an empty file, the mark, which commits it: the newest marked
+// save is the checkpoint. This needs no rename and no lock. A removal is committed in the same way,
+// as a save of nothing.
 //
-// The rest is tidying (tidy.h), which may stop at any point or never happen.
+// Everything after the mark is tidying (tidy.h), which may stop at any point or never happen.
 //
-// Other programs take a folder that exists for a finished checkpoint. So where the store can rename
-// a folder, the first save to a path stages beside it, and is committed by that rename.
+// Other programs assume that a folder which exists is a finished checkpoint. So if the store can
+// rename a folder, the first save to a path is staged beside that path, and a rename commits it.
 
 #include "checkpoint/contents.h"
 
 namespace shardine::detail {
 
-/// It may be damaged.
+/// Whether the folder holds a checkpoint, even a damaged one.
 bool has_checkpoint(const Path& folder);
 
 /// The folder in which a save writes. If it is not committed, it is removed.
@@ -29,7 +29,7 @@ class Staging {
 
   [[nodiscard]] const Path& folder() const { return folder_; }
   [[nodiscard]] const WriteId& id() const { return claim_.id(); }
-  /// That of the files which it replaces.
+  /// The mode and the group of the files that it replaces.
   [[nodiscard]] const std::optional<Access>& access() const { return access_; }
 
   /// The shard files must be finished.
@@ -38,7 +38,7 @@ class Staging {
  private:
   Staging(Store& store, Path target, const Contents& contents);
   void stage_inside(const Contents& contents);
-  /// False if it is now inside the target, and not yet committed.
+  /// False if the rename failed. The files have then moved into the target, and need the mark.
   bool commit_by_rename();
   void commit_by_mark();
   void clean_up() noexcept;
@@ -54,7 +54,7 @@ class Staging {
 
 /// Removes the checkpoint of that id, unless it has been replaced. Other files stay in its folder.
 void remove_checkpoint(Store& store, const Path& folder, const WriteId& id);
-/// Whichever is there, if any, and what killed saves have left in its folder.
+/// Removes whichever checkpoint is in the folder, and what killed saves have left there.
 void remove_checkpoint(const Path& folder);
 
 }  // namespace shardine::detail

@@ -52,12 +52,13 @@ struct Contents {
   static Contents of(Store& store, const Path& folder);
   static Mark mark_of(Store& store, const Path& staging);
 
-  /// The newest id that has been committed, to a save or to a removal; and the newest of all.
+  /// The id of the newest save or removal that has been committed.
   [[nodiscard]] WriteId current_id() const;
+  /// The newest id, committed or not.
   [[nodiscard]] WriteId newest_id() const;
   /// The current one, if it is still in its staging folder.
   [[nodiscard]] const Staged* current_staged() const;
-  /// It may be damaged, even to the loss of its manifest.
+  /// True for a damaged checkpoint too, even one that has lost its manifest.
   [[nodiscard]] bool has_checkpoint() const;
   /// Differs whenever the files of the current checkpoint have moved.
   [[nodiscard]] std::string signature() const;

@@ -22,7 +22,7 @@ namespace shardine::detail {
 /// Where in its hidden folder a write puts its files.
 inline constexpr const char* kNewFiles = "new";
 
-/// The sole right to change the files of a folder. `hidden` is a write's hidden folder in it.
+/// A lock on changing the files of a folder. `hidden` is a write's hidden folder in it.
 class FolderSwitch {
  public:
   /// Waits for other writes, and finishes those that were killed.

@@ -7,10 +7,10 @@
 
 namespace shardine::detail {
 
-/// The item that holds it, for a save or a load of `items`.
+/// The item that holds the random state, for a save or a load of `items`.
 Item generators_item(const std::vector<Item>& items);
 
-/// Throws unless the generators would take this state; and the same, but they take it.
+/// Throws if `restore_generators` would, and changes nothing.
 void check_generators(const std::vector<Item>& items, const Loaded& loaded);
 void restore_generators(const std::vector<Item>& items, const Loaded& loaded);
 
@@ -18,7 +18,7 @@ void restore_generators(const std::vector<Item>& items, const Loaded& loaded);
 /// CPU, NumPy's or Python's.
 Json generator_states_in(const Json& value, const Manifest& manifest);
 
-/// Returns what puts them back as they are now.
+/// Returns a function that restores the generators to their present state.
 std::function<void()> keep_generators();
 
 }  // namespace shardine::detail

@@ -1,8 +1,8 @@
 #pragma once
 
 // Between `latest_checkpoint` and the load of what it found, another job's `keep` may remove that
-// checkpoint. So a process keeps the files of the one that it found last open: until its next load
-// or save, and for a minute at most, since their room on the disk is not freed meanwhile.
+// checkpoint. So a process keeps that checkpoint's files open until its next load or save. It does
+// so for at most a minute, because an open file's disk space is not freed.
 
 #include "checkpoint/source.h"
 

@@ -69,7 +69,7 @@ void check_plain(const std::string& key, const at::Tensor& tensor);
 /// Throws a `Fault` unless `group` can save and load the tensor.
 void check_storable(const std::string& key, const Shard& shard, const Group& group);
 
-/// Equal for two names of one tensor, even where it is empty or on the meta device.
+/// Equal for tied tensors, even if they are empty or on the meta device.
 using Identity = std::tuple<const void*, int64_t, std::vector<int64_t>, std::vector<int64_t>,
                             c10::ScalarType, bool, bool>;
 Identity identity_of(const Shard& shard);

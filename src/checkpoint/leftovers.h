@@ -1,7 +1,8 @@
 #pragma once
 
-// The hidden things that a write puts beside its target, and the removal of those that a killed one
-// has left. Their names hold nothing of the target's, since frameworks read the names in a folder.
+// The hidden files and folders that a write puts beside its target, and how to remove those that a
+// killed write has left. Their names do not contain the target's name, because frameworks find
+// checkpoints by the names in a folder.
 
 #include "checkpoint/claim.h"
 
@@ -15,9 +16,9 @@ inline constexpr const char* kInPlaceMark = "in-place";
 /// The hidden folder of a write; and the reverse.
 std::string partial_name(const WriteId& id);
 WriteId id_of_partial(const Path& hidden);
-/// Whether a name is any of these, or one that format version 1 used.
+/// Whether a write gives that name to something hidden, or did so in format version 1.
 bool is_hidden_name(const std::string& name);
-/// Whether a path is one of those, or a folder in which a killed save or removal has left no
+/// Whether a path has such a name, or is a folder in which a killed save or removal has left no
 /// checkpoint, and which holds nothing else.
 bool is_leftover(Store& store, const Path& path);
 /// Version 1 moved a checkpoint to `<name>.previous` while it replaced it. Without the hidden

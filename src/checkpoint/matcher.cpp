@@ -42,7 +42,8 @@ bool is_batch_count(const Item& item, const std::string& name) {
          item.value.contains(name.substr(0, name.size() - kCount.size()) + "running_mean");
 }
 
-/// Within a checkpoint, where any other cast means that this is not the model that was saved.
+/// The casts that the load of a checkpoint makes. Any other means that the model is a different
+/// one.
 bool can_cast(c10::ScalarType from, c10::ScalarType to) {
   // An 8-bit float means nothing without the scale that goes with it.
   const auto is_float = [](c10::ScalarType dtype) {

@@ -22,6 +22,7 @@ struct ModelFit {
   void check(bool strict, const std::function<bool(const std::string&)>& may_lack = {}) const;
 };
 
+/// Whether the cast is from an 8-bit dtype to another floating-point one.
 bool is_widened(c10::ScalarType from, c10::ScalarType to);
 
 /// Whether a tensor of a weights file can fill one of type `own`. As in `load_state_dict`, any

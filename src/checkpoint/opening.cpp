@@ -69,8 +69,8 @@ std::string signature_of_weights(const Path& path) {
 }
 
 // NOLINTBEGIN(*-optional-access)
-/// Rank 0 reads the manifest for all. A save's files have names of their own, so once they are
-/// open they are the right ones.
+/// Rank 0 reads the manifest for all. Each save gives its files new names, so a file that opens
+/// belongs to that manifest.
 Path read_checkpoint(const Stages& stages, const Path& folder,
                      c10::function_ref<void(Source&)> read) {
   Store& store = local_store();

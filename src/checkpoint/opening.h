@@ -1,6 +1,7 @@
 #pragma once
 
-// Opens what a save beside it may be replacing, and tries again if it was. These throw `Fault`s.
+// Opens checkpoints and weights. Another job may be replacing the files, so these try again if it
+// has. They throw `Fault`s.
 
 #include "checkpoint/contents.h"
 #include "checkpoint/source.h"
@@ -11,8 +12,9 @@ namespace shardine::detail {
 /// The manifest of what `contents` found in a folder. It looks at no other file.
 Source source_in(Store& store, const Path& folder, const Contents& contents);
 
-/// Its files may be damaged; and the same, but their sizes and headers are checked.
+/// Opens a checkpoint even if its shard files are damaged.
 Source open_checkpoint(Store& store, const Path& path);
+/// Opens a checkpoint, and checks the size and the header of each shard file.
 Source open_checked(Store& store, const Path& path);
 /// The same. It spares parsing the manifest if the folder is as it was when `parsed` was made.
 Source open_checked(Store& store, const Path& folder, const Contents& earlier,

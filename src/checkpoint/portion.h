@@ -1,9 +1,10 @@
 #pragma once
 
 // Note [Who writes what]
-// Each rank writes its own rows. Where several hold the same rows, they split them. A tensor that
-// is not sharded, such as a buffer, and any value, is written by rank 0, and by another rank only
-// if its own differs. So a run resumes on the same bits, and nothing is stored twice.
+// Each rank writes its own shard. Replicas of a shard each write a part of it. Rank 0 writes every
+// value, and every tensor that is not sharded, such as a buffer. Another rank writes its own copy
+// of those only if it differs from rank 0's. So a run resumes on the same bits, and nothing is
+// stored twice.
 
 #include "base/range.h"
 #include "checkpoint/item.h"

@@ -11,8 +11,9 @@ namespace shardine::detail {
 /// which a host with another clock may have saved.
 int64_t time_of_saving(Store& store, const Path& target);
 
-/// After `target` has been saved at that time: removes those of its series that are older, but for
-/// the newest `keep` of all. One that is damaged, or of a newer format, neither counts nor goes.
+/// After `target` has been saved at that time: removes older checkpoints of its series, until
+/// the newest `keep` are left. One that is damaged, or of a newer format, is neither counted nor
+/// removed.
 void keep_last(Store& store, const Path& target, int64_t saved_at, int64_t keep);
 
 /// Opens the path itself if it is a checkpoint, else the newest one in that folder. It warns of any

@@ -30,7 +30,7 @@ struct TensorType {
   [[nodiscard]] int64_t row_bytes() const;
   [[nodiscard]] int64_t bytes() const { return rows() * row_bytes(); }
   [[nodiscard]] TensorType with_rows(int64_t rows) const;
-  /// As it stands in a safetensors file, which has no complex128: that goes as pairs of doubles.
+  /// As a safetensors file stores it. That format has no complex128, so we store pairs of doubles.
   [[nodiscard]] TensorType in_file() const;
 
   static auto fields(auto& self) { return std::tie(self.dtype, self.shape, self.unsupported); }

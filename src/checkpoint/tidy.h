@@ -1,13 +1,14 @@
 #pragma once
 
 // Note [Tidying]
-// After a commit, what is older goes. Then, where the store can rename a file, the current save
-// moves up from its staging folder, so that torch's safetensors reader finds it. Shard files keep
-// their names, and readers look in both places.
+// After a commit, older saves are removed. Then, if the store can rename a file, the files of the
+// current save move up out of its staging folder, so that torch's safetensors reader finds them.
+// Shard files keep their names, and our readers look in both folders.
 //
-// Any number of jobs may tidy one folder at once. Only the manifest has a name that they share, and
-// it moves only from or into a staging folder. A job first empties all older staging folders, and
-// takes their marks last. Once it has, no older manifest can arrive and none can be taken away.
+// Any number of jobs may tidy one folder at once. The manifest is the only file whose name all
+// saves share, and it moves only out of or into a staging folder. A job first empties all older
+// staging folders, and removes their marks last. After that, no other job can move an older
+// manifest up, or move the current one away.
 
 #include "checkpoint/contents.h"
 

@@ -31,8 +31,9 @@ void each_tensor_in(Json& value, const std::string& root, PathVisitor visit);
 /// The same with paths for people to read, `root.name.2.a.b`, of which two may be alike.
 void each_named_tensor_in(Json& value, const std::string& root, PathVisitor visit);
 
-/// A number, under a tag if it is not finite; and back. Throws a `Fault` for what is no number.
+/// A number as a value. JSON has no infinity or NaN, so those get a tag.
 Json number_value(double number);
+/// The reverse. Throws a `Fault` if the value is not a number.
 double number_in(const Json& value);
 
 /// Without the tags that only say which Python type holds it.
