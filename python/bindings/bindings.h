@@ -14,6 +14,7 @@ void bind_policy(py::module_& module);
 void bind_sharding(py::module_& module);
 void bind_optimizer(py::module_& module);
 void bind_gradients(py::module_& module);
+void bind_steps(py::module_& module);
 void bind_parameter(py::module_& module);
 void bind_unit(py::module_& module);
 void bind_summary(py::module_& module);

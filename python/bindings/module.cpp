@@ -21,6 +21,7 @@ PYBIND11_MODULE(_C, module) {        // NOLINT
   bind_sharding(module);
   bind_optimizer(module);
   bind_gradients(module);
+  bind_steps(module);
   bind_parameter(module);
   bind_unit(module);
   bind_summary(module);

@@ -1,32 +1,90 @@
-"""A hook on every torch optimizer, for parameters that sharding has replaced."""
+"""Hooks on every optimizer: they point it at the shards, and count its steps on each group."""
 
 import functools
+import operator
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
-from torch import nn
-from torch.optim.optimizer import register_optimizer_step_pre_hook
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+from torch.utils.weak import WeakIdKeyDictionary
 
+from shardine import _C
 from shardine._former import follow_sharding
+from shardine._groups import group_of
 from shardine._parameters import ShardedParameter
-from shardine.optim._base import parameters_of
+from shardine._tensor import ShardedTensor
+from shardine.optim._base import Optimizer, parameters_of
 
 
-def _step_the_shards(optimizer: torch.optim.Optimizer, *_: object) -> None:
-    follow_sharding(optimizer)
+class _Parameters(NamedTuple):
+    """An optimizer's parameters, sorted once for as long as they stay the same."""
+
+    listed: list[Tensor]
+    #: Those that are sharded over several ranks.
+    by_group: dict[_C.Group, list[Tensor]]
+    #: Those that a module shows only between `unshard()` and `reshard()`.
+    unsharded: list[Tensor]
+
+
+_known = WeakIdKeyDictionary()
+
+
+def _sorted_parameters(optimizer: torch.optim.Optimizer) -> _Parameters:
+    listed = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    known: _Parameters | None = _known.get(optimizer)
+    if known and len(listed) == len(known.listed) and all(map(operator.is_, listed, known.listed)):
+        return known
+    known = _Parameters(listed, {}, [])
     for parameter in parameters_of(optimizer.param_groups):
-        if type(parameter) is not nn.Parameter or parameter.grad is not None:
-            continue
-        sharded = ShardedParameter.find(parameter)
-        if sharded is not None and sharded.handle.grad is not None:
-            raise RuntimeError(
-                f"[shardine.optim] this {type(optimizer).__name__} would never update "
-                f"{sharded.name!r} of unit {sharded.unit!r}: it was made between unshard() and "
-                "reshard(). Make it from the parameters of the sharded model."
-            )
+        if type(parameter) is nn.Parameter and ShardedParameter.find(parameter):
+            known.unsharded.append(parameter)
+        elif isinstance(parameter, ShardedTensor) and dist.is_initialized():
+            if (mesh := parameter.device_mesh).size() > 1:
+                known.by_group.setdefault(group_of(mesh), []).append(parameter)
+    _known[optimizer] = known
+    return known
+
+
+def _refuse_unsharded(optimizer: torch.optim.Optimizer, parameter: Tensor) -> None:
+    sharded = ShardedParameter.find(parameter)
+    if sharded is not None and parameter.grad is None and sharded.handle.grad is not None:
+        raise RuntimeError(
+            f"[shardine.optim] this {type(optimizer).__name__} would never update "
+            f"{sharded.name!r} of unit {sharded.unit!r}: it was made between unshard() and "
+            "reshard(). Make it from the parameters of the sharded model."
+        )
+
+
+def _before_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
+    follow_sharding(optimizer)
+    parameters = _sorted_parameters(optimizer)
+    for parameter in parameters.unsharded:
+        _refuse_unsharded(optimizer, parameter)
+    # Our own step marks its parameters as written before it fails, so its state needs no watching.
+    state = {} if isinstance(optimizer, Optimizer) else optimizer.state
+    for group, shards in parameters.by_group.items():
+        _C.begin_step(group, shards, state)
+
+
+def _after_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
+    known = _known.get(optimizer)
+    for group in known.by_group if known else ():
+        _C.finish_step(group)
+
+
+def _as_hook(function: Callable[..., None]) -> Any:
+    hook = torch.compiler.disable(function)
+    vars(hook)["reads_no_gradient_values"] = True  # so the scaler need not unscale for it
+    return hook
 
 
 @functools.cache
 def watch_optimizers() -> None:
-    # So the scaler need not unscale for it.
-    vars(_step_the_shards)["reads_no_gradient_values"] = True
-    register_optimizer_step_pre_hook(_step_the_shards)
+    register_optimizer_step_pre_hook(_as_hook(_before_step))
+    register_optimizer_step_post_hook(_as_hook(_after_step))

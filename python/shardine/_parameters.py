@@ -7,13 +7,16 @@ from collections.abc import Iterator
 from typing import Any, ClassVar, cast
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from shardine import _C, _dtensor
+from shardine._compat.dtensor import local_tensor
 from shardine._compat.modules import forward_pre_hooks, load_pre_hooks, own_parameters
 from shardine._compat.tensors import keep_hooks, move_hooks
 from shardine._former import current, forward_to
+from shardine._groups import group_of
 from shardine._options import Options
 from shardine._tensor import layout
 from shardine._tensor.classes import as_ours, users_attributes
@@ -50,6 +53,13 @@ def assign_into_parameters(
             known = ShardedParameter.find(parameter)
             parameter.data = shard.to(known.policy.home) if known and not shard.is_meta else shard
             state[prefix + key] = parameter
+
+
+def _note_load(module: nn.Module, state: dict[str, Any], prefix: str, *_: object) -> None:
+    """A pre-hook of `load_state_dict`. Loaded weights level ranks that were a step apart."""
+    for key, parameter in own_parameters(module).items():
+        if isinstance(parameter, DTensor) and prefix + key in state and dist.is_initialized():
+            _C.note_load(group_of(parameter.device_mesh), local_tensor(parameter))
 
 
 class ShardedParameter:
@@ -89,6 +99,7 @@ class ShardedParameter:
         self.core.add_slot(own_parameters(module), key, forward_pre_hooks(module))
         if assign_into_parameters not in load_pre_hooks(module):
             module.register_load_state_dict_pre_hook(assign_into_parameters)
+            module.register_load_state_dict_pre_hook(_note_load)
 
     @property
     def shown(self) -> Tensor:

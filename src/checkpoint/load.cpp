@@ -6,6 +6,7 @@
 #include "checkpoint/pending_save.h"
 #include "checkpoint/values.h"
 #include "checkpoint/weights_files.h"
+#include "comm/step_count.h"
 
 #include <algorithm>
 
@@ -63,6 +64,15 @@ std::vector<Loaded> read_items(Source& source, const std::vector<Item>& items,
   return loaded;
 }
 
+/// See Note [Step counts].
+void note_loaded_weights(const std::vector<Item>& items) {
+  for (const Item& item : items) {
+    for (size_t i = 0; item.kind != kinds::kOptimizer && i < item.tensors.size(); ++i) {
+      item.tensors[i].group().communicator().steps().note_load(item.tensors[i].local());
+    }
+  }
+}
+
 }  // namespace
 
 const at::Tensor& Loaded::tensor(const Json& reference) const {
@@ -74,7 +84,7 @@ const at::Tensor& Loaded::tensor(const Json& reference) const {
 }
 
 UnmatchedNames load_items(const LoadRequest& request) {
-  const Stages stages(request.group, "load", request.path, "Nothing was loaded.");
+  const Stages stages = Stages::of_load(request.group, request.path);
   std::vector<LoadTarget> targets;
   std::vector<Item> items;
   stages.run([&] {
@@ -101,12 +111,13 @@ UnmatchedNames load_items(const LoadRequest& request) {
       targets[i].prepare(std::move(loaded[i]), transaction);
     }
   });
+  note_loaded_weights(items);
   return unmatched;
 }
 
 std::vector<std::string> keys_of_weights(const Group& group, const Path& path) {
   std::vector<std::string> keys;
-  open_weights_together(Stages(group, "load", path, "Nothing was loaded."), {path}, [&] {
+  open_weights_together(Stages::of_load(group, path), {path}, [&] {
     keys.clear();
     const WeightsFiles files = read_weights_files(path);
     for (const auto& [key, tensor] : files.manifest.tensors) {

@@ -51,7 +51,7 @@ MappedWeights map_weights(const Path& path, const Rename& rename) {
 }  // namespace
 
 void load_mapped(const MappedRequest& request) {
-  const Stages stages(request.group, "load", request.path, "Nothing was loaded.");
+  const Stages stages = Stages::of_load(request.group, request.path);
   // No rank changes its model before all have opened the files.
   std::vector<MappedWeights> weights;
   stages.run(PendingSave::finish_last);

@@ -39,6 +39,12 @@ Stages::Stages(Group group, const char* operation, const Path& path, std::string
       site_{operation, c10::str("the ", operation, " of '", spelled_alike(path), "'")},
       outcome_(std::move(outcome)) {}
 
+Stages Stages::of_load(Group group, const Path& path) {
+  Stages stages(std::move(group), "load", path, "Nothing was loaded.");
+  stages.site_.kind = Site::Kind::kIndependent;
+  return stages;
+}
+
 std::vector<std::string> Stages::share_bytes(c10::function_ref<std::string()> work) const {
   std::exception_ptr own_error;
   StageResult own;

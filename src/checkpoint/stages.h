@@ -12,6 +12,8 @@ class Stages {
  public:
   /// `outcome` is the sentence that ends each error, such as "Nothing was loaded."
   Stages(Group group, const char* operation, const Path& path, std::string outcome);
+  /// Those of a load, which may follow an optimizer step that failed on some ranks.
+  static Stages of_load(Group group, const Path& path);
 
   [[nodiscard]] const Group& group() const { return group_; }
   [[nodiscard]] int rank() const { return group_.rank(); }

@@ -5,39 +5,39 @@
 // about to do, and every payload follows an agreement, so ranks that diverge are told so before any
 // size can mismatch.
 //
-// A rank that fails sends word of it as its message for the next agreement and does not wait. The
-// others throw when they get there. All ranks have then spent the same agreement, so the group
+// A rank that fails sends its error as its message for the next agreement, and does not wait. The
+// others throw when they get there. All ranks have then used up the same agreement, so the group
 // stays usable. Only a death or a missed deadline breaks it for good.
+//
+// Agreements also keep ranks aligned after an error that Shardine did not see. See
+// Note [Step counts], Note [Lost batches] and Note [Threads and groups].
 
 #include "base/serialize.h"
 #include "comm/device_transport.h"
 #include "comm/neighbours.h"
+#include "comm/site.h"
 #include "comm/transport.h"
 
 #include <shardine/group.h>
 
 #include <c10/util/FunctionRef.h>
 
+#include <atomic>
 #include <functional>
 #include <map>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
 namespace shardine::detail {
 
-/// What a rank is doing when it waits for others.
-struct Site {
-  std::string operation;  ///< one word, such as "forward"
-  std::string topic;      ///< what all ranks must agree on: "the forward of unit 'Gpt'"
-  std::string position =
-      {};  ///< where in it this rank is, if that may differ: "at unit 'blocks.3'"
-
-  [[nodiscard]] std::string text() const {
-    return position.empty() ? topic : topic + ", " + position;
-  }
-};
+class Headers;
+class LostBatch;
+class StepCount;
+class ThreadGuard;
+struct Header;
 
 /// The state behind a `Group`.
 class Communicator {
@@ -53,11 +53,13 @@ class Communicator {
   [[nodiscard]] int size() const { return size_; }
   [[nodiscard]] Transport& transport() const { return *transport_; }
   [[nodiscard]] const Neighbours& neighbours() const { return *neighbours_; }
+  [[nodiscard]] ThreadGuard& threads() const { return *threads_; }
+  [[nodiscard]] StepCount& steps() const { return *steps_; }
   /// Whether these ranks may share memory.
   [[nodiscard]] bool shares_memory_among(const std::vector<int>& ranks) const;
   [[nodiscard]] std::chrono::milliseconds timeout() const { return timeout_; }
   void set_timeout(std::chrono::milliseconds timeout);
-  /// How many agreements this rank has spent. Right after an agreement it is the same on all ranks.
+  /// How many agreements this rank has entered. Right after one, it is the same on all ranks.
   [[nodiscard]] uint64_t agreements() const { return agreements_; }
   /// How many errors the other ranks know of. An error that adds to this needs no `fail`.
   [[nodiscard]] uint64_t shared_errors() const { return shared_errors_; }
@@ -83,6 +85,9 @@ class Communicator {
   std::vector<std::string> agree(const Site& site, const char* text) {
     return exchange_bodies(site, text);
   }
+  /// See Note [Offers]. Returns what each rank offers, or nothing for a rank that came for another
+  /// call.
+  std::vector<std::optional<uint64_t>> offer(const Site& site, uint64_t what);
   /// Makes the next agreement throw on the other ranks. Does not wait.
   void fail(const Site& site, std::string_view cause) noexcept;
   /// Throws an error that every rank has concluded from the same agreement.
@@ -94,14 +99,14 @@ class Communicator {
   /// sets it.
   std::function<Group()> twin;
 
-  /// Collective, unless it has been done: lets messages lie on this accelerator.
+  /// Collective, unless it has been done: lets messages be tensors on this accelerator.
   void connect_device(const Site& site, at::Device device);
   /// A transport to use for that type of device if no plugin has one.
   void lend_device_transport(c10::DeviceType type, std::unique_ptr<DeviceTransport> transport);
   /// Null until `connect_device`.
   [[nodiscard]] const DeviceTransport* device_transport() const { return device_transport_.get(); }
 
-  /// Starts the transfer that an agreement agreed on. `plan` fills it in; the other ranks count on
+  /// Starts the transfer that an agreement announced. `plan` fills it in; the other ranks count on
   /// it, so if `plan` throws the group is broken. Messages on an accelerator are queued on the
   /// current stream, and the ticket does not cover them.
   Transport::Ticket post(const Site& site, c10::function_ref<void(Transfer&)> plan);
@@ -111,11 +116,13 @@ class Communicator {
 
  private:
   std::vector<std::string> exchange_bodies(const Site& site, std::string_view body);
-  std::vector<at::Tensor> post_header(const Site& site, const at::Tensor& header);
-  void check_agreement(const Site& site, const std::vector<at::Tensor>& headers);
+  /// Posts this rank's header to all, and receives theirs into `pending_headers_`.
+  void post_header(const Site& site, Header header);
+  /// Waits for those. The result is valid until the next call.
+  std::span<const Header> await_headers(const Site& site);
+  void check_agreement(const Site& site, std::span<const Header> headers);
   /// The bodies that did not fit their headers, by rank.
-  std::vector<at::Tensor> exchange_long_bodies(const Site& site,
-                                               const std::vector<at::Tensor>& headers,
+  std::vector<at::Tensor> exchange_long_bodies(const Site& site, std::span<const Header> headers,
                                                std::string_view own);
   [[noreturn]] void give_up(const Site& site, const Unreachable& problem);
   void break_off(const std::string& cause);
@@ -128,12 +135,16 @@ class Communicator {
   std::unique_ptr<DeviceTransport> device_transport_;
   at::Device connected_device_ = at::kCPU;
   std::map<c10::DeviceType, std::unique_ptr<DeviceTransport>> lent_transports_;
-  std::chrono::milliseconds timeout_{};
+  std::atomic<std::chrono::milliseconds> timeout_;
   pid_t process_ = ::getpid();
-  uint64_t agreements_ = 0;
-  uint64_t shared_errors_ = 0;
-  Transport::Ticket last_ticket_ = 0;
-  std::vector<at::Tensor> last_headers_;  ///< of the last agreement that all came to
+  std::unique_ptr<ThreadGuard> threads_;
+  std::unique_ptr<StepCount> steps_;
+  std::unique_ptr<LostBatch> lost_batch_;
+  std::atomic<uint64_t> agreements_ = 0;
+  std::atomic<uint64_t> shared_errors_ = 0;
+  Transport::Ticket header_ticket_ = 0;
+  std::unique_ptr<Headers> pending_headers_;  ///< stay after `fail`, which does not wait
+  std::unique_ptr<Headers> last_headers_;     ///< of the last agreement that all came to
   std::optional<std::string> broken_;
 };
 

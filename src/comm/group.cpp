@@ -31,11 +31,16 @@ void Group::set_timeout(std::chrono::milliseconds timeout) const {
   communicator_->set_timeout(timeout);
 }
 
-void Group::barrier() const { communicator_->agree({"barrier", "a barrier"}); }
+void Group::barrier() const {
+  communicator_->agree({"barrier", "a barrier", {}, detail::Site::Kind::kIndependent});
+}
 
 at::Tensor Group::sum(const at::Tensor& tensor) const {
   using namespace detail;  // NOLINT(*-using-namespace)
-  const Site site{"sum", "a sum of " + describe(tensor.sizes(), tensor.scalar_type())};
+  const Site site{"sum",
+                  "a sum of " + describe(tensor.sizes(), tensor.scalar_type()),
+                  {},
+                  Site::Kind::kIndependent};
   at::Tensor own;
   communicator_->prepare(site, [&] {
     if (!can_sum(tensor.scalar_type())) {
@@ -55,7 +60,9 @@ at::Tensor Group::broadcast(const at::Tensor& tensor, int from) const {
   using namespace detail;  // NOLINT(*-using-namespace)
   const Site site{"broadcast",
                   c10::str("a broadcast of ", describe(tensor.sizes(), tensor.scalar_type()),
-                           " from rank ", from)};
+                           " from rank ", from),
+                  {},
+                  Site::Kind::kIndependent};
   at::Tensor result;
   communicator_->prepare(site, [&] {
     if (from < 0 || from >= size()) {

@@ -30,7 +30,7 @@ void MixedTransport::wait(Ticket ticket, Clock::time_point deadline) {
   try {
     near_->wait(ticket, deadline);
   } catch (const Unreachable& problem) {
-    throw Unreachable(members_[problem.peer], problem.what());
+    throw Unreachable(members_[problem.peer], problem.reason);
   }
   far_->wait(ticket, deadline);
 }

@@ -3,17 +3,13 @@
 // Note [Offers]
 // A call that one rank may make alone, or all ranks together, starts with an offer: an agreement
 // that other ranks need not come to. It pairs with their next agreement of any kind. A rank that
-// came for something else repeats its agreement, and its body is empty for those that offered. The
-// body of an offer must fit its header.
+// came for something else repeats its agreement.
 
 #include "comm/communicator.h"
 
 #include <shardine/group.h>
 
 namespace shardine::detail {
-
-/// The topic that makes an agreement an offer.
-inline constexpr const char* kOffer = "a call that other ranks may join";
 
 /// While it lives, `world` is the job of this process, and this thread may make offers to it.
 class JobScope {

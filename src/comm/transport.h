@@ -2,6 +2,7 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <array>
 #include <chrono>
 #include <cstdint>
 #include <stdexcept>
@@ -27,8 +28,14 @@ struct Transfer {
 
 /// What a transport throws when a wait cannot end. The communicator turns it into a `PeerError`.
 struct Unreachable : std::runtime_error {
-  Unreachable(int rank, const std::string& reason) : std::runtime_error(reason), peer(rank) {}
+  enum class Reason : uint8_t { kEnded, kDisconnected, kLate };
+  static constexpr std::array kTexts{"ended", "ended or lost its connection",
+                                     "missed the deadline"};
+
+  Unreachable(int rank, Reason why)
+      : std::runtime_error(kTexts.at(static_cast<size_t>(why))), peer(rank), reason(why) {}
   int peer;
+  Reason reason;
 };
 
 /// Ordered messages between the ranks of a group.

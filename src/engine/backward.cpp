@@ -65,7 +65,7 @@ void Engine::begin_backward() {
 void Engine::open_backward() {
   const ActivityScope checking(Activity::kCheck, "backward");
   add_to(Count::kBackwards);
-  begin_pass(Pass::kBackward, {"backward", "a backward"});
+  begin_pass(Pass::kBackward, {"backward", "a backward", {}, Site::Kind::kGradients});
   or_abort([&] {
     living_ = registry_.living();
     for (const auto& parameter : living_) {

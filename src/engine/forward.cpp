@@ -57,7 +57,8 @@ void Engine::begin_forward(const std::shared_ptr<Unit>& unit) {
     }
     exchange_.may_free(living);
   }
-  begin_pass(Pass::kForward, {"forward", "the forward of unit '" + unit->name + "'"});
+  begin_pass(Pass::kForward,
+             {"forward", "the forward of unit '" + unit->name + "'", {}, Site::Kind::kForward});
   add_to(Count::kForwards);
   trace_.clear();
   has_inner_backward_ = false;

@@ -125,7 +125,7 @@ void check_same_summaries(Communicator& communicator, const std::vector<ModelSum
 }  // namespace
 
 const Site& sharding_site() {
-  static const Site site{"shard", "the sharding of a model"};
+  static const Site site{"shard", "the sharding of a model", {}, Site::Kind::kIndependent};
   return site;
 }
 

@@ -96,7 +96,8 @@ at::Tensor Gradients::sum_of_squares() const {
   // Replicas, and tensors that the user keeps out of sharding, count once. They should be alike on
   // all ranks, but can overflow on a single one: zero times their sum tells the others.
   const at::Tensor overflow = at::stack(sums).sum().mul(0);
-  const Site site{"norm", c10::str("the norm of gradients on ", device_.type())};
+  const Site site{
+      "norm", c10::str("the norm of gradients on ", device_.type()), {}, Site::Kind::kGradients};
   at::Tensor total;
   for (size_t index = 0; index < groups_.size(); ++index) {
     at::Tensor pair = at::stack({sums[index], overflow});
@@ -123,7 +124,10 @@ std::vector<double> Gradients::norms_by_parameter(size_t group, double type) con
     }
   }
   const std::optional<Group>& holders = groups_[group];
-  const Site site{"norm", c10::str("the norm of gradients, in ", powers.size(), " parts")};
+  const Site site{"norm",
+                  c10::str("the norm of gradients, in ", powers.size(), " parts"),
+                  {},
+                  Site::Kind::kGradients};
   return holders ? fold_over(holders->communicator(), site, powers, norm) : powers;
 }
 

@@ -1,6 +1,8 @@
 #include <shardine/optim/optimizer.h>
 
 #include "base/text.h"
+#include "comm/communicator.h"
+#include "comm/step_count.h"
 #include "compat/storage.h"
 #include "optim/saved_options.h"
 #include "optim/state.h"
@@ -47,6 +49,22 @@ struct Optimizer::Impl {
     }
     rule.check_saved(values);
     return values;
+  }
+
+  /// Tells each group of several ranks that a step begins on its shards. See Note [Step counts].
+  [[nodiscard]] std::vector<detail::StepCount*> begin_step() const {
+    std::map<detail::StepCount*, std::vector<const at::Tensor*>> shards;
+    for (const Member& member : members) {
+      if (const Group& group = member.shard.group();
+          group.size() > 1 && member.shard.local().grad().defined()) {
+        shards[&group.communicator().steps()].push_back(&member.shard.local());
+      }
+    }
+    std::vector<detail::StepCount*> counts;
+    for (const auto& [count, tensors] : shards) {
+      counts.emplace_back(count)->begin_step(*tensors[0], tensors, /*has_gradients=*/true);
+    }
+    return counts;
   }
 
   const detail::RuleRow& rule;
@@ -130,6 +148,7 @@ void Optimizer::step(const detail::Unscaling& unscaling) {
       self.keys[key].in(entry) = detail::Borrowed::borrowed(member.state[key]);
     }
   }
+  const std::vector<detail::StepCount*> counts = self.begin_step();
   self.grad_norm =
       detail::run_step({.rule = self.rule,
                         .groups = groups,
@@ -145,6 +164,7 @@ void Optimizer::step(const detail::Unscaling& unscaling) {
     }
   }
   self.entries.clear();
+  std::ranges::for_each(counts, &detail::StepCount::finish_step);
 }
 
 const detail::Gradients& Optimizer::gradients() {

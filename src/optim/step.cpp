@@ -11,6 +11,7 @@
 #include <ATen/ops/index.h>
 #include <ATen/ops/scalar_tensor.h>
 #include <c10/core/GradMode.h>
+#include <c10/util/ScopeExit.h>
 
 #include <algorithm>
 #include <cmath>
@@ -189,6 +190,10 @@ at::Tensor run_step(const StepRequest& step) {
   thread_local FusedTable fused;
   check_entries(step, plans, checked, fused);
 
+  // From here on, a step that fails cannot be repeated. See Note [Step counts].
+  auto if_failed = c10::make_scope_exit([&] {
+    std::ranges::for_each(step.entries, [](const Entry& entry) { note_write(*entry.param); });
+  });
   Preparer preparer(step.rule);
   Batches batches;
   for (size_t index = 0; index < checked.size(); ++index) {
@@ -212,6 +217,7 @@ at::Tensor run_step(const StepRequest& step) {
   fused.run(step.rule);
   run_on_grid(step.rule, batches.on_grid);
   run_foreach(step.rule, batches.foreach);
+  if_failed.release();
   return clipper.norm();
 }
 

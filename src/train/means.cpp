@@ -7,7 +7,7 @@ namespace shardine::detail {
 
 std::vector<double> summed(const Group& group, const char* topic,
                            const std::vector<double>& numbers) {
-  const Site site{"fit", c10::str(topic, " (", numbers.size(), ")")};
+  const Site site{"fit", c10::str(topic, " (", numbers.size(), ")"), {}, Site::Kind::kIndependent};
   return fold_over(group.communicator(), site, numbers, std::plus());
 }
 

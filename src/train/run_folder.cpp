@@ -39,7 +39,8 @@ EarlierRun find_earlier_run(const Path& folder, const Group& group) {
     found.latest = latest_checkpoint(folder / kStepsFolder).value_or("");
     found.has_best = as_error("fit", [&] { return has_checkpoint(best_path(folder)); });
   }
-  return group.communicator().agree({"fit", "the search for a checkpoint"}, found)[0];
+  return group.communicator().agree(
+      {"fit", "the search for a checkpoint", {}, Site::Kind::kIndependent}, found)[0];
 }
 
 Path new_earlier_folder(const Path& folder) {

@@ -40,7 +40,8 @@ class EvaluationMode {
 };
 
 void require_alike(Communicator& communicator, const char* what, const std::string& lines) {
-  const Difference difference = first_difference(communicator.agree({"fit", what}, lines));
+  const Difference difference =
+      first_difference(communicator.agree({"fit", what, {}, Site::Kind::kIndependent}, lines));
   if (difference.rank != 0) {
     communicator.refuse(error_text("fit", what, " differ: rank 0 has ", difference.first,
                                    " where rank ", difference.rank, " has ", difference.theirs,

@@ -60,7 +60,7 @@ void GlooTransport::wait(Ticket ticket, Clock::time_point deadline) {
         std::this_thread::sleep_for(kWatchInterval);
       }
       throw Unreachable(pending_.front().peer,
-                        late ? "missed the deadline" : "ended or lost its connection");
+                        late ? Unreachable::Reason::kLate : Unreachable::Reason::kDisconnected);
     }
   }
 }

@@ -145,10 +145,10 @@ void SharedTransport::drive(c10::function_ref<std::optional<int>()> work,
     }
     // What a rank wrote before it went is still there, so look once more before blaming it.
     if (neighbours_->is_gone(neighbours_->ranks()[*awaited]) && work() == awaited) {
-      throw Unreachable(*awaited, "ended");
+      throw Unreachable(*awaited, Unreachable::Reason::kEnded);
     }
     if (Clock::now() >= deadline) {
-      throw Unreachable(*awaited, "missed the deadline");
+      throw Unreachable(*awaited, Unreachable::Reason::kLate);
     }
     bell.sleep(rings, kLifeCheck);
   }

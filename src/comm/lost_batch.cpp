@@ -1,0 +1,50 @@
+#include "comm/lost_batch.h"
+
+#include "base/text.h"
+
+#include <c10/core/GradMode.h>
+
+#include <algorithm>
+
+namespace shardine::detail {
+
+void LostBatch::note_agreement(const Site& site) {
+  if (site.kind == Site::Kind::kForward || site.kind == Site::Kind::kGradients) {
+    awaits_backward_ = site.kind == Site::Kind::kForward && c10::GradMode::is_enabled();
+  }
+}
+
+std::optional<std::string> LostBatch::note_failure(std::span<const Header> headers, int rank) {
+  // Between a forward and its backward, ranks may sum their losses, say.
+  const bool awaited_backward = std::exchange(awaits_backward_, false);
+  const auto is_in_batch = [&](const Header& header) {
+    return header.kind == Site::Kind::kGradients ||
+           (header.kind == Site::Kind::kIndependent && awaited_backward);
+  };
+  std::vector<int> gone_on;
+  for (int each = 0; each < std::ssize(headers); ++each) {
+    if (headers[each].kind == Site::Kind::kForward) {
+      gone_on.push_back(each);
+    }
+  }
+  if (gone_on.empty() || std::ranges::none_of(headers, is_in_batch)) {
+    return std::nullopt;
+  }
+  if (is_in_batch(headers[rank])) {
+    lost_ = {.topic = headers[gone_on[0]].topic, .lost_by = name_ranks(gone_on)};
+  }
+  return c10::str(" Most likely ", name_ranks(gone_on), " caught an error in this batch, in the ",
+                  "loss for example, and went on without the others; see the output there.");
+}
+
+std::optional<std::string> LostBatch::take(const Site& site) {
+  const std::optional<Forward> lost = std::exchange(lost_, std::nullopt);
+  if (!lost || lost->topic != hash_of(site.topic)) {
+    return std::nullopt;
+  }
+  return error_text(site.operation, "this forward is dropped, because ", lost->lost_by,
+                    " left the last batch early and then lost this forward too. The ranks are now "
+                    "aligned again: treat this error as that one, and go on.");
+}
+
+}  // namespace shardine::detail
