@@ -41,7 +41,7 @@ PUBLIC = {
     ],
     "train": ["detail/task.h", "shardine.h", "train"],
 }
-COMPAT = ["src/compat", "src/engine"]
+COMPAT = ["src/compat"]
 CUDA_FOLDERS = ["src/comm/nccl", "src/optim/cuda"]
 
 LIBRARY = ["include", "src"]

@@ -14,8 +14,8 @@ namespace {
 /// torch allows only if nothing else holds them.
 class ModuleBinding final : public detail::Binding {
  public:
-  ModuleBinding(py::object handle, py::object whole, py::object guard)
-      : handle_(std::move(handle)), whole_(std::move(whole)), guard_(std::move(guard)) {}
+  ModuleBinding(py::object handle, py::object unsharded, py::object guard)
+      : handle_(std::move(handle)), unsharded_(std::move(unsharded)), guard_(std::move(guard)) {}
 
   ~ModuleBinding() override {
     // The last owner may be a graph that another thread frees, or a static at exit.
@@ -54,10 +54,10 @@ class ModuleBinding final : public detail::Binding {
     last_gradient_ = py::object();
   }
 
-  void show_whole() override {
+  void show_unsharded() override {
     const py::gil_scoped_acquire gil;
     for (const Slot& slot : slots_) {
-      if (slot.replace(handle_, whole_)) {
+      if (slot.replace(handle_, unsharded_)) {
         slot.set_guard(guard_, /*is_set=*/false);
       }
     }
@@ -66,7 +66,7 @@ class ModuleBinding final : public detail::Binding {
   void show_shard() override {
     const py::gil_scoped_acquire gil;
     for (const Slot& slot : slots_) {
-      if (slot.replace(whole_, handle_)) {
+      if (slot.replace(unsharded_, handle_)) {
         slot.set_guard(guard_, /*is_set=*/true);
       }
     }
@@ -107,11 +107,11 @@ class ModuleBinding final : public detail::Binding {
   using Objects = std::tuple<py::object, py::object, py::object, py::object, std::vector<Slot>>;
 
   Objects take_objects() {
-    return {std::move(handle_), std::move(whole_), std::move(guard_), std::move(last_gradient_),
+    return {std::move(handle_), std::move(unsharded_), std::move(guard_), std::move(last_gradient_),
             std::move(slots_)};
   }
 
-  /// Whether neither Python nor C++ holds this DTensor, its rows or their memory.
+  /// Whether neither Python nor C++ holds this DTensor, its shard or that memory.
   static bool is_free(const py::object& gradient, const at::Tensor& shard) {
     const py::object rows = local_object(gradient);
     return gradient.ref_count() == 1 && tensor_of(gradient).use_count() == 1 &&
@@ -120,9 +120,9 @@ class ModuleBinding final : public detail::Binding {
   }
 
   py::object handle_;
-  py::object whole_;
+  py::object unsharded_;
   /// A pre-hook that refuses a call of a module that shows shards. It is its own key, and is taken
-  /// out while the wholes show, so that a forward pays nothing for it.
+  /// out while the unsharded parameters show, so that a forward pays nothing for it.
   py::object guard_;
   py::object last_gradient_;
   std::vector<Slot> slots_;
@@ -132,11 +132,18 @@ class ModuleBinding final : public detail::Binding {
 
 void bind_parameter(py::module_& module) {
   using detail::Parameter;
+  using detail::ParameterOptions;
+  py::class_<ParameterOptions>(module, "ParameterOptions")
+      .def_readwrite("syncs_gradient", &ParameterOptions::syncs_gradient)
+      .def_readwrite("gradient_divisor", &ParameterOptions::gradient_divisor)
+      .def_readwrite("is_renormed", &ParameterOptions::is_renormed)
+      .def_readwrite("may_be_unfilled", &ParameterOptions::may_be_unfilled);
   py::class_<Parameter, std::shared_ptr<Parameter>>(module, "Parameter")
       .def(py::init([](const detail::Policy& policy, const py::object& handle,
-                       const py::object& whole, const py::object& guard) {
-        return std::make_shared<Parameter>("", tensor_of(handle).sizes(), policy, tensor_of(whole),
-                                           std::make_unique<ModuleBinding>(handle, whole, guard));
+                       const py::object& unsharded, const py::object& guard) {
+        return std::make_shared<Parameter>(
+            "", tensor_of(handle).sizes(), policy, tensor_of(unsharded),
+            std::make_unique<ModuleBinding>(handle, unsharded, guard));
       }))
       .def("rename", &Parameter::rename)
       .def("add_slot",
@@ -146,12 +153,10 @@ void bind_parameter(py::module_& module) {
            })
       .def("watch_old_views",
            [](Parameter& self, const at::Tensor& original) {
-             self.old_views = detail::OldViews(original, self.binding().handle());
+             self.watch_old_views(detail::OldViews(original, self.binding().handle()));
            })
-      .def_readwrite("is_renormed", &Parameter::is_renormed)
-      .def_readwrite("may_be_unfilled", &Parameter::may_be_unfilled)
-      .def_readwrite("syncs_gradient", &Parameter::syncs_gradient)
-      .def_readwrite("gradient_divisor", &Parameter::gradient_divisor);
+      .def_property_readonly("options",
+                             [](Parameter& self) -> ParameterOptions& { return self.options(); });
   module.def("return_freed_memory", &detail::return_freed_memory, WithoutGil());
   module.def("mark_unfilled", &detail::mark_unfilled);
   module.def("is_unfilled", &detail::is_unfilled);

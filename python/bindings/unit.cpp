@@ -72,30 +72,82 @@ struct PythonUnit {
   }
 };
 
+std::string summary_of_error(py::handle error) {
+  const py::object type = py::type::handle_of(error).attr("__name__");
+  try {
+    return py::str("{}: {}")
+        .format(type, error)
+        .attr("encode")("utf-8", "replace")
+        .cast<std::string>();
+  } catch (const py::error_already_set&) {  // from the error's own `__str__`
+    return type.cast<std::string>();
+  }
+}
+
+/// One forward of a unit. Python makes it before its `try`, so that no interrupt can come between
+/// entering the unit and being ready to leave it.
+class PythonCall {
+ public:
+  explicit PythonCall(const PythonUnit& unit) : unit_(unit) {}
+  PythonCall(const PythonCall&) = delete;
+  PythonCall& operator=(const PythonCall&) = delete;
+  ~PythonCall() {
+    if (call_ && Py_IsInitialized() != 0) {  // a second interrupt has come in the handler
+      PyThreadState* thread = PyEval_SaveThread();
+      unit_.unit->engine->leave_by_error(call_, "it was interrupted.");
+      PyEval_RestoreThread(thread);
+    }
+  }
+
+  void enter(py::handle state) {
+    call_ = unit_.unit->engine->enter(unit_.unit, [&] { return unit_.refresh(state); });
+  }
+
+  std::vector<at::Tensor> leave(std::vector<at::Tensor> outputs) {
+    unit_.unit->engine->leave(call_, outputs);
+    call_.reset();
+    return outputs;
+  }
+
+  /// It does nothing unless the unit has been entered and not left.
+  void leave_by_error(py::handle error) {
+    if (call_) {
+      const std::string cause = summary_of_error(error);
+      const py::gil_scoped_release no_gil;
+      unit_.unit->engine->leave_by_error(std::exchange(call_, nullptr), cause);
+    }
+  }
+
+  [[nodiscard]] std::optional<at::Device> device_for_inputs() const {
+    if (call_->kind == detail::Call::Kind::kOutermost) {
+      for (const auto& unit : detail::tree_of(call_->unit)) {
+        if (!unit->parameters.empty()) {
+          return unit->parameters[0]->device();
+        }
+      }
+    }
+    return std::nullopt;
+  }
+
+ private:
+  const PythonUnit& unit_;
+  std::shared_ptr<detail::Call> call_;
+};
+
 }  // namespace
 
 void bind_unit(py::module_& module) {
-  using detail::Call;
   using detail::Engine;
-  py::class_<Call, std::shared_ptr<Call>>(module, "Call")
-      .def_property_readonly(
-          "device_for_inputs", [](const Call& self) -> std::optional<at::Device> {
-            for (const auto& unit :
-                 self.is_outermost ? detail::tree_of(self.unit) : detail::Units()) {
-              if (!unit->parameters.empty()) {
-                return unit->parameters[0]->device();
-              }
-            }
-            return std::nullopt;
-          });
   py::class_<detail::InputCopy>(module, "InputCopy")
       .def(py::init<at::Tensor, at::Tensor>())
       .def("write_back", &detail::InputCopy::write_back);
   module.def("with_reduced_gradients",
              [](const detail::ParameterList& parameters, const py::function& action) {
-               Engine::with_reduced_gradients(parameters, [&] { action(); });
+               detail::with_reduced_gradients(parameters, [&] { action(); });
              });
-  module.def("free_memory", &Engine::free_memory);
+  module.def("free_device_memory", [](const detail::ParameterList& parameters) {
+    std::ranges::for_each(parameters, &detail::Parameter::free_device_memory);
+  });
   py::class_<PythonUnit>(module, "Unit")
       .def(py::init([](const Group& group) {
         return PythonUnit{.unit = std::make_shared<detail::Unit>(
@@ -125,26 +177,6 @@ void bind_unit(py::module_& module) {
       .def("set_broadcast_buffers",
            [](const PythonUnit& self, bool on) { self.unit->buffer_schedule.follows_ddp = on; })
       .def(
-          "enter",
-          [](const PythonUnit& self, py::handle state) {
-            return self.unit->engine->enter(self.unit, [&] { return self.refresh(state); });
-          },
-          WithoutGil())
-      .def(
-          "leave",
-          [](const PythonUnit& self, const std::shared_ptr<Call>& call,
-             std::vector<at::Tensor> outputs) {
-            self.unit->engine->leave(call, outputs);
-            return outputs;
-          },
-          WithoutGil())
-      .def(
-          "leave_by_error",
-          [](const PythonUnit& self, const std::shared_ptr<Call>& call, const std::string& cause) {
-            self.unit->engine->leave_by_error(call, cause);
-          },
-          WithoutGil())
-      .def(
           "unshard",
           [](const PythonUnit& self, py::handle state) {
             self.unit->engine->unshard(self.unit, {self.unit}, [&] { return self.refresh(state); });
@@ -154,8 +186,14 @@ void bind_unit(py::module_& module) {
           "reshard", [](const PythonUnit& self) { self.unit->engine->reshard({self.unit}); },
           WithoutGil())
       .def("discard_unreduced",
-           [](const PythonUnit& self) { Engine::discard_unreduced(detail::tree_of(self.unit)); })
+           [](const PythonUnit& self) { detail::discard_unreduced(self.unit); })
       .def("describe", [](const PythonUnit& self) { return detail::describe_units(self.unit); });
+  py::class_<PythonCall>(module, "Call")
+      .def(py::init<const PythonUnit&>(), py::keep_alive<1, 2>())
+      .def("enter", &PythonCall::enter, WithoutGil())
+      .def("leave", &PythonCall::leave, WithoutGil())
+      .def("leave_by_error", &PythonCall::leave_by_error)
+      .def_property_readonly("device_for_inputs", &PythonCall::device_for_inputs);
 }
 
 }  // namespace shardine::python

@@ -50,7 +50,7 @@ class FSDPModule(torch_fsdp.FSDPModule):
         return cls._unsharded_class(*args, **kwargs)
 
     def unshard(self, async_op: bool = False) -> torch_fsdp.UnshardHandle | None:
-        """Collective: shows this unit's whole weights, until `reshard` or its next forward."""
+        """Collective: all-gathers this unit's parameters, until `reshard` or its next forward."""
         self._shardine.core.unshard(self._shardine)
         return _Finished() if async_op else None
 
@@ -61,7 +61,7 @@ class FSDPModule(torch_fsdp.FSDPModule):
     def set_requires_gradient_sync(
         self, requires_gradient_sync: bool, *, recurse: bool = True
     ) -> None:
-        """While off, backward adds to whole gradients on each rank and nothing travels.
+        """While off, backward adds to full gradients on each rank and nothing travels.
 
         Under the strategy "zero2" it has no effect.
         """
@@ -132,7 +132,7 @@ class FSDPModule(torch_fsdp.FSDPModule):
             _C.with_reduced_gradients(
                 cores, lambda: self._as_plain_module()._apply(fn, *args, **kwargs)
             )
-        _C.free_memory(cores)
+        _C.free_device_memory(cores)
         return self
 
     def _save_to_state_dict(self, *args: Any, **kwargs: Any) -> None:
@@ -243,7 +243,7 @@ def _entering(forward: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(forward)
     def entering(self: FSDPModule, *args: Any, **kwargs: Any) -> Any:
-        if self._shardine.running:
+        if self._shardine.this_thread.is_running:
             return forward(self, *args, **kwargs)
         return self._shardine.run(forward, (self, *args), kwargs)
 

@@ -74,16 +74,16 @@ class ShardedParameter:
     def __init__(self, handle: DTensor, policy: _C.Policy) -> None:
         self.handle: DTensor = as_ours(handle)
         self.policy = policy
-        self.whole = nn.Parameter(
+        self.unsharded = nn.Parameter(
             torch.empty(0, dtype=handle.dtype, device="cpu"), handle.requires_grad
         )
-        self.whole.__dict__ = handle.__dict__  # so attributes go into a forward, and come out
-        self.core = _C.Parameter(policy, handle, self.whole, refuse_call)
+        self.unsharded.__dict__ = handle.__dict__  # so attributes go into a forward, and come out
+        self.core = _C.Parameter(policy, handle, self.unsharded, refuse_call)
         self.name = self.unit = ""
         #: Where the parameter was before sharding.
         self.origin: _C.Origin | None = None
         self._slot: tuple[dict[str, Any], str] = {}, ""
-        self._by_id[id(handle)] = self._by_id[id(self.whole)] = self
+        self._by_id[id(handle)] = self._by_id[id(self.unsharded)] = self
 
     @classmethod
     def find(cls, tensor: Tensor | None) -> "ShardedParameter | None":
@@ -105,7 +105,7 @@ class ShardedParameter:
     def shown(self) -> Tensor:
         """The full tensor while the module shows that, and else the sharded one."""
         parameters, key = self._slot
-        return self.whole if parameters.get(key) is self.whole else self.handle
+        return self.unsharded if parameters.get(key) is self.unsharded else self.handle
 
 
 def title_of(tensor: Tensor) -> str:
@@ -140,7 +140,7 @@ def replace_parameter(
     sharded.origin = _C.Origin(original)
     sharded.core.watch_old_views(original)
     # Backward hooks were written for a full gradient, and see this rank's, as under DDP.
-    move_hooks(original, backward_to=sharded.whole, post_accumulate_to=sharded.handle)
+    move_hooks(original, backward_to=sharded.unsharded, post_accumulate_to=sharded.handle)
     if original.requires_grad:
         original.register_hook(functools.partial(_refuse_gradient, handle))
     original.grad = None

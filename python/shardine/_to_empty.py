@@ -36,7 +36,7 @@ def _filling(convert: Conversion) -> Conversion:
         if old.is_meta and not new.is_meta:
             _C.mark_unfilled(local_of(new))
             if known := ShardedParameter.find(old):
-                known.core.may_be_unfilled = True
+                known.core.options.may_be_unfilled = True
         elif not new.is_meta:
             with torch.no_grad():
                 local_of(new).copy_(local_of(old))

@@ -1,6 +1,7 @@
 """Connects the modules of one unit to the engine."""
 
 import copy
+import threading
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, cast
@@ -45,6 +46,11 @@ def _joined(path: str, name: str) -> str:
     return f"{path}.{name}" if path else name
 
 
+class _ThreadState(threading.local):
+    #: Whether this thread is in a forward of the unit.
+    is_running = False
+
+
 class UnitState:
     """A unit, as its modules hold it. It refers to them weakly, so that it makes no cycle."""
 
@@ -62,8 +68,8 @@ class UnitState:
         self._buffer_slots: list[tuple[str, weakref.ref[nn.Module], str]] = []
         #: After meta-device initialization, rank 0's buffers are sent at the first forward.
         self.awaits_buffers = False
-        self.running = 0
-        #: While the modules hold whole copies of the weights, a forward is not the engine's.
+        self.this_thread = _ThreadState()
+        #: While the modules hold unsharded copies of the weights, a forward is not the engine's.
         self.is_bypassed = False
         self._gradient_options: dict[str, Any] = {"syncs_gradient": True, "gradient_divisor": None}
 
@@ -113,7 +119,7 @@ class UnitState:
             watch_steps()
         for parameter in self.parameters:
             for name, value in self._gradient_options.items():
-                setattr(parameter.core, name, value)
+                setattr(parameter.core.options, name, value)
 
     def walk(self) -> Iterator[tuple[str, nn.Module, "UnitState"]]:
         """The unit's modules and submodules, and the units right below it, each with its state."""
@@ -163,7 +169,7 @@ class UnitState:
                 parameter.rename(slot.name, name)
             parameters[parameter] = None
             if isinstance(slot.module, nn.Embedding | nn.EmbeddingBag) and slot.module.max_norm:
-                parameter.core.is_renormed = True
+                parameter.core.options.is_renormed = True
             parameter.add_slot(slot.module, slot.key)
         children: dict[UnitState, None] = {}
         for path, module, state in self.walk():
@@ -216,7 +222,9 @@ class UnitState:
             )
         policy = self.options.policy_for(slot.tensor)
         parameter = ShardedParameter(cast("DTensor", slot.tensor), policy)
-        parameter.core.may_be_unfilled |= self.awaits_buffers  # a copy of a model built on meta
+        parameter.core.options.may_be_unfilled |= (
+            self.awaits_buffers
+        )  # a copy of a model built on meta
         return parameter
 
     def plain_buffers(self) -> list[tuple[str, Tensor]]:
@@ -260,32 +268,17 @@ class UnitState:
             self.core.remember(self.modules)
 
     @torch.compiler.disable
-    def _enter(self) -> _C.Call:
-        call = self.core.enter(self)
-        self.running += 1
-        return call
+    def _enter(self, call: _C.Call) -> None:
+        call.enter(self)
 
     @torch.compiler.disable
     def _leave(self, call: _C.Call, output: Any) -> Any:
         if isinstance(output, Tensor):
-            self.running -= 1
-            return self.core.leave(call, [output])[0]
-        try:
-            before = tensors_in(output)
-        except BaseException as error:
-            self._fail(call, error)
-            raise
-        self.running -= 1
-        after = self.core.leave(call, before)
+            return call.leave([output])[0]
+        before = tensors_in(output)
+        after = call.leave(before)
         copies = {id(old): new for old, new in zip(before, after, strict=True) if old is not new}
         return replace_members(output, copies) if copies else output
-
-    @torch.compiler.disable
-    def _fail(self, call: _C.Call, error: BaseException) -> None:
-        self.running -= 1
-        self.core.leave_by_error(
-            call, f"{type(error).__name__}: {error}".encode(errors="replace").decode()
-        )
 
     @torch.compiler.disable
     def _cast_inputs(self, nest: Any, call: _C.Call | None) -> tuple[CastInputs, Any]:
@@ -304,15 +297,20 @@ class UnitState:
         if self.is_bypassed:
             casts, (args, kwargs) = self._cast_inputs((args, kwargs), None)
             return self._cast_output(forward(*args, **kwargs), casts)
-        call = self._enter()
+        # Ctrl-C may come at any line, so all that must be undone is inside the `try`.
+        call, was_running = _C.Call(self.core), self.this_thread.is_running
         try:
+            self._enter(call)
+            self.this_thread.is_running = True
             inputs = None
             if self._converts_inputs:
                 inputs, (args, kwargs) = self._cast_inputs((args, kwargs), call)
             output = forward(*args, **kwargs)
             if inputs or self._output_dtype:
                 output = self._cast_output(output, inputs)
+            self.this_thread.is_running = was_running
+            return self._leave(call, output)
         except BaseException as error:
-            self._fail(call, error)
+            self.this_thread.is_running = was_running
+            call.leave_by_error(error)
             raise
-        return self._leave(call, output)

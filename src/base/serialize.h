@@ -124,4 +124,14 @@ T deserialize(std::string_view bytes) {
   return serialization::read<T>(bytes);
 }
 
+template <typename T>
+std::vector<T> deserialize_each(const std::vector<std::string>& messages) {
+  std::vector<T> values;
+  values.reserve(messages.size());
+  for (const std::string& bytes : messages) {
+    values.push_back(deserialize<T>(bytes));
+  }
+  return values;
+}
+
 }  // namespace shardine::detail

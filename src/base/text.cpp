@@ -83,6 +83,16 @@ std::string summary_of(const std::exception& error) {
                    "\n\t");
 }
 
+std::string summary_of_current_exception() {
+  try {
+    throw;
+  } catch (const std::exception& error) {
+    return summary_of(error);
+  } catch (...) {
+    return "an exception of unknown type";
+  }
+}
+
 std::string readable_bytes(int64_t bytes) {
   constexpr std::array kUnits{" B", " kB", " MB", " GB", " TB"};
   size_t unit = 0;

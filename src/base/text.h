@@ -34,6 +34,8 @@ inline void require(std::string_view where, bool holds, const char* rule, double
 
 /// An exception's `printable` text, without the C++ stack trace that torch appends.
 std::string summary_of(const std::exception& error);
+/// The same for the exception that is being handled, whatever its type.
+std::string summary_of_current_exception();
 
 /// "1.5 MB"
 std::string readable_bytes(int64_t bytes);

@@ -5,6 +5,7 @@
 #include <shardine/error.h>
 
 #include <ATen/SequenceNumber.h>
+#include <c10/util/thread_name.h>
 #include <torch/csrc/autograd/engine.h>
 #include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/functions/accumulate_grad.h>
@@ -76,11 +77,11 @@ class Outcome {
   std::function<void()> failed_;
 };
 
-/// The accumulator of a whole, with an edge to that of its handle.
-class AccumulateWhole final : public autograd::AccumulateGrad {
+/// The accumulator of an unsharded parameter, with an edge to that of its handle.
+class AccumulateUnsharded final : public autograd::AccumulateGrad {
  public:
-  AccumulateWhole(const at::Tensor& whole, std::string title)
-      : AccumulateGrad(whole), title_(std::move(title)) {
+  AccumulateUnsharded(const at::Tensor& unsharded, std::string title)
+      : AccumulateGrad(unsharded), title_(std::move(title)) {
     next_edges().emplace_back();
   }
 
@@ -142,7 +143,21 @@ bool is_made_since(const at::TensorBase& tensor, uint64_t first_node) {
 
 }  // namespace
 
-bool in_backward() { return autograd::get_current_graph_task_id() != -1; }
+bool in_backward() { return running_backward_id() != -1; }
+
+int running_backward_id() { return autograd::get_current_graph_task_id(); }
+
+std::function<bool()> watch_running_backward() {
+  return [weak = c10::weak_intrusive_ptr(running_backward().future_result_)] {
+    const auto result = weak.lock();
+    return !result || result->completed();
+  };
+}
+
+bool on_autograd_thread() {
+  thread_local const bool is_named_so = c10::getThreadName().starts_with("pt_autograd_");
+  return is_named_so;
+}
 
 uint64_t next_node_number() { return at::sequence_number::peek(); }
 
@@ -181,6 +196,21 @@ std::shared_ptr<void> before_gradient_of(const at::Tensor& leaf, std::function<v
             }
           }));
   return accumulator;
+}
+
+bool has_gradient_hooks(const at::Tensor& leaf) { return !autograd::impl::hooks(leaf).empty(); }
+
+at::Tensor run_gradient_hooks(const at::Tensor& leaf, at::Tensor gradient) {
+  for (const auto& hook : autograd::impl::hooks(leaf)) {
+    gradient = (*hook)({gradient})[0];
+  }
+  return gradient;
+}
+
+void run_post_accumulate_hooks(const at::Tensor& leaf) {
+  if (const auto& hook = autograd::impl::post_acc_grad_hooks(leaf)) {
+    (*hook)(leaf);
+  }
 }
 
 void at_end_of_backward(std::function<void()> done, std::function<void()> failed) {
@@ -235,13 +265,13 @@ bool has_hidden_graph(const at::Tensor& output) {
          output._fw_grad(/*level=*/0).defined();
 }
 
-std::shared_ptr<void> add_edge_to_handle(const at::Tensor& whole, const at::Tensor& handle,
+std::shared_ptr<void> add_edge_to_handle(const at::Tensor& unsharded, const at::Tensor& handle,
                                          const std::string& title) {
-  NodePointer accumulator = autograd::impl::try_get_grad_accumulator(whole);
+  NodePointer accumulator = autograd::impl::try_get_grad_accumulator(unsharded);
   if (!accumulator) {
-    accumulator = make_node<AccumulateWhole>(whole, title);
+    accumulator = make_node<AccumulateUnsharded>(unsharded, title);
     autograd::impl::set_grad_accumulator(
-        whole, decltype(autograd::AutogradMeta::grad_accumulator_)(accumulator));
+        unsharded, decltype(autograd::AutogradMeta::grad_accumulator_)(accumulator));
   }
   if (accumulator->num_outputs() == 1) {
     accumulator->next_edges()[0] = autograd::impl::gradient_edge(handle);
@@ -249,8 +279,8 @@ std::shared_ptr<void> add_edge_to_handle(const at::Tensor& whole, const at::Tens
   return std::make_shared<NodePointer>(std::move(accumulator));
 }
 
-void remove_stale_edge(const at::Tensor& whole, const at::Tensor& handle) {
-  const NodePointer accumulator = autograd::impl::try_get_grad_accumulator(whole);
+void remove_stale_edge(const at::Tensor& unsharded, const at::Tensor& handle) {
+  const NodePointer accumulator = autograd::impl::try_get_grad_accumulator(unsharded);
   if (accumulator && accumulator->num_outputs() == 1 &&
       accumulator->next_edge(0).function != autograd::impl::try_get_grad_accumulator(handle)) {
     accumulator->next_edges()[0] = autograd::Edge();

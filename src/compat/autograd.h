@@ -14,6 +14,13 @@ namespace shardine::detail {
 
 /// Whether this thread is running a node of some backward.
 bool in_backward();
+/// That backward's number. No other has it.
+int running_backward_id();
+/// Returns a test, for any thread, of whether that backward has ended or failed.
+std::function<bool()> watch_running_backward();
+
+/// Whether this is one of the threads on which autograd runs the nodes of an accelerator.
+bool on_autograd_thread();
 
 /// The sequence number that the next autograd node of this thread will get.
 uint64_t next_node_number();
@@ -29,6 +36,11 @@ void after_gradient_of(const at::Tensor& leaf, std::function<void()> arrived);
 /// Calls `coming` before a gradient is added to this leaf, for as long as the result lives.
 std::shared_ptr<void> before_gradient_of(const at::Tensor& leaf, std::function<void()> coming);
 
+/// The user's hooks on a leaf, for a gradient that does not come through autograd.
+bool has_gradient_hooks(const at::Tensor& leaf);
+at::Tensor run_gradient_hooks(const at::Tensor& leaf, at::Tensor gradient);
+void run_post_accumulate_hooks(const at::Tensor& leaf);
+
 /// Calls `done` when the running backward ends, or `failed`, perhaps twice, if it or `done` throws.
 void at_end_of_backward(std::function<void()> done, std::function<void()> failed);
 
@@ -41,13 +53,14 @@ std::unordered_map<const c10::TensorImpl*, uint64_t> foresee_gradients();
 /// that it has a graph that its `grad_fn` does not show.
 bool has_hidden_graph(const at::Tensor& output);
 
-/// Gives the graphs of `whole` an edge to `handle`, along which no gradient travels, for as long as
-/// the result or a graph lives. So `backward(inputs=handle)` reaches the whole, where it would else
-/// do nothing and say nothing; `autograd.grad` cannot work, and throws with the `title`.
-std::shared_ptr<void> add_edge_to_handle(const at::Tensor& whole, const at::Tensor& handle,
+/// Gives the graphs of `unsharded` an edge to `handle`, along which no gradient travels, for as
+/// long as the result or a graph lives. So `backward(inputs=handle)` reaches that parameter, where
+/// it would else do nothing and say nothing; `autograd.grad` cannot work, and throws with the
+/// `title`.
+std::shared_ptr<void> add_edge_to_handle(const at::Tensor& unsharded, const at::Tensor& handle,
                                          const std::string& title);
 
-/// Cuts that edge if the handle's contents were swapped since, as `Module.to` does.
-void remove_stale_edge(const at::Tensor& whole, const at::Tensor& handle);
+/// Removes that edge if the handle's contents were swapped since, as `Module.to` does.
+void remove_stale_edge(const at::Tensor& unsharded, const at::Tensor& handle);
 
 }  // namespace shardine::detail

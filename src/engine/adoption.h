@@ -1,28 +1,24 @@
 #pragma once
 
 #include "comm/communicator.h"
-#include "engine/parameter/parameter.h"
-#include "engine/route/exchange.h"
+#include "engine/buffers.h"
+#include "engine/route/weight_store.h"
 
 namespace shardine::detail {
-
-/// Throws unless the engine can train this parameter.
-void check_shardable(const std::string& name, const at::Tensor& tensor);
 
 struct Adoption {
   /// The new parameters, which now have an id.
   ParameterList added;
-  /// Each rank's `body`.
-  std::vector<std::string> bodies;
+  /// Each rank's `buffers`.
+  std::vector<BufferReports> buffer_reports;
 };
 
-/// The agreement that opens a forward.
+/// The agreement that opens a tree of units. It throws on all ranks if their parameters differ.
 ///
 /// A cast, `to_empty`, a load with `assign` or a copy gives a shard other memory, and may do so on
 /// some ranks only. All ranks place such a parameter anew, as they do one that is new or a scalar
-/// whose replicas differ. Throws on all ranks if their parameters differ.
-/// `body` is brought along for the caller.
-Adoption agree_and_adopt(Communicator& communicator, Exchange& exchange, const Site& site,
-                         const ParameterList& parameters, std::string_view body);
+/// whose replicas differ. `buffers` travels along, which saves the caller an agreement.
+Adoption agree_and_adopt(Communicator& communicator, WeightStore& weights, const Site& site,
+                         const ParameterList& parameters, BufferReports buffers);
 
 }  // namespace shardine::detail

@@ -2,18 +2,13 @@
 
 #include "comm/collectives.h"
 #include "device/memory.h"
-#include "engine/edits/edits.h"
+#include "engine/edits/checksum.h"
 
 #include <algorithm>
 #include <unordered_map>
 
 namespace shardine::detail {
 namespace {
-
-struct BufferReport {
-  uint64_t key;
-  int64_t checksum;  ///< 0 on an accelerator, which the host must not wait for
-};
 
 bool is_running_statistic(const Buffer& buffer) {
   const std::string_view key = std::string_view(buffer.name).substr(buffer.name.rfind('.') + 1);
@@ -24,15 +19,16 @@ bool is_running_statistic(const Buffer& buffer) {
 bool can_take_values(const at::Tensor& tensor) {
   return tensor.defined() && tensor.layout() == at::kStrided && !tensor.is_meta() &&
          !tensor.is_nested() && tensor.numel() > 0 && tensor.is_non_overlapping_and_dense() &&
-         !tensor.key_set().has_any(c10::python_ks) && tensor.has_storage();
+         !is_python_subclass(tensor) && tensor.has_storage();
 }
 
 uint64_t key_of(const Buffer& buffer) {
   const at::Tensor& tensor = buffer.tensor;
-  const std::vector<int64_t> kind{static_cast<int64_t>(tensor.scalar_type()),
-                                  static_cast<int64_t>(tensor.device().type())};
-  return hash_of(buffer.name + pack(tensor.sizes().vec()) + pack(tensor.strides().vec()) +
-                 pack(kind));
+  std::vector<int64_t> facts{static_cast<int64_t>(tensor.scalar_type()),
+                             static_cast<int64_t>(tensor.device().type())};
+  facts.insert(facts.end(), tensor.sizes().begin(), tensor.sizes().end());
+  facts.insert(facts.end(), tensor.strides().begin(), tensor.strides().end());
+  return hash_of(buffer.name, hash_of(serialize(facts)));
 }
 
 }  // namespace
@@ -51,8 +47,8 @@ Buffers BufferSchedule::due(Buffers buffers, bool syncs_gradients) {
   return buffers;
 }
 
-std::string report_on(const Buffers& due) {
-  std::vector<BufferReport> reports;
+BufferReports report_on(const Buffers& due) {
+  BufferReports reports;
   reports.reserve(due.size());
   for (const Buffer& buffer : due) {
     reports.push_back({.key = key_of(buffer),
@@ -60,14 +56,14 @@ std::string report_on(const Buffers& due) {
                                        ? checksum_of(bytes_of(buffer.tensor)).item<int64_t>()
                                        : 0});
   }
-  return pack(reports);
+  return reports;
 }
 
 void take_rank_0s_buffers(Communicator& communicator, const Site& site, const Buffers& due,
-                          const std::vector<std::string>& reports) {
+                          const std::vector<BufferReports>& reports) {
   std::unordered_map<uint64_t, std::vector<int64_t>> checksums;
-  for (const std::string& report : reports) {
-    for (const auto& [key, checksum] : unpack<BufferReport>(report)) {
+  for (const BufferReports& report : reports) {
+    for (const auto& [key, checksum] : report) {
       checksums[key].push_back(checksum);
     }
   }

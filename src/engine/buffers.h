@@ -44,11 +44,19 @@ class BufferSchedule {
   bool was_synced_step_ = true;
 };
 
+struct BufferReport {
+  uint64_t key = 0;      ///< a digest of its name and layout
+  int64_t checksum = 0;  ///< 0 on an accelerator, which the host must not wait for
+
+  static auto fields(auto& self) { return std::tie(self.key, self.checksum); }
+};
+using BufferReports = std::vector<BufferReport>;
+
 /// This rank's part of an agreement on the buffers that are due.
-std::string report_on(const Buffers& due);
+BufferReports report_on(const Buffers& due);
 
 /// Collective: gives rank 0's values to those that all ranks have reported, unless they are equal.
 void take_rank_0s_buffers(Communicator& communicator, const Site& site, const Buffers& due,
-                          const std::vector<std::string>& reports);
+                          const std::vector<BufferReports>& reports);
 
 }  // namespace shardine::detail

@@ -30,12 +30,10 @@ ParameterList parameters_of(const Units& units) {
   return parameters;
 }
 
-bool Call::shares_storage_with(const at::Tensor& tensor) {
-  for (; listed_ < parameters.size(); ++listed_) {
-    storages_.insert(parameters[listed_]->storage().unsafeGetStorageImpl());
+void discard_unreduced(const std::shared_ptr<Unit>& root) {
+  for (const auto& parameter : parameters_of(tree_of(root))) {
+    parameter->gradient().discard();
   }
-  return (tensor.has_storage() && storages_.contains(tensor.storage().unsafeGetStorageImpl())) ||
-         (lender && lender->shares_storage_with(tensor));
 }
 
 }  // namespace shardine::detail

@@ -46,7 +46,7 @@ std::string settings_of(const ParameterList& parameters, const Group& group) {
     if (policy.precision.param_dtype) {
       line += c10::str(", computing in ", *policy.precision.param_dtype);
     }
-    line += parameter->is_offloaded() ? ", offloaded\n" : "\n";
+    line += parameter->storage().is_offloaded() ? ", offloaded\n" : "\n";
     if (lines.find(line) == std::string::npos) {
       lines += line;
     }
@@ -72,7 +72,7 @@ std::string describe_units(const std::shared_ptr<Unit>& root) {
   out << printable(root->name) << " on " << group.size()
       << (group.size() == 1 ? " rank (" : " ranks (") << group.transport() << ")\n"
       << settings_of(parameters, group);
-  row("unit", "parameters", "whole");
+  row("unit", "parameters", "unsharded");
   for (const auto& unit : units) {
     const Totals totals = totals_of(unit->parameters, 0);
     row(printable(unit->name), totals.elements, readable_bytes(totals.bytes));

@@ -2,7 +2,7 @@
 
 #include "compat/tensor.h"
 #include "device/memory.h"
-#include "engine/edits/edits.h"
+#include "engine/edits/checksum.h"
 
 #include <torch/csrc/autograd/function.h>
 

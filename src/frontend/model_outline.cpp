@@ -2,7 +2,7 @@
 
 #include "comm/collectives.h"
 #include "compat/storage.h"
-#include "engine/adoption.h"
+#include "engine/parameter/parameter.h"
 
 #include <algorithm>
 #include <unordered_map>

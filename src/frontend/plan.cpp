@@ -1,7 +1,7 @@
 #include "frontend/plan.h"
 
 #include "comm/shared/shared_transport.h"
-#include "engine/route/exchange.h"
+#include "engine/route/route.h"
 
 #include <algorithm>
 

@@ -110,8 +110,8 @@ std::shared_ptr<Parameter> parameter_for(const ParameterOutline& outline, at::Te
   auto parameter =
       std::make_shared<Parameter>(outline.name, full.sizes(), outline.policy, full,
                                   std::make_unique<TensorBinding>(outline.name, shard, full));
-  parameter->may_be_unfilled = !has_values;
-  parameter->old_views = std::move(old_views);
+  parameter->options().may_be_unfilled = !has_values;
+  parameter->watch_old_views(std::move(old_views));
   draw_as_full_tensor(shard, parameter->spec());
   return parameter;
 }
@@ -138,7 +138,7 @@ class ModuleSharder {
     for (const auto& [name, tensor] : listed(module.named_parameters())) {
       const auto& parameter = parameter_of(tensor);
       (seen.insert(parameter.get()).second ? sharded.shards : sharded.ties)
-          .emplace_back(name, Shard(parameter->shard(), parameter->spec(), group_));
+          .emplace_back(name, Shard(parameter->storage().shard(), parameter->spec(), group_));
     }
     return sharded;
   }
@@ -191,7 +191,7 @@ class ModuleSharder {
     }
     unit->parameters = parameters_of({unit});  // a tied one once
     for (const at::Tensor& weight : outline.renormed) {
-      parameter_of(weight)->is_renormed = true;
+      parameter_of(weight)->options().is_renormed = true;
     }
     for (const UnitOutline& child : outline.children) {
       unit->children.push_back(make_unit(child));

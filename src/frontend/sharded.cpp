@@ -49,7 +49,7 @@ std::vector<Shard> ShardedModel::parameters() const {
 
 void ShardedModel::set_requires_gradient_sync(bool on) const {
   for (const auto& parameter : detail::parameters_of(detail::tree_of(root()))) {
-    parameter->syncs_gradient = on;
+    parameter->options().syncs_gradient = on;
   }
 }
 
@@ -71,7 +71,7 @@ void ShardedModel::to(at::ScalarType dtype) const {
       detail::replace_data(tensor, tensor.to(dtype));
     }
   };
-  detail::Engine::with_reduced_gradients(detail::parameters_of(detail::tree_of(root())), [&] {
+  detail::with_reduced_gradients(detail::parameters_of(detail::tree_of(root())), [&] {
     for (const auto& [name, shard] : state_->shards) {
       cast(shard.local());
       cast(shard.local().grad());
@@ -86,7 +86,7 @@ void ShardedModel::to(at::Device device) const {
   device = detail::resolve_device(device);
   reshard();
   if (!state_->is_offloaded) {
-    detail::Engine::with_reduced_gradients(detail::parameters_of(detail::tree_of(root())), [&] {
+    detail::with_reduced_gradients(detail::parameters_of(detail::tree_of(root())), [&] {
       for (const auto& [name, shard] : state_->shards) {
         detail::move_in_place(shard.local(), device);
         detail::move_in_place(shard.local().grad(), device);
@@ -96,7 +96,7 @@ void ShardedModel::to(at::Device device) const {
       detail::move_in_place(buffer, device);
     }
   }
-  detail::Engine::free_memory(detail::parameters_of(detail::tree_of(root())));
+  std::ranges::for_each(detail::parameters_of(detail::tree_of(root())), &detail::Parameter::free_device_memory);
 }
 
 }  // namespace shardine

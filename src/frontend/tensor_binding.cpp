@@ -33,24 +33,26 @@ at::Tensor TensorBinding::stand_in_for(const at::Tensor& /*unreduced*/) {
 
 void TensorBinding::expect_gradients() {
   if (std::exchange(is_trap_set_, false)) {
-    if (!whole_.grad().defined()) {
+    if (!unsharded_.grad().defined()) {
       shard_.mutable_grad().reset();  // the module's zero_grad() has cleared the trap
     }
-    whole_.mutable_grad().reset();
+    unsharded_.mutable_grad().reset();
   }
 }
 
-void TensorBinding::rest() {
-  if (is_trap_set_ || !shard_.grad().defined() || whole_.grad().defined()) {
+void TensorBinding::expect_no_gradients() {
+  if (is_trap_set_ || !shard_.grad().defined() || unsharded_.grad().defined()) {
     return;
   }
-  if (!trap_.defined() || trap_.dtype() != whole_.dtype() || trap_.device() != whole_.device()) {
+  if (!trap_.defined() || trap_.dtype() != unsharded_.dtype() ||
+      trap_.device() != unsharded_.device()) {
     trap_ = locked_like(
-        whole_, error_text("gather", "the gradient of '", name_,
-                           "' was read from the module, but it is sharded. Give optimizers and ",
-                           "clipping the sharded model's parameters(), not the module's."));
+        unsharded_,
+        error_text("gather", "the gradient of '", name_,
+                   "' was read from the module, but it is sharded. Give optimizers and ",
+                   "clipping the sharded model's parameters(), not the module's."));
   }
-  whole_.mutable_grad() = trap_;
+  unsharded_.mutable_grad() = trap_;
   is_trap_set_ = true;
 }
 

@@ -7,14 +7,15 @@
 namespace shardine::detail {
 
 /// A parameter of a C++ module. Layers keep handles to their weights, so the module always has the
-/// whole, and the user gets the shard as a tensor of its own.
+/// unsharded parameter, and the user gets the shard as a tensor of its own.
 ///
 /// An optimizer or a clip that was given the module's parameters would find no gradients and
-/// quietly do nothing. So between backwards the whole has a gradient that throws when it is read.
+/// quietly do nothing. So between backwards the unsharded parameter has a gradient that throws when
+/// it is read.
 class TensorBinding final : public Binding {
  public:
-  TensorBinding(std::string name, at::Tensor shard, at::Tensor whole)
-      : name_(std::move(name)), shard_(std::move(shard)), whole_(std::move(whole)) {}
+  TensorBinding(std::string name, at::Tensor shard, at::Tensor unsharded)
+      : name_(std::move(name)), shard_(std::move(shard)), unsharded_(std::move(unsharded)) {}
 
   [[nodiscard]] const at::Tensor& handle() const override { return shard_; }
   [[nodiscard]] at::Tensor local_of(const at::Tensor& tensor) const override { return tensor; }
@@ -22,12 +23,12 @@ class TensorBinding final : public Binding {
   [[nodiscard]] at::Tensor stand_in_for(const at::Tensor& unreduced) override;
   void forget_last_gradient() override { last_gradient_.reset(); }
   void expect_gradients() override;
-  void rest() override;
+  void expect_no_gradients() override;
 
  private:
   std::string name_;
   at::Tensor shard_;
-  at::Tensor whole_;
+  at::Tensor unsharded_;
   at::Tensor last_gradient_;
   at::Tensor trap_;
   bool is_trap_set_ = false;

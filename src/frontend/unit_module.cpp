@@ -19,18 +19,6 @@ c10::IValue cast_floating(const c10::IValue& value, at::ScalarType dtype) {
                              [&](const c10::IValue& part) { return cast_floating(part, dtype); });
 }
 
-/// A failed cast is a failure of the forward.
-void cast_outputs(const std::shared_ptr<Call>& call, const auto& cast) {
-  try {
-    if (const auto dtype = call->unit->precision.output_dtype) {
-      cast(*dtype);
-    }
-  } catch (...) {
-    leave_unit_by_error(call);
-    throw;
-  }
-}
-
 }  // namespace
 
 UnitModule::UnitModule(std::shared_ptr<torch::nn::Module> wrapped)
@@ -80,15 +68,10 @@ std::shared_ptr<Call> enter_unit(const std::shared_ptr<Unit>& unit) {
 }
 
 void leave_unit(const std::shared_ptr<Call>& call, const std::vector<at::Tensor*>& outputs) {
-  cast_outputs(call, [&](at::ScalarType dtype) {
-    for (at::Tensor* output : outputs) {
-      *output = cast_floating(*output, std::optional(dtype));
-    }
-  });
   std::vector<at::Tensor> tensors;
   tensors.reserve(outputs.size());
   for (const at::Tensor* output : outputs) {
-    tensors.push_back(*output);
+    tensors.push_back(cast_floating(*output, call->unit->precision.output_dtype));
   }
   call->unit->engine->leave(call, tensors);
   for (size_t i = 0; i < outputs.size(); ++i) {
@@ -101,7 +84,9 @@ void leave_unit(const std::shared_ptr<Call>& call, c10::IValue& output) {
     leave_unit(call, {&output.toTensor()});
     return;
   }
-  cast_outputs(call, [&](at::ScalarType dtype) { output = cast_floating(output, dtype); });
+  if (const auto dtype = call->unit->precision.output_dtype) {
+    output = cast_floating(output, *dtype);
+  }
   std::vector<at::Tensor> tensors;
   output.visit([&](const c10::IValue& value) {
     if (value.isTensor() && value.toTensor().defined()) {
@@ -113,15 +98,7 @@ void leave_unit(const std::shared_ptr<Call>& call, c10::IValue& output) {
 }
 
 void leave_unit_by_error(const std::shared_ptr<Call>& call) noexcept {
-  std::string cause;
-  try {
-    throw;
-  } catch (const std::exception& error) {
-    cause = summary_of(error);
-  } catch (...) {
-    cause = "an exception of unknown type";
-  }
-  call->unit->engine->leave_by_error(call, cause);
+  call->unit->engine->leave_by_error(call, summary_of_current_exception());
 }
 
 }  // namespace shardine::detail

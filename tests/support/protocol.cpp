@@ -103,7 +103,7 @@ void reduce(const Group& group, StagedReducer& reducer, std::mt19937 shared, std
       throw Error("on purpose");
     }
   }
-  reducer.finish(site);
+  reducer.finish(site, [] {});
   group.communicator().agree(site);
   for (const auto& [sum, expected] : sums) {
     EXPECT_TRUE(sum.equal(expected));

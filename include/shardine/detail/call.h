@@ -30,8 +30,8 @@ auto call_unit(const std::shared_ptr<Unit>& unit, const Forward& forward,
     return Result(forward(std::forward<Arguments>(arguments)...));
   }
   const std::shared_ptr<Call> call = enter_unit(unit);
-  Result result = [&]() -> Result {
-    try {
+  try {
+    Result result = [&]() -> Result {
       if (!casts_inputs(*unit)) {
         return forward(std::forward<Arguments>(arguments)...);
       }
@@ -39,19 +39,19 @@ auto call_unit(const std::shared_ptr<Unit>& unit, const Forward& forward,
       Result output = forward(CastArgument<Arguments>(casts, arguments).get()...);
       casts.write_back();
       return output;
-    } catch (...) {
-      leave_unit_by_error(call);
-      throw;
+    }();
+    if constexpr (std::is_same_v<Result, c10::IValue>) {
+      leave_unit(call, result);
+    } else {
+      std::vector<at::Tensor*> outputs;
+      find_tensors(result, outputs);
+      leave_unit(call, outputs);
     }
-  }();
-  if constexpr (std::is_same_v<Result, c10::IValue>) {
-    leave_unit(call, result);
-  } else {
-    std::vector<at::Tensor*> outputs;
-    find_tensors(result, outputs);
-    leave_unit(call, outputs);
+    return result;
+  } catch (...) {
+    leave_unit_by_error(call);
+    throw;
   }
-  return result;
 }
 
 }  // namespace shardine::detail

@@ -9,23 +9,27 @@
 namespace shardine::detail {
 namespace {
 
-/// This rank's rows of each editor's unsharded weight.
+/// This rank's part of each editor's unsharded weight.
 std::vector<at::Tensor> exchange_edits(Communicator& communicator, const Site& site,
                                        const Parameter& parameter,
                                        const std::vector<int>& editors) {
   const int rank = communicator.rank();
+  const ParameterStorage& storage = parameter.storage();
+  const auto bytes_of_rank = [&](int owner) {
+    return storage.spec().bytes(owner, storage.element_size());
+  };
   std::vector<at::Tensor> edits;
   communicator.wait(site, communicator.post(site, [&](Transfer& transfer) {
     for (const int editor : editors) {
       if (editor != rank) {
-        edits.push_back(new_bytes(parameter.bytes(rank).size, parameter.device()));
+        edits.push_back(new_bytes(bytes_of_rank(rank).size, parameter.device()));
         transfer.receives.push_back({editor, edits.back()});
         continue;
       }
-      edits.push_back(part_of(parameter.memory, parameter.bytes(rank)));
+      edits.push_back(part_of(storage.full_bytes(), bytes_of_rank(rank)));
       for (int peer = 0; peer < communicator.size(); ++peer) {
         if (peer != rank) {
-          transfer.sends.push_back({peer, part_of(parameter.memory, parameter.bytes(peer))});
+          transfer.sends.push_back({peer, part_of(storage.full_bytes(), bytes_of_rank(peer))});
         }
       }
     }
@@ -34,17 +38,18 @@ std::vector<at::Tensor> exchange_edits(Communicator& communicator, const Site& s
 }
 
 /// Undefined if an edit has done more than shrink values.
-at::Tensor smallest_of(const at::Tensor& rows, const Parameter& parameter,
+at::Tensor smallest_of(const at::Tensor& shard, const Parameter& parameter,
                        const std::vector<at::Tensor>& edits) {
-  const at::ScalarType dtype = parameter.whole().scalar_type();
-  at::Tensor merged = rows;
+  const at::ScalarType dtype = parameter.storage().full_layout().dtype;
+  at::Tensor merged = shard;
   for (const at::Tensor& bytes : edits) {
-    const at::Tensor edited = elements_of(bytes, dtype).to(rows.device());
+    const at::Tensor edited = elements_of(bytes, dtype).to(shard.device());
     // The shard of an alias has this rank's edit already.
-    if (!parameter.is_alias() && edited.abs().gt(rows.to(dtype).abs()).any().item<bool>()) {
+    if (!parameter.storage().is_alias() &&
+        edited.abs().gt(shard.to(dtype).abs()).any().item<bool>()) {
       return {};
     }
-    merged = edited.to(rows.scalar_type()).where(edited.abs().lt(merged.to(dtype).abs()), merged);
+    merged = edited.to(shard.scalar_type()).where(edited.abs().lt(merged.to(dtype).abs()), merged);
   }
   return merged;
 }
@@ -55,14 +60,14 @@ ParameterList merge_renormed_rows(Communicator& communicator, const Site& site,
                                   const Registry& registry, ParameterList& edited) {
   std::vector<uint64_t> ids;
   for (const auto& parameter : edited) {
-    if (parameter->is_renormed) {
-      ids.push_back(parameter->id);
+    if (parameter->options().is_renormed) {
+      ids.push_back(parameter->id());
     }
   }
   std::map<uint64_t, std::vector<int>> editors;
-  const std::vector<std::string> bodies = communicator.agree(site, pack(ids));
+  const auto ids_by_rank = communicator.agree(site, ids);
   for (int rank = 0; rank < communicator.size(); ++rank) {
-    for (const uint64_t id : unpack<uint64_t>(bodies[rank])) {
+    for (const uint64_t id : ids_by_rank[rank]) {
       editors[id].push_back(rank);
     }
   }
@@ -70,12 +75,12 @@ ParameterList merge_renormed_rows(Communicator& communicator, const Site& site,
   ParameterList written;
   for (const auto& [id, ranks] : editors) {
     const auto parameter = registry.at(id);
-    const at::Tensor rows = elements_of(parameter->rows(), parameter->shard().scalar_type());
+    const at::Tensor shard =
+        elements_of(parameter->storage().shard_bytes(), parameter->storage().shard_layout().dtype);
     const at::Tensor merged =
-        smallest_of(rows, *parameter, exchange_edits(communicator, site, *parameter, ranks));
-    if (std::ranges::count(communicator.agree(site, merged.defined() ? "" : "grown"), "grown") ==
-        0) {
-      rows.copy_(merged);
+        smallest_of(shard, *parameter, exchange_edits(communicator, site, *parameter, ranks));
+    if (std::ranges::all_of(communicator.agree(site, merged.defined()), std::identity())) {
+      shard.copy_(merged);
       std::erase(edited, written.emplace_back(parameter));
     }
   }

@@ -12,27 +12,26 @@ class Binding {
   Binding& operator=(const Binding&) = delete;
   virtual ~Binding() = default;
 
-  /// The leaf that users and optimizers hold: the local rows, or a wrapper around them. It carries
+  /// The leaf that users and optimizers have: the local shard, or a wrapper around it. It carries
   /// `requires_grad`, the reduced gradient, the user's hooks and the version counter.
   [[nodiscard]] virtual const at::Tensor& handle() const = 0;
-  /// The local rows of the handle, or of a gradient of it.
+  /// The local shard of the handle, or of a gradient of it.
   [[nodiscard]] virtual at::Tensor local_of(const at::Tensor& tensor) const = 0;
-  /// A gradient for the handle, uninitialized and laid out as the local rows. Nothing else may
-  /// hold it: users keep gradients across `zero_grad`.
+  /// A gradient for the handle, uninitialized and laid out as the shard. Nothing else may refer to
+  /// it: users keep gradients across `zero_grad`.
   [[nodiscard]] virtual at::Tensor new_gradient() = 0;
+  /// Frees what `new_gradient` keeps to use again.
+  virtual void forget_last_gradient() = 0;
 
   /// The handle's `.grad` while this gradient of the unsharded parameter waits to be reduced.
   [[nodiscard]] virtual at::Tensor stand_in_for(const at::Tensor& unreduced) { return unreduced; }
 
-  /// Frees what `new_gradient` keeps to use again.
-  virtual void forget_last_gradient() = 0;
-
-  /// The module starts and stops computing with the whole.
-  virtual void show_whole() {}
+  /// The module starts and stops computing with the unsharded parameter.
+  virtual void show_unsharded() {}
   virtual void show_shard() {}
-  /// Gradients may reach the whole between these two.
+  /// Gradients may reach the unsharded parameter between these two.
   virtual void expect_gradients() {}
-  virtual void rest() {}
+  virtual void expect_no_gradients() {}
 };
 
 }  // namespace shardine::detail

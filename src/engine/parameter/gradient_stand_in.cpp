@@ -13,7 +13,7 @@ bool is_all_zero(const at::Tensor& gradient) {
 /// The first values that are not zero, and where they are. A write through `.data` changes no
 /// version, but one that clears or scales changes these. The host does not wait for a device.
 std::string sample_of(const at::Tensor& gradient) {
-  if (!gradient.is_cpu() || gradient.layout() != at::kStrided || gradient._is_zerotensor() ||
+  if (!gradient.is_cpu() || gradient.layout() != at::kStrided || is_zero_tensor(gradient) ||
       !gradient.is_non_overlapping_and_dense()) {
     return {};
   }
@@ -30,7 +30,7 @@ GradientStandIn::GradientStandIn(Binding& binding, const at::Tensor& unsharded,
     : binding_(binding),
       unsharded_(unsharded),
       unreduced_(unreduced),
-      version_(unreduced._version()),
+      version_(version_of(unreduced)),
       is_gradient_of_unsharded_(unreduced.is_same(unsharded.grad())),
       stand_in_(binding.stand_in_for(unreduced)),
       reduced_(std::exchange(binding.handle().mutable_grad(), stand_in_)),
@@ -46,7 +46,7 @@ GradientStandIn::Fate GradientStandIn::fate() const {
     return is_all_zero(local.defined() ? local : shown) ? Fate::kCleared : Fate::kChanged;
   }
   if (!reduced_.defined() ||
-      (unreduced_._version() == version_ && sample_of(unreduced_) == sample_)) {
+      (version_of(unreduced_) == version_ && sample_of(unreduced_) == sample_)) {
     return Fate::kKept;
   }
   if (is_all_zero(unreduced_)) {

@@ -3,7 +3,7 @@
 #include "base/text.h"
 #include "compat/storage.h"
 #include "device/memory.h"
-#include "engine/edits/edits.h"
+#include "engine/edits/checksum.h"
 
 #include <utility>
 

@@ -24,8 +24,8 @@ GuardedStorages& guarded_storages() {
 }
 
 /// A NumPy array has a raw pointer, which no lock sees.
-void forbid_writes(c10::StorageImpl& storage) {
-  if (auto* data = static_cast<char*>(storage._mutable_data_ptr_no_checks().get())) {
+void forbid_writes(const c10::Storage& storage) {
+  if (auto* data = static_cast<char*>(unchecked_data(storage))) {
     const size_t before = reinterpret_cast<uintptr_t>(data) % ::sysconf(_SC_PAGESIZE);
     ::mprotect(data - before, before + storage.nbytes(), PROT_READ);
   }
@@ -36,9 +36,9 @@ void lock_guarded_storages() {
       error_text("shard", "a forked child used a weight that its parent shares with other ranks. ",
                  "Give DataLoader workers and other children a copy made before the fork.");
   for (const auto& entry : std::exchange(guarded_storages().storages, {})) {
-    if (auto storage = entry.lock()) {
-      forbid_writes(*storage);
-      lock_storage(c10::Storage(std::move(storage)), text);
+    if (const c10::Storage storage(entry.lock()); storage) {
+      forbid_writes(storage);
+      lock_storage(storage, text);
     }
   }
   guarded_storages().mutex.unlock();

@@ -1,88 +1,75 @@
 #pragma once
 
-#include "comm/communicator.h"
-#include "device/streams.h"
-#include "engine/edits/edits.h"
-#include "engine/parameter/registry.h"
+// Note [All-gathers on request]
+// Within a pass, ranks agree whenever one needs something. Each says which parameters it wants
+// all-gathered and which gradients it has ready, and then all post the same transfers. A rank that
+// has finished the pass keeps serving these requests until every rank has finished. So graphs may
+// differ between ranks, as they do when a loss leaves a unit out on some, and no rank waits for a
+// transfer that another has not posted.
+//
+// CPU ranks on one host request nothing, since they share their weights, and their gradients need
+// no agreement. They agree only at the ends of a pass.
 
-#include <span>
+#include "engine/route/message_reducer.h"
+#include "engine/route/pairwise_gather.h"
+#include "engine/route/weight_store.h"
+
+#include <string>
 #include <vector>
 
 namespace shardine::detail {
 
-/// A whole that a rank asks for, and from how many ranks beside it.
-struct Wish {
-  uint64_t id;
-  int shards;
-  static auto fields(auto& self) { return std::tie(self.id, self.shards); }
-};
-
-struct Wishes {
-  int asker;
-  std::span<const Wish> list;
-};
-
-/// Wholes that are put together when they are needed, and freed after use: those that come from
-/// other hosts, lie on an accelerator, or are a cast of a shard that this rank has alone.
+/// Unsharded parameters that are all-gathered when they are needed, and freed after use: those that
+/// come from other hosts, are on an accelerator, or are a cast of a shard that this rank has alone.
 ///
-/// Every method passes over other parameters.
-class GatheredWeights {
+/// Every method but `place` passes over the parameters of other stores.
+class GatheredWeights final : public WeightStore {
  public:
-  GatheredWeights(Communicator& communicator, const Registry& registry, Streams& streams)
+  /// The reductions of `reducer` move along at this store's agreements.
+  GatheredWeights(Communicator& communicator, const Registry& registry, Streams& streams,
+                  MessageReducer& reducer)
       : communicator_(communicator),
-        registry_(registry),
         streams_(streams),
-        in_flight_(streams),
-        late_edits_(streams) {}
+        reducer_(reducer),
+        gather_(communicator, registry, streams) {}
 
-  static void place(Parameter& parameter);
-  /// The next fetch starts from the shards.
-  static void forget(const Parameter& parameter);
+  void place(const Site& site, const ParameterList& parameters) override;
+  void publish(const Parameter& /*parameter*/) override {}
+  void all_gather(const Site& site, const ParameterList& needed,
+                  const ParameterList& next) override;
+  void may_free(const ParameterList& parameters) override;
+  void keep_partly_sharded(const ParameterList& parameters, int shards) override;
+  void end_pass() override { free_all_but({}, {}); }
 
-  /// Has the next fetch look at it. A fetch passes over what was in use at the last look, so that
-  /// its cost does not grow with the units that stay unsharded.
-  void may_free(const std::shared_ptr<Parameter>& parameter);
-  /// Begins a fetch.
-  void free_all_but(const ParameterList& needed, const ParameterList& next);
-  /// Allocates those that are neither there nor on their way.
-  std::vector<Wish> wish_for(const ParameterList& parameters);
-  /// Starts one transfer for wishes that all ranks concerned know.
-  void post(const Site& site, const std::vector<Wishes>& wishes);
-  void await(const Site& site, const ParameterList& parameters);
-  void keep_cut(const ParameterList& parameters, int shards);
+  /// The closing agreement of a pass. Returns each rank's `message`.
+  std::vector<std::string> serve_until_all_are_done(const Site& site, const std::string& message);
   /// Returns once nothing reads the shards any more.
-  void finish(const Site& site);
+  void finish(const Site& site) { gather_.finish(site); }
   void abandon();
-  void end_pass(bool was_backward);
-
-  void watch(const ParameterList& parameters, Watch how);
-  void inspect(const ParameterList& parameters, Watch how);
-  LateEdits& late_edits() { return late_edits_; }
-  static bool is_edited(const Parameter& parameter);
-  ParameterList edited();
-  static void note_settled(const Parameter& parameter);
+  /// Undoes `keep_partly_sharded`.
+  void drop_partial_shards();
 
  private:
-  /// This rank's part of each whole, as it travels.
-  using Parts = std::map<std::pair<uint64_t, int>, at::Tensor>;
-  void plan(const Wish& wish, int asker, const at::Tensor& part, Transfer& transfer) const;
-  Parts prepare_parts(const std::vector<Wishes>& wishes);
-  /// Whether this rank is one of those that `asker` all-gathers from.
-  [[nodiscard]] bool serves(const Wish& wish, int asker) const;
-  void settle();
-  void drop_cuts();
+  struct Request;
+
+  [[nodiscard]] GatheredEntry* entry_of(const Parameter& parameter) const {
+    return parameter.storage().entry_in<GatheredEntry>(*this);
+  }
+  void may_free(const std::shared_ptr<Parameter>& parameter);
+  void free_all_but(const ParameterList& needed, const ParameterList& next);
+  /// Allocates those that are neither there nor on their way.
+  std::vector<GatherRequest> requests_for(const ParameterList& parameters);
+  std::vector<Request> serve(const Site& site, Request own);
 
   Communicator& communicator_;
-  const Registry& registry_;
   Streams& streams_;
-  InFlight in_flight_;
-  LateEdits late_edits_;
-  Transport::Ticket ticket_ = 0;
-  Mark uploaded_;
-  uint64_t fetches_ = 0;
-  std::vector<std::weak_ptr<Parameter>> to_check_;   ///< see `may_free`
-  std::vector<std::weak_ptr<Parameter>> edited_;     ///< all that were seen edited in this pass
-  std::vector<std::weak_ptr<Parameter>> resharded_;  ///< those that `keep_cut` has left a part of
+  MessageReducer& reducer_;
+  PairwiseGather gather_;
+  uint64_t all_gathers_ = 0;
+  /// An all-gather looks at these alone, so that its cost does not grow with the units that stay
+  /// unsharded.
+  std::vector<std::weak_ptr<Parameter>> may_be_free_;
+  std::vector<std::weak_ptr<Parameter>> partly_sharded_;
 };
 
 }  // namespace shardine::detail

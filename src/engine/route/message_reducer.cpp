@@ -40,7 +40,8 @@ MessageReducer::Announcement MessageReducer::announcement() const {
   return used;
 }
 
-void MessageReducer::advance(const Site& site, const std::vector<Announcement>& announcements) {
+void MessageReducer::after_agreement(const Site& site,
+                                     const std::vector<Announcement>& announcements) {
   const size_t first_new = jobs_.size();
   const size_t ready = std::ranges::min_element(announcements, {}, &Announcement::size)->size();
   communicator_.await(site, [&](Clock::time_point /*deadline*/) {
@@ -201,7 +202,8 @@ void MessageReducer::retire(std::span<Job> absorbed) {
   std::erase_if(jobs_, [](const Job& job) { return job.stage == Stage::kDone; });
 }
 
-void MessageReducer::finish(const Site& site) {
+void MessageReducer::finish(const Site& site, c10::function_ref<void()> agree) {
+  agree();  // starts what is still offered
   while (!jobs_.empty()) {
     step(site, jobs_.size());
   }

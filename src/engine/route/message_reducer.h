@@ -12,7 +12,7 @@
 
 #include "comm/communicator.h"
 #include "device/streams.h"
-#include "engine/route/reduction.h"
+#include "engine/route/reducer.h"
 
 #include <deque>
 #include <span>
@@ -20,7 +20,7 @@
 
 namespace shardine::detail {
 
-class MessageReducer {
+class MessageReducer final : public Reducer {
  public:
   /// For each reduction that waits to start, whether this rank has a gradient.
   using Announcement = std::vector<bool>;
@@ -28,14 +28,13 @@ class MessageReducer {
   MessageReducer(Communicator& communicator, Streams& streams)
       : communicator_(communicator), streams_(streams), in_flight_(streams) {}
 
-  void offer(Reduction reduction) { offered_.push_back(std::move(reduction)); }
+  void offer(Reduction reduction) override { offered_.push_back(std::move(reduction)); }
   /// What this rank tells the others at an agreement.
   [[nodiscard]] Announcement announcement() const;
-  /// After an agreement: advances what was under way, and starts what all ranks have announced.
-  void advance(const Site& site, const std::vector<Announcement>& announcements);
-  /// Runs all remaining stages of what is under way.
-  void finish(const Site& site);
-  void abandon();
+  /// Advances what was under way, and starts what all ranks have announced.
+  void after_agreement(const Site& site, const std::vector<Announcement>& announcements);
+  void finish(const Site& site, c10::function_ref<void()> agree) override;
+  void abandon() override;
 
  private:
   enum class Stage : uint8_t {

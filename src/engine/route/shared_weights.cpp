@@ -7,83 +7,100 @@
 
 #include <algorithm>
 #include <cstring>
+#include <map>
 
 namespace shardine::detail {
 
-struct SharedWhole {
-  std::shared_ptr<Arena> arena;
-  int64_t offset;
-  at::Tensor cast_rows;  ///< where the owner publishes a shard of another dtype
-};
-
 /// The weights that were placed together.
-class Arena {
- public:
+struct SharedWeights::Arena {
   Arena(const Descriptor& file, size_t bytes)
       : shards(std::make_shared<Mapping>(file, bytes, Mapping::Writes::kShared)),
-        wholes(std::make_shared<Mapping>(file, bytes, Mapping::Writes::kPrivate)) {}
+        unsharded(std::make_shared<Mapping>(file, bytes, Mapping::Writes::kPrivate)) {}
 
-  /// Adds the members whose whole differs from the shards.
-  void find_edits(ParameterList& edited) {
-    written = wholes->written();
-    for (const auto& member : written.empty() ? Members() : members) {
-      const auto parameter = member.lock();
-      if (parameter && parameter->shared && parameter->shared->arena.get() == this &&
-          differs(*parameter)) {
-        edited.push_back(parameter);
-      }
-    }
+  /// Whether these bytes differ between the two mappings, in the pages that were written.
+  [[nodiscard]] bool differs(Range bytes) const {
+    return std::ranges::any_of(written, [&](const Range& range) {
+      const int64_t from = std::max(range.begin, bytes.begin);
+      const int64_t to = std::min(range.begin + range.size, bytes.begin + bytes.size);
+      return from < to &&
+             std::memcmp(unsharded->data() + from, shards->data() + from, to - from) != 0;
+    });
   }
 
-  using Members = std::vector<std::weak_ptr<Parameter>>;
   std::shared_ptr<Mapping> shards;
-  std::shared_ptr<Mapping> wholes;
-  Members members;
-  /// The written pages of `wholes`, if no whole was used since they were looked for.
+  std::shared_ptr<Mapping> unsharded;
+  std::vector<std::weak_ptr<Parameter>> members;
+  /// The written pages of `unsharded`, if `is_scanned` says that none was used since the scan.
   std::vector<Range> written;
   bool is_scanned = false;
   bool is_used = false;  ///< in this pass
-
- private:
-  [[nodiscard]] bool differs(const Parameter& parameter) const {
-    const int64_t begin = parameter.shared->offset;
-    const int64_t end = begin + static_cast<int64_t>(parameter.whole_bytes());
-    return std::ranges::any_of(written, [&](const Range& range) {
-      const int64_t from = std::max(range.begin, begin);
-      const int64_t to = std::min(range.begin + range.size, end);
-      return from < to && std::memcmp(wholes->data() + from, shards->data() + from, to - from) != 0;
-    });
-  }
 };
 
+struct SharedWeights::Entry final : StoreEntry {
+  std::shared_ptr<Arena> arena;
+  Range bytes;
+  at::Tensor cast_shard;  ///< where the owner publishes a shard of another dtype
+};
+
+const SharedWeights::Entry* SharedWeights::entry_of(const Parameter& parameter) const {
+  return parameter.storage().entry_in<Entry>(*this);
+}
+
+// All ranks must decide alike, so every shard group must be on one host.
+bool SharedWeights::can_share(const Parameter& parameter) const {
+  const ShardSpec& spec = parameter.spec();
+  return !spec.is_replicated() && parameter.device().is_cpu() &&
+         std::ranges::all_of(spec.replica_group().ranks(), [&](int rank) {
+           return communicator_.shares_memory_among(spec.shard_group(rank).ranks());
+         });
+}
+
 void SharedWeights::place(const Site& site, const ParameterList& parameters) {
+  std::map<std::pair<int, std::vector<int>>, ParameterList> by_mesh;
+  ParameterList others;
+  for (const auto& parameter : parameters) {
+    const RankMesh& mesh = parameter->spec().mesh();
+    (can_share(*parameter) ? by_mesh[{mesh.shards(), mesh.ranks()}] : others).push_back(parameter);
+  }
+  others_.place(site, others);
+  for (const auto& [mesh, some] : by_mesh) {
+    place_in_one_arena(site, some);
+  }
+}
+
+void SharedWeights::place_in_one_arena(const Site& site, const ParameterList& parameters) {
   int64_t size = Ring::kLine;  // a mapping cannot be empty
   for (const auto& parameter : parameters) {
-    size += Ring::padded(static_cast<int64_t>(parameter->whole_bytes()));
+    size += Ring::padded(static_cast<int64_t>(parameter->storage().full_size()));
   }
   const Subgroup ranks = parameters[0]->spec().shard_group();
   const auto arena = std::make_shared<Arena>(share_file(site, ranks, size), size);
-  const auto bytes_in = [](const std::shared_ptr<Mapping>& view, int64_t offset, int64_t bytes) {
-    return tensor_on(storage_on(borrowed_memory(view->data() + offset, view), bytes), {bytes}, {1},
-                     at::kByte);
+  const auto bytes_in = [](const std::shared_ptr<Mapping>& mapping, Range range) {
+    return tensor_on(
+        storage_on(borrowed_memory(mapping->data() + range.begin, mapping), range.size),
+        {range.size}, {1}, at::kByte);
   };
   int64_t offset = 0;
   for (const auto& parameter : parameters) {
-    const auto bytes = static_cast<int64_t>(parameter->whole_bytes());
-    const Range own = parameter->bytes(communicator_.rank());
-    at::Tensor cast_rows;
-    if (parameter->is_converted()) {
-      parameter->place();
-      cast_rows = bytes_in(arena->shards, offset + own.begin, own.size);
+    ParameterStorage& storage = parameter->storage();
+    auto entry = std::make_unique<Entry>();
+    entry->store = this;
+    entry->arena = arena;
+    entry->bytes = {.begin = offset, .size = static_cast<int64_t>(storage.full_size())};
+    entry->memory = bytes_in(arena->unsharded, entry->bytes);
+    Range own = storage.spec().bytes(storage.element_size());
+    own.begin += offset;
+    offset += Ring::padded(entry->bytes.size);
+    if (storage.is_converted()) {
+      entry->cast_shard = bytes_in(arena->shards, own);
+      storage.place(std::move(entry));
     } else {
-      parameter->place(borrowed_memory(arena->shards->data() + offset + own.begin, arena->shards));
-      lock_in_forked_children(parameter->rows().storage());
+      storage.place(std::move(entry),
+                    borrowed_memory(arena->shards->data() + own.begin, arena->shards));
+      lock_in_forked_children(storage.shard_bytes().storage());
     }
-    lock_in_forked_children(parameter->whole().storage());
-    parameter->memory = bytes_in(arena->wholes, offset, bytes);
-    parameter->shared = std::make_shared<SharedWhole>(SharedWhole{arena, offset, cast_rows});
+    lock_in_forked_children(parameter->unsharded().storage());
     arena->members.push_back(parameter);
-    offset += Ring::padded(bytes);
   }
   // Each rank makes some of the huge pages, which spreads them over the NUMA nodes; then all map
   // them. That is done last, or the memory of all weights would be taken before any is freed.
@@ -91,7 +108,7 @@ void SharedWeights::place(const Site& site, const ParameterList& parameters) {
   arena->shards->use_huge_pages(ranks.index(), ranks.size());
   communicator_.agree(site);
   arena->shards->use_huge_pages();
-  arena->wholes->use_huge_pages();
+  arena->unsharded->use_huge_pages();
 }
 
 Descriptor SharedWeights::share_file(const Site& site, const Subgroup& ranks, int64_t size) {
@@ -108,28 +125,43 @@ Descriptor SharedWeights::share_file(const Site& site, const Subgroup& ranks, in
 }
 
 void SharedWeights::publish(const Parameter& parameter) {
-  if (parameter.shared && parameter.shared->cast_rows.defined()) {
-    parameter.convert_rows(parameter.shared->cast_rows);
+  if (const Entry* entry = entry_of(parameter); entry != nullptr && entry->cast_shard.defined()) {
+    parameter.storage().convert_shard(entry->cast_shard);
   }
 }
 
-void SharedWeights::note_use(const ParameterList& parameters) {
+void SharedWeights::all_gather(const Site& site, const ParameterList& needed,
+                               const ParameterList& next) {
+  expect_writes(needed);
+  others_.all_gather(site, needed, next);
+}
+
+void SharedWeights::expect_writes(const ParameterList& parameters) {
   for (const auto& parameter : parameters) {
-    if (parameter->shared) {
-      const std::shared_ptr<Arena>& arena = parameter->shared->arena;
-      arena->is_scanned = false;
-      if (!std::exchange(arena->is_used, true)) {
-        used_.push_back(arena);
+    if (const Entry* entry = entry_of(*parameter)) {
+      entry->arena->is_scanned = false;
+      if (!std::exchange(entry->arena->is_used, true)) {
+        used_.push_back(entry->arena);
       }
     }
   }
 }
 
-ParameterList SharedWeights::edited() {
+ParameterList SharedWeights::written() {
   ParameterList edited;
   for (const auto& arena : used_) {
-    arena->find_edits(edited);
+    arena->written = arena->unsharded->written();
     arena->is_scanned = true;
+    if (arena->written.empty()) {
+      continue;
+    }
+    for (const auto& member : arena->members) {
+      auto parameter = member.lock();
+      const Entry* entry = parameter ? entry_of(*parameter) : nullptr;
+      if (entry != nullptr && entry->arena == arena && arena->differs(entry->bytes)) {
+        edited.push_back(std::move(parameter));
+      }
+    }
   }
   return edited;
 }
@@ -137,10 +169,11 @@ ParameterList SharedWeights::edited() {
 void SharedWeights::end_pass() {
   for (const auto& arena : std::exchange(used_, {})) {
     arena->is_used = false;
-    for (const Range& range : arena->is_scanned ? arena->written : arena->wholes->written()) {
-      arena->wholes->discard(range);
+    for (const Range& range : arena->is_scanned ? arena->written : arena->unsharded->written()) {
+      arena->unsharded->discard(range);
     }
   }
+  others_.end_pass();
 }
 
 }  // namespace shardine::detail

@@ -1,44 +1,54 @@
 #pragma once
 
 // Note [Shared weights]
-// Each weight exists once among the CPU ranks of a host that hold a replica. A rank's shard is its
-// own rows in a shared view, so every shared byte has one writer. Wholes lie in a second, private
-// view of the same memory: it follows the owners' writes, and a forward that edits a weight changes
-// only its own copy of the page. Owners write outside passes and wholes are read inside them, so
-// the agreements are all the ordering that is needed.
+// Each weight exists once among the CPU ranks of a host that share a replica, so an all-gather
+// moves nothing. A rank's shard is its own part of a shared mapping, so every shared byte has one
+// writer. The unsharded parameters are a second, private mapping of the same memory: it follows the
+// owners' writes, and a forward that edits a weight changes only its own copy of the page. Owners
+// write outside passes and all ranks read inside them, so the agreements are all the ordering that
+// is needed.
 //
-// Under mixed precision the shared copy is the cast one. Shards are then private, and owners cast
-// their rows into it before each opening agreement.
+// Under mixed precision the shared copy is the cast one. Shards are then private, and their owners
+// cast them into it before each opening agreement.
 
-#include "comm/communicator.h"
-#include "engine/parameter/parameter.h"
+#include "engine/route/weight_store.h"
 
 #include <memory>
 #include <vector>
 
 namespace shardine::detail {
 
-class Arena;
-
-class SharedWeights {
+class SharedWeights final : public WeightStore {
  public:
-  explicit SharedWeights(Communicator& communicator) : communicator_(communicator) {}
+  /// `others` stores the parameters that cannot be shared.
+  SharedWeights(Communicator& communicator, WeightStore& others)
+      : communicator_(communicator), others_(others) {}
 
-  /// Collective. All are sharded over the same mesh.
-  void place(const Site& site, const ParameterList& parameters);
-
-  // These pass over parameters that are not shared.
-  static void publish(const Parameter& parameter);
-  void note_use(const ParameterList& parameters);
-
-  /// Of those that were used in this pass.
-  ParameterList edited();
-  void end_pass();
+  void place(const Site& site, const ParameterList& parameters) override;
+  void publish(const Parameter& parameter) override;
+  void all_gather(const Site& site, const ParameterList& needed,
+                  const ParameterList& next) override;
+  void may_free(const ParameterList& parameters) override { others_.may_free(parameters); }
+  void keep_partly_sharded(const ParameterList& parameters, int shards) override {
+    others_.keep_partly_sharded(parameters, shards);
+  }
+  void expect_writes(const ParameterList& parameters) override;
+  ParameterList written() override;
+  void end_pass() override;
 
  private:
+  struct Arena;
+  struct Entry;
+
+  /// Null if the parameter is not in this store.
+  [[nodiscard]] const Entry* entry_of(const Parameter& parameter) const;
+  [[nodiscard]] bool can_share(const Parameter& parameter) const;
+  /// Collective. All have the same mesh.
+  void place_in_one_arena(const Site& site, const ParameterList& parameters);
   Descriptor share_file(const Site& site, const Subgroup& ranks, int64_t size);
 
   Communicator& communicator_;
+  WeightStore& others_;
   std::vector<std::shared_ptr<Arena>> used_;  ///< in this pass
 };
 

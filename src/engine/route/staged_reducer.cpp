@@ -63,7 +63,10 @@ void StagedReducer::poll(const Site& site) {
 
 void StagedReducer::advance(const Site& site) { run(site, transport_.staging(0, 1).capacity()); }
 
-void StagedReducer::finish(const Site& site) { run(site, 0); }
+void StagedReducer::finish(const Site& site, c10::function_ref<void()> agree) {
+  run(site, 0);
+  agree();
+}
 
 void StagedReducer::run(const Site& site, std::optional<int64_t> bytes_left_to_receive) {
   if (offered_.empty()) {

@@ -9,7 +9,7 @@
 
 #include "comm/communicator.h"
 #include "comm/shared/shared_transport.h"
-#include "engine/route/reduction.h"
+#include "engine/route/reducer.h"
 
 #include <deque>
 #include <optional>
@@ -18,7 +18,7 @@
 namespace shardine::detail {
 
 /// Reduces through the bounded staging rings of ranks on one host.
-class StagedReducer {
+class StagedReducer final : public Reducer {
  public:
   StagedReducer(Communicator& communicator, SharedTransport& transport);
 
@@ -26,16 +26,14 @@ class StagedReducer {
   void before_opening();
   void after_opening() const;
 
-  void offer(Reduction reduction);
-  /// After an offer: does what it can without waiting, while that gradient is still in the cache.
-  void poll(const Site& site);
-  /// Works until no other rank can come to wait for this one: all that it sends is staged, and what
-  /// it has yet to receive fits the rings. The program may then block in a collective of its
-  /// own.
-  void advance(const Site& site);
-  /// Works until everything offered is summed.
-  void finish(const Site& site);
-  void abandon();
+  void offer(Reduction reduction) override;
+  /// Called after an offer, it sums while that gradient is still in the cache.
+  void poll(const Site& site) override;
+  /// Returns once all that this rank sends is staged, and what it has yet to receive fits the
+  /// rings.
+  void advance(const Site& site) override;
+  void finish(const Site& site, c10::function_ref<void()> agree) override;
+  void abandon() override;
 
  private:
   /// How far a stream of reductions has got.

@@ -1,6 +1,6 @@
 #include "frontend/saving/state_access.h"
 
-#include "engine/engine.h"
+#include "engine/unit.h"
 #include "optim/rule_table.h"
 
 namespace shardine::detail {
@@ -25,8 +25,6 @@ void StateAccess::set_max_grad_norm(optim::Optimizer& optimizer, double norm) {
   }
 }
 
-void StateAccess::discard_unreduced(const ShardedModel& model) {
-  Engine::discard_unreduced(tree_of(model.root()));
-}
+void StateAccess::discard_unreduced(const ShardedModel& model) { discard_unreduced(model.root()); }
 
 }  // namespace shardine::detail

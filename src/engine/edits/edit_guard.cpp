@@ -1,0 +1,136 @@
+#include "engine/edits/edit_guard.h"
+
+#include "engine/edits/checksum.h"
+#include "engine/edits/renorm.h"
+
+#include <algorithm>
+
+namespace shardine::detail {
+namespace {
+
+/// It makes the host wait for the device.
+Edit edit_of(const Parameter& parameter) {
+  return {.title = parameter.title(),
+          .checksum = checksum_of(parameter.storage().full_bytes()).item<int64_t>()};
+}
+
+}  // namespace
+
+void EditGuard::watch(const ParameterList& parameters, Editor editor) {
+  for (const auto& parameter : parameters) {
+    StoreEntry& entry = *parameter->storage().entry();
+    if (entry.is_current_copy && !entry.checksum.defined() &&
+        (parameter->device().is_cpu() || editor != Editor::kRecomputation)) {
+      entry.checksum = checksum_of(entry.memory);
+    }
+  }
+}
+
+void EditGuard::inspect(const ParameterList& parameters, Editor editor) {
+  weights_.expect_writes(parameters);
+  for (const auto& parameter : parameters) {
+    parameter->unsharded().absorb_assignment();
+    const StoreEntry* entry = parameter->storage().entry();
+    if (entry == nullptr || !entry->checksum.defined()) {
+      continue;
+    }
+    if (parameter->device().is_cpu() || editor == Editor::kUser ||
+        parameter->unsharded().shows_an_edit()) {
+      set_edited(parameter, !checksum_of(entry->memory).equal(entry->checksum));
+    } else if (editor == Editor::kForward) {
+      late_.add(parameter->title(), entry->checksum, checksum_of(entry->memory));
+    }
+  }
+}
+
+void EditGuard::set_edited(const std::shared_ptr<Parameter>& parameter, bool is_edited) {
+  if (is_edited && edited_copies_.emplace(parameter->id(), parameter).second) {
+    parameter->unsharded().acquire();
+  } else if (!is_edited && edited_copies_.erase(parameter->id()) > 0) {
+    weights_.release({parameter});
+  }
+}
+
+Edits EditGuard::inspect_replicas(const ParameterList& parameters) {
+  Edits edits;
+  for (const auto& parameter : parameters) {
+    parameter->unsharded().absorb_assignment();
+    if (!parameter->storage().is_alias() || communicator_.size() == 1) {
+      continue;
+    }
+    const bool shows_an_edit = parameter->unsharded().shows_an_edit();
+    if (parameter->options().is_renormed) {
+      if (shows_an_edit) {
+        edited_in_place_.push_back(parameter);
+      }
+    } else if (shows_an_edit ||
+               (parameter->spec().shape().empty() && parameter->device().is_cpu())) {
+      edits.push_back(edit_of(*parameter));
+    }
+  }
+  return edits;
+}
+
+void EditGuard::refuse_differences(const Site& site, const std::vector<Edits>& by_rank) const {
+  for (size_t rank = 1; rank < by_rank.size(); ++rank) {
+    if (by_rank[rank] != by_rank[0]) {
+      const auto [first, theirs] = std::ranges::mismatch(by_rank[0], by_rank[rank]);
+      communicator_.refuse(error_text(
+          site.operation, "the weight ", first != by_rank[0].end() ? first->title : theirs->title,
+          " was edited in ", site.topic, ", and rank 0 and rank ", rank,
+          " left different values in it. Make the same edit on every rank, or edit the shard "
+          "between steps."));
+    }
+  }
+}
+
+bool EditGuard::has_edits(bool may_postpone) {
+  late_.check(may_postpone);
+  std::ranges::copy(weights_.written(), std::back_inserter(edited_in_place_));
+  return !edited_copies_.empty() || !edited_in_place_.empty();
+}
+
+void EditGuard::settle(const Site& site, bool merges_renorms) {
+  ParameterList edited = std::exchange(edited_in_place_, {});
+  for (const auto& [id, parameter] : edited_copies_) {
+    edited.push_back(parameter);
+  }
+  std::ranges::sort(edited, {}, &Parameter::id);
+  if (merges_renorms) {
+    for (const auto& parameter : merge_renormed_rows(communicator_, site, registry_, edited)) {
+      set_edited(parameter, false);
+      weights_.publish(*parameter);
+      weights_.invalidate({parameter});  // it lacks the rows that other ranks have renormed
+    }
+  }
+  Edits own;
+  for (const auto& parameter : edited) {
+    own.push_back(edit_of(*parameter));
+  }
+  refuse_differences(site, communicator_.agree(site, own));
+  for (const auto& parameter : edited) {
+    parameter->storage().copy_edit_to_shard();
+    parameter->storage().entry()->checksum.reset();
+    weights_.publish(*parameter);
+    set_edited(parameter, false);
+  }
+  communicator_.agree(site);  // every owner has written before any rank reads
+}
+
+void EditGuard::end_pass() {
+  edited_in_place_.clear();
+  for (const auto& [id, parameter] : std::exchange(edited_copies_, {})) {
+    weights_.release({parameter});
+    weights_.invalidate({parameter});
+  }
+}
+
+void EditGuard::follow_written_shard(const std::shared_ptr<Parameter>& parameter) {
+  if (parameter->unsharded().shows_an_edit()) {
+    weights_.invalidate({parameter});
+    weights_.publish(*parameter);
+    parameter->unsharded().expect_no_edit();
+  }
+}
+
+}  // namespace shardine::detail

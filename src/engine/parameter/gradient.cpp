@@ -1,0 +1,109 @@
+#include "engine/parameter/gradient.h"
+
+#include "base/text.h"
+#include "compat/autograd.h"
+#include "compat/tensor.h"
+#include "device/memory.h"
+
+#include <shardine/error.h>
+
+#include <ATen/ops/empty_strided.h>
+
+namespace shardine::detail {
+
+at::Tensor GradientState::take_unreduced() {
+  const Layout& layout = storage_.reduce_layout();
+  at::Tensor gradient = std::exchange(unsharded_.mutable_grad(), {});
+  const at::Tensor earlier = std::exchange(set_aside_, {});
+  if (!earlier.defined() && (!gradient.defined() || layout.describes(gradient))) {
+    return gradient;
+  }
+  const PlainTensorScope plain;
+  if (earlier.defined() && layout.describes(earlier)) {
+    return gradient.defined() ? earlier.add_(gradient) : earlier;
+  }
+  const at::Tensor dense = at::empty_strided(storage_.spec().shape(), layout.strides,
+                                             at::device(layout.device).dtype(layout.dtype));
+  dense.copy_(earlier.defined() ? earlier : gradient.to_dense());
+  return earlier.defined() && gradient.defined() ? dense.add_(gradient) : dense;
+}
+
+void GradientState::set_aside() {
+  if (storage_.reduce_layout().dtype != storage_.full_layout().dtype) {
+    set_aside_ = take_unreduced();
+  }
+}
+
+bool GradientState::fits_shard(const at::Tensor& local) const {
+  return local.defined() && storage_.shard_layout().describes(local) &&
+         local.nbytes() == storage_.shard_bytes().nbytes();
+}
+
+SumTarget GradientState::reduced_target() {
+  if (reduced_.defined()) {
+    return {binding_.local_of(reduced_), /*accumulate=*/true};
+  }
+  // The sum can go straight into `.grad`, unless the user's hooks must see it alone.
+  const at::Tensor& handle = binding_.handle();
+  if (handle.grad().defined() && !has_gradient_hooks(handle)) {
+    if (at::Tensor local = binding_.local_of(handle.grad()); fits_shard(local)) {
+      reduced_ = handle.grad();
+      return {std::move(local), /*accumulate=*/true};
+    }
+  }
+  at::Tensor gradient = binding_.new_gradient();
+  at::Tensor local = binding_.local_of(gradient);
+  if (!fits_shard(local)) {
+    throw Error(error_text("backward", "the weight ", title_,
+                           " changed its dtype, device or layout between forward and backward. "
+                           "Cast the model before the forward."));
+  }
+  reduced_ = std::move(gradient);
+  return {std::move(local), /*accumulate=*/false};
+}
+
+void GradientState::deliver() {
+  const c10::NoGradGuard no_grad;
+  at::Tensor gradient = std::exchange(reduced_, {});
+  const at::Tensor& handle = binding_.handle();
+  if (gradient.is_same(handle.grad())) {
+    bump_version(gradient);
+  } else {
+    gradient = run_gradient_hooks(handle, std::move(gradient));
+    if (handle.grad().defined()) {
+      handle.grad().add_(gradient);
+    } else {
+      handle.mutable_grad() = std::move(gradient);
+    }
+  }
+  run_post_accumulate_hooks(handle);
+}
+
+void GradientState::discard() {
+  hide_stand_in();
+  reduced_.reset();
+  set_aside_.reset();
+  unsharded_.mutable_grad().reset();
+}
+
+void GradientState::show_stand_in() {
+  if (!stand_in_ && has_unreduced()) {
+    stand_in_.emplace(binding_, unsharded_, set_aside_.defined() ? set_aside_ : unsharded_.grad());
+    handle_hook_ = before_gradient_of(binding_.handle(), before_handle_gradient_);
+  }
+}
+
+std::optional<GradientStandIn::Fate> GradientState::hide_stand_in(bool has_grown) {
+  if (!stand_in_) {
+    return std::nullopt;
+  }
+  const GradientStandIn::Fate fate = stand_in_->remove(has_grown);
+  stand_in_.reset();
+  handle_hook_.reset();
+  if (fate != GradientStandIn::Fate::kKept) {
+    discard();
+  }
+  return fate;
+}
+
+}  // namespace shardine::detail

@@ -1,0 +1,66 @@
+#pragma once
+
+#include "engine/parameter/gradient_stand_in.h"
+#include "engine/parameter/storage.h"
+
+#include "comm/sum.h"
+
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+
+namespace shardine::detail {
+
+/// A parameter's gradient on its way from autograd to the user. It is *unreduced* while it is this
+/// rank's own full gradient. A reduce-scatter turns that into the *reduced* shard, which the end of
+/// the backward delivers to the handle's `.grad`.
+class GradientState {
+ public:
+  GradientState(const at::Tensor& unsharded, const ParameterStorage& storage, Binding& binding,
+                const std::string& title)
+      : unsharded_(unsharded), storage_(storage), binding_(binding), title_(title) {}
+
+  [[nodiscard]] bool has_unreduced() const {
+    return unsharded_.grad().defined() || set_aside_.defined();
+  }
+  /// For a gradient that stays on this rank: moves it into the dtype that it will be reduced in.
+  void set_aside();
+  /// The unreduced gradient in the layout of the reduction, or undefined if there is none.
+  at::Tensor take_unreduced();
+
+  /// Where the reduce-scatter puts its sum.
+  SumTarget reduced_target();
+  [[nodiscard]] bool has_reduced() const { return reduced_.defined(); }
+  /// Hands the reduced gradient to the handle, and runs the user's hooks.
+  void deliver();
+  void discard_reduced() { reduced_.reset(); }
+  /// Drops all that has not been delivered.
+  void discard();
+
+  /// Between these the handle shows an unreduced gradient. See `GradientStandIn`.
+  void show_stand_in();
+  /// Drops that gradient unless the user has kept it. `has_grown` says that autograd has just
+  /// added to it. Returns nothing if none was shown.
+  std::optional<GradientStandIn::Fate> hide_stand_in(bool has_grown = false);
+  /// `action` must hide the stand-in. It runs when a backward reaches the handle itself, as that of
+  /// a penalty on the shard does.
+  void before_gradient_of_handle(std::function<void()> action) {
+    before_handle_gradient_ = std::move(action);
+  }
+
+ private:
+  [[nodiscard]] bool fits_shard(const at::Tensor& local) const;
+
+  const at::Tensor& unsharded_;
+  const ParameterStorage& storage_;
+  Binding& binding_;
+  const std::string& title_;
+  at::Tensor set_aside_;
+  at::Tensor reduced_;
+  std::optional<GradientStandIn> stand_in_;
+  std::function<void()> before_handle_gradient_;
+  std::shared_ptr<void> handle_hook_;
+};
+
+}  // namespace shardine::detail

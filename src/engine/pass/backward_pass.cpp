@@ -1,0 +1,173 @@
+#include "engine/pass/backward_pass.h"
+
+#include "compat/autograd.h"
+#include "device/activity.h"
+
+#include <limits>
+#include <set>
+
+namespace shardine::detail {
+namespace {
+
+/// Parameters by id.
+struct BackwardReport {
+  std::vector<uint64_t> late = {};
+  std::vector<uint64_t> unsynced = {};
+
+  static auto fields(auto& self) { return std::tie(self.late, self.unsynced); }
+};
+
+}  // namespace
+
+BackwardPass::BackwardPass(PassContext& context, std::thread::id origin)
+    : Pass(context,
+           {.operation = "backward", .topic = "a backward", .kind = Site::Kind::kGradients},
+           origin),
+      is_over_(in_backward() ? watch_running_backward() : nullptr),
+      living_(context.registry.living()) {
+  add_to(Count::kBackwards);
+}
+
+BackwardPass::~BackwardPass() {
+  for (const auto& call : kept_) {
+    release(*call);
+  }
+  context().kept.end_backward(living_);
+  context().route.end_backward();
+  show_stand_ins(living_);
+}
+
+void BackwardPass::fail(std::string_view cause) noexcept {
+  Pass::fail(cause);
+  for (const auto& parameter : living_) {
+    parameter->gradient().discard_reduced();
+    if (parameter->syncs()) {
+      parameter->gradient().discard();
+    }
+  }
+}
+
+void BackwardPass::begin() {
+  const ActivityScope checking(Activity::kCheck, "backward");
+  for (const auto& parameter : living_) {
+    parameter->binding().expect_gradients();
+    parameter->unsharded().follow_handle();
+    remove_stale_edge(parameter->unsharded().tensor(), parameter->binding().handle());
+    context().edits.follow_written_shard(parameter);
+  }
+  hide_stand_ins(living_);
+  order_.agree(context().communicator, context().route, site(), living_);
+  acquire_kept_units();
+}
+
+// Acquired throughout, these also serve tensors that left their forward as no output. None is
+// all-gathered for that: it may be of a model that another rank has freed by now.
+void BackwardPass::acquire_kept_units() {
+  const std::thread::id origin = threads().origin();
+  for (const auto& unit : context().kept.kept_for_backward()) {
+    // Another thread's model must go on showing its shards.
+    if (origin == std::thread::id() || origin == unit->history.trained_on) {
+      const auto& call = kept_.emplace_back(std::make_shared<Call>(unit, Call::Kind::kInner));
+      unit->history.call_in_backward = call;
+      acquire(*call, nullptr);
+    }
+  }
+}
+
+void BackwardPass::after_opening(const Units& /*tree*/, const ParameterList& /*parameters*/,
+                                 const ParameterList& added) {
+  living_.insert(living_.end(), added.begin(), added.end());
+}
+
+std::shared_ptr<Call> BackwardPass::enter(const std::shared_ptr<Unit>& unit, Refresh refresh) {
+  open(unit, refresh);
+  auto call = std::make_shared<Call>(unit, Call::Kind::kRecomputation, lender_for(*unit));
+  call->begin = ++context().clock;
+  start(call, unit->history.next_in_forward.lock());
+  return call;
+}
+
+std::shared_ptr<Call> BackwardPass::lender_for(const Unit& unit) {
+  auto lender = unit.history.call_in_backward.lock();
+  if (unit.modules == 1 || !lender || !lender->is_acquired) {
+    return nullptr;
+  }
+  if (!std::exchange(lender->has_lent, true)) {
+    EditGuard::watch(lender->parameters, Editor::kRecomputation);
+  }
+  return lender;
+}
+
+void BackwardPass::note_gradient(Parameter& parameter) {
+  if (order_.is_foreseen()) {
+    order_.note_arrival(parameter);
+    offer_complete(std::numeric_limits<uint64_t>::max());
+    context().route.reducer().poll(site());
+  }
+}
+
+void BackwardPass::offer_complete(uint64_t time) {
+  while (const auto parameter = order_.take_complete(time)) {
+    offer(*parameter);
+  }
+}
+
+void BackwardPass::offer(Parameter& parameter) {
+  const Layout& layout = parameter.storage().reduce_layout();
+  const double divisor =
+      parameter.options().gradient_divisor.value_or(context().communicator.size());
+  context().route.reducer().offer(
+      {.spec = parameter.spec(),
+       .dtype = layout.dtype,
+       .device = layout.device,
+       .scale = 1.0 / divisor,
+       .gradient = parameter.gradient().take_unreduced(),
+       .target = [of = parameter.shared_from_this()] { return of->gradient().reduced_target(); },
+       .unit = parameter.unit_name()});
+}
+
+ParameterList BackwardPass::finish() {
+  inspect_borrowed();
+  for (const auto& call : kept_) {
+    inspect_borrowed(*call);
+  }
+  offer_complete(0);
+  close_with_latecomers();
+  return living_;
+}
+
+void BackwardPass::close_with_latecomers() {
+  BackwardReport own;
+  for (const auto& parameter : living_) {
+    if (!parameter->syncs()) {
+      own.unsynced.push_back(parameter->id());
+      parameter->gradient().set_aside();
+    } else if (parameter->gradient().has_unreduced()) {
+      own.late.push_back(parameter->id());
+    }
+  }
+  const std::vector<BackwardReport> reports = close(own);
+  std::set<uint64_t> late;
+  for (const BackwardReport& report : reports) {
+    late.insert(report.late.begin(), report.late.end());
+  }
+  if (late.empty()) {
+    return;
+  }
+  const Registry& registry = context().registry;
+  for (size_t rank = 0; rank < reports.size(); ++rank) {
+    for (const uint64_t id : reports[rank].unsynced) {
+      if (late.contains(id)) {
+        context().communicator.refuse(error_text(
+            "backward", "ranks disagree: rank ", rank, " has gradient sync off for ",
+            registry.at(id)->title(), ", and another has it on. Set it alike on every rank."));
+      }
+    }
+  }
+  for (const uint64_t id : late) {
+    offer(*registry.at(id));
+  }
+  context().route.close(site());
+}
+
+}  // namespace shardine::detail

@@ -1,0 +1,55 @@
+#pragma once
+
+#include "engine/pass/pass.h"
+#include "engine/pass/reduction_order.h"
+
+#include <functional>
+
+namespace shardine::detail {
+
+/// A backward, with the recomputations inside it. It reduces the gradients of all the engine's
+/// parameters.
+class BackwardPass final : public Pass {
+ public:
+  /// `origin` is the thread of its forward, if that is known.
+  BackwardPass(PassContext& context, std::thread::id origin);
+  ~BackwardPass() override;
+
+  /// Collective: the opening agreement.
+  void begin();
+  /// Collective: reduces all that is left. Returns the parameters that may now have a gradient to
+  /// deliver.
+  ParameterList finish();
+
+  [[nodiscard]] bool is_abandoned() const override { return is_over_ && is_over_(); }
+
+  /// A recomputation begins.
+  std::shared_ptr<Call> enter(const std::shared_ptr<Unit>& unit, Refresh refresh) override;
+  void note_gradient(Parameter& parameter) override;
+  void fail(std::string_view cause) noexcept override;
+
+ private:
+  [[nodiscard]] bool is_open(const Unit& root) const override {
+    return root.history.opened_in != 0;
+  }
+  void after_opening(const Units& tree, const ParameterList& parameters,
+                     const ParameterList& added) override;
+  void before_reaching(const Call& call) override { offer_complete(call.unit->history.last_end); }
+  [[nodiscard]] Editor editor() const override { return Editor::kRecomputation; }
+
+  void acquire_kept_units();
+  /// The call that a recomputation of this unit borrows from, if any.
+  static std::shared_ptr<Call> lender_for(const Unit& unit);
+  void offer(Parameter& parameter);
+  /// See `ReductionOrder::take_complete`.
+  void offer_complete(uint64_t time);
+  /// Closes the pass, and reduces the gradients that have come after their turn on any rank.
+  void close_with_latecomers();
+
+  std::function<bool()> is_over_;
+  ParameterList living_;  ///< all that it may reach
+  ReductionOrder order_;
+  Calls kept_;  ///< acquired throughout
+};
+
+}  // namespace shardine::detail

@@ -1,0 +1,61 @@
+#pragma once
+
+#include "engine/pass/pass.h"
+
+#include <map>
+#include <string>
+#include <vector>
+
+namespace shardine::detail {
+
+/// The forward of an outermost unit, with all the units that it calls.
+class ForwardPass final : public Pass {
+ public:
+  ForwardPass(PassContext& context, const Unit& outermost);
+  ~ForwardPass() override;
+
+  /// A forward may run its inner units on threads of its own, until `stop_inviting`.
+  [[nodiscard]] bool invites(const Unit& unit) const override {
+    return invites_ && is_open(unit) && !running().empty() &&
+           running().front()->unit.get() != &unit;
+  }
+  void stop_inviting() { invites_ = false; }
+
+  std::shared_ptr<Call> enter(const std::shared_ptr<Unit>& unit, Refresh refresh) override;
+  void leave_by_error(const std::shared_ptr<Call>& call) override;
+  void note_gradient(Parameter& parameter) override;
+
+  /// Collective, after the outermost call: throws unless all ranks have entered the same units.
+  /// Returns whether any has run a backward inside this forward.
+  bool finish();
+
+ private:
+  Buffers before_opening(Unit& root, const ParameterList& parameters, Buffers&& buffers) override;
+  void after_opening(const Units& tree, const ParameterList& parameters,
+                     const ParameterList& added) override;
+  void after_forward(Call& call) override;
+  void stop(const std::shared_ptr<Call>& call) override;
+  [[nodiscard]] Editor editor() const override { return Editor::kForward; }
+
+  /// After the last forward of a call: reshards it as its policy says.
+  void prepare_backward(Call& call);
+  [[noreturn]] void refuse_different_units();
+
+  bool has_outermost_ = false;
+  bool invites_ = true;
+  /// Calls of lists that wait for their next module, by their unit's number.
+  std::map<uint64_t, std::shared_ptr<Call>> paused_;
+  /// The names of the units that it has entered, a line each.
+  std::string entered_;
+  /// All that it has opened. Were a unit that is not running to show shards, a parent could write
+  /// them while other ranks read.
+  ParameterList shown_;
+  std::vector<std::shared_ptr<void>> edges_;  ///< see `add_edge_to_handle`
+  bool has_inner_backward_ = false;
+  std::string failed_position_;
+  /// The next pass prefetches in this pass's order.
+  std::weak_ptr<Unit> last_entered_;
+  std::weak_ptr<Unit> last_left_;
+};
+
+}  // namespace shardine::detail

@@ -1,0 +1,288 @@
+#include "engine/pass/pass.h"
+
+#include "compat/autograd.h"
+#include "device/activity.h"
+#include "engine/adoption.h"
+
+#include <c10/util/ScopeExit.h>
+
+#include <algorithm>
+
+namespace shardine::detail {
+namespace {
+
+struct Closing {
+  bool has_edits = false;
+  std::string message = {};
+
+  static auto fields(auto& self) { return std::tie(self.has_edits, self.message); }
+};
+
+}  // namespace
+
+Pass::Pass(PassContext& context, Site site, std::thread::id origin)
+    : context_(context),
+      number_(++context.clock),
+      site_(std::move(site)),
+      shared_errors_(context.communicator.shared_errors()),
+      threads_(std::make_shared<PassThreads>(origin)) {
+  context_.communicator.threads().begin_pass(site_,
+                                             [threads = threads_] { return threads->admits(); });
+}
+
+Pass::~Pass() {
+  for (const Calls* calls : {&running_, &reached_}) {
+    for (const auto& call : *calls) {
+      release(*call);
+    }
+  }
+  context_.edits.end_pass();
+  context_.weights.end_pass();
+  context_.communicator.transport().set_whereabouts("");
+  context_.communicator.threads().end_pass();
+}
+
+void Pass::fail(std::string_view cause) noexcept {
+  threads_->add(std::this_thread::get_id());  // any thread may find a backward abandoned
+  if (context_.communicator.shared_errors() == shared_errors_) {
+    context_.communicator.fail(site_, cause);
+  }
+  try {
+    context_.route.abandon();
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
+    // The device itself has failed, and says so again at its next use.
+  }
+}
+
+void Pass::open(const std::shared_ptr<Unit>& root, Refresh refresh) {
+  if (is_open(*root)) {
+    return;
+  }
+  const std::string name = root->name;  // a refresh may rename it
+  const ActivityScope checking(Activity::kCheck, name);
+  Buffers buffers = refresh();
+  const Units tree = tree_of(root);
+  const ParameterList parameters = parameters_of(tree);
+  Site site = site_;
+  if (!running_.empty()) {
+    site.topic += ", where it first calls unit '" + root->name + "'";
+  }
+  const Buffers due = before_opening(*root, parameters, std::move(buffers));
+  const Adoption adoption =
+      agree_and_adopt(context_.communicator, context_.weights, site, parameters, report_on(due));
+  for (const auto& parameter : adoption.added) {
+    context_.registry.add(parameter);
+    context_.on_new_parameter(parameter);
+  }
+  take_rank_0s_buffers(context_.communicator, site, due, adoption.buffer_reports);
+  context_.weights.invalidate(parameters);
+  after_opening(tree, parameters, adoption.added);
+  for (const auto& unit : tree) {
+    unit->history.opened_in = number_;
+    if (unit->history.number == 0) {
+      unit->history.number = ++context_.clock;
+    }
+  }
+}
+
+std::vector<std::string> Pass::close_and_settle(std::string message) {
+  site_.position = "at its end";
+  // A backward is about to follow, and the host need not wait for the device before that.
+  const bool may_postpone = editor() == Editor::kForward && c10::GradMode::is_enabled();
+  std::vector<Closing> closings = context_.route.close(
+      site_,
+      Closing{.has_edits = context_.edits.has_edits(may_postpone), .message = std::move(message)});
+  if (std::ranges::any_of(closings, &Closing::has_edits)) {
+    context_.edits.settle(site_, /*merges_renorms=*/editor() != Editor::kUser);
+  }
+  std::vector<std::string> messages;
+  messages.reserve(closings.size());
+  for (Closing& closing : closings) {
+    messages.push_back(std::move(closing.message));
+  }
+  return messages;
+}
+
+void Pass::move_to(const Unit& unit) { move_to("at unit '" + unit.name + "'"); }
+
+void Pass::move_to(std::string position) {
+  site_.position = std::move(position);
+  context_.communicator.transport().set_whereabouts(site_.text());
+}
+
+void Pass::acquire(Call& call, const std::shared_ptr<Unit>& next) {
+  const ActivityScope gathering(Activity::kGather, call.unit->name);
+  move_to(*call.unit);
+  context_.route.reducer().advance(site_);
+  context_.weights.acquire(site_, call.parameters, next ? next->parameters : ParameterList());
+  call.is_acquired = true;
+}
+
+void Pass::release(Call& call) {
+  if (std::exchange(call.is_acquired, false)) {
+    call.has_lent = false;
+    context_.weights.release(call.parameters);
+  }
+}
+
+void Pass::start(const std::shared_ptr<Call>& call, const std::shared_ptr<Unit>& next) {
+  // A unit that this pass has not opened may be stale, or freed on another rank.
+  acquire(*call, next && next->history.opened_in == number_ ? next : nullptr);
+  auto undo = c10::make_scope_exit([&] { release(*call); });
+  const ActivityScope checking(Activity::kCheck, call->unit->name);
+  EditGuard::watch(call->parameters, call->editor());
+  resume(call);
+  undo.release();
+}
+
+void Pass::resume(const std::shared_ptr<Call>& call) {
+  call->thread = std::this_thread::get_id();
+  call->first_node = next_node_number();
+  running_.push_back(call);
+  threads_->add(call->thread);
+}
+
+void Pass::leave(const std::shared_ptr<Call>& call, std::span<at::Tensor> outputs,
+                 const std::function<void()>& reached) {
+  const ActivityScope checking(Activity::kCheck, call->unit->name);
+  if (call->runs_left == 1) {
+    context_.edits.inspect(call->parameters, call->editor());
+  }
+  call->ran_with_grad = call->ran_with_grad || c10::GradMode::is_enabled();
+  for (at::Tensor& output : outputs) {
+    if (call->shares_storage_with(output)) {
+      output = output.clone();
+    }
+    if (c10::GradMode::is_enabled() && has_hidden_graph(output)) {
+      context_.kept.keep_readable(*call);
+    }
+    if (before_backward_of(output, call->first_node, reached)) {
+      call->has_backward = true;
+    }
+  }
+  after_forward(*call);
+  --call->runs_left;
+  stop(call);
+}
+
+void Pass::leave_by_error(const std::shared_ptr<Call>& call) {
+  // A list that has run before still has the edits of that forward to collect.
+  if (call->end == 0) {
+    call->runs_left = 0;
+  }
+  stop(call);
+}
+
+void Pass::stop(const std::shared_ptr<Call>& call) {
+  std::erase(running_, call);
+  threads_->remove(call->thread);
+  call->end = ++context_.clock;
+  if (call->runs_left == 0) {
+    release(*call);
+  }
+  if (!running_.empty()) {
+    move_to(*running_.back()->unit);
+  }
+}
+
+bool Pass::reach(const std::shared_ptr<Call>& call) {
+  const bool creates_graph = c10::GradMode::is_enabled();
+  if (call->is_acquired) {
+    if (call->runs_left > 0 && creates_graph) {  // between two forwards of a list
+      context_.kept.keep_readable(*call);
+    }
+    return false;
+  }
+  // A weight that is tied to that of the call before stays in its modules, however many they are.
+  for (const auto& parameter : call->parameters) {
+    parameter->unsharded().show();
+  }
+  const auto hide = c10::make_scope_exit([&] {
+    for (const auto& parameter : call->parameters) {
+      parameter->unsharded().hide();
+    }
+  });
+  // Autograd runs later nodes first, so every call that began after this one ended is done.
+  for (const auto& earlier : reached_) {
+    if (earlier->begin > call->end) {
+      inspect_borrowed(*earlier);
+      release(*earlier);
+    }
+  }
+  std::erase_if(reached_, [](const auto& earlier) { return !earlier->is_acquired; });
+  before_reaching(*call);
+  // Calls that return the same tensor are reached from the inside out.
+  std::shared_ptr<Call> innermost = call;
+  for (const auto& other : reached_) {
+    innermost = other->begin > innermost->begin ? other : innermost;
+  }
+  acquire(*call, innermost->next_in_backward.lock());
+  reached_.push_back(call);
+  if (innermost != call) {
+    move_to(*innermost->unit);
+  }
+  if (call->kind != Call::Kind::kRecomputation) {
+    call->unit->history.call_in_backward = call;
+  }
+  if (creates_graph) {
+    context_.kept.keep_readable(*call);
+  }
+  return true;
+}
+
+void Pass::inspect_borrowed() {
+  for (const auto& call : reached_) {
+    inspect_borrowed(*call);
+  }
+}
+
+void Pass::inspect_borrowed(const Call& call) {
+  if (call.has_lent) {
+    context_.edits.inspect(call.parameters, Editor::kRecomputation);
+  }
+}
+
+void Pass::note_gradient(Parameter& parameter) {
+  hide_stand_ins({parameter.shared_from_this()}, /*has_grown=*/true);
+}
+
+ParameterList Pass::acquire_for_user(const std::shared_ptr<Unit>& root, const Units& units,
+                                     Refresh refresh) {
+  open(root, refresh);
+  const ActivityScope gathering(Activity::kGather, root->name);
+  ParameterList parameters = parameters_of(units);
+  context_.route.reducer().advance(site_);
+  context_.weights.acquire(site_, parameters, {});
+  auto undo = c10::make_scope_exit([&] { context_.weights.release(parameters); });
+  EditGuard::watch(parameters, Editor::kUser);
+  undo.release();
+  return parameters;
+}
+
+void Pass::unshard_for_call(const std::shared_ptr<Unit>& root, const Units& units,
+                            Refresh refresh) {
+  // The caller's backward will need them too. A backward has no caller, and all-gathers by itself.
+  if (!running_.empty()) {
+    const ParameterList parameters = acquire_for_user(root, units, refresh);
+    std::ranges::copy(parameters, std::back_inserter(running_.back()->parameters));
+  }
+}
+
+void Pass::reshard(const Units& units) {
+  const auto release = c10::make_scope_exit([&] {
+    for (const auto& unit : units) {
+      const ParameterList parameters = unit->unsharded.value_or(ParameterList());
+      context_.kept.reshard(*unit);
+      for (const auto& parameter : parameters) {
+        if (editor() != Editor::kRecomputation) {  // a backward does this when it ends
+          parameter->binding().expect_no_gradients();
+        }
+      }
+    }
+  });
+  for (const auto& unit : units) {
+    context_.edits.inspect(unit->unsharded.value_or(ParameterList()), Editor::kUser);
+  }
+}
+
+}  // namespace shardine::detail

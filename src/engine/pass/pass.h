@@ -1,0 +1,143 @@
+#pragma once
+
+// Note [Passes]
+// One engine schedules all sharded models of a group, so a backward through two of them is one
+// pass. A pass is an outermost forward, a backward, or an unshard or reshard outside both. Ranks
+// agree at both of its ends; shards may be written at any other time. Recomputation, and
+// autograd.grad inside a forward, belong to the pass around them.
+//
+// A pass owns all that it has acquired or shown, and its destructor gives that back. So it leaves
+// the model in the same state whether it closes or fails.
+
+#include "comm/thread_guard.h"
+#include "engine/edits/edit_guard.h"
+#include "engine/parameter/registry.h"
+#include "engine/pass/call.h"
+#include "engine/pass/kept_units.h"
+#include "engine/pass/pass_threads.h"
+#include "engine/route/route.h"
+
+#include <functional>
+#include <span>
+
+namespace shardine::detail {
+
+/// What the passes of one engine share.
+struct PassContext {
+  explicit PassContext(Communicator& of_group) : communicator(of_group) {}
+
+  Communicator& communicator;
+  Registry registry;
+  Route route{communicator, registry};
+  WeightStore& weights = route.weights();
+  EditGuard edits{communicator, registry, weights, route.streams()};
+  KeptUnits kept{weights, registry};
+  /// Orders passes and calls.
+  uint64_t clock = 0;
+  /// Runs for each parameter that a pass has adopted for the first time.
+  std::function<void(const std::shared_ptr<Parameter>&)> on_new_parameter;
+};
+
+/// What all kinds of pass do: open trees of units, run calls, follow a backward through earlier
+/// calls, and close.
+class Pass {
+ public:
+  Pass(const Pass&) = delete;
+  Pass& operator=(const Pass&) = delete;
+  virtual ~Pass();
+
+  /// When it began. No other pass of the engine has this number.
+  [[nodiscard]] uint64_t number() const { return number_; }
+  [[nodiscard]] const Site& site() const { return site_; }
+  [[nodiscard]] PassThreads& threads() const { return *threads_; }
+  [[nodiscard]] const Calls& running() const { return running_; }
+  /// Whether any thread may run this unit as part of the pass.
+  [[nodiscard]] virtual bool invites(const Unit& /*unit*/) const { return false; }
+  /// Whether autograd has given up its backward. Its own threads may say so only later.
+  [[nodiscard]] virtual bool is_abandoned() const { return false; }
+
+  /// A unit's forward begins.
+  virtual std::shared_ptr<Call> enter(const std::shared_ptr<Unit>& unit, Refresh refresh) = 0;
+  /// It ends. A backward calls `reached` before it runs the nodes that made the outputs.
+  void leave(const std::shared_ptr<Call>& call, std::span<at::Tensor> outputs,
+             const std::function<void()>& reached);
+  virtual void leave_by_error(const std::shared_ptr<Call>& call);
+
+  /// A backward has come to the outputs of this call. Returns whether that has acquired it.
+  bool reach(const std::shared_ptr<Call>& call);
+  void release(Call& call);
+  /// Autograd has added to the gradient of this unsharded parameter.
+  virtual void note_gradient(Parameter& parameter);
+
+  /// Keeps these units of `root`'s tree unsharded until the innermost running call ends.
+  void unshard_for_call(const std::shared_ptr<Unit>& root, const Units& units, Refresh refresh);
+  /// Undoes the user's `unshard` of these units.
+  void reshard(const Units& units);
+
+  /// Tells the other ranks, unless they know. Only the destructor may follow.
+  virtual void fail(std::string_view cause) noexcept;
+
+ protected:
+  Pass(PassContext& context, Site site, std::thread::id origin);
+
+  [[nodiscard]] PassContext& context() const { return context_; }
+
+  /// The opening agreement for a tree of units, unless `is_open` says that it is not needed.
+  void open(const std::shared_ptr<Unit>& root, Refresh refresh);
+  [[nodiscard]] virtual bool is_open(const Unit& root) const {
+    return root.history.opened_in == number_;
+  }
+  /// Returns those of `buffers` that must take rank 0's values.
+  virtual Buffers before_opening(Unit& /*root*/, const ParameterList& /*parameters*/,
+                                 Buffers&& /*buffers*/) {
+    return {};
+  }
+  virtual void after_opening(const Units& /*tree*/, const ParameterList& /*parameters*/,
+                             const ParameterList& /*added*/) {}
+
+  /// Opens `root`, and acquires these units of its tree for the user to read or edit.
+  ParameterList acquire_for_user(const std::shared_ptr<Unit>& root, const Units& units,
+                                 Refresh refresh);
+  /// Acquires the call's parameters, and prefetches those of `next`.
+  void acquire(Call& call, const std::shared_ptr<Unit>& next);
+  /// The same, and the call is then running.
+  void start(const std::shared_ptr<Call>& call, const std::shared_ptr<Unit>& next);
+  /// For a call that is acquired already.
+  void resume(const std::shared_ptr<Call>& call);
+  /// After the outputs of one of a call's forwards have their hooks.
+  virtual void after_forward(Call& /*call*/) {}
+  /// A forward of this call has ended. It stays acquired if it waits for more.
+  virtual void stop(const std::shared_ptr<Call>& call);
+
+  /// Before `reach` acquires a call, and after it has released the later ones.
+  virtual void before_reaching(const Call& /*call*/) {}
+  /// Looks for edits by the recomputations that have borrowed from a reached call.
+  void inspect_borrowed();
+  void inspect_borrowed(const Call& call);
+
+  /// Where in the pass this rank is, for errors on any rank.
+  void move_to(const Unit& unit);
+  void move_to(std::string position);
+
+  /// The closing agreement, with the settling of edits. Returns each rank's `message`.
+  template <typename T>
+  std::vector<T> close(const T& message) {
+    return deserialize_each<T>(close_and_settle(serialize(message)));
+  }
+  void close() { close_and_settle({}); }
+  /// Who may have edited parameters in this pass.
+  [[nodiscard]] virtual Editor editor() const = 0;
+
+ private:
+  std::vector<std::string> close_and_settle(std::string message);
+
+  PassContext& context_;
+  uint64_t number_;
+  Site site_;
+  uint64_t shared_errors_;  ///< the communicator's, when the pass began
+  std::shared_ptr<PassThreads> threads_;
+  Calls running_;  ///< from the outside in
+  Calls reached_;  ///< acquired for a backward
+};
+
+}  // namespace shardine::detail

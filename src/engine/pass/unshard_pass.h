@@ -1,0 +1,24 @@
+#pragma once
+
+#include "engine/pass/pass.h"
+
+namespace shardine::detail {
+
+/// The user's `unshard` or `reshard`, outside any forward or backward.
+class UnshardPass final : public Pass {
+ public:
+  /// `operation` is "unshard" or "reshard".
+  UnshardPass(PassContext& context, const std::string& operation, const Unit& unit);
+
+  /// Collective: these units of `root`'s tree stay unsharded after the pass.
+  void unshard(const std::shared_ptr<Unit>& root, const Units& units, Refresh refresh);
+  /// Collective: the user's edits go into the shards.
+  void reshard_and_close(const Units& units);
+
+  std::shared_ptr<Call> enter(const std::shared_ptr<Unit>& unit, Refresh refresh) override;
+
+ private:
+  [[nodiscard]] Editor editor() const override { return Editor::kUser; }
+};
+
+}  // namespace shardine::detail

@@ -1,0 +1,46 @@
+#include "engine/route/weight_store.h"
+
+namespace shardine::detail {
+
+void WeightStore::invalidate(const ParameterList& parameters) {
+  for (const auto& parameter : parameters) {
+    if (parameter->unsharded().residency() != Residency::kAcquired) {
+      parameter->unsharded().stop_keeping(Residency::kKeptForBackward);
+      if (StoreEntry* entry = parameter->storage().entry()) {
+        entry->forget_copy();
+      }
+    }
+  }
+  may_free(parameters);
+}
+
+void WeightStore::acquire(const Site& site, const ParameterList& needed,
+                          const ParameterList& next) {
+  all_gather(site, needed, next);
+  for (const auto& parameter : needed) {
+    if (!parameter->storage().has_full_bytes()) {
+      throw Error(error_text(site.operation, "the weight ", parameter->title(),
+                             " was moved between forward and backward. Move the model before the "
+                             "forward."));
+    }
+  }
+  for (const auto& parameter : needed) {
+    parameter->unsharded().acquire();
+  }
+}
+
+void WeightStore::release(const ParameterList& parameters) {
+  for (const auto& parameter : parameters) {
+    parameter->unsharded().release();
+  }
+  may_free(parameters);
+}
+
+void WeightStore::stop_keeping(const ParameterList& parameters, Residency residency) {
+  for (const auto& parameter : parameters) {
+    parameter->unsharded().stop_keeping(residency);
+  }
+  may_free(parameters);
+}
+
+}  // namespace shardine::detail
