@@ -103,24 +103,6 @@ std::string readable_bytes(int64_t bytes) {
   return c10::str(std::fixed, std::setprecision(unit == 0 ? 0 : 1), value, kUnits[unit]);
 }
 
-std::string join_parts(std::initializer_list<std::string_view> parts) {
-  std::string bytes;
-  for (const std::string_view part : parts) {
-    bytes.append(pack<uint64_t>({part.size()})).append(part);
-  }
-  return bytes;
-}
-
-std::vector<std::string> split_parts(std::string_view bytes) {
-  std::vector<std::string> parts;
-  while (!bytes.empty()) {
-    const uint64_t size = unpack<uint64_t>(bytes.substr(0, sizeof(uint64_t))).at(0);
-    parts.emplace_back(bytes.substr(sizeof(uint64_t), size));
-    bytes = bytes.substr(sizeof(uint64_t) + size);
-  }
-  return parts;
-}
-
 Difference first_difference(const std::vector<std::string>& texts) {
   for (size_t rank = 1; rank < texts.size(); ++rank) {
     if (texts[rank] == texts[0]) {

@@ -3,7 +3,6 @@
 #include <c10/util/StringUtil.h>
 
 #include <cstdint>
-#include <cstring>
 #include <exception>
 #include <stdexcept>
 #include <string>
@@ -47,25 +46,6 @@ inline uint64_t hash_of(std::string_view bytes, uint64_t hash = 0xcbf29ce4842223
   }
   return hash;
 }
-
-/// Plain values as the body of an agreement, and back.
-template <typename T>
-std::string pack(const std::vector<T>& values) {
-  return {reinterpret_cast<const char*>(values.data()), values.size() * sizeof(T)};
-}
-
-template <typename T>
-std::vector<T> unpack(std::string_view bytes) {
-  std::vector<T> values(bytes.size() / sizeof(T));
-  if (!values.empty()) {
-    std::memcpy(values.data(), bytes.data(), values.size() * sizeof(T));
-  }
-  return values;
-}
-
-/// Several strings as one body, and back.
-std::string join_parts(std::initializer_list<std::string_view> parts);
-std::vector<std::string> split_parts(std::string_view bytes);
 
 /// Where the lines of some rank's text first differ from those of rank 0.
 struct Difference {

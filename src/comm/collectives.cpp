@@ -30,8 +30,7 @@ at::Tensor gather_small(Communicator& communicator, const Site& site, const at::
   if (own.is_cpu()) {
     auto* next = static_cast<char*>(all.mutable_data_ptr());
     for (const std::string& body : communicator.agree(
-             site,
-             std::string_view(static_cast<const char*>(own.const_data_ptr()), own.nbytes()))) {
+             site, std::string(static_cast<const char*>(own.const_data_ptr()), own.nbytes()))) {
       next += body.copy(next, own.nbytes());
     }
     return all;

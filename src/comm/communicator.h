@@ -69,21 +69,7 @@ class Communicator {
   /// The same, and returns each rank's message. See base/serialize.h for its possible types.
   template <typename T>
   std::vector<T> agree(const Site& site, const T& message) {
-    std::vector<T> messages;
-    messages.reserve(size_);
-    for (const std::string& body : exchange_bodies(site, serialize(message))) {
-      messages.push_back(deserialize<T>(body));
-    }
-    return messages;
-  }
-  std::vector<std::string> agree(const Site& site, std::string_view text) {
-    return exchange_bodies(site, text);
-  }
-  std::vector<std::string> agree(const Site& site, const std::string& text) {
-    return exchange_bodies(site, text);
-  }
-  std::vector<std::string> agree(const Site& site, const char* text) {
-    return exchange_bodies(site, text);
+    return deserialize_each<T>(exchange_bodies(site, serialize(message)));
   }
   /// See Note [Offers]. Returns what each rank offers, or nothing for a rank that came for another
   /// call.

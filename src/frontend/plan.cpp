@@ -24,9 +24,9 @@ void check_job(const PlannedJob& job) {
 }
 
 /// One strategy on one mesh.
-class Layout {
+class PlannedLayout {
  public:
-  Layout(const PlannedJob& job, Strategy strategy, int64_t shards)
+  PlannedLayout(const PlannedJob& job, Strategy strategy, int64_t shards)
       : job_(job),
         reshards_(strategy == Strategy::kFull),
         ranks_(static_cast<double>(job.ranks)),
@@ -124,11 +124,12 @@ std::vector<Estimate> estimate(const PlannedJob& job) {
   std::vector<Estimate> estimates;
   for (const auto strategy :
        {Strategy::kDdp, Strategy::kZero1, Strategy::kZero2, Strategy::kFull}) {
-    const Layout layout(job, strategy, strategy == Strategy::kDdp ? 1 : job.ranks);
+    const PlannedLayout layout(job, strategy, strategy == Strategy::kDdp ? 1 : job.ranks);
     estimates.push_back(layout.estimate(name_of(strategy)));
   }
   if (job.hosts > 1 && job.ranks > job.hosts) {
-    estimates.push_back(Layout(job, Strategy::kFull, job.ranks / job.hosts).estimate("hybrid"));
+    estimates.push_back(
+        PlannedLayout(job, Strategy::kFull, job.ranks / job.hosts).estimate("hybrid"));
   }
   return estimates;
 }

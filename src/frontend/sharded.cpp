@@ -96,7 +96,8 @@ void ShardedModel::to(at::Device device) const {
       detail::move_in_place(buffer, device);
     }
   }
-  std::ranges::for_each(detail::parameters_of(detail::tree_of(root())), &detail::Parameter::free_device_memory);
+  std::ranges::for_each(detail::parameters_of(detail::tree_of(root())),
+                        &detail::Parameter::free_device_memory);
 }
 
 }  // namespace shardine

@@ -192,7 +192,7 @@ at::Tensor run_step(const StepRequest& step) {
 
   // From here on, a step that fails cannot be repeated. See Note [Step counts].
   auto if_failed = c10::make_scope_exit([&] {
-    std::ranges::for_each(step.entries, [](const Entry& entry) { note_write(*entry.param); });
+    std::ranges::for_each(step.entries, [](const Entry& entry) { bump_version(*entry.param); });
   });
   Preparer preparer(step.rule);
   Batches batches;

@@ -186,7 +186,7 @@ at::Tensor predict_task(const Setting& setting, const Task& task) {
       char* next = static_cast<char*>(all.narrow(0, taken, share.all_samples).mutable_data_ptr());
       for (const std::string& bytes : setting.model.group().communicator().agree(
                {"predict", "predictions of " + describe(shape, all.scalar_type())},
-               bytes_in(own))) {
+               std::string(bytes_in(own)))) {
         next = std::ranges::copy(bytes, next).out;
       }
     }

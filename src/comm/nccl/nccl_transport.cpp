@@ -51,7 +51,8 @@ class NcclTransport final : public DeviceTransport {
         check_nccl(ncclGetUniqueId(&id), "start NCCL");
       }
     });
-    id = unpack<ncclUniqueId>(communicator.agree(site, pack(std::vector{id}))[0]).at(0);
+    const std::vector<char> own(std::begin(id.internal), std::end(id.internal));
+    std::ranges::copy(communicator.agree(site, own)[0], std::begin(id.internal));
     communicator.await(site, [&](Clock::time_point deadline) {
       const c10::DeviceGuard guard(device_);
       ncclConfig_t config = NCCL_CONFIG_INITIALIZER;

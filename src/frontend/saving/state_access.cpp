@@ -25,6 +25,8 @@ void StateAccess::set_max_grad_norm(optim::Optimizer& optimizer, double norm) {
   }
 }
 
-void StateAccess::discard_unreduced(const ShardedModel& model) { discard_unreduced(model.root()); }
+void StateAccess::discard_unreduced(const ShardedModel& model) {
+  detail::discard_unreduced(model.root());
+}
 
 }  // namespace shardine::detail
