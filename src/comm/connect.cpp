@@ -57,6 +57,8 @@ class Lobby {
     return values;
   }
 
+  void barrier(const std::string& key) const { share(key, {}); }
+
  private:
   static constexpr std::chrono::milliseconds kLongestPause{50};
   c10d::Store& store_;
@@ -104,7 +106,7 @@ std::unique_ptr<Transport> connect_near(const Lobby& lobby, int rank,
     }
     neighbours->send(memory, members[other]);
   }
-  lobby.share("memory sent", "yes");
+  lobby.barrier("memory sent");
   if (index != 0) {
     memory = neighbours->receive(members[0]);
   }
@@ -175,7 +177,7 @@ Group connect(const c10::intrusive_ptr<c10d::Store>& store, const Membership& me
   const std::string name = random_name();
   const auto neighbours = std::make_shared<Neighbours>(name, lobby.get(0, "token"), rank, size);
   neighbours->connect(lobby.share("listening", name));
-  lobby.share("connected", "yes");
+  lobby.barrier("connected");
   neighbours->accept();
   const std::vector<int> near = neighbours->ranks();
   std::vector<int> hosts = agree_on_hosts(lobby, near);

@@ -51,7 +51,7 @@ at::Tensor Shard::whole() const {
     return local_.clone();
   }
   Communicator& communicator = group_.communicator();
-  const Site site{"gather", "a gather of " + describe(shape(), local_.scalar_type())};
+  const Site site{"gather", "an all-gather of " + describe(shape(), local_.scalar_type())};
   at::Tensor full;
   communicator.prepare(site, [&] {
     full = at::empty(shape(), local_.scalar_type());
