@@ -87,7 +87,7 @@ struct SaveOptions {
 };
 
 /// Collective: writes the state, and each rank's random state, to a folder that all ranks see. An
-/// earlier checkpoint there is replaced only once the new one is whole and on the disk, and any
+/// earlier checkpoint there is replaced only once the new one is complete and on the disk, and any
 /// other folder that is not empty is refused. If it fails on one rank, it throws on all.
 void save(const std::filesystem::path& path, const State& state, const SaveOptions& options = {});
 
@@ -158,7 +158,7 @@ UnmatchedKeys load_pretrained(const Stateful& model, const std::filesystem::path
                               const PretrainedOptions& options = {});
 
 struct ExportOptions {
-  /// More than this is cut into several files and an index.
+  /// More than this is split into several files and an index.
   int64_t max_file_bytes = 5'000'000'000;
   std::optional<Group> group = {};
 };

@@ -1,6 +1,6 @@
 #include "bindings.h"
 #include "checkpoint/load.h"
-#include "checkpoint/mapped_weights.h"
+#include "checkpoint/weights/mapped_weights.h"
 
 #include <pybind11/functional.h>
 

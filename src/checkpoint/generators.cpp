@@ -1,6 +1,6 @@
 #include "checkpoint/generators.h"
 
-#include "checkpoint/values.h"
+#include "checkpoint/format/values.h"
 #include "device/streams.h"
 
 #include <ATen/CPUGeneratorImpl.h>

@@ -2,8 +2,8 @@
 
 // torch's random state: the CPU's generator, and that of the accelerator which this rank uses.
 
+#include "checkpoint/format/manifest.h"
 #include "checkpoint/load.h"
-#include "checkpoint/manifest.h"
 
 namespace shardine::detail {
 

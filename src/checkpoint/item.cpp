@@ -1,6 +1,6 @@
 #include "checkpoint/item.h"
 
-#include "checkpoint/values.h"
+#include "checkpoint/format/values.h"
 #include "comm/collectives.h"
 #include "compat/storage.h"
 #include "compat/tensor.h"

@@ -2,7 +2,7 @@
 
 // What a front end hands to a save or a load: named JSON values, and the shards that they refer to.
 
-#include "checkpoint/tensor_type.h"
+#include "checkpoint/format/tensor_type.h"
 
 #include <shardine/shard.h>
 

@@ -1,11 +1,11 @@
 #include "checkpoint/load.h"
 
+#include "checkpoint/format/values.h"
 #include "checkpoint/generators.h"
 #include "checkpoint/matcher.h"
-#include "checkpoint/opening.h"
 #include "checkpoint/pending_save.h"
-#include "checkpoint/values.h"
-#include "checkpoint/weights_files.h"
+#include "checkpoint/reading/opening.h"
+#include "checkpoint/weights/weights_files.h"
 #include "comm/step_count.h"
 
 #include <algorithm>

@@ -1,8 +1,8 @@
 #include "checkpoint/matcher.h"
 
+#include "checkpoint/format/values.h"
 #include "checkpoint/model_fit.h"
 #include "checkpoint/rank_values.h"
-#include "checkpoint/values.h"
 #include "comm/collectives.h"
 #include "device/memory.h"
 #include "sharding/shard_spec.h"

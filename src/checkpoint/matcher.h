@@ -2,7 +2,7 @@
 
 #include "checkpoint/load.h"
 #include "checkpoint/optimizer_codec.h"
-#include "checkpoint/source.h"
+#include "checkpoint/reading/source.h"
 
 namespace shardine::detail {
 

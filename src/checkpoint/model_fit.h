@@ -2,7 +2,7 @@
 
 // Whether a load may go on, once it is known which names and types the model and the files have.
 
-#include "checkpoint/tensor_type.h"
+#include "checkpoint/format/tensor_type.h"
 
 #include <ATen/core/Tensor.h>
 

@@ -1,6 +1,6 @@
 #include "checkpoint/optimizer_codec.h"
 
-#include "checkpoint/values.h"
+#include "checkpoint/format/values.h"
 #include "comm/collectives.h"
 #include "sharding/shard_spec.h"
 

@@ -4,8 +4,8 @@
 // each parameter. A checkpoint stores it under the parameter's key, so that a program may list its
 // parameters in another order. If the model is not saved too, the position is used.
 
+#include "checkpoint/format/manifest.h"
 #include "checkpoint/item.h"
-#include "checkpoint/manifest.h"
 
 #include <c10/util/FunctionRef.h>
 

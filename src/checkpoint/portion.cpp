@@ -1,8 +1,8 @@
 #include "checkpoint/portion.h"
 
-#include "checkpoint/crc.h"
+#include "checkpoint/format/crc.h"
+#include "checkpoint/format/values.h"
 #include "checkpoint/optimizer_codec.h"
-#include "checkpoint/values.h"
 #include "comm/collectives.h"
 #include "device/memory.h"
 #include "sharding/shard_spec.h"

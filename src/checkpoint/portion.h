@@ -7,8 +7,8 @@
 // stored twice.
 
 #include "base/range.h"
+#include "checkpoint/format/manifest.h"
 #include "checkpoint/item.h"
-#include "checkpoint/manifest.h"
 #include "checkpoint/stages.h"
 
 namespace shardine::detail {

@@ -1,7 +1,7 @@
 #include "checkpoint/rank_values.h"
 
+#include "checkpoint/format/values.h"
 #include "checkpoint/generators.h"
-#include "checkpoint/values.h"
 #include "comm/offer.h"
 
 #include <algorithm>

@@ -1,7 +1,7 @@
 #pragma once
 
+#include "checkpoint/format/manifest.h"
 #include "checkpoint/item.h"
-#include "checkpoint/manifest.h"
 
 namespace shardine::detail {
 

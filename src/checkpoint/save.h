@@ -1,7 +1,7 @@
 #pragma once
 
-#include "checkpoint/files.h"
 #include "checkpoint/item.h"
+#include "checkpoint/store/files.h"
 
 #include <functional>
 #include <memory>

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "checkpoint/files.h"
+#include "checkpoint/store/files.h"
 #include "comm/communicator.h"
 
 #include <shardine/group.h>

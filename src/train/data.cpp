@@ -1,6 +1,6 @@
 #include <shardine/train/data.h>
 
-#include "checkpoint/files.h"
+#include "checkpoint/store/files.h"
 #include "device/memory.h"
 #include "train/raw_bytes.h"
 

@@ -1,4 +1,4 @@
-#include "checkpoint/opening.h"
+#include "checkpoint/reading/opening.h"
 #include "comm/communicator.h"
 #include "frontend/saving/state_access.h"
 #include "train/fingerprint.h"

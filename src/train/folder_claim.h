@@ -6,7 +6,7 @@
 // their locks to one host, or have none. For those, every job starts an events file with a name of
 // its own, and one that sees a new such file stops before its next save.
 
-#include "checkpoint/files.h"
+#include "checkpoint/store/files.h"
 
 namespace shardine::detail {
 

@@ -1,4 +1,4 @@
-#include "checkpoint/crc.h"
+#include "checkpoint/format/crc.h"
 #include "checkpoint/item.h"
 #include "comm/collectives.h"
 #include "sharding/shard_spec.h"

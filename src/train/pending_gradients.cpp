@@ -1,6 +1,6 @@
 #include "train/pending_gradients.h"
 
-#include "checkpoint/opening.h"
+#include "checkpoint/reading/opening.h"
 #include "device/memory.h"
 
 namespace shardine::detail {

@@ -1,6 +1,6 @@
 #include "train/run_folder.h"
 
-#include "checkpoint/commit.h"
+#include "checkpoint/store/commit.h"
 #include "comm/communicator.h"
 
 #include <shardine/checkpoint.h>

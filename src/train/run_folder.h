@@ -2,7 +2,7 @@
 
 // The checkpoints in the folder of a fit, and what it keeps of earlier runs.
 
-#include "checkpoint/files.h"
+#include "checkpoint/store/files.h"
 
 #include <shardine/sharded.h>
 

@@ -1,4 +1,4 @@
-#include "checkpoint/crc.h"
+#include "checkpoint/format/crc.h"
 #include "file_faults.h"
 #include "folder.h"
 #include "reference.h"

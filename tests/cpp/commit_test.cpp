@@ -1,12 +1,12 @@
 // Jobs that share a folder, with their file operations in seeded random orders.
 // SHARDINE_TEST_ORDERS=5000 makes the long run.
 
-#include "checkpoint/commit.h"
+#include "checkpoint/store/commit.h"
 
 #include "base/environment.h"
-#include "checkpoint/crc.h"
-#include "checkpoint/opening.h"
-#include "checkpoint/series.h"
+#include "checkpoint/format/crc.h"
+#include "checkpoint/reading/opening.h"
+#include "checkpoint/reading/series.h"
 #include "folder.h"
 
 #include <condition_variable>

@@ -1,8 +1,8 @@
 // A libFuzzer target for everything that parses a file's bytes. `make fuzz` runs it.
 
-#include "checkpoint/crc.h"
-#include "checkpoint/manifest.h"
-#include "checkpoint/safetensors.h"
+#include "checkpoint/format/crc.h"
+#include "checkpoint/format/manifest.h"
+#include "checkpoint/format/safetensors.h"
 
 #include <cstdlib>
 

@@ -44,14 +44,14 @@ enum class Sparse : uint8_t {
 
 struct Traits {
   const char* name;
-  /// Tensors of the parameter's shape. Unused places are null.
+  /// Tensors of the parameter's shape. Unused slots are null.
   std::array<const char*, kMostState> state;
   /// Numbers that a parameter carries from step to step, beside its count of steps.
   std::array<const char*, kMostScalars> scalars = {};
   bool counts_steps = true;
 };
 
-/// How many places of `Traits::state` a rule uses.
+/// How many slots of `Traits::state` a rule uses.
 template <typename Rule>
 inline constexpr size_t kStateCount = [] {
   size_t count = 0;

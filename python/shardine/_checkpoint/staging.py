@@ -19,7 +19,7 @@ def replacing(
     """Collective: yields where any rank may write. An exception on one rank raises on all.
 
     `superseded` has `fnmatch` patterns of the files of an earlier write. It is read again at the
-    end. src/checkpoint/folder_writer.h has the rest.
+    end. src/checkpoint/weights/folder_writer.h has the rest.
     """
     writer = _C.FolderWriter(
         group,

@@ -1,9 +1,9 @@
 #include <shardine/checkpoint.h>
 
-#include "checkpoint/export.h"
-#include "checkpoint/held_checkpoint.h"
 #include "checkpoint/pending_save.h"
+#include "checkpoint/reading/held_checkpoint.h"
 #include "checkpoint/save.h"
+#include "checkpoint/weights/export.h"
 #include "frontend/saving/items.h"
 #include "frontend/saving/state_access.h"
 

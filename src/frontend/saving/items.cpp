@@ -1,6 +1,6 @@
 #include "frontend/saving/items.h"
 
-#include "checkpoint/values.h"
+#include "checkpoint/format/values.h"
 #include "comm/offer.h"
 #include "compat/storage.h"
 #include "device/memory.h"

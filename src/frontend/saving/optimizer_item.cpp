@@ -1,6 +1,6 @@
 #include "frontend/saving/optimizer_item.h"
 
-#include "checkpoint/values.h"
+#include "checkpoint/format/values.h"
 #include "optim/state.h"
 
 #include <cmath>

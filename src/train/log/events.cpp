@@ -1,6 +1,6 @@
 #include "train/log/events.h"
 
-#include "checkpoint/crc.h"
+#include "checkpoint/format/crc.h"
 #include "train/raw_bytes.h"
 
 #include <bit>

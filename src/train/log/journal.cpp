@@ -1,6 +1,6 @@
 #include "train/log/journal.h"
 
-#include "checkpoint/commit.h"
+#include "checkpoint/store/commit.h"
 #include "train/log/events.h"
 #include "train/run_folder.h"
 

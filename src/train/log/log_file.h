@@ -2,7 +2,7 @@
 
 // How logs are written, so that a kill leaves them usable. All of it throws `Fault`s.
 
-#include "checkpoint/files.h"
+#include "checkpoint/store/files.h"
 
 namespace shardine::detail {
 

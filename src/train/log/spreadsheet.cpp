@@ -1,6 +1,6 @@
 #include "train/log/spreadsheet.h"
 
-#include "checkpoint/json.h"
+#include "checkpoint/format/json.h"
 
 #include <c10/util/ScopeExit.h>
 #include <iconv.h>

@@ -1,7 +1,7 @@
 #include "train/log/table.h"
 
 #include "base/text.h"
-#include "checkpoint/json.h"
+#include "checkpoint/format/json.h"
 #include "train/log/spreadsheet.h"
 
 #include <algorithm>

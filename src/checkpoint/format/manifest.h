@@ -1,0 +1,70 @@
+#pragma once
+
+// What a checkpoint holds, and where. docs/checkpoint-format.md specifies it.
+
+#include "checkpoint/format/tensor_type.h"
+
+#include <map>
+
+namespace shardine::detail {
+
+inline constexpr int kFormatVersion = 2;
+inline constexpr std::string_view kFormatName = "shardine-checkpoint";
+inline constexpr int64_t kLongestManifest = 1'000'000'000;
+/// Each block of a piece has a checksum, so that a rank can check some rows without reading all.
+inline constexpr int64_t kBlockBytes = int64_t{4} << 20;
+
+/// Rows of a tensor, which one file holds under the tensor's key.
+struct Piece {
+  size_t file;
+  int64_t first_row;
+  int64_t rows;
+  std::string checksums;  ///< one after the other; pretrained weights have none
+
+  static auto fields(auto& self) {
+    return std::tie(self.file, self.first_row, self.rows, self.checksums);
+  }
+};
+
+struct StoredTensor {
+  TensorType type;
+  std::vector<Piece> pieces = {};  ///< in order; none if the tensor has no element
+
+  static auto fields(auto& self) { return std::tie(self.type, self.pieces); }
+};
+
+struct StoredFile {
+  std::string name;
+  int64_t size;
+  std::string header_checksum;
+
+  static auto fields(auto& self) { return std::tie(self.name, self.size, self.header_checksum); }
+};
+
+/// One entry of the program's state. See Note [Values] in values.h.
+struct StoredItem {
+  std::string kind;
+  std::string type;                      ///< the name of its class
+  Json value;                            ///< rank 0's
+  std::map<int, Json> rank_values = {};  ///< of the ranks that have another
+  /// Small text files that go with a model when it is exported, by name.
+  std::map<std::string, std::string> attachments = {};
+};
+
+struct Manifest {
+  int64_t version = kFormatVersion;
+  int world_size = 1;
+  int64_t saved_at = 0;  ///< in microseconds since 1970
+  std::vector<StoredFile> files = {};
+  std::map<std::string, StoredTensor> tensors = {};
+  std::map<std::string, StoredItem> items = {};
+
+  /// Throws a `Fault` unless it is complete, and agrees with itself.
+  static Manifest parse(std::string_view text);
+  [[nodiscard]] std::string text() const;
+};
+
+/// What follows the key of a rank's own copy of a tensor.
+inline std::string suffix_of_rank(int rank) { return "@rank" + std::to_string(rank); }
+
+}  // namespace shardine::detail

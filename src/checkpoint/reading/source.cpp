@@ -1,0 +1,192 @@
+#include "checkpoint/reading/source.h"
+
+#include "checkpoint/format/crc.h"
+#include "checkpoint/item.h"
+#include "device/memory.h"
+#include "device/threads.h"
+
+#include <ATen/ops/empty.h>
+
+#include <algorithm>
+
+namespace shardine::detail {
+namespace {
+
+/// Read and then summed while it is in the cache.
+constexpr int64_t kChunkBytes = int64_t{256} << 10;
+}  // namespace
+
+std::string read_header(const Store::Reader& file) {
+  const std::string start = file.read(0, std::min(file.size(), kLengthBytes));
+  return file.read(0, about(file.path(), [&] { return header_end(start, file.size()); }));
+}
+
+Source::Source(Store& store, Path path, std::vector<Path> folders, Manifest manifest)
+    : store_(&store),
+      path_(std::move(path)),
+      folders_(std::move(folders)),
+      manifest_(std::move(manifest)),
+      contents_(manifest_.files.size()),
+      is_checked_(manifest_.files.size()) {
+  for (const Tensor& tensor : manifest_.tensors) {
+    for (const Piece& piece : tensor.second.pieces) {
+      contents_[piece.file].emplace_back(&tensor, &piece);
+    }
+  }
+}
+
+const TensorType& Source::type_of(const std::string& key) const {
+  return manifest_.tensors.at(key).type;
+}
+
+std::shared_ptr<const Store::Reader> Source::open(size_t file) const {
+  if (file < held_.size()) {
+    return held_[file];
+  }
+  const StoredFile& stored = manifest_.files[file];
+  std::shared_ptr<const Store::Reader> opened;
+  for (const Path& folder : folders_) {
+    const Path path = folder / stored.name;
+    opened = &folder == &folders_.back() ? store_->open_existing(path) : store_->open(path);
+    if (opened) {
+      break;
+    }
+  }
+  if (opened->size() != stored.size) {
+    throw Fault(opened->path().string(), " has ", opened->size(), " bytes and should have ",
+                stored.size, ", so it is cut short or damaged");
+  }
+  return opened;
+}
+
+bool Source::hold_files() {
+  constexpr size_t kMostHeld = 128;
+  while (manifest_.files.size() <= kMostHeld && held_.size() < manifest_.files.size()) {
+    held_.push_back(open(held_.size()));
+  }
+  return held_.size() == manifest_.files.size();
+}
+
+void Source::check_file(size_t file) {
+  if (is_checked_[file]) {
+    return;
+  }
+  const auto opened = open(file);
+  const std::string header = read_header(*opened);
+  about(opened->path(), [&] {
+    if (crc_text(crc32c(header)) != manifest_.files[file].header_checksum) {
+      throw Fault("the checksum of its header does not match the manifest. The file is damaged, ",
+                  "or belongs to another checkpoint");
+    }
+    const FileEntries entries = parse_header(header, opened->size());
+    for (const auto& [tensor, piece] : contents_[file]) {
+      const TensorType expected = tensor->second.type.with_rows(piece->rows).in_file();
+      const auto found = entries.find(tensor->first);
+      if (found == entries.end() || found->second.type != expected) {
+        throw Fault("it does not hold ", in_quotes(tensor->first), " as ", expected.text());
+      }
+      offsets_[piece] = found->second.offset;
+    }
+  });
+  is_checked_[file] = true;
+}
+
+void Source::check_files(size_t first, size_t step) {
+  for (size_t file = first; file < manifest_.files.size(); file += step) {
+    check_file(file);
+  }
+}
+
+void Source::read_segment(const Store::Reader& file, const Segment& segment) const {
+  const auto& [tensor, piece, wanted, target] = segment;
+  const int64_t base = offsets_.at(piece);
+  if (piece->checksums.empty()) {
+    file.read(base + wanted.begin, std::span(target, wanted.size));
+    return;
+  }
+  uint32_t crc = 0;
+  const auto read_and_sum = [&](int64_t begin, int64_t end, char* into) {
+    std::string scratch(into == nullptr ? std::min(kChunkBytes, end - begin) : 0, '\0');
+    for (int64_t at = begin; at < end; at += kChunkBytes) {
+      const std::span chunk(into != nullptr ? into + (at - begin) : scratch.data(),
+                            std::min(kChunkBytes, end - at));
+      file.read(base + at, chunk);
+      crc = crc32c({chunk.data(), chunk.size()}, crc);
+    }
+  };
+  const int64_t block = wanted.begin / kBlockBytes;
+  const int64_t piece_bytes = piece->rows * tensor->second.type.row_bytes();
+  read_and_sum(block * kBlockBytes, wanted.begin, nullptr);
+  read_and_sum(wanted.begin, wanted.begin + wanted.size, target);
+  read_and_sum(wanted.begin + wanted.size, std::min((block + 1) * kBlockBytes, piece_bytes),
+               nullptr);
+  if (piece->checksums.compare(block * kCrcDigits, kCrcDigits, crc_text(crc)) != 0) {
+    throw Fault(file.path().string(), ": the checksum of ", in_quotes(tensor->first),
+                " does not match the manifest. The file is damaged; restore it, or load an ",
+                "earlier checkpoint");
+  }
+}
+
+std::vector<at::Tensor> Source::read(const std::vector<Request>& requests) {
+  const auto each_overlap = [&](const Request& request, const auto& visit) {
+    const Tensor& tensor = *manifest_.tensors.find(request.key);
+    for (const Piece& piece : tensor.second.pieces) {
+      const int64_t first = std::max(piece.first_row, request.rows.begin);
+      const int64_t end =
+          std::min(piece.first_row + piece.rows, request.rows.begin + request.rows.size);
+      if (first < end) {
+        visit(tensor, piece, first, end);
+      }
+    }
+  };
+  for (const Request& request : requests) {
+    each_overlap(request, [&](auto&, const Piece& piece, auto...) { check_file(piece.file); });
+  }
+
+  const PlainTensorScope plain;
+  std::vector<at::Tensor> results;
+  std::map<size_t, std::vector<Segment>> by_file;
+  for (const Request& request : requests) {
+    const TensorType type = type_of(request.key).with_rows(request.rows.size);
+    char* data = static_cast<char*>(
+        results.emplace_back(at::empty(type.shape, type.dtype)).mutable_data_ptr());
+    each_overlap(request,
+                 [&](const Tensor& tensor, const Piece& piece, int64_t first, int64_t end) {
+                   const int64_t last = (end - piece.first_row) * type.row_bytes();
+                   for (int64_t at = (first - piece.first_row) * type.row_bytes(); at < last;) {
+                     const int64_t size = std::min(last - at, kBlockBytes - (at % kBlockBytes));
+                     by_file[piece.file].push_back({&tensor, &piece, {at, size}, data});
+                     at += size;
+                     data += size;
+                   }
+                 });
+  }
+  for (auto& in_file : by_file) {
+    const auto file = open(in_file.first);
+    std::vector<Segment>& segments = in_file.second;
+    std::ranges::sort(segments, {}, [&](const Segment& segment) {
+      return offsets_.at(segment.piece) + segment.bytes.begin;
+    });
+    const int tasks = segments.size() > 1 ? threads_for(file->size()) : 1;
+    run_on_threads(tasks, [&](int task) {
+      for (size_t i = task; i < segments.size(); i += tasks) {
+        read_segment(*file, segments[i]);
+      }
+    });
+  }
+  return results;
+}
+
+void Source::verify_file(size_t file, const std::function<void(int64_t)>& advance) {
+  check_file(file);
+  const auto opened = open(file);
+  for (const auto& [tensor, piece] : contents_[file]) {
+    const int64_t bytes = piece->rows * tensor->second.type.row_bytes();
+    for (int64_t at = 0; at < bytes && !piece->checksums.empty(); at += kBlockBytes) {
+      read_segment(*opened, {tensor, piece, {at, 0}, nullptr});
+      advance(std::min(kBlockBytes, bytes - at));
+    }
+  }
+}
+
+}  // namespace shardine::detail

@@ -1,0 +1,19 @@
+#pragma once
+
+#include "checkpoint/item.h"
+#include "checkpoint/reading/source.h"
+#include "checkpoint/weights/weights_writer.h"
+
+namespace shardine::detail {
+
+/// Collective: rank 0 writes a model's tensors as they arrive, one at a time. A tie goes under its
+/// first name alone.
+void export_item(const Group& group, const Path& folder, const std::function<Item()>& model,
+                 int64_t max_file_bytes);
+
+/// The same from a checkpoint, in one process. `name` may be empty if it holds one model. It throws
+/// `Fault`s.
+void export_stored(const Path& checkpoint, const std::string& name, const Path& folder,
+                   int64_t max_file_bytes, const OnBytes& progress);
+
+}  // namespace shardine::detail

@@ -1,0 +1,130 @@
+#include "checkpoint/weights/weights_writer.h"
+
+#include "checkpoint/store/commit.h"
+#include "checkpoint/store/files.h"
+
+#include <algorithm>
+#include <iomanip>
+#include <numeric>
+
+namespace shardine::detail {
+namespace {
+
+constexpr const char* kIndexName = "model.safetensors.index.json";
+
+Patterns files_of_an_export() {
+  const std::string digits = "[0-9][0-9][0-9][0-9][0-9]";
+  return {"model.safetensors", kIndexName,
+          c10::str("model-", digits, "-of-", digits, ".safetensors")};
+}
+
+std::string five_digits(size_t number) { return c10::str(std::setfill('0'), std::setw(5), number); }
+
+/// The tensors of each file.
+std::vector<std::span<const NamedType>> split_into_files(std::span<const NamedType> tensors,
+                                                         int64_t most_bytes) {
+  std::vector<std::span<const NamedType>> files;
+  size_t begin = 0;
+  int64_t bytes = 0;
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    bytes += tensors[i].type.bytes();
+    if (bytes > most_bytes && i > begin) {
+      files.push_back(tensors.subspan(begin, i - begin));
+      begin = i;
+      bytes = tensors[i].type.bytes();
+    }
+  }
+  files.push_back(tensors.subspan(begin));
+  return files;
+}
+
+FileLayout lay_out_weights(std::span<const NamedType> tensors) {
+  return lay_out_file(tensors, {{"format", "pt"}});
+}
+
+}  // namespace
+
+WeightsWriter::WeightsWriter(const Path& folder, const std::vector<NamedType>& tensors,
+                             int64_t max_file_bytes, std::map<std::string, std::string> attachments)
+    : attachments_(std::move(attachments)) {
+  require("export", max_file_bytes > 0, "max_file_bytes must be positive",
+          static_cast<double>(max_file_bytes));
+  if (has_checkpoint(folder)) {
+    throw Fault(folder.string(), " is a checkpoint. Export to another folder");
+  }
+  if (attachments_.contains("config.json") &&
+      path_exists(expanded(folder) / "adapter_config.json")) {
+    throw Fault(folder.string(), " holds an adapter, which from_pretrained would apply to these ",
+                "weights. Export to another folder, or remove the adapter's files");
+  }
+  const auto files = split_into_files(tensors, max_file_bytes);
+  Json weight_map = Json::object();
+  int64_t bytes = 0;
+  for (const std::span<const NamedType> file : files) {
+    const std::string number =
+        c10::str("-", five_digits(outputs_.size() + 1), "-of-", five_digits(files.size()));
+    outputs_.push_back(
+        {"model" + (files.size() > 1 ? number : "") + ".safetensors", lay_out_weights(file)});
+    for (const auto& [name, type] : file) {
+      weight_map[name] = outputs_.back().name;
+      bytes += type.bytes();
+    }
+  }
+  index_ = Json{{"metadata", {{"total_size", bytes}}}, {"weight_map", weight_map}}.dump(2) + "\n";
+  folder_.emplace(folder, files_of_an_export());
+}
+
+std::vector<size_t> WeightsWriter::order_of(const std::vector<NamedType>& tensors,
+                                            int64_t max_file_bytes) {
+  std::vector<size_t> order(tensors.size());
+  std::iota(order.begin(), order.end(), 0);
+  for (const std::span<const NamedType> file : split_into_files(tensors, max_file_bytes)) {
+    const size_t first = file.data() - tensors.data();
+    const std::vector<int64_t> offsets = lay_out_weights(file).offsets;
+    std::ranges::stable_sort(std::span(order).subspan(first, file.size()), {},
+                             [&](size_t index) { return offsets[index - first]; });
+  }
+  return order;
+}
+
+// NOLINTBEGIN(*-optional-access)
+void WeightsWriter::start_next_file() {
+  if (file_) {
+    file_->finish();
+  }
+  const Output& next = outputs_.at(started_++);
+  file_ = local_store().create(folder_->path() / next.name, {});
+  file_->append(next.layout.header);
+  bytes_left_ = next.layout.size - std::ssize(next.layout.header);
+}
+
+void WeightsWriter::append(std::string_view bytes) {
+  if (bytes.empty()) {
+    return;
+  }
+  while (bytes_left_ == 0) {
+    start_next_file();
+  }
+  file_->append(bytes);
+  bytes_left_ -= std::ssize(bytes);
+}
+
+void WeightsWriter::finish() {
+  Store& store = local_store();
+  while (started_ < outputs_.size()) {
+    start_next_file();
+  }
+  file_->finish();
+  for (const auto& [name, text] : attachments_) {
+    store.remove(folder_->path() / name);  // where it writes in place
+    store.write_all(folder_->path() / name, text);
+  }
+  if (outputs_.size() > 1) {
+    store.write_all(folder_->path() / kIndexName, index_);
+  }
+  folder_->commit(files_of_an_export());
+  folder_.reset();
+}
+// NOLINTEND(*-optional-access)
+
+}  // namespace shardine::detail
