@@ -41,7 +41,6 @@ PUBLIC = {
     ],
     "train": ["detail/task.h", "shardine.h", "train"],
 }
-COMPAT = ["src/compat"]
 CUDA_FOLDERS = ["src/comm/nccl", "src/optim/cuda"]
 
 LIBRARY = ["include", "src"]
@@ -103,7 +102,9 @@ def fault_of(source: Path, name: str, header: Path | None) -> str | None:
 def faults_in(root: Path, source: Path) -> Iterator[str]:
     if is_in(source, LIBRARY) and layer_of(source) is None:
         yield f"{source}: it is in no layer. Give it one in scripts/check_includes.py."
-    may_use_private = is_in(source, COMPAT) or not is_in(source, [*LIBRARY, "python/bindings"])
+    may_use_private = is_in(source, ["src/compat"]) or not is_in(
+        source, [*LIBRARY, "python/bindings"]
+    )
     for number, line in enumerate((root / source).read_text("utf-8").splitlines(), 1):
         if match := INCLUDE.match(line):
             name = match[1]

@@ -16,9 +16,9 @@ struct Summary {
 
   /// Opening and closing forwards and backwards: the checks of shards, edits and other ranks.
   double check_seconds = 0;
-  /// Making weights whole.
+  /// All-gathering weights.
   double gather_seconds = 0;
-  /// Moving and summing gradients.
+  /// Reduce-scattering and all-reducing gradients.
   double reduce_seconds = 0;
   /// In Shardine's optimizers.
   double step_seconds = 0;

@@ -1,6 +1,7 @@
 #include "comm/step_count.h"
 
 #include "comm/header.h"
+#include "compat/tensor.h"
 
 #include <algorithm>
 #include <numeric>
@@ -49,8 +50,7 @@ void StepCount::begin_step(const at::Tensor& shard, std::span<const at::Tensor* 
   const size_t earlier_tensors = watched_.size();
   watched_.clear();
   for (const at::Tensor* tensor : tensors) {
-    if (const auto& counter = tensor->unsafeGetTensorImpl()->version_counter();
-        !tensor->is_inference()) {
+    if (const auto& counter = version_counter_of(*tensor); !tensor->is_inference()) {
       watched_.push_back({counter, counter.current_version()});
     }
   }

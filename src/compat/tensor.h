@@ -13,6 +13,11 @@ inline int64_t version_of(const at::Tensor& tensor) {
   return tensor.is_inference() ? 0 : tensor._version();
 }
 
+/// A copy of it goes on counting the tensor's writes, and does not keep its memory alive.
+inline const c10::VariableVersion& version_counter_of(const at::Tensor& tensor) {
+  return tensor.unsafeGetTensorImpl()->version_counter();
+}
+
 /// Notes a write that bypassed the dispatcher, so that graphs which saved the tensor become stale.
 inline void bump_version(const at::Tensor& tensor) {
   if (!tensor.is_inference()) {
@@ -23,8 +28,7 @@ inline void bump_version(const at::Tensor& tensor) {
 /// From now on `tensor` uses the counter of `with`, unless either is an inference tensor.
 inline void share_version_counter(const at::Tensor& tensor, const at::Tensor& with) {
   if (!tensor.is_inference() && !with.is_inference()) {
-    tensor.unsafeGetTensorImpl()->set_version_counter(
-        with.unsafeGetTensorImpl()->version_counter());
+    tensor.unsafeGetTensorImpl()->set_version_counter(version_counter_of(with));
   }
 }
 

@@ -15,6 +15,8 @@
 #include <ATen/FunctionalTensorWrapper.h>
 #include <torch/csrc/distributed/c10d/HashStore.hpp>
 
+#include <set>
+
 namespace compat_test {
 namespace {
 
@@ -48,6 +50,13 @@ TEST(Compat, TwoTensorsCanShareAVersionCounter) {
   second.zero_();
   EXPECT_EQ(compat::version_of(first), 2);
   EXPECT_EQ(compat::version_of(second), 2);
+}
+
+TEST(Compat, ACopyOfAVersionCounterGoesOnCounting) {
+  const at::Tensor tensor = torch::ones(1);
+  const c10::VariableVersion counter = compat::version_counter_of(tensor);
+  tensor.zero_();
+  EXPECT_EQ(counter.current_version(), 1);
 }
 
 TEST(Compat, AnInferenceTensorHasNoVersion) {
@@ -201,6 +210,51 @@ TEST(Compat, AFailedBackwardSaysSoBeforeItThrows) {
   compat::after_gradient_of(weight, [] { throw std::runtime_error("ours"); });
   EXPECT_TRUE(throws_with([&] { loss.backward(); }, {"ours"}));
   EXPECT_EQ(outcome, "failed");
+}
+
+TEST(Compat, EachBackwardHasANumberAndCanBeWatchedUntilItEndsOrFails) {
+  std::set<int> numbers;
+  for (const bool fails : {false, true}) {
+    const at::Tensor loss = leaf().sum();
+    std::function<bool()> has_ended;
+    compat::before_backward_of(loss, 0, [&] {
+      numbers.insert(compat::running_backward_id());
+      has_ended = compat::watch_running_backward();
+      EXPECT_FALSE(has_ended());
+      if (fails) {
+        throw std::runtime_error("ours");
+      }
+    });
+    EXPECT_EQ(static_cast<bool>(throws_with([&] { loss.backward(); }, {"ours"})), fails);
+    EXPECT_TRUE(has_ended());
+  }
+  EXPECT_EQ(numbers.size(), 2);
+}
+
+TEST(Compat, OnlyAnAcceleratorsBackwardRunsOnAutogradsThread) {
+  for (const at::Device device : {at::Device(at::kCPU), accelerator()}) {
+    const at::Tensor loss = torch::ones(2).to(device).requires_grad_().sum();
+    std::optional<bool> is_on_it;
+    compat::before_backward_of(loss, 0, [&] { is_on_it = compat::on_autograd_thread(); });
+    loss.backward();
+    EXPECT_EQ(is_on_it, !device.is_cpu()) << device;
+  }
+  EXPECT_FALSE(compat::on_autograd_thread());
+}
+
+TEST(Compat, ALeafsHooksCanRunWithoutABackward) {
+  const at::Tensor weight = leaf();
+  EXPECT_FALSE(compat::has_gradient_hooks(weight));
+  weight.register_hook([](const at::Tensor& gradient) { return gradient + 1; });
+  weight.register_hook([](const at::Tensor& gradient) { return gradient * 3; });
+  EXPECT_TRUE(compat::has_gradient_hooks(weight));
+  EXPECT_TRUE(compat::run_gradient_hooks(weight, torch::ones(2)).equal(torch::full(2, 6.F)));
+
+  int calls = 0;
+  compat::run_post_accumulate_hooks(weight);
+  compat::after_gradient_of(weight, [&] { ++calls; });
+  compat::run_post_accumulate_hooks(weight);
+  EXPECT_EQ(calls, 1);
 }
 
 TEST(Compat, TheGraphOfABackwardShowsWhenEachGradientArrives) {

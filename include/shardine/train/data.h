@@ -23,8 +23,8 @@ struct LoaderOptions {
   bool drop_last = false;
 };
 
-/// Which samples each rank takes. It keeps no state: a place in an epoch is the number of samples
-/// that all ranks have taken, so a run can go on from there, on any number of ranks.
+/// Which samples each rank takes. It keeps no state: a position in an epoch is the number of
+/// samples that all ranks have taken, so a run can go on from there, on any number of ranks.
 class Split {
  public:
   /// Throws `std::invalid_argument` if an epoch would have no batch.
@@ -90,9 +90,9 @@ using BatchOf = decltype(collated(std::declval<Dataset&>().get_batch(std::vector
 
 }  // namespace detail
 
-/// A dataset, and how to cut it into batches. The dataset is a `torch::data` one, `Tokens`, or any
-/// type with `size()` and `get_batch(indices)`. Examples are stacked into a `Batch`, and any other
-/// type of batch is passed on as it is. Batches are made in the training thread.
+/// A dataset, and how to split it into batches. The dataset is a `torch::data` one, `Tokens`, or
+/// any type with `size()` and `get_batch(indices)`. Examples are stacked into a `Batch`, and any
+/// other type of batch is passed on as it is. Batches are made in the training thread.
 template <typename BatchType = Batch>
 struct Loader {
   template <typename Dataset>
