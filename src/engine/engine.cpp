@@ -16,6 +16,12 @@ namespace {
 
 constexpr std::string_view kAutogradFailed = "autograd raised an error there.";
 
+[[noreturn]] void refuse_long_wait() {
+  throw Error(error_text(
+      "group", "this thread has waited in vain for another to finish its forward or backward. ",
+      "Threads take turns with sharded models, so none may wait for another inside a pass."));
+}
+
 }  // namespace
 
 Engine::Engine(Group group) : group_(std::move(group)), context_(group_.communicator()) {
@@ -65,7 +71,10 @@ void Engine::end_pass() noexcept {
 }
 
 Engine::Lock Engine::join(std::thread::id origin, const Unit* to_run) {
-  Lock lock(turns_);
+  Lock lock(turns_, group_.timeout());
+  if (!lock) {
+    refuse_long_wait();
+  }
   if (pass_ && pass_->is_abandoned()) {
     fail_pass(kAutogradFailed);
   }
@@ -81,9 +90,7 @@ Engine::Lock Engine::join(std::thread::id origin, const Unit* to_run) {
         "models of a group from one thread at a time, or give this thread an unsharded copy."));
   }
   if (!turns_.await_turn(group_.timeout(), belongs, [&] { return !pass_; })) {
-    throw Error(error_text(
-        "group", "this thread has waited in vain for another to finish its forward or backward. ",
-        "Threads take turns with sharded models, so none may wait for another inside a pass."));
+    refuse_long_wait();
   }
   return lock;
 }

@@ -12,6 +12,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <thread>
 #include <vector>
 
 namespace shardine::detail {
@@ -25,6 +26,14 @@ struct ParameterOptions {
   bool is_renormed = false;
   /// It was on the meta device, and no forward has seen its values since.
   bool may_be_unfilled = false;
+};
+
+/// What a backward needs to know of the forwards before it.
+struct ParameterUse {
+  /// When the latest outermost forward first needed the parameter, on the engine's clock.
+  uint64_t first = 0;
+  /// The thread of the latest forward with gradients.
+  std::thread::id thread = {};
 };
 
 /// One parameter of a sharded model. It is two tensors: the shard, which the optimizer updates, and
@@ -73,9 +82,7 @@ class Parameter : public std::enable_shared_from_this<Parameter> {
   /// Hands the reduced gradient, if there is one, to the user.
   void deliver_gradient();
 
-  /// When the latest outermost forward first needed it, on the engine's clock.
-  [[nodiscard]] uint64_t first_use() const { return first_use_; }
-  void set_first_use(uint64_t time) { first_use_ = time; }
+  [[nodiscard]] ParameterUse& use() { return use_; }
 
  private:
   uint64_t id_ = 0;
@@ -89,7 +96,7 @@ class Parameter : public std::enable_shared_from_this<Parameter> {
   UnshardedParameter unsharded_;
   GradientState gradient_;
   OldViews old_views_;
-  uint64_t first_use_ = 0;
+  ParameterUse use_;
 };
 
 using ParameterList = std::vector<std::shared_ptr<Parameter>>;

@@ -3,6 +3,7 @@
 #include "compat/autograd.h"
 #include "device/activity.h"
 
+#include <algorithm>
 #include <limits>
 #include <set>
 
@@ -20,11 +21,10 @@ struct BackwardReport {
 }  // namespace
 
 BackwardPass::BackwardPass(PassContext& context, std::thread::id origin)
-    : Pass(context,
+    : Pass(context, Kind::kBackward,
            {.operation = "backward", .topic = "a backward", .kind = Site::Kind::kGradients},
            origin),
-      is_over_(in_backward() ? watch_running_backward() : nullptr),
-      living_(context.registry.living()) {
+      is_over_(in_backward() ? watch_running_backward() : nullptr) {
   add_to(Count::kBackwards);
 }
 
@@ -34,44 +34,71 @@ BackwardPass::~BackwardPass() {
   }
   context().kept.end_backward(living_);
   context().route.end_backward();
-  show_stand_ins(living_);
 }
 
 void BackwardPass::fail(std::string_view cause) noexcept {
   Pass::fail(cause);
   for (const auto& parameter : living_) {
-    parameter->gradient().discard_reduced();
-    if (parameter->syncs()) {
-      parameter->gradient().discard();
+    GradientState& gradient = parameter->gradient();
+    try {
+      gradient.discard_reduced();
+      parameter->syncs() ? gradient.discard() : gradient.show_stand_in();
+    } catch (const std::exception&) {
+      gradient.discard();  // without a stand-in, `zero_grad` could not reach it
     }
   }
 }
 
 void BackwardPass::begin() {
   const ActivityScope checking(Activity::kCheck, "backward");
-  for (const auto& parameter : living_) {
+  const std::thread::id origin = threads().origin();
+  const bool knows_threads = context().communicator.size() == 1 && origin != std::thread::id();
+  ParameterList own = context().registry.living();
+  std::erase_if(own, [&](const auto& parameter) {
+    const std::thread::id thread = parameter->use().thread;
+    return knows_threads && thread != origin && thread != std::thread::id() &&
+           foreign_.emplace(parameter->id(), parameter).second;
+  });
+  take_part(own);
+  order_.agree(context().communicator, context().route, site(), living_);
+  acquire_kept_units();
+}
+
+void BackwardPass::take_part(const ParameterList& parameters) {
+  living_.insert(living_.end(), parameters.begin(), parameters.end());
+  for (const auto& parameter : parameters) {
     parameter->binding().expect_gradients();
     parameter->unsharded().follow_handle();
     remove_stale_edge(parameter->unsharded().tensor(), parameter->binding().handle());
     context().edits.follow_written_shard(parameter);
   }
-  hide_stand_ins(living_);
-  order_.agree(context().communicator, context().route, site(), living_);
-  acquire_kept_units();
+  hide_stand_ins(parameters);
+}
+
+void BackwardPass::take_part_if_foreign(const ParameterList& parameters) {
+  for (const auto& parameter : parameters) {
+    if (foreign_.erase(parameter->id()) > 0) {
+      take_part({parameter});
+    }
+  }
 }
 
 // Acquired throughout, these also serve tensors that left their forward as no output. None is
 // all-gathered for that: it may be of a model that another rank has freed by now.
 void BackwardPass::acquire_kept_units() {
-  const std::thread::id origin = threads().origin();
+  const auto is_foreign = [&](const auto& parameter) { return foreign_.contains(parameter->id()); };
   for (const auto& unit : context().kept.kept_for_backward()) {
-    // Another thread's model must go on showing its shards.
-    if (origin == std::thread::id() || origin == unit->history.trained_on) {
+    if (std::ranges::none_of(unit->parameters, is_foreign)) {
       const auto& call = kept_.emplace_back(std::make_shared<Call>(unit, Call::Kind::kInner));
       unit->history.call_in_backward = call;
       acquire(*call, nullptr);
     }
   }
+}
+
+void BackwardPass::before_reaching(const Call& call) {
+  take_part_if_foreign(call.parameters);
+  offer_complete(call.unit->history.last_end);
 }
 
 void BackwardPass::after_opening(const Units& /*tree*/, const ParameterList& /*parameters*/,
@@ -99,6 +126,10 @@ std::shared_ptr<Call> BackwardPass::lender_for(const Unit& unit) {
 }
 
 void BackwardPass::note_gradient(Parameter& parameter) {
+  if (foreign_.contains(parameter.id())) {
+    Pass::note_gradient(parameter);
+    take_part_if_foreign({parameter.shared_from_this()});
+  }
   if (order_.is_foreseen()) {
     order_.note_arrival(parameter);
     offer_complete(std::numeric_limits<uint64_t>::max());
@@ -133,6 +164,7 @@ ParameterList BackwardPass::finish() {
   }
   offer_complete(0);
   close_with_latecomers();
+  show_stand_ins(living_);
   return living_;
 }
 

@@ -4,6 +4,7 @@
 #include "engine/pass/reduction_order.h"
 
 #include <functional>
+#include <map>
 
 namespace shardine::detail {
 
@@ -34,9 +35,11 @@ class BackwardPass final : public Pass {
   }
   void after_opening(const Units& tree, const ParameterList& parameters,
                      const ParameterList& added) override;
-  void before_reaching(const Call& call) override { offer_complete(call.unit->history.last_end); }
-  [[nodiscard]] Editor editor() const override { return Editor::kRecomputation; }
+  void before_reaching(const Call& call) override;
 
+  /// Prepares these for gradients, which this pass will reduce.
+  void take_part(const ParameterList& parameters);
+  void take_part_if_foreign(const ParameterList& parameters);
   void acquire_kept_units();
   /// The call that a recomputation of this unit borrows from, if any.
   static std::shared_ptr<Call> lender_for(const Unit& unit);
@@ -48,6 +51,9 @@ class BackwardPass final : public Pass {
 
   std::function<bool()> is_over_;
   ParameterList living_;  ///< all that it may reach
+  /// By id: those of models that another thread trains. That thread may be clearing or stepping
+  /// them, so they are left alone unless this backward reaches them.
+  std::map<uint64_t, std::shared_ptr<Parameter>> foreign_;
   ReductionOrder order_;
   Calls kept_;  ///< acquired throughout
 };

@@ -21,7 +21,7 @@ struct ForwardReport {
 }  // namespace
 
 ForwardPass::ForwardPass(PassContext& context, const Unit& outermost)
-    : Pass(context,
+    : Pass(context, Kind::kForward,
            {.operation = "forward",
             .topic = "the forward of unit '" + outermost.name + "'",
             .kind = Site::Kind::kForward},
@@ -62,6 +62,9 @@ void ForwardPass::after_opening(const Units& tree, const ParameterList& paramete
     UnshardedParameter& unsharded = shown_.emplace_back(parameter)->unsharded();
     unsharded.show();
     unsharded.expect_no_edit();
+    if (has_graph) {
+      parameter->use().thread = threads().origin();
+    }
     if (has_graph && unsharded.tensor().requires_grad()) {
       edges_.push_back(add_edge_to_handle(unsharded.tensor(), parameter->binding().handle(),
                                           parameter->title()));
@@ -92,8 +95,8 @@ std::shared_ptr<Call> ForwardPass::enter(const std::shared_ptr<Unit>& unit, Refr
   call->runs_left = may_pause ? unit->modules : 1;
   call->begin = ++context().clock;
   for (const auto& parameter : call->parameters) {
-    if (parameter->first_use() < number()) {
-      parameter->set_first_use(call->begin);
+    if (parameter->use().first < number()) {
+      parameter->use().first = call->begin;
     }
   }
   if (const auto previous = std::exchange(last_entered_, unit).lock()) {

@@ -35,7 +35,6 @@ class ForwardPass final : public Pass {
                      const ParameterList& added) override;
   void after_forward(Call& call) override;
   void stop(const std::shared_ptr<Call>& call) override;
-  [[nodiscard]] Editor editor() const override { return Editor::kForward; }
 
   /// After the last forward of a call: reshards it as its policy says.
   void prepare_backward(Call& call);

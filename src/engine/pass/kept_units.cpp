@@ -23,8 +23,14 @@ Units KeptUnits::kept_for_backward() const {
 }
 
 void KeptUnits::end_backward(const ParameterList& living) {
-  for_backward_.clear();
   weights_.stop_keeping(living, Residency::kKeptForBackward);
+  // What is left is of models that other threads train.
+  std::erase_if(for_backward_, [](const auto& entry) {
+    const auto unit = entry.second.lock();
+    return !unit || std::ranges::none_of(unit->parameters, [](const auto& parameter) {
+      return parameter->unsharded().residency() == Residency::kKeptForBackward;
+    });
+  });
 }
 
 void KeptUnits::keep_readable(const Call& call) {

@@ -20,8 +20,9 @@ struct Closing {
 
 }  // namespace
 
-Pass::Pass(PassContext& context, Site site, std::thread::id origin)
+Pass::Pass(PassContext& context, Kind kind, Site site, std::thread::id origin)
     : context_(context),
+      kind_(kind),
       number_(++context.clock),
       site_(std::move(site)),
       shared_errors_(context.communicator.shared_errors()),
@@ -88,12 +89,12 @@ void Pass::open(const std::shared_ptr<Unit>& root, Refresh refresh) {
 std::vector<std::string> Pass::close_and_settle(std::string message) {
   site_.position = "at its end";
   // A backward is about to follow, and the host need not wait for the device before that.
-  const bool may_postpone = editor() == Editor::kForward && c10::GradMode::is_enabled();
+  const bool may_postpone = kind_ == Kind::kForward && c10::GradMode::is_enabled();
   std::vector<Closing> closings = context_.route.close(
       site_,
       Closing{.has_edits = context_.edits.has_edits(may_postpone), .message = std::move(message)});
   if (std::ranges::any_of(closings, &Closing::has_edits)) {
-    context_.edits.settle(site_, /*merges_renorms=*/editor() != Editor::kUser);
+    context_.edits.settle(site_, /*merges_renorms=*/kind_ != Kind::kUnshard);
   }
   std::vector<std::string> messages;
   messages.reserve(closings.size());
@@ -126,6 +127,9 @@ void Pass::release(Call& call) {
 }
 
 void Pass::start(const std::shared_ptr<Call>& call, const std::shared_ptr<Unit>& next) {
+  const std::thread::id thread = std::this_thread::get_id();
+  threads_->add(thread);  // an invited thread may have to all-gather
+  const auto remove = c10::make_scope_exit([&] { threads_->remove(thread); });
   // A unit that this pass has not opened may be stale, or freed on another rank.
   acquire(*call, next && next->history.opened_in == number_ ? next : nullptr);
   auto undo = c10::make_scope_exit([&] { release(*call); });
@@ -274,7 +278,7 @@ void Pass::reshard(const Units& units) {
       const ParameterList parameters = unit->unsharded.value_or(ParameterList());
       context_.kept.reshard(*unit);
       for (const auto& parameter : parameters) {
-        if (editor() != Editor::kRecomputation) {  // a backward does this when it ends
+        if (kind_ != Kind::kBackward) {  // a backward does this when it ends
           parameter->binding().expect_no_gradients();
         }
       }

@@ -78,7 +78,9 @@ class Pass {
   virtual void fail(std::string_view cause) noexcept;
 
  protected:
-  Pass(PassContext& context, Site site, std::thread::id origin);
+  enum class Kind : uint8_t { kForward, kBackward, kUnshard };
+
+  Pass(PassContext& context, Kind kind, Site site, std::thread::id origin);
 
   [[nodiscard]] PassContext& context() const { return context_; }
 
@@ -125,13 +127,12 @@ class Pass {
     return deserialize_each<T>(close_and_settle(serialize(message)));
   }
   void close() { close_and_settle({}); }
-  /// Who may have edited parameters in this pass.
-  [[nodiscard]] virtual Editor editor() const = 0;
 
  private:
   std::vector<std::string> close_and_settle(std::string message);
 
   PassContext& context_;
+  Kind kind_;
   uint64_t number_;
   Site site_;
   uint64_t shared_errors_;  ///< the communicator's, when the pass began

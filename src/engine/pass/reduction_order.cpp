@@ -22,7 +22,8 @@ ParameterList in_reverse_order_of_use(const ParameterList& parameters) {
   std::erase_if(order, [](const auto& parameter) {
     return !parameter->syncs() || !parameter->unsharded().tensor().requires_grad();
   });
-  std::ranges::stable_sort(order, std::greater(), &Parameter::first_use);
+  std::ranges::stable_sort(order, std::greater(),
+                           [](const auto& each) { return each->use().first; });
   return order;
 }
 
@@ -89,7 +90,7 @@ void ReductionOrder::agree(Communicator& communicator, Route& route, const Site&
 
 std::shared_ptr<Parameter> ReductionOrder::take_complete(uint64_t time) {
   if (waiting_.empty() ||
-      (waiting_.front()->first_use() < time && !arrived_.contains(waiting_.front().get()))) {
+      (waiting_.front()->use().first < time && !arrived_.contains(waiting_.front().get()))) {
     return nullptr;
   }
   std::shared_ptr<Parameter> next = std::move(waiting_.front());

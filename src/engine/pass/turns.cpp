@@ -9,6 +9,14 @@ void Turns::lock() {
   ++depth_;
 }
 
+bool Turns::try_lock_for(std::chrono::milliseconds timeout) {
+  const bool is_locked = mutex_.try_lock() || mutex_.try_lock_for(timeout);
+  if (is_locked) {
+    ++depth_;
+  }
+  return is_locked;
+}
+
 void Turns::unlock() {
   --depth_;
   mutex_.unlock();

@@ -20,6 +20,7 @@ namespace shardine::detail {
 class Turns {
  public:
   void lock();
+  bool try_lock_for(std::chrono::milliseconds timeout);
   void unlock();
 
   // These need the lock. The two that wait return false at the timeout.
@@ -33,7 +34,7 @@ class Turns {
   void wake();
 
  private:
-  std::recursive_mutex mutex_;
+  std::recursive_timed_mutex mutex_;
   int depth_ = 0;
   std::condition_variable_any changed_;
   std::deque<std::thread::id> queue_;

@@ -5,7 +5,8 @@
 namespace shardine::detail {
 
 UnshardPass::UnshardPass(PassContext& context, const std::string& operation, const Unit& unit)
-    : Pass(context, {operation, "the " + operation + " of unit '" + unit.name + "'"},
+    : Pass(context, Kind::kUnshard,
+           {operation, "the " + operation + " of unit '" + unit.name + "'"},
            std::this_thread::get_id()) {}
 
 void UnshardPass::unshard(const std::shared_ptr<Unit>& root, const Units& units, Refresh refresh) {

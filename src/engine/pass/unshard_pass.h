@@ -16,9 +16,6 @@ class UnshardPass final : public Pass {
   void reshard_and_close(const Units& units);
 
   std::shared_ptr<Call> enter(const std::shared_ptr<Unit>& unit, Refresh refresh) override;
-
- private:
-  [[nodiscard]] Editor editor() const override { return Editor::kUser; }
 };
 
 }  // namespace shardine::detail

@@ -39,7 +39,7 @@ class GatheredWeights final : public WeightStore {
                   const ParameterList& next) override;
   void may_free(const ParameterList& parameters) override;
   void keep_partly_sharded(const ParameterList& parameters, int shards) override;
-  void end_pass() override { free_all_but({}, {}); }
+  void end_pass() noexcept override { free_all_but({}, {}); }
 
   /// The closing agreement of a pass. Returns each rank's `message`.
   std::vector<std::string> serve_until_all_are_done(const Site& site, const std::string& message);

@@ -132,6 +132,9 @@ void SharedWeights::publish(const Parameter& parameter) {
 
 void SharedWeights::all_gather(const Site& site, const ParameterList& needed,
                                const ParameterList& next) {
+  if (has_stale_pages_) {
+    discard_edited_pages();
+  }
   expect_writes(needed);
   others_.all_gather(site, needed, next);
 }
@@ -166,12 +169,22 @@ ParameterList SharedWeights::written() {
   return edited;
 }
 
-void SharedWeights::end_pass() {
-  for (const auto& arena : std::exchange(used_, {})) {
-    arena->is_used = false;
-    for (const Range& range : arena->is_scanned ? arena->written : arena->unsharded->written()) {
-      arena->unsharded->discard(range);
+void SharedWeights::discard_edited_pages() {
+  for (; !used_.empty(); used_.pop_back()) {
+    Arena& arena = *used_.back();
+    for (const Range& range : arena.is_scanned ? arena.written : arena.unsharded->written()) {
+      arena.unsharded->discard(range);
     }
+    arena.is_used = false;
+  }
+  has_stale_pages_ = false;
+}
+
+void SharedWeights::end_pass() noexcept {
+  try {
+    discard_edited_pages();
+  } catch (const std::exception&) {
+    has_stale_pages_ = true;  // the next all-gather tries again, and throws
   }
   others_.end_pass();
 }

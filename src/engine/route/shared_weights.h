@@ -34,7 +34,7 @@ class SharedWeights final : public WeightStore {
   }
   void expect_writes(const ParameterList& parameters) override;
   ParameterList written() override;
-  void end_pass() override;
+  void end_pass() noexcept override;
 
  private:
   struct Arena;
@@ -46,10 +46,13 @@ class SharedWeights final : public WeightStore {
   /// Collective. All have the same mesh.
   void place_in_one_arena(const Site& site, const ParameterList& parameters);
   Descriptor share_file(const Site& site, const Subgroup& ranks, int64_t size);
+  /// The private copies of pages that a pass has written no longer follow the shards.
+  void discard_edited_pages();
 
   Communicator& communicator_;
   WeightStore& others_;
   std::vector<std::shared_ptr<Arena>> used_;  ///< in this pass
+  bool has_stale_pages_ = false;
 };
 
 }  // namespace shardine::detail

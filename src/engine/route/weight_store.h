@@ -39,7 +39,7 @@ class WeightStore {
   virtual ParameterList written() { return {}; }
 
   /// Unsharded parameters follow their shards again, and those that nothing needs are freed.
-  virtual void end_pass() = 0;
+  virtual void end_pass() noexcept = 0;
 
   // The parts of `acquire` and `release` that differ between stores.
 
