@@ -156,7 +156,7 @@ std::function<bool()> watch_running_backward() {
 
 bool on_autograd_thread() {
   thread_local const bool is_named_so = c10::getThreadName().starts_with("pt_autograd_");
-  return is_named_so;
+  return is_named_so && in_backward();  // a thread that a hook starts inherits the name
 }
 
 uint64_t next_node_number() { return at::sequence_number::peek(); }
