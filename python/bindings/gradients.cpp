@@ -57,6 +57,7 @@ void bind_gradients(py::module_& module) {
       .def_property_readonly("is_between_iterations", &LossScale::is_between_iterations)
       .def("has_overflow", [](const LossScale& self,
                               py::handle optimizer) { return self.has_overflow(optimizer.ptr()); })
+      .def("load", [=](LossScale& self, const State& state) { self.load(from_tuple(state)); })
       .def("scale", &LossScale::scale)
       .def("unscale",
            [](LossScale& self, py::handle optimizer, const py::list& parameters) {

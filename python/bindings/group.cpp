@@ -23,7 +23,8 @@ py::list agree_on_bytes(const Group& group, const std::string& operation, const 
   std::vector<std::optional<std::string>> messages;
   {
     const py::gil_scoped_release no_gil;
-    messages = group.communicator().agree({operation, topic}, message);
+    messages = group.communicator().agree({operation, topic, {}, detail::Site::Kind::kIndependent},
+                                          message);
   }
   py::list all;
   for (const std::optional<std::string>& each : messages) {

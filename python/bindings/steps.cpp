@@ -9,15 +9,15 @@ namespace {
 
 /// `parameters` are sharded over the group. `state` is the optimizer's.
 void begin_step(const Group& group, const py::list& parameters, const py::dict& state) {
-  std::vector<const at::Tensor*> tensors;
-  tensors.reserve(parameters.size());
-  py::handle with_gradient;
+  std::vector<const at::Tensor*> with_gradients;
+  py::handle first = parameters[0];
   for (const py::handle parameter : parameters) {
-    const at::Tensor& tensor = *tensors.emplace_back(&tensor_of(parameter));
-    if (!with_gradient && tensor.mutable_grad().defined()) {
-      with_gradient = parameter;
+    if (const at::Tensor& tensor = tensor_of(parameter); tensor.mutable_grad().defined()) {
+      first = with_gradients.empty() ? parameter : first;
+      with_gradients.push_back(&tensor);
     }
   }
+  std::vector<const at::Tensor*> tensors;
   for (const auto [parameter, own] : state) {
     for (const auto [key, value] :
          py::isinstance<py::dict>(own) ? own.cast<py::dict>() : py::dict()) {
@@ -26,9 +26,7 @@ void begin_step(const Group& group, const py::list& parameters, const py::dict& 
       }
     }
   }
-  const py::object shard = local_object(with_gradient ? with_gradient : py::handle(parameters[0]));
-  group.communicator().steps().begin_step(tensor_of(shard), tensors,
-                                          static_cast<bool>(with_gradient));
+  group.communicator().steps().begin_step(tensor_of(local_object(first)), with_gradients, tensors);
 }
 
 }  // namespace

@@ -14,6 +14,11 @@ _KEYS = ("scale", "growth_factor", "backoff_factor", "growth_interval", "_growth
 _VALID = (1.0, 2.0, 0.5, 2000, 0)
 
 
+def _as_state(values: dict[str, Any]) -> tuple[float, float, float, int, int]:
+    scale, growth, backoff, interval, tracker = (values[key] for key in _KEYS)
+    return float(scale), float(growth), float(backoff), int(interval), int(tracker)
+
+
 class GradScaler(torch.amp.GradScaler):
     """`torch.amp.GradScaler`, for any device and for shards, where all ranks agree on an overflow.
 
@@ -67,7 +72,11 @@ class GradScaler(torch.amp.GradScaler):
                 return None
             if folding is not None:
                 folding._unscaling = unscaling
-            return optimizer.step(*args, **kwargs)
+            result = optimizer.step(*args, **kwargs)
+            vars(optimizer).pop(
+                "_unscaling", None
+            )  # here too, as Ctrl-C may cut the `finally` short
+            return result
         finally:
             vars(optimizer).pop("_unscaling", None)
             self._core.finish_step(optimizer, parameters)
@@ -123,7 +132,7 @@ class GradScaler(torch.amp.GradScaler):
                 f"[shardine.scaler] the state dict lacks {missing}, possibly because it was saved "
                 "from a disabled instance of GradScaler. Nothing was loaded."
             )
-        self._set(state_dict)
+        self._core.load(_as_state(state_dict))
 
     def __getstate__(self) -> dict[str, Any]:
         if not self._core.is_between_iterations:
@@ -141,11 +150,4 @@ class GradScaler(torch.amp.GradScaler):
         return dict(zip(_KEYS, self._core.state, strict=True))
 
     def _set(self, values: dict[str, Any]) -> None:
-        scale, growth, backoff, interval, tracker = (values[key] for key in _KEYS)
-        self._core.state = (
-            float(scale),
-            float(growth),
-            float(backoff),
-            int(interval),
-            int(tracker),
-        )
+        self._core.state = _as_state(values)

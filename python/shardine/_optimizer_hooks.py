@@ -35,6 +35,10 @@ class _Parameters(NamedTuple):
 _known = WeakIdKeyDictionary()
 
 
+def _has_several_ranks(parameter: ShardedTensor) -> bool:
+    return dist.is_initialized() and parameter.device_mesh.size() > 1
+
+
 def _sorted_parameters(optimizer: torch.optim.Optimizer) -> _Parameters:
     listed = [parameter for group in optimizer.param_groups for parameter in group["params"]]
     known: _Parameters | None = _known.get(optimizer)
@@ -44,9 +48,8 @@ def _sorted_parameters(optimizer: torch.optim.Optimizer) -> _Parameters:
     for parameter in parameters_of(optimizer.param_groups):
         if type(parameter) is nn.Parameter and ShardedParameter.find(parameter):
             known.unsharded.append(parameter)
-        elif isinstance(parameter, ShardedTensor) and dist.is_initialized():
-            if (mesh := parameter.device_mesh).size() > 1:
-                known.by_group.setdefault(group_of(mesh), []).append(parameter)
+        elif isinstance(parameter, ShardedTensor) and _has_several_ranks(parameter):
+            known.by_group.setdefault(group_of(parameter.device_mesh), []).append(parameter)
     _known[optimizer] = known
     return known
 
@@ -61,24 +64,53 @@ def _refuse_unsharded(optimizer: torch.optim.Optimizer, parameter: Tensor) -> No
         )
 
 
-def _before_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
-    follow_sharding(optimizer)
-    parameters = _sorted_parameters(optimizer)
-    for parameter in parameters.unsharded:
-        _refuse_unsharded(optimizer, parameter)
+def _begin_step(optimizer: torch.optim.Optimizer) -> None:
     # Our own step marks its parameters as written before it fails, so its state needs no watching.
     state = {} if isinstance(optimizer, Optimizer) else optimizer.state
-    for group, shards in parameters.by_group.items():
+    for group, shards in _known[optimizer].by_group.items():
         _C.begin_step(group, shards, state)
 
 
-def _after_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
+def _finish_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
     known = _known.get(optimizer)
     for group in known.by_group if known else ():
         _C.finish_step(group)
 
 
-def _as_hook(function: Callable[..., None]) -> Any:
+def _stepping_after(optimizer: torch.optim.Optimizer, closure: Callable[..., Any]) -> Any:
+    """A closure is no part of the step. Each stretch between two of its calls counts as one."""
+    has_begun = False
+
+    @functools.wraps(closure)
+    def run(*args: Any, **kwargs: Any) -> Any:
+        nonlocal has_begun
+        if has_begun:
+            _finish_step(optimizer)
+        has_begun = False
+        loss = closure(*args, **kwargs)
+        _begin_step(optimizer)
+        has_begun = True
+        return loss
+
+    return run
+
+
+def _before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: dict[str, Any]) -> Any:
+    follow_sharding(optimizer)
+    parameters = _sorted_parameters(optimizer)
+    for parameter in parameters.unsharded:
+        _refuse_unsharded(optimizer, parameter)
+    if not parameters.by_group:
+        return None
+    if callable(kwargs.get("closure")):
+        return args, {**kwargs, "closure": _stepping_after(optimizer, kwargs["closure"])}
+    if len(args) > 1 and callable(args[1]):
+        return (args[0], _stepping_after(optimizer, args[1]), *args[2:]), kwargs
+    _begin_step(optimizer)
+    return None
+
+
+def _as_hook(function: Callable[..., Any]) -> Any:
     hook = torch.compiler.disable(function)
     vars(hook)["reads_no_gradient_values"] = True  # so the scaler need not unscale for it
     return hook
@@ -87,4 +119,4 @@ def _as_hook(function: Callable[..., None]) -> Any:
 @functools.cache
 def watch_optimizers() -> None:
     register_optimizer_step_pre_hook(_as_hook(_before_step))
-    register_optimizer_step_post_hook(_as_hook(_after_step))
+    register_optimizer_step_post_hook(_as_hook(_finish_step))

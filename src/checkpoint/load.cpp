@@ -8,6 +8,8 @@
 #include "checkpoint/weights/weights_files.h"
 #include "comm/step_count.h"
 
+#include <c10/util/ScopeExit.h>
+
 #include <algorithm>
 
 namespace shardine::detail {
@@ -65,10 +67,10 @@ std::vector<Loaded> read_items(Source& source, const std::vector<Item>& items,
 }
 
 /// See Note [Step counts].
-void note_loaded_weights(const std::vector<Item>& items) {
+void tell_step_counts(const std::vector<Item>& items, void (StepCount::*note)(const at::Tensor&)) {
   for (const Item& item : items) {
     for (size_t i = 0; item.kind != kinds::kOptimizer && i < item.tensors.size(); ++i) {
-      item.tensors[i].group().communicator().steps().note_load(item.tensors[i].local());
+      (item.tensors[i].group().communicator().steps().*note)(item.tensors[i].local());
     }
   }
 }
@@ -103,15 +105,25 @@ UnmatchedNames load_items(const LoadRequest& request) {
     check_generators(items, loaded.back());
   });
   UnmatchedNames unmatched;
+  bool is_committing = false;
+  const auto if_interrupted = c10::make_scope_exit([&] {
+    if (is_committing) {
+      tell_step_counts(items, &StepCount::note_failed_load);
+    }
+  });
   LoadTransaction::run(stages, path, [&](LoadTransaction& transaction) {
+    transaction.on_commit([&] { is_committing = true; });
     transaction.on_commit([&] { restore_generators(items, loaded.back()); });
     for (size_t i = 0; i < targets.size(); ++i) {
       std::ranges::copy(loaded[i].unmatched.missing, std::back_inserter(unmatched.missing));
       std::ranges::copy(loaded[i].unmatched.unexpected, std::back_inserter(unmatched.unexpected));
       targets[i].prepare(std::move(loaded[i]), transaction);
     }
+    transaction.on_commit([&] {
+      is_committing = false;
+      tell_step_counts(items, &StepCount::note_load);
+    });
   });
-  note_loaded_weights(items);
   return unmatched;
 }
 

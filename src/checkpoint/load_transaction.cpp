@@ -7,17 +7,26 @@ namespace shardine::detail {
 void LoadTransaction::run(const Stages& stages, const Path& path,
                           c10::function_ref<void(LoadTransaction&)> prepare) {
   LoadTransaction transaction;
+  std::exception_ptr interrupt;
   try {
     stages.run([&] { about(path, [&] { prepare(transaction); }); });
-    // Ctrl-C while this rank waited for the others is raised by the first commit that is Python's.
+    // Ctrl-C may land in any commit that is Python's. The other ranks commit, so this one does too.
     for (const auto& commit : transaction.commits_) {
-      commit();
+      try {
+        commit();
+      } catch (...) {
+        interrupt = std::current_exception();
+        commit();
+      }
     }
   } catch (...) {
     for (const auto& undo : transaction.undos_ | std::views::reverse) {
       undo();
     }
     throw;
+  }
+  if (interrupt) {
+    std::rethrow_exception(interrupt);
   }
 }
 

@@ -198,7 +198,9 @@ std::shared_ptr<PendingSave> start_saving_items(const SaveRequest& request,
       part.tensor = host_copy(part.tensor);
     }
   });
-  const Group twin = stages.size() > 1 ? connect_twin() : new_solo_group();
+  // In a stage, or Ctrl-C on one rank would leave the threads of the others waiting for it.
+  Group twin;
+  stages.run([&] { twin = stages.size() > 1 ? connect_twin() : new_solo_group(); });
   twin.set_timeout(request.group.timeout());
   return PendingSave::start([planned = std::move(planned),
                              later = Stages(twin, "save", request.path, kNothingSaved)]() mutable {

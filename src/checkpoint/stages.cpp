@@ -1,6 +1,7 @@
 #include "checkpoint/stages.h"
 
 #include "checkpoint/item.h"
+#include "comm/thread_guard.h"
 #include "device/memory.h"
 
 #include <algorithm>
@@ -110,8 +111,9 @@ void Stages::require_same(const std::string& lines) const {
 }
 
 std::vector<std::string> Stages::gather_bytes(std::string own) const {
-  const std::vector<size_t> sizes = share([&] { return own.size(); });
   Communicator& communicator = group_.communicator();
+  const ThreadGuard::Turn turn(communicator.threads(), site_);
+  const std::vector<size_t> sizes = share([&] { return own.size(); });
   std::vector<at::Tensor> received;
   if (size() > 1) {
     communicator.wait(site_, communicator.post(site_, [&](Transfer& transfer) {

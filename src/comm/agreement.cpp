@@ -61,11 +61,11 @@ void Communicator::check_agreement(const Site& site, std::span<const Header> hea
     refuse(error_text(site.operation, "ranks disagree: rank 0 is in ", headers[0].site.data(),
                       "; rank ", other - headers.begin(), " is in ", other->site.data(),
                       ". Every rank must make the same collective calls in the same order.",
-                      lost_batch_->note_failure(headers, rank_).value_or(""), threads_->hint()));
+                      lost_batch_->note_failure(headers, rank_).value_or("")));
   }
   if (const std::optional<std::string> apart = steps_->compare(headers, rank_);
       apart && site.kind != Site::Kind::kIndependent && site.kind != Site::Kind::kOffer) {
-    refuse(error_text(site.operation, *apart, threads_->hint()));
+    refuse(error_text(site.operation, *apart));
   }
   lost_batch_->note_agreement(site);
 }
@@ -164,7 +164,7 @@ void Communicator::fail(const Site& site, std::string_view cause) noexcept {
 
 void Communicator::refuse(const std::string& text) {
   ++shared_errors_;
-  throw Error(text);
+  throw Error(text + threads_->hint());
 }
 
 void Communicator::prepare(const Site& site, c10::function_ref<void()> work) {

@@ -1,5 +1,6 @@
 #include "comm/collectives.h"
 
+#include "comm/thread_guard.h"
 #include "device/memory.h"
 
 #include <ATen/ops/empty.h>
@@ -35,6 +36,7 @@ at::Tensor gather_small(Communicator& communicator, const Site& site, const at::
     }
     return all;
   }
+  const ThreadGuard::Turn turn(communicator.threads(), site);
   communicator.agree(site);
   communicator.connect_device(site, own.device());
   communicator.post(site, [&](Transfer& transfer) {

@@ -4,6 +4,7 @@
 #include "comm/communicator.h"
 #include "comm/connect.h"
 #include "comm/sum.h"
+#include "comm/thread_guard.h"
 #include "device/memory.h"
 
 #include <algorithm>
@@ -63,6 +64,7 @@ at::Tensor Group::broadcast(const at::Tensor& tensor, int from) const {
                            " from rank ", from),
                   {},
                   Site::Kind::kIndependent};
+  const ThreadGuard::Turn turn(communicator_->threads(), site);
   at::Tensor result;
   communicator_->prepare(site, [&] {
     if (from < 0 || from >= size()) {

@@ -9,21 +9,30 @@
 namespace shardine::detail {
 
 void LostBatch::note_agreement(const Site& site) {
-  if (site.kind == Site::Kind::kForward || site.kind == Site::Kind::kGradients) {
-    awaits_backward_ = site.kind == Site::Kind::kForward && c10::GradMode::is_enabled();
+  if (site.kind == Site::Kind::kForward) {
+    forwards_.insert(hash_of(site.topic));
+    awaits_backward_ = awaits_backward_ || c10::GradMode::is_enabled();
+  } else if (site.kind == Site::Kind::kGradients) {
+    forwards_.clear();
+    awaits_backward_ = false;
   }
 }
 
 std::optional<std::string> LostBatch::note_failure(std::span<const Header> headers, int rank) {
-  // Between a forward and its backward, ranks may sum their losses, say.
+  const std::set<uint64_t> forwards = std::exchange(forwards_, {});
   const bool awaited_backward = std::exchange(awaits_backward_, false);
+  const bool has_gradients = std::ranges::count(headers, Site::Kind::kGradients, &Header::kind) > 0;
+  // Between a forward and its backward, ranks may sum their losses, or run a second model.
   const auto is_in_batch = [&](const Header& header) {
+    if (header.kind == Site::Kind::kForward) {
+      return awaited_backward && !has_gradients && !forwards.contains(header.topic);
+    }
     return header.kind == Site::Kind::kGradients ||
            (header.kind == Site::Kind::kIndependent && awaited_backward);
   };
   std::vector<int> gone_on;
   for (int each = 0; each < std::ssize(headers); ++each) {
-    if (headers[each].kind == Site::Kind::kForward) {
+    if (headers[each].kind == Site::Kind::kForward && !is_in_batch(headers[each])) {
       gone_on.push_back(each);
     }
   }

@@ -10,6 +10,7 @@
 #include "comm/header.h"
 
 #include <optional>
+#include <set>
 #include <span>
 #include <string>
 
@@ -32,6 +33,7 @@ class LostBatch {
     std::string lost_by;
   };
 
+  std::set<uint64_t> forwards_;  ///< the topics of those since the last backward
   bool awaits_backward_ = false;
   std::optional<Forward> lost_;
 };

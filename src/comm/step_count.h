@@ -10,6 +10,7 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <map>
 #include <mutex>
 #include <optional>
 #include <span>
@@ -27,18 +28,23 @@ class StepCount {
     uint64_t steps = 0;
     uint64_t unfinished_writes = 0;  ///< by steps that failed, or are still running
     bool is_in_step = false;
+    bool has_failed_load = false;
     /// False once every model that has been stepped was loaded again or freed.
     bool matters = false;
   };
 
-  /// A step begins that may write `tensors`. `shard` is the local tensor of one of its parameters,
-  /// and stands for the model. Steps may nest, as an optimizer that wraps another one's do.
-  void begin_step(const at::Tensor& shard, std::span<const at::Tensor* const> tensors,
-                  bool has_gradients);
+  using Tensors = std::span<const at::Tensor* const>;
+
+  /// A step begins that may write the `parameters` that have gradients, and their `state`. `shard`
+  /// is the local tensor of one of them, and stands for the model. Steps may nest, as those of an
+  /// optimizer that wraps another one do.
+  void begin_step(const at::Tensor& shard, Tensors parameters, Tensors state = {});
   /// The innermost step has completed. It counts unless it had nothing to update.
   void finish_step();
-  /// This shard has been given loaded values.
+  /// This shard is being loaded. That levels its model once all that was stepped is overwritten.
   void note_load(const at::Tensor& shard);
+  /// It should have been, and may have been on the other ranks, but the load was interrupted here.
+  void note_failed_load(const at::Tensor& shard);
 
   [[nodiscard]] Report report() const;
   /// After an agreement that every rank reads. If the ranks are level, the count starts again.
@@ -50,7 +56,14 @@ class StepCount {
     c10::VariableVersion counter;
     uint32_t version;
   };
+  struct Model {
+    std::vector<Watched> parameters;  ///< as its last step has left them
+    bool is_loaded = false;
+  };
+  static void watch(Tensors tensors, std::vector<Watched>& watched);
+  static void rebase(std::vector<Watched>& watched);
   [[nodiscard]] uint64_t watched_writes() const;
+  [[nodiscard]] bool matters() const;
 
   mutable std::mutex mutex_;
   uint64_t steps_ = 0;
@@ -58,7 +71,8 @@ class StepCount {
   std::vector<uint64_t> unfinished_;
   std::vector<Watched> watched_;  ///< the tensors of the latest of those
   bool has_gradients_ = false;
-  std::vector<c10::weak_intrusive_ptr<c10::StorageImpl>> models_;  ///< a shard of each
+  bool has_failed_load_ = false;
+  std::map<c10::weak_intrusive_ptr<c10::StorageImpl>, Model> models_;  ///< by one of its shards
 };
 
 }  // namespace shardine::detail

@@ -1,6 +1,7 @@
 #include "frontend/distribute.h"
 
 #include "comm/collectives.h"
+#include "comm/thread_guard.h"
 #include "compat/tensor.h"
 #include "device/memory.h"
 #include "engine/parameter/parameter.h"
@@ -28,6 +29,7 @@ struct Source {
 };
 
 at::Tensor scatter(Communicator& communicator, const Policy& policy, const at::Tensor& full) {
+  const ThreadGuard::Turn turn(communicator.threads(), sharding_site());
   const Source source = communicator.agree(sharding_site(), Source::of(full))[0];
   const ShardSpec spec(full.sizes(), policy.mesh);
   const int rank = communicator.rank();

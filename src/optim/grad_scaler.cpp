@@ -67,7 +67,7 @@ GradScaler::StateDict GradScaler::state_dict() const {
 
 void GradScaler::load_state_dict(const StateDict& dict) {
   if (scale_) {
-    scale_->set_state(dict);
+    scale_->load(dict);
   }
 }
 

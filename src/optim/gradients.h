@@ -27,8 +27,8 @@ class Gradients {
   // waiting for it.
 
   /// Collective: the sum of the squares of all elements. It is the same on all ranks, and finite
-  /// only if every element of every replica is.
-  [[nodiscard]] at::Tensor sum_of_squares() const;
+  /// only if every element of every replica is. Ranks must pass the same `condition`.
+  [[nodiscard]] at::Tensor sum_of_squares(std::string_view condition = {}) const;
   /// Rounds a norm, once, to the precision of the parameters. That hides how they are sharded.
   [[nodiscard]] at::Tensor rounded(const at::Tensor& norm) const;
   /// Collective. Any other norm than the 2-norm waits for the device.

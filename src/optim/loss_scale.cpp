@@ -50,13 +50,33 @@ bool LossScale::has_overflow(const void* optimizer) const {
   return found != records_.end() && found->second.has_overflow;
 }
 
-at::Tensor LossScale::scale(const at::Tensor& loss) const {
+at::Tensor LossScale::scale(const at::Tensor& loss) {
+  for (auto& [optimizer, record] : records_) {
+    record.is_old = true;
+  }
   // A float32 tensor, not a number, so that a half-precision loss is widened before it can
   // overflow.
   return loss.mul(at::scalar_tensor(state_.scale, at::kFloat));
 }
 
+void LossScale::end_abandoned_iteration(const void* optimizer, bool is_step) {
+  // A loop with several optimizers may scale a loss between one's `unscale` and its step.
+  if (const auto found = records_.find(optimizer);
+      found != records_.end() && found->second.is_old && (found->second.has_stepped || !is_step)) {
+    update(std::nullopt);
+    throw Error(error_text("scaler",
+                           "unscale_() or step() has already been called on this optimizer "
+                           "for an earlier loss, and update() was not called since. The scale has "
+                           "been updated now; skip this batch. Call update() in every iteration."));
+  }
+}
+
+double LossScale::sum_of_squares(const Gradients& gradients) const {
+  return gradients.sum_of_squares(c10::str(" at the loss scale ", state_.scale)).item<double>();
+}
+
 void LossScale::unscale(const void* optimizer, const Gradients& gradients) {
+  end_abandoned_iteration(optimizer, /*is_step=*/false);
   if (const auto found = records_.find(optimizer); found != records_.end()) {
     throw Error(error_text(
         "scaler",
@@ -72,16 +92,17 @@ void LossScale::unscale(const void* optimizer, const Gradients& gradients) {
         "fp32, or step a Shardine optimizer without unscale_() and let its max_grad_norm clip."));
   }
   gradients.scale(at::scalar_tensor(as_float(1 / state_.scale), at::kDouble));
-  records_[optimizer].has_overflow = !std::isfinite(gradients.sum_of_squares().item<double>());
+  records_[optimizer].has_overflow = !std::isfinite(sum_of_squares(gradients));
 }
 
 std::optional<Unscaling> LossScale::prepare_step(const void* optimizer, const Gradients& gradients,
                                                  bool is_folded) {
+  end_abandoned_iteration(optimizer, /*is_step=*/true);
   Unscaling unscaling;
   if (!records_.contains(optimizer) && is_folded) {
-    const auto sum_of_squares = gradients.sum_of_squares().item<double>();
-    unscaling = {.factor = as_float(1 / state_.scale), .sum_of_squares = sum_of_squares};
-    records_[optimizer] = {.has_overflow = !std::isfinite(sum_of_squares * unscaling.factor),
+    const double squares = sum_of_squares(gradients);
+    unscaling = {.factor = as_float(1 / state_.scale), .sum_of_squares = squares};
+    records_[optimizer] = {.has_overflow = !std::isfinite(squares * unscaling.factor),
                            .is_scaled = true};
   } else if (!records_.contains(optimizer)) {
     unscale(optimizer, gradients);
@@ -97,6 +118,11 @@ void LossScale::finish_step(const void* optimizer, const Gradients& gradients) {
   if (std::exchange(records_.at(optimizer).is_scaled, false)) {
     gradients.scale(at::scalar_tensor(as_float(1 / state_.scale), at::kDouble));
   }
+}
+
+void LossScale::load(const GradScaler::StateDict& state) {
+  set_state(state);
+  records_.clear();
 }
 
 void LossScale::update(std::optional<double> new_scale) {

@@ -18,7 +18,9 @@ class LossScale {
   [[nodiscard]] const GradScaler::StateDict& state() const { return state_; }
   /// Throws for a bad value and changes nothing.
   void set_state(const GradScaler::StateDict& state);
-  [[nodiscard]] at::Tensor scale(const at::Tensor& loss) const;
+  /// The same, and an iteration that has not ended is forgotten.
+  void load(const GradScaler::StateDict& state);
+  [[nodiscard]] at::Tensor scale(const at::Tensor& loss);
 
   /// Collective: checks the gradients and unscales them in place.
   void unscale(const void* optimizer, const Gradients& gradients);
@@ -39,7 +41,14 @@ class LossScale {
     bool has_overflow = false;
     bool has_stepped = false;
     bool is_scaled = false;  ///< the gradients still are
+    bool is_old = false;     ///< a loss has been scaled since
   };
+
+  /// If an error has kept the loop from its `update`, makes up for that and throws. Otherwise every
+  /// later iteration would be refused.
+  void end_abandoned_iteration(const void* optimizer, bool is_step);
+  /// Collective. Ranks that differ in their scales disagree here.
+  [[nodiscard]] double sum_of_squares(const Gradients& gradients) const;
 
   GradScaler::StateDict state_{};
   std::map<const void*, Record> records_;

@@ -79,7 +79,7 @@ at::Tensor Gradients::local_sum_of_squares(size_t group, bool counts) const {
                       : at::stack(sums).sum().add(on_host);
 }
 
-at::Tensor Gradients::sum_of_squares() const {
+at::Tensor Gradients::sum_of_squares(std::string_view condition) const {
   std::vector<at::Tensor> sums;
   for (const bool counts : {true, false}) {
     for (size_t group = 0; group < groups_.size(); ++group) {
@@ -96,8 +96,10 @@ at::Tensor Gradients::sum_of_squares() const {
   // Replicas, and tensors that the user keeps out of sharding, count once. They should be alike on
   // all ranks, but can overflow on a single one: zero times their sum tells the others.
   const at::Tensor overflow = at::stack(sums).sum().mul(0);
-  const Site site{
-      "norm", c10::str("the norm of gradients on ", device_.type()), {}, Site::Kind::kGradients};
+  const Site site{"norm",
+                  c10::str("the norm of gradients on ", device_.type(), condition),
+                  {},
+                  Site::Kind::kGradients};
   at::Tensor total;
   for (size_t index = 0; index < groups_.size(); ++index) {
     at::Tensor pair = at::stack({sums[index], overflow});

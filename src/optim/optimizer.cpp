@@ -62,7 +62,7 @@ struct Optimizer::Impl {
     }
     std::vector<detail::StepCount*> counts;
     for (const auto& [count, tensors] : shards) {
-      counts.emplace_back(count)->begin_step(*tensors[0], tensors, /*has_gradients=*/true);
+      counts.emplace_back(count)->begin_step(*tensors[0], tensors);
     }
     return counts;
   }

@@ -1,6 +1,7 @@
 #include <shardine/shard.h>
 
 #include "comm/collectives.h"
+#include "comm/thread_guard.h"
 #include "device/memory.h"
 #include "sharding/shard_spec.h"
 
@@ -52,6 +53,7 @@ at::Tensor Shard::whole() const {
   }
   Communicator& communicator = group_.communicator();
   const Site site{"gather", "an all-gather of " + describe(shape(), local_.scalar_type())};
+  const ThreadGuard::Turn turn(communicator.threads(), site);
   at::Tensor full;
   communicator.prepare(site, [&] {
     full = at::empty(shape(), local_.scalar_type());

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.testing import assert_close
 
 import shardine
+from interrupts import Interrupt, await_other_ranks
 from random_jobs import PlainJob, Rows, ShardedJob, copy_of
 from random_models import Delays, divisors, drawn_model, drawn_values
 from reference import batch
@@ -43,6 +44,7 @@ class Program:
             self.accumulate: 3,
             self.two_forwards: 1,
             self.clip: 1,
+            self.interrupt: 2,
             self.freeze: 1,
             self.evaluate: 1,
             self.write_and_evaluate: 1,
@@ -113,7 +115,9 @@ class Program:
     # Training and evaluation.
 
     def loss(self):
-        step = self.draw.randrange(100)
+        return self.loss_of(self.draw.randrange(100))
+
+    def loss_of(self, step):
         outputs = (self.model(batch(step, r).double().requires_grad_(), r) for r in self.job.ranks)
         return sum(output.tanh().square().mean() for output in outputs) / len(self.job.ranks)
 
@@ -143,6 +147,18 @@ class Program:
     def clip(self):
         self.loss().backward()
         self.see("norm", float(self.job.clip_grad_norm_(self.model.parameters(), 0.05)))
+
+    def interrupt(self):
+        """Ctrl-C at a random line of a forward or a backward, on some ranks. The batch is lost."""
+        line = int(self.draw.choice([100, 1000, 4000]) * self.draw.random())
+        world = dist.get_world_size()
+        victims = self.draw.sample(range(world), self.draw.randint(1, world))
+        step = self.draw.randrange(100)
+        if self.job.is_sharded:
+            interrupt = Interrupt(line if dist.get_rank() in victims else None)
+            interrupt.run(lambda: self.loss_of(step).backward())
+            await_other_ranks(self.job.mesh)
+        self.model.zero_grad()
 
     def freeze(self):
         parameter = self.draw.choice(list(self.model.parameters()))

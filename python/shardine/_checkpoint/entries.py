@@ -1,5 +1,6 @@
 """The entries of a state: how each kind is described, and filled from a checkpoint."""
 
+import contextlib
 import copy
 import functools
 import json
@@ -129,10 +130,13 @@ class Copies:
         return [rows if like is None else present[like] for rows, like in read]
 
     def run(self) -> None:
+        """After Ctrl-C it can run again, and has left no mode of torch's on."""
         while self.pairs:
-            target, rows = self.pairs.pop()
-            with torch.inference_mode(local_of(target).is_inference()), torch.no_grad():
-                local_of(target).copy_(rows)
+            target, rows = self.pairs[-1]
+            local = local_of(target)
+            with torch.inference_mode() if local.is_inference() else contextlib.nullcontext():
+                local.detach().copy_(rows)
+            self.pairs.pop()
 
 
 class ValueEntry(Entry):

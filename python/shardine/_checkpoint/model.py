@@ -146,16 +146,13 @@ class ModelEntry(Entry):
 
     def commit(self) -> None:
         hugging_face.compute_buffers(self.model, self._is_pretrained)
-        real, buffers = Copies(), Copies()
-        while self._copies.pairs:
-            target, rows = self._copies.pairs.pop()
-            if target.is_meta:
-                leave_meta_device(target, rows)
-            else:
-                real.pairs.append((target, rows))
-            if not isinstance(target, nn.Parameter):
-                buffers.pairs.append((target, rows))
-        real.run()
+        buffers, pairs = Copies(), self._copies.pairs
+        buffers.pairs = [pair for pair in pairs if not isinstance(pair[0], nn.Parameter)]
+        for index in reversed(range(len(pairs))):
+            if pairs[index][0].is_meta:
+                leave_meta_device(*pairs[index])
+                del pairs[index]
+        self._copies.run()
         # The first forward would otherwise send rank 0's buffers over those just loaded.
         units = filter(None, map(state_of, self.model.modules()))
         if waiting := [unit for unit in units if unit.awaits_buffers]:

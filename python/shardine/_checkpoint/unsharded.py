@@ -66,15 +66,20 @@ def showing(model: nn.Module, stand_ins: Mapping[int, nn.Parameter]) -> Iterator
             for _, each, _ in unit.walk():  # or Hugging Face's generate would keep ranks in step
                 mark_as_fsdp(each, not is_on)
 
+    def restore() -> None:
+        for module, key, each in slots:
+            own_parameters(module)[key] = each
+        bypass(False)
+
     try:
         for module, key, each in slots:
             own_parameters(module)[key] = stand_ins[id(each)]
         bypass(True)
         yield
-    finally:
-        for module, key, each in slots:
-            own_parameters(module)[key] = each
-        bypass(False)
+        restore()  # inside the `try`, since Ctrl-C may cut it short
+    except BaseException:
+        restore()
+        raise
 
 
 def _gathered(name: str, shard: DTensor) -> Tensor:

@@ -4,6 +4,7 @@
 #include "checkpoint/reading/opening.h"
 #include "checkpoint/stages.h"
 #include "comm/collectives.h"
+#include "comm/thread_guard.h"
 #include "device/memory.h"
 #include "sharding/shard_spec.h"
 
@@ -19,6 +20,8 @@ at::Tensor gather_on_first(const Stages& stages, const Shard& shard,
   const size_t element_size = shard.local().element_size();
   at::Tensor own;
   at::Tensor full;
+  Communicator& communicator = stages.group().communicator();
+  const ThreadGuard::Turn turn(communicator.threads(), stages.site());
   stages.run([&] {
     const PlainTensorScope plain;
     write_last();
@@ -31,7 +34,6 @@ at::Tensor gather_on_first(const Stages& stages, const Shard& shard,
     }
   });
   if (!spec.is_replicated()) {
-    Communicator& communicator = stages.group().communicator();
     communicator.wait(stages.site(), communicator.post(stages.site(), [&](Transfer& transfer) {
       for (const int owner : senders) {
         if (rank == 0) {

@@ -1,6 +1,8 @@
 """One rank fails where Shardine does not see it: in the loss, or in an optimizer's step."""
 
+import contextlib
 import copy
+import functools
 import gc
 
 import pytest
@@ -13,6 +15,7 @@ from ranks import ON_CPU, on_ranks
 from reference import (
     assert_same,
     batch,
+    local,
     mesh_of,
     mlp,
     plain_loop,
@@ -282,3 +285,71 @@ def test_no_forward_is_dropped_after_another_call_or_another_disagreement():
         shardine.save("alone", state) if is_first else actual.loss(1)
     assert "Most likely" not in str(raised.value)
     assert_close(whole(actual.model(batch(0, 0))), expected.model(batch(0, 0)))
+
+
+@on_ranks(2, transports=["shared"])
+def test_a_closure_may_write_what_it_likes_and_its_step_still_counts():
+    for package in PACKAGES:
+        actual = sharded(mlp)
+        optimizer = sgd(actual, package)
+
+        def closure(step, actual=actual, optimizer=optimizer):
+            optimizer.zero_grad()
+            if dist.get_rank() == 0:
+                local(actual.model.head.weight).detach().mul_(1)
+            actual.loss(step).backward()
+
+        for step in range(3):
+            optimizer.step(functools.partial(closure, step))
+        assert_same(actual, reference_after(3))
+        if dist.get_rank() == 0:
+            optimizer.step(closure=lambda: None)
+        with pytest.raises(RuntimeError, match=APART):
+            actual.loss(0)
+        if dist.get_rank() == 1:
+            optimizer.step()
+
+
+@on_ranks(2, transports=["shared"])
+def test_a_load_of_some_weights_does_not_level_the_ranks():
+    actual = sharded(mlp)
+    weights = copy.deepcopy(actual.model.state_dict())
+    step_but_on_rank_1(actual, sgd(actual))
+    actual.model.load_state_dict({"first.weight": weights["first.weight"]}, strict=False)
+    with pytest.raises(RuntimeError, match="rank 1.*Load a checkpoint"):
+        actual.loss(0)
+
+
+@on_ranks(2, transports=["shared"])
+def test_a_failure_between_the_forwards_of_two_models_leaves_the_ranks_on_one_batch():
+    first, second = shardine.fully_shard(torch.nn.Linear(5, 5)), sharded(mlp).model
+    trained = []
+    for step in range(4):
+        with contextlib.suppress(OutOfMemoryError, RuntimeError):
+            hidden = first(batch(step, 0))
+            if step == 1:
+                fail_on_rank_1()
+            second(hidden).sum().backward()
+            trained.append(step)
+    assert trained == [0, 3]
+
+
+@on_ranks(2, transports=["shared"])
+def test_a_scaler_that_has_missed_an_update_on_one_rank_catches_up():
+    actual, scaler = sharded(mlp), shardine.GradScaler(init_scale=4, growth_interval=1)
+    optimizer, trained = sgd(actual), []
+    for step in range(5):
+        with contextlib.suppress(OutOfMemoryError, RuntimeError):
+            optimizer.zero_grad()
+            scaler.scale(actual.loss(step)).backward()
+            scaler.step(optimizer)
+            trained.append(step)
+            if step == 0:
+                fail_on_rank_1()
+            scaler.update()
+    assert (trained, scaler.get_scale()) == ([0, 3, 4], 32)
+
+    scaler.update(1 + dist.get_rank())
+    scaler.scale(actual.loss(0)).backward()
+    with pytest.raises(RuntimeError, match="ranks disagree.*loss scale 1;.*loss scale 2"):
+        scaler.step(optimizer)
