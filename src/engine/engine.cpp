@@ -41,10 +41,10 @@ std::shared_ptr<Engine> Engine::of(const Group& group) {
   return engine;
 }
 
-template <typename Kind, typename... Arguments>
-Kind& Engine::begin_pass(Arguments&&... arguments) {
-  auto pass = std::make_unique<Kind>(context_, std::forward<Arguments>(arguments)...);
-  Kind& begun = *pass;
+template <typename NewPass, typename... Arguments>
+NewPass& Engine::begin_pass(Arguments&&... arguments) {
+  auto pass = std::make_unique<NewPass>(context_, std::forward<Arguments>(arguments)...);
+  NewPass& begun = *pass;
   pass_ = std::move(pass);
   return begun;
 }
@@ -82,15 +82,20 @@ Engine::Lock Engine::join(std::thread::id origin, const Unit* to_run) {
     return pass_ &&
            (pass_->threads().admits(origin) || (to_run != nullptr && pass_->invites(*to_run)));
   };
-  if (group_.size() > 1 && pass_ && !belongs()) {
+  // An accelerator has one autograd thread, which the running backward needs too.
+  const auto cannot_wait = [&] {
+    return group_.size() > 1 || (on_autograd_thread() && pass_->kind() == Pass::Kind::kBackward);
+  };
+  if (!turns_.await_turn(
+          group_.timeout(), [&] { return belongs() || cannot_wait(); }, [&] { return !pass_; })) {
+    refuse_long_wait();
+  }
+  if (pass_ && !belongs()) {
     throw Error(error_text(
         "group", "two threads of rank ", group_.rank(),
         " use sharded models at once: another is in ", pass_->site().topic,
-        ". Ranks could take their threads in different orders, so use the ",
-        "models of a group from one thread at a time, or give this thread an unsharded copy."));
-  }
-  if (!turns_.await_turn(group_.timeout(), belongs, [&] { return !pass_; })) {
-    refuse_long_wait();
+        ". They cannot take turns on several ranks, nor with two backwards on an accelerator. Use ",
+        "the models of a group from one thread at a time, or give this thread an unsharded copy."));
   }
   return lock;
 }

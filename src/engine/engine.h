@@ -49,8 +49,8 @@ class Engine : public std::enable_shared_from_this<Engine> {
   bool end_inner_calls(const std::shared_ptr<Call>& call);
   void reshard_now(Units units);
 
-  template <typename Kind, typename... Arguments>
-  Kind& begin_pass(Arguments&&... arguments);
+  template <typename NewPass, typename... Arguments>
+  NewPass& begin_pass(Arguments&&... arguments);
   /// Runs a part of the pass's opening or closing. If it throws, the pass fails.
   void or_fail(c10::function_ref<void()> part);
   void fail_pass(std::string_view cause) noexcept;

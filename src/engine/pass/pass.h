@@ -42,10 +42,13 @@ struct PassContext {
 /// calls, and close.
 class Pass {
  public:
+  enum class Kind : uint8_t { kForward, kBackward, kUnshard };
+
   Pass(const Pass&) = delete;
   Pass& operator=(const Pass&) = delete;
   virtual ~Pass();
 
+  [[nodiscard]] Kind kind() const { return kind_; }
   /// When it began. No other pass of the engine has this number.
   [[nodiscard]] uint64_t number() const { return number_; }
   [[nodiscard]] const Site& site() const { return site_; }
@@ -78,8 +81,6 @@ class Pass {
   virtual void fail(std::string_view cause) noexcept;
 
  protected:
-  enum class Kind : uint8_t { kForward, kBackward, kUnshard };
-
   Pass(PassContext& context, Kind kind, Site site, std::thread::id origin);
 
   [[nodiscard]] PassContext& context() const { return context_; }

@@ -29,9 +29,9 @@ bool Turns::await(std::chrono::milliseconds timeout, c10::function_ref<bool()> i
   return is_done() || (depth_ == 1 && changed_.wait_for(*this, timeout, is_done));
 }
 
-bool Turns::await_turn(std::chrono::milliseconds timeout, c10::function_ref<bool()> belongs,
+bool Turns::await_turn(std::chrono::milliseconds timeout, c10::function_ref<bool()> ends_wait,
                        c10::function_ref<bool()> is_idle) {
-  if (is_idle() ? queue_.empty() || depth_ > 1 : belongs()) {
+  if (is_idle() ? queue_.empty() || depth_ > 1 : ends_wait()) {
     return true;
   }
   const std::thread::id self = queue_.emplace_back(std::this_thread::get_id());
@@ -39,7 +39,7 @@ bool Turns::await_turn(std::chrono::milliseconds timeout, c10::function_ref<bool
     std::erase(queue_, self);
     wake();
   });
-  return await(timeout, [&] { return is_idle() ? queue_.front() == self : belongs(); });
+  return await(timeout, [&] { return is_idle() ? queue_.front() == self : ends_wait(); });
 }
 
 }  // namespace shardine::detail

@@ -3,7 +3,8 @@
 // Note [Threads]
 // An engine runs one pass at a time. On a group of one, a thread that does not belong to that pass
 // waits for its end. On several ranks it gets an error, since the ranks could take their threads in
-// different orders.
+// different orders. So does a second backward on an accelerator, since its waiting would block
+// the one autograd thread that both need.
 
 #include <c10/util/FunctionRef.h>
 
@@ -26,9 +27,9 @@ class Turns {
   // These need the lock. The two that wait return false at the timeout.
 
   bool await(std::chrono::milliseconds timeout, c10::function_ref<bool()> is_done);
-  /// Waits until this thread `belongs` to the running pass, or the engine `is_idle` and no thread
-  /// has waited longer.
-  bool await_turn(std::chrono::milliseconds timeout, c10::function_ref<bool()> belongs,
+  /// Waits until the engine `is_idle` and no thread has waited longer, or a pass is running and
+  /// `ends_wait` for this thread.
+  bool await_turn(std::chrono::milliseconds timeout, c10::function_ref<bool()> ends_wait,
                   c10::function_ref<bool()> is_idle);
   /// Something has changed that a thread may be waiting for.
   void wake();
