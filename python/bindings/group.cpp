@@ -40,6 +40,8 @@ void bind_group(py::module_& module) {
       .def(py::init<>())
       .def(py::init(&connect_through), WithoutGil())
       .def_property_readonly("rank", &Group::rank)
+      .def_property_readonly("agreements",
+                             [](const Group& self) { return self.communicator().agreements(); })
       .def("agree", &agree_on_bytes)
       .def("broadcast", &Group::broadcast, py::arg(), py::arg("source") = 0, WithoutGil())
       .def("lend_backend", [](const Group& group, at::Device device,

@@ -136,6 +136,7 @@ void bind_parameter(py::module_& module) {
   py::class_<ParameterOptions>(module, "ParameterOptions")
       .def_readwrite("syncs_gradient", &ParameterOptions::syncs_gradient)
       .def_readwrite("gradient_divisor", &ParameterOptions::gradient_divisor)
+      .def_readwrite("sharded_at", &ParameterOptions::sharded_at)
       .def_readwrite("is_renormed", &ParameterOptions::is_renormed)
       .def_readwrite("may_be_unfilled", &ParameterOptions::may_be_unfilled);
   py::class_<Parameter, std::shared_ptr<Parameter>>(module, "Parameter")

@@ -72,18 +72,6 @@ struct PythonUnit {
   }
 };
 
-std::string summary_of_error(py::handle error) {
-  const py::object type = py::type::handle_of(error).attr("__name__");
-  try {
-    return py::str("{}: {}")
-        .format(type, error)
-        .attr("encode")("utf-8", "replace")
-        .cast<std::string>();
-  } catch (const py::error_already_set&) {  // from the error's own `__str__`
-    return type.cast<std::string>();
-  }
-}
-
 /// One forward of a unit. Python makes it before its `try`, so that no interrupt can come between
 /// entering the unit and being ready to leave it.
 class PythonCall {
@@ -100,6 +88,7 @@ class PythonCall {
   }
 
   void enter(py::handle state) {
+    has_begun_ = true;
     call_ = unit_.unit->engine->enter(unit_.unit, [&] { return unit_.refresh(state); });
   }
 
@@ -109,13 +98,18 @@ class PythonCall {
     return outputs;
   }
 
-  /// It does nothing unless the unit has been entered and not left.
+  /// It does nothing if the engine has seen the error itself, or the unit has been left.
   void leave_by_error(py::handle error) {
-    if (call_) {
-      const std::string cause = summary_of_error(error);
-      const py::gil_scoped_release no_gil;
-      unit_.unit->engine->leave_by_error(std::exchange(call_, nullptr), cause);
+    auto cause = py::type::handle_of(error).attr("__name__").cast<std::string>();
+    try {
+      cause += ": " + py::str(error).attr("encode")("utf-8", "replace").cast<std::string>();
+    } catch (const py::error_already_set& another) {
+      if (!another.matches(PyExc_Exception)) {  // `str` runs the handler of a pending Ctrl-C
+        fail(cause);
+        throw;
+      }
     }
+    fail(cause);
   }
 
   [[nodiscard]] std::optional<at::Device> device_for_inputs() const {
@@ -130,7 +124,17 @@ class PythonCall {
   }
 
  private:
+  void fail(const std::string& cause) {
+    const py::gil_scoped_release no_gil;
+    if (call_) {
+      unit_.unit->engine->leave_by_error(std::exchange(call_, nullptr), cause);
+    } else if (!has_begun_) {
+      unit_.unit->engine->fail_to_enter(*unit_.unit, cause);
+    }
+  }
+
   const PythonUnit& unit_;
+  bool has_begun_ = false;
   std::shared_ptr<detail::Call> call_;
 };
 

@@ -89,7 +89,9 @@ def make_unit(state: UnitState, shard_placement_fn: PlacementFn | None = None) -
     state.awaits_buffers = _C.check_model(outline)
 
     def take_over(original: Tensor, shard: Tensor, policy: _C.Policy) -> None:
-        state.parameters.append(replace_parameter(original, shard, policy, state.options))
+        parameter = replace_parameter(original, shard, policy, state.options)
+        parameter.core.options.sharded_at = state.group.agreements
+        state.parameters.append(parameter)
 
     _C.distribute_model(outline, lambda each: first_value(each, state.group.rank == 0), take_over)
     for _, module, key, tensor in state.slots(own_parameters):

@@ -55,6 +55,7 @@ class Communicator {
   [[nodiscard]] const Neighbours& neighbours() const { return *neighbours_; }
   [[nodiscard]] ThreadGuard& threads() const { return *threads_; }
   [[nodiscard]] StepCount& steps() const { return *steps_; }
+  [[nodiscard]] LostBatch& lost_batch() const { return *lost_batch_; }
   /// Whether these ranks may share memory.
   [[nodiscard]] bool shares_memory_among(const std::vector<int>& ranks) const;
   [[nodiscard]] std::chrono::milliseconds timeout() const { return timeout_; }

@@ -46,14 +46,19 @@ std::optional<std::string> LostBatch::note_failure(std::span<const Header> heade
                   "loss for example, and went on without the others; see the output there.");
 }
 
+void LostBatch::lose_next_forward(const std::vector<int>& gone_on) {
+  lost_ = {.topic = std::nullopt, .lost_by = name_ranks(gone_on)};
+}
+
 std::optional<std::string> LostBatch::take(const Site& site) {
   const std::optional<Forward> lost = std::exchange(lost_, std::nullopt);
-  if (!lost || lost->topic != hash_of(site.topic)) {
+  if (!lost ||
+      (lost->topic ? *lost->topic != hash_of(site.topic) : site.kind != Site::Kind::kForward)) {
     return std::nullopt;
   }
   return error_text(site.operation, "this forward is dropped, because ", lost->lost_by,
-                    " left the last batch early and then lost this forward too. The ranks are now "
-                    "aligned again: treat this error as that one, and go on.");
+                    " had already gone on to this batch when the last error ended it there. All "
+                    "ranks are now at the same batch again. Handle this error like that one.");
 }
 
 }  // namespace shardine::detail

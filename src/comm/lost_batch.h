@@ -13,6 +13,7 @@
 #include <set>
 #include <span>
 #include <string>
+#include <vector>
 
 namespace shardine::detail {
 
@@ -24,12 +25,15 @@ class LostBatch {
   /// After one that did not. Returns the likely cause, if some ranks have left a batch that others
   /// were in the middle of.
   std::optional<std::string> note_failure(std::span<const Header> headers, int rank);
+  /// The `gone_on` ranks are in the next batch already, and lose that to an error that they share
+  /// with this one. So this rank drops its next call, if that is a forward.
+  void lose_next_forward(const std::vector<int>& gone_on);
   /// Before each agreement: the error to raise in its place, if it opens that forward.
   std::optional<std::string> take(const Site& site);
 
  private:
   struct Forward {
-    uint64_t topic;
+    std::optional<uint64_t> topic;  ///< unset for any forward
     std::string lost_by;
   };
 

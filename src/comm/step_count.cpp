@@ -30,7 +30,8 @@ std::string describe_steps_apart(std::span<const Header> headers) {
                   " did not complete a step that ", name_ranks(ahead),
                   " did, so their weights no longer belong together. The step failed there, or was "
                   "skipped. Load a checkpoint on every rank. Or repeat the step where it is "
-                  "missing, if its gradients are still there and it does not clip them.");
+                  "missing, if its gradients are still there and it does not clip them. To go on "
+                  "with another model, free this one.");
 }
 
 }  // namespace

@@ -34,7 +34,7 @@ class ThreadGuard {
   explicit ThreadGuard(int ranks) : is_solo_(ranks == 1) {}
 
   /// Keeps the group for the threads of a pass, or throws. `admits_this_thread` runs under the
-  /// guard's lock, so it must take no other.
+  /// guard's lock, so it must take none that is held around a call into the group.
   void begin_pass(const Site& site, std::function<bool()> admits_this_thread);
   void end_pass() noexcept;
 

@@ -40,7 +40,8 @@ uint64_t digest_of_model(const ParameterList& parameters) {
   std::vector<uint64_t> facts;
   for (const auto& parameter : parameters) {
     const at::Tensor& handle = parameter->binding().handle();
-    facts.insert(facts.end(), {parameter->id(), static_cast<uint64_t>(handle.scalar_type()),
+    facts.insert(facts.end(), {parameter->id(), parameter->options().sharded_at,
+                               static_cast<uint64_t>(handle.scalar_type()),
                                static_cast<uint64_t>(handle.requires_grad()),
                                static_cast<uint64_t>(handle.device().type())});
     facts.insert(facts.end(), parameter->spec().shape().begin(), parameter->spec().shape().end());

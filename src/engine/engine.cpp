@@ -170,6 +170,14 @@ void Engine::leave_by_error(const std::shared_ptr<Call>& call, std::string_view 
   }
 }
 
+void Engine::fail_to_enter(const Unit& unit, std::string_view cause) {
+  const Lock lock(turns_);
+  if (!pass_ && !in_backward() && group_.size() > 1) {
+    begin_pass<ForwardPass>(unit);
+    fail_pass(cause);
+  }
+}
+
 void Engine::unshard(const std::shared_ptr<Unit>& root, const Units& units, Refresh refresh) {
   const Lock lock = join();
   if (pass_) {

@@ -32,6 +32,9 @@ class Engine : public std::enable_shared_from_this<Engine> {
   void leave(const std::shared_ptr<Call>& call, std::span<at::Tensor> outputs);
   /// It does nothing if the call has ended.
   void leave_by_error(const std::shared_ptr<Call>& call, std::string_view cause) noexcept;
+  /// An error has kept this rank from entering the unit. If that would have begun a pass, the other
+  /// ranks raise in theirs.
+  void fail_to_enter(const Unit& unit, std::string_view cause);
 
   /// Keeps these units of `root`'s tree unsharded until `reshard`, their next forward, or a
   /// backward that gives them gradients. Inside a forward, they stay until that forward ends.

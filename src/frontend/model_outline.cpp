@@ -91,7 +91,7 @@ ModelSummary summarize_model(const ModelOutline& model) {
     }
     add(name, tensor);
     if (const std::string text = policy.text(); text != summary.options) {
-      summary.overrides += "a policy for '" + name + "'\n" + text;
+      summary.overrides += c10::str("a policy for '", name, "'\n", text);
     }
   }
   for (const auto& [name, buffer] : model.buffers) {

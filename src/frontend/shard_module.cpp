@@ -169,7 +169,9 @@ class ModuleSharder {
       }
     }
     const auto take_over = [&](const ParameterOutline& outline, at::Tensor shard) {
-      parameters_[outline.tensor.unsafeGetTensorImpl()] = parameter_for(outline, std::move(shard));
+      auto parameter = parameter_for(outline, std::move(shard));
+      parameter->options().sharded_at = group_.communicator().agreements();
+      parameters_[outline.tensor.unsafeGetTensorImpl()] = std::move(parameter);
     };
     distribute_model(model, {.first_value = std::identity(), .take_over = take_over});
   }

@@ -86,7 +86,7 @@ TEST_F(Divergence, NamesARankWithSyncOff) {
   EXPECT_TRUE(throws_with([&] { trainee.loss(0).backward(); }, {"rank 1 has gradient sync off"}));
 }
 
-TEST_F(Divergence, RefusesDifferentModelsAndLeavesThemWhole) {
+TEST_F(Divergence, RefusesDifferentModelsAndLeavesThemUnsharded) {
   const nn::Linear layer(5, world().rank() == 1 ? 6 : 7);
   EXPECT_TRUE(
       throws_with([&] { return shardine::shard(layer, world()); },

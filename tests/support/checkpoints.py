@@ -12,7 +12,7 @@ from torch.testing import assert_close
 from torch.utils._pytree import tree_map_only
 
 import shardine
-from reference import Block, Net, batch, whole
+from reference import Block, Net, batch, full_of
 
 MANIFEST = "shardine-manifest.json"
 VERSION_1 = Path(__file__).parent.parent / "data/version-1"
@@ -93,7 +93,7 @@ def train(state, steps, is_batch_shared=False):
 def snapshot(state):
     """Collective: a copy of everything, with full tensors."""
     plain = {k: v.state_dict() if hasattr(v, "state_dict") else v for k, v in state.items()}
-    return copy.deepcopy(tree_map_only(Tensor, lambda t: whole(t.detach()).cpu(), plain))
+    return copy.deepcopy(tree_map_only(Tensor, lambda t: full_of(t.detach()).cpu(), plain))
 
 
 def assert_equal(actual, expected, path="state"):

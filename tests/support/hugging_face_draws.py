@@ -19,7 +19,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import hugging_face
-from reference import whole
+from reference import full_of
 
 _DRAWS_PER_JOB = 10
 _TIMINGS = ("_runtime", "_per_second", "_time")
@@ -126,7 +126,7 @@ def samples(kind, count):
 
 
 def weights(model):
-    return {name: whole(each.detach()).clone() for name, each in model.named_parameters()}
+    return {name: full_of(each.detach()).clone() for name, each in model.named_parameters()}
 
 
 @contextlib.contextmanager

@@ -17,7 +17,7 @@ from torch.testing import assert_close
 from torch.utils._pytree import tree_map_only
 
 import shardine
-from reference import Block, whole
+from reference import Block, full_of
 from shardine.lightning._checkpoints import Checkpoint
 from shardine.lightning._folder import Folder
 
@@ -116,7 +116,7 @@ class Recorder(Logger):
 
 
 def in_full(nest):
-    return tree_map_only(torch.Tensor, lambda each: whole(each.detach()).clone(), nest)
+    return tree_map_only(torch.Tensor, lambda each: full_of(each.detach()).clone(), nest)
 
 
 def _without_run(value):

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 
 import shardine
 import shardine.lightning
-from reference import Block, whole
+from reference import Block, full_of
 
 DATA = torch.randn(16, 5, generator=torch.Generator().manual_seed(0))
 QUIET = {
@@ -119,7 +119,7 @@ def loader(data=DATA):
 
 
 def weights(model):
-    return {name: whole(each.detach()).cpu() for name, each in model.named_parameters()}
+    return {name: full_of(each.detach()).cpu() for name, each in model.named_parameters()}
 
 
 def fitted(model, strategy="shardine", ckpt_path=None, **options):

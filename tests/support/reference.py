@@ -78,7 +78,7 @@ def batch(step, rank):
     return torch.randn(3, 5, generator=generator, device="cpu").to(torch.get_default_device())
 
 
-def whole(tensor):
+def full_of(tensor):
     if not isinstance(tensor, DTensor):
         return tensor
     if tensor.device_mesh.device_type == "cpu":
@@ -143,7 +143,7 @@ def sharded(build, wrap=shard_marked):
 
 def weights_and_gradients(model):
     return {
-        name: (whole(p.detach()), None if p.grad is None else whole(p.grad).to_dense())
+        name: (full_of(p.detach()), None if p.grad is None else full_of(p.grad).to_dense())
         for name, p in model.named_parameters()
     }
 

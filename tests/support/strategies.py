@@ -4,7 +4,7 @@ import torch.distributed as dist
 from torch.testing import assert_close
 
 import shardine
-from reference import batch, blocks, sharded, whole
+from reference import batch, blocks, full_of, sharded
 
 STRATEGIES = ["ddp", "zero1", "zero2", "full"]
 
@@ -19,7 +19,7 @@ def trained(model, clips=True):
         optimizer.step()
         optimizer.zero_grad()
     assert not clips or optimizer.grad_norm > 0.05
-    return [whole(parameter.detach()) for parameter in model.parameters()]
+    return [full_of(parameter.detach()) for parameter in model.parameters()]
 
 
 def assert_same_bits(settings):

@@ -26,6 +26,9 @@ struct ParameterOptions {
   bool is_renormed = false;
   /// It was on the meta device, and no forward has seen its values since.
   bool may_be_unfilled = false;
+  /// The group's count of agreements when it was sharded. Until it has an id, only that tells it
+  /// from the same parameter of another model.
+  uint64_t sharded_at = 0;
 };
 
 /// What a backward needs to know of the forwards before it.

@@ -1,24 +1,21 @@
 #include "engine/pass/backward_pass.h"
 
+#include "comm/lost_batch.h"
 #include "compat/autograd.h"
 #include "device/activity.h"
 
 #include <algorithm>
 #include <limits>
-#include <set>
 
 namespace shardine::detail {
-namespace {
 
 /// Parameters by id.
-struct BackwardReport {
+struct BackwardPass::Report {
   std::vector<uint64_t> late = {};
   std::vector<uint64_t> unsynced = {};
 
   static auto fields(auto& self) { return std::tie(self.late, self.unsynced); }
 };
-
-}  // namespace
 
 BackwardPass::BackwardPass(PassContext& context, std::thread::id origin)
     : Pass(context, Kind::kBackward,
@@ -72,7 +69,7 @@ void BackwardPass::take_part(const ParameterList& parameters) {
     remove_stale_edge(parameter->unsharded().tensor(), parameter->binding().handle());
     context().edits.follow_written_shard(parameter);
   }
-  hide_stand_ins(parameters);
+  has_accumulated_ = !hide_stand_ins(parameters).empty() || has_accumulated_;
 }
 
 void BackwardPass::take_part_if_foreign(const ParameterList& parameters) {
@@ -169,7 +166,7 @@ ParameterList BackwardPass::finish() {
 }
 
 void BackwardPass::close_with_latecomers() {
-  BackwardReport own;
+  Report own;
   for (const auto& parameter : living_) {
     if (!parameter->syncs()) {
       own.unsynced.push_back(parameter->id());
@@ -178,28 +175,46 @@ void BackwardPass::close_with_latecomers() {
       own.late.push_back(parameter->id());
     }
   }
-  const std::vector<BackwardReport> reports = close(own);
+  const std::vector<Report> reports = close(own);
   std::set<uint64_t> late;
-  for (const BackwardReport& report : reports) {
+  for (const Report& report : reports) {
     late.insert(report.late.begin(), report.late.end());
   }
   if (late.empty()) {
     return;
   }
-  const Registry& registry = context().registry;
-  for (size_t rank = 0; rank < reports.size(); ++rank) {
-    for (const uint64_t id : reports[rank].unsynced) {
-      if (late.contains(id)) {
-        context().communicator.refuse(error_text(
-            "backward", "ranks disagree: rank ", rank, " has gradient sync off for ",
-            registry.at(id)->title(), ", and another has it on. Set it alike on every rank."));
-      }
-    }
-  }
+  refuse_different_sync(reports, late);
   for (const uint64_t id : late) {
-    offer(*registry.at(id));
+    offer(*context().registry.at(id));
   }
   context().route.close(site());
+}
+
+void BackwardPass::refuse_different_sync(const std::vector<Report>& reports,
+                                         const std::set<uint64_t>& late) {
+  Communicator& communicator = context().communicator;
+  std::vector<int> without_sync;
+  uint64_t id = 0;
+  for (int rank = 0; rank < communicator.size(); ++rank) {
+    const std::vector<uint64_t>& unsynced = reports[rank].unsynced;
+    const auto found =
+        std::ranges::find_if(unsynced, [&](auto each) { return late.contains(each); });
+    if (found != unsynced.end()) {
+      id = without_sync.empty() ? *found : id;
+      without_sync.push_back(rank);
+    }
+  }
+  if (without_sync.empty()) {
+    return;
+  }
+  // This rank ends a batch of several micro-batches, and those ranks have begun the next.
+  if (has_accumulated_ && std::ranges::count(without_sync, communicator.rank()) == 0) {
+    communicator.lost_batch().lose_next_forward(without_sync);
+  }
+  communicator.refuse(error_text(
+      "backward", "ranks disagree: rank ", without_sync[0], " has gradient sync off for ",
+      context().registry.at(id)->title(), ", and another has it on. Set it alike on every rank. ",
+      "If it is, that rank has left a batch between two micro-batches; see its output."));
 }
 
 }  // namespace shardine::detail

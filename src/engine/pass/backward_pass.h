@@ -5,6 +5,7 @@
 
 #include <functional>
 #include <map>
+#include <set>
 
 namespace shardine::detail {
 
@@ -29,13 +30,16 @@ class BackwardPass final : public Pass {
   void note_gradient(Parameter& parameter) override;
   void fail(std::string_view cause) noexcept override;
 
- private:
+ protected:
   [[nodiscard]] bool is_open(const Unit& root) const override {
     return root.history.opened_in != 0;
   }
   void after_opening(const Units& tree, const ParameterList& parameters,
                      const ParameterList& added) override;
   void before_reaching(const Call& call) override;
+
+ private:
+  struct Report;
 
   /// Prepares these for gradients, which this pass will reduce.
   void take_part(const ParameterList& parameters);
@@ -48,12 +52,15 @@ class BackwardPass final : public Pass {
   void offer_complete(uint64_t time);
   /// Closes the pass, and reduces the gradients that have come after their turn on any rank.
   void close_with_latecomers();
+  /// Throws if a rank has gradient sync off for a parameter that another would reduce.
+  void refuse_different_sync(const std::vector<Report>& reports, const std::set<uint64_t>& late);
 
   std::function<bool()> is_over_;
   ParameterList living_;  ///< all that it may reach
   /// By id: those of models that another thread trains. That thread may be clearing or stepping
   /// them, so they are left alone unless this backward reaches them.
   std::map<uint64_t, std::shared_ptr<Parameter>> foreign_;
+  bool has_accumulated_ = false;  ///< earlier backwards have left unreduced gradients
   ReductionOrder order_;
   Calls kept_;  ///< acquired throughout
 };

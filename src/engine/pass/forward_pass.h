@@ -29,13 +29,14 @@ class ForwardPass final : public Pass {
   /// Returns whether any has run a backward inside this forward.
   bool finish();
 
- private:
+ protected:
   Buffers before_opening(Unit& root, const ParameterList& parameters, Buffers&& buffers) override;
   void after_opening(const Units& tree, const ParameterList& parameters,
                      const ParameterList& added) override;
   void after_forward(Call& call) override;
   void stop(const std::shared_ptr<Call>& call) override;
 
+ private:
   /// After the last forward of a call: reshards it as its policy says.
   void prepare_backward(Call& call);
   [[noreturn]] void refuse_different_units();

@@ -27,7 +27,7 @@ from checkpoints import (
 )
 from optimizers import NAMES
 from ranks import ON_ACCELERATOR, on_ranks, run_ranks
-from reference import batch, local, mesh_of, mlp, plain_loop, shard_marked, sharded, whole
+from reference import batch, full_of, local, mesh_of, mlp, plain_loop, shard_marked, sharded
 from strategies import STRATEGIES
 
 SHARED = ("shared",)
@@ -178,7 +178,7 @@ def test_wrappers_and_torchs_fsdp_share_one_format():
         return torch.compile(shard_marked(model))
 
     source = sharded(mlp).model
-    expected = [whole(parameter) for parameter in source.parameters()]
+    expected = [full_of(parameter) for parameter in source.parameters()]
     shardine.save("ckpt", {"model": source.state_dict()})
     for build in (
         wrapped,
@@ -187,11 +187,11 @@ def test_wrappers_and_torchs_fsdp_share_one_format():
     ):
         model = build()
         shardine.load("ckpt", {"model": model})
-        assert_close([whole(each) for each in model.parameters()], expected, rtol=0, atol=0)
+        assert_close([full_of(each) for each in model.parameters()], expected, rtol=0, atol=0)
         shardine.save("ckpt", {"model": model})
     state = sharded(mlp).model.state_dict()
     shardine.load("ckpt", {"model": state})
-    assert_close([whole(each) for each in state.values()], expected, rtol=0, atol=0)
+    assert_close([full_of(each) for each in state.values()], expected, rtol=0, atol=0)
 
 
 @on_ranks(2, transports=("shared", "accelerator"))

@@ -26,7 +26,7 @@ from hugging_face_draws import (
     weights,
 )
 from ranks import on_ranks
-from reference import whole
+from reference import full_of
 
 OPTIMIZERS = {
     "sgd": lambda parameters: torch.optim.SGD(parameters, 0.05, momentum=0.9, weight_decay=0.1),
@@ -252,7 +252,7 @@ def run(draw, is_ours):
         results[folder] = {
             "weights": weights(accelerator.unwrap_model(model)),
             "log": log,
-            "average": [whole(each) for each in average.values],
+            "average": [full_of(each) for each in average.values],
         }
         dist.barrier()
     return things, saved, results

@@ -30,7 +30,7 @@ from lightning_ranks import (
     weights,
 )
 from ranks import on_ranks, run_alone, run_ranks
-from reference import whole
+from reference import full_of
 from shardine.lightning import ShardineStrategy, load_from_checkpoint
 
 SHARED = ("shared",)
@@ -310,7 +310,7 @@ def test_fabric_returns_what_the_state_does_not_ask_for():
         results.append([state, rest["model"], {**rest}["optimizer"]["state"]])
     assert_close(*results)
     rest = fabric.load(name, {"step": 0})
-    fabric.save(name, {"model": {"head.bias": whole(module.head.bias)}})
+    fabric.save(name, {"model": {"head.bias": full_of(module.head.bias)}})
     with pytest.raises(RuntimeError, match="was replaced after it was opened"):
         rest["model"]
 

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import functools
 import gc
+from unittest import mock
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from ranks import ON_CPU, on_ranks
 from reference import (
     assert_same,
     batch,
+    full_of,
     local,
     mesh_of,
     mlp,
@@ -22,8 +24,8 @@ from reference import (
     shard_marked,
     sharded,
     unsharded,
-    whole,
 )
+from shardine._unit import UnitState
 
 PACKAGES = {"torch": torch.optim, "shardine": shardine.optim}
 APART = "optimizer step apart: rank 1 did not complete.*Load a checkpoint"
@@ -269,6 +271,68 @@ def test_a_loop_that_catches_errors_stays_on_the_same_batch():
             assert all("this forward is dropped, because rank 1" in e for e in errors[1::2])
 
 
+@on_ranks(2, transports=ON_CPU)
+def test_a_loop_that_fails_between_micro_batches_stays_on_the_same_batch():
+    def loop(trainee, batches, failing=None):
+        optimizer, done = trainee.sgd(), []
+        for step in batches:
+            with contextlib.suppress(OutOfMemoryError, RuntimeError):
+                optimizer.zero_grad()
+                for micro_batch in range(3):
+                    trainee.set_sync(micro_batch == 2)
+                    trainee.loss(3 * step + micro_batch).backward()
+                    if (step, micro_batch) == failing:
+                        fail_on_rank_1()
+                optimizer.step()
+                done.append(step)
+        return done
+
+    actual, expected = sharded(mlp), unsharded(mlp)
+    assert loop(actual, range(5), failing=(1, 0)) == loop(expected, [0, 3, 4]) == [0, 3, 4]
+    assert_same(actual, expected)
+
+
+@on_ranks(2, transports=["shared"])
+def test_ranks_that_call_different_new_models_of_one_kind_are_told():
+    trainees = sharded(mlp), sharded(mlp)
+    with pytest.raises(RuntimeError, match="they called different models"):
+        trainees[dist.get_rank()].loss(0)
+    plain_loop(trainees[0])
+    assert_same(trainees[0], reference_after(3))
+
+
+@on_ranks(2, transports=["shared"])
+def test_an_interrupt_just_before_a_rank_enters_the_model_raises_on_all():
+    actual = sharded(mlp)
+    if dist.get_rank() == 1:
+        with (
+            mock.patch.object(UnitState, "_enter", side_effect=KeyboardInterrupt),
+            pytest.raises(KeyboardInterrupt),
+        ):
+            actual.loss(0)
+    else:
+        with pytest.raises(RuntimeError, match=r"rank 1 failed.*KeyboardInterrupt"):
+            actual.loss(0)
+    plain_loop(actual)
+    assert_same(actual, reference_after(3))
+
+
+@on_ranks(1, transports=["shared"])
+def test_an_interrupt_while_an_error_is_told_to_the_ranks_is_not_lost():
+    class InterruptedTextError(Exception):
+        def __str__(self):
+            raise KeyboardInterrupt
+
+    def fail(*_):
+        raise InterruptedTextError
+
+    actual = sharded(mlp)
+    with actual.model.register_forward_hook(fail), pytest.raises(KeyboardInterrupt):
+        actual.loss(0)
+    plain_loop(actual)
+    assert_same(actual, reference_after(3))
+
+
 @on_ranks(2, transports=["shared"])
 def test_no_forward_is_dropped_after_another_call_or_another_disagreement():
     actual, expected = sharded(mlp), unsharded(mlp)
@@ -284,7 +348,7 @@ def test_no_forward_is_dropped_after_another_call_or_another_disagreement():
     with pytest.raises(RuntimeError, match="ranks disagree") as raised:
         shardine.save("alone", state) if is_first else actual.loss(1)
     assert "Most likely" not in str(raised.value)
-    assert_close(whole(actual.model(batch(0, 0))), expected.model(batch(0, 0)))
+    assert_close(full_of(actual.model(batch(0, 0))), expected.model(batch(0, 0)))
 
 
 @on_ranks(2, transports=["shared"])

@@ -18,13 +18,13 @@ from ranks import on_ranks, run_ranks
 from reference import (
     Net,
     assert_same,
+    full_of,
     mlp,
     plain_loop,
     shard_marked,
     sharded,
     unit,
     unsharded,
-    whole,
 )
 
 TRIES = int(os.environ.get("SHARDINE_TEST_INTERRUPTS", "4"))
@@ -98,7 +98,7 @@ class Job:
     def _weights(self):
         self.model.reshard()
         self.model.second.reshard()
-        return {name: whole(p.detach()).clone() for name, p in self.model.named_parameters()}
+        return {name: full_of(p.detach()).clone() for name, p in self.model.named_parameters()}
 
     def _check_next_step(self, step):
         """From whatever weights the model has now."""

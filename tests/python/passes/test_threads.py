@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 import shardine
 from interrupts import await_other_ranks
-from ranks import on_ranks
+from ranks import ON_ACCELERATOR, on_ranks
 from reference import assert_reference, assert_same, batch, mlp, plain_loop, sharded, unsharded
 
 
@@ -76,6 +76,30 @@ def test_on_one_rank_two_threads_each_train_a_model():
     plain_loop(first, steps=15)
     other.result()
     plain_loop(expected, steps=15)
+    assert_same(first, expected, tolerance=1e-4)
+    assert_same(second, expected, tolerance=1e-4)
+
+
+@on_ranks(1, transports=ON_ACCELERATOR)
+def test_on_an_accelerator_two_backwards_at_once_are_right_or_refused():
+    def train(trainee):
+        optimizer, step = trainee.sgd(), 0
+        while step < 10:
+            optimizer.zero_grad()
+            try:
+                trainee.loss(step).backward()
+            except RuntimeError as error:
+                if "use sharded models at once" not in str(error):
+                    raise
+                continue
+            optimizer.step()
+            step += 1
+
+    first, second, expected = sharded(mlp), sharded(mlp), unsharded(mlp)
+    other = in_background(lambda: train(second))
+    train(first)
+    other.result()
+    train(expected)
     assert_same(first, expected, tolerance=1e-4)
     assert_same(second, expected, tolerance=1e-4)
 

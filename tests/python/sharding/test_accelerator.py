@@ -21,12 +21,12 @@ from reference import (
     assert_reference,
     batch,
     blocks,
+    full_of,
     local,
     mesh_of,
     mlp,
     plain_loop,
     sharded,
-    whole,
 )
 from shardine import CPUOffloadPolicy, MixedPrecisionPolicy
 
@@ -281,11 +281,11 @@ def test_an_edit_through_data_is_refused_by_name_before_any_step():
         return net.layer(x)
 
     model = shardine.fully_shard(Net(body, layer=nn.Linear(5, 5)))
-    before = whole(model.layer.weight.detach())
+    before = full_of(model.layer.weight.detach())
     message = "'layer.weight' of unit 'Net' was edited through `.data`"
     with pytest.raises(RuntimeError, match=message):
         model(batch(0, 0)).sum().backward()
     with torch.no_grad(), pytest.raises(RuntimeError, match=message):
         model(batch(0, 0))
     assert model.layer.weight.grad is None
-    assert torch.equal(whole(model.layer.weight.detach()), before)
+    assert torch.equal(full_of(model.layer.weight.detach()), before)

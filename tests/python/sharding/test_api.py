@@ -25,12 +25,12 @@ from reference import (
     assert_reference,
     assert_same,
     batch,
+    full_of,
     mlp,
     plain_loop,
     shard_marked,
     sharded,
     unsharded,
-    whole,
 )
 
 TORCHS_METHODS = [
@@ -153,7 +153,7 @@ def test_shards_over_a_part_of_the_world():
     for rank in mesh.mesh.tolist():
         (expected(batch(0, rank)).sum() / 2).backward()
     assert_close(
-        [whole(p.grad) for p in actual.parameters()], [p.grad for p in expected.parameters()]
+        [full_of(p.grad) for p in actual.parameters()], [p.grad for p in expected.parameters()]
     )
 
 

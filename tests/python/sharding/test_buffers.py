@@ -11,7 +11,7 @@ from torch.testing import assert_close
 
 import shardine
 from ranks import ON_CPU, on_ranks
-from reference import batch, whole
+from reference import batch, full_of
 
 
 class Centred(nn.Module):
@@ -60,7 +60,7 @@ def test_evaluation_after_training_scores_rank_0s_model(wrap):
         dist.all_gather_object(states, own)
     assert not torch.equal(states[0]["2.centre"], states[1]["2.centre"])
     saved = build(norm, Centred)
-    saved.load_state_dict({**{k: whole(p) for k, p in model.named_parameters()}, **states[0]})
+    saved.load_state_dict({**{k: full_of(p) for k, p in model.named_parameters()}, **states[0]})
     assert_close(score(model), score(saved))
 
 
@@ -71,7 +71,11 @@ def test_shard_trains_and_evaluates_as_ddp_does(broadcasts):
         train(model)
         next(m for m in model.modules() if isinstance(m, nn.BatchNorm1d)).eval()
         train(model)
-        return score(model), [whole(p.detach()) for p in model.parameters()], list(model.buffers())
+        return (
+            score(model),
+            [full_of(p.detach()) for p in model.parameters()],
+            list(model.buffers()),
+        )
 
     options = {"broadcast_buffers": broadcasts}
     assert_close(

@@ -16,13 +16,13 @@ from reference import (
     Trainee,
     assert_same,
     batch,
+    full_of,
     mlp,
     plain_loop,
     shard_marked,
     sharded,
     unit,
     unsharded,
-    whole,
 )
 
 
@@ -237,4 +237,4 @@ def test_a_llama_computes_its_rotary_frequencies_after_to_empty():
     model = on_meta(lambda: LlamaForCausalLM(config), shardine.shard).model
     model.to_empty(device="cpu").load_state_dict(expected.state_dict())
     assert_close(model(tokens).logits, expected(tokens).logits)
-    assert_close(list(map(whole, model.buffers())), list(expected.buffers()))
+    assert_close(list(map(full_of, model.buffers())), list(expected.buffers()))

@@ -18,13 +18,13 @@ from reference import (
     Trainee,
     assert_reference,
     batch,
+    full_of,
     local,
     mlp,
     plain_loop,
     shard_marked,
     sharded,
     unit,
-    whole,
 )
 
 
@@ -50,7 +50,9 @@ def test_clips_to_the_reference_norm_on_every_rank(package):
         norms = []
         for norm_type in (2, 1, math.inf):
             trainee.loss(0).backward()
-            norms.append(whole(utils.clip_grad_norm_(trainee.model.parameters(), 0.01, norm_type)))
+            norms.append(
+                full_of(utils.clip_grad_norm_(trainee.model.parameters(), 0.01, norm_type))
+            )
         trainee.loss(1).backward()
         utils.clip_grad_value_(trainee.model.parameters(), 0.02)
         assert min(norms) > 0.01
@@ -320,7 +322,7 @@ def test_a_forward_may_differentiate_itself():
 def test_a_penalty_on_the_shards_adds_to_the_gradient():
     def loop(trainee):
         for step in range(2):
-            penalty = sum(whole(p.square().sum()) for p in trainee.model.parameters())
+            penalty = sum(full_of(p.square().sum()) for p in trainee.model.parameters())
             (trainee.loss(step) + 0.1 * penalty).backward()
 
     assert_reference(mlp, loop)

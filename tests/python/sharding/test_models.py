@@ -20,13 +20,13 @@ from reference import (
     assert_reference,
     assert_same,
     batch,
+    full_of,
     mlp,
     plain_loop,
     shard_marked,
     sharded,
     unit,
     unsharded,
-    whole,
 )
 from shardine._dtensor import shard_like
 
@@ -83,7 +83,7 @@ def test_ends_on_the_same_bits_as_ddp(optimizer, autocast):
                 sgd.step()
                 sgd.zero_grad()
         for expected, actual in zip(*(model.parameters() for model in models), strict=True):
-            assert torch.equal(whole(actual), expected)
+            assert torch.equal(full_of(actual), expected)
 
 
 @on_ranks(2, 3)
@@ -120,14 +120,14 @@ def test_a_weight_that_only_some_ranks_use_gets_the_mean():
 def test_a_weight_that_no_rank_uses_is_left_alone(package):
     trainee = sharded(heads)
     unused = trainee.model.heads.all[3].weight
-    before = whole(unused).clone()
+    before = full_of(unused).clone()
     optimizer = (torch.optim if package == "torch" else shardine.optim).AdamW(
         trainee.model.parameters(), weight_decay=0.5
     )
     plain_loop(trainee, optimizer)
     assert unused.grad is None
     assert unused not in optimizer.state
-    assert torch.equal(whole(unused), before)
+    assert torch.equal(full_of(unused), before)
 
 
 @pytest.mark.parametrize(
@@ -524,10 +524,10 @@ def test_an_edit_that_differs_by_rank_is_refused_by_name():
         writable(module.weight)[6 - dist.get_rank()].zero_()
 
     trainee.model.embed.register_forward_pre_hook(clear_row)
-    before = whole(trainee.model.embed.weight).clone()
+    before = full_of(trainee.model.embed.weight).clone()
     with pytest.raises(RuntimeError, match="'embed.weight' of unit 'embed' was edited"):
         trainee.loss(0)
-    assert torch.equal(whole(trainee.model.embed.weight), before)
+    assert torch.equal(full_of(trainee.model.embed.weight), before)
 
 
 @on_ranks(3)

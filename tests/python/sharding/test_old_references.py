@@ -16,13 +16,13 @@ from reference import (
     assert_reference,
     assert_same,
     batch,
+    full_of,
     mesh_of,
     mlp,
     plain_loop,
     shard_marked,
     unit,
     unsharded,
-    whole,
 )
 
 
@@ -163,7 +163,7 @@ def test_a_checkpoint_takes_a_kept_parameter_for_its_shard():
     shardine.save("saved", {"weight": model.kept[0]})
     model.first.weight.data.zero_()
     shardine.load("saved", {"weight": model.kept[0]})
-    assert_close(whole(model.first.weight), expected)
+    assert_close(full_of(model.first.weight), expected)
 
 
 @on_ranks(4, transports=["shared"])

@@ -16,13 +16,13 @@ from reference import (
     Trainee,
     assert_reference,
     batch,
+    full_of,
     mlp,
     plain_loop,
     shard_marked,
     sharded,
     unit,
     unsharded,
-    whole,
 )
 from strategies import STRATEGIES
 
@@ -88,9 +88,9 @@ def test_backward_with_inputs_reaches_a_hooked_weight_and_calls_each_hook_once()
     def loop(trainee):
         seen = []
         weight = trainee.model.first.weight
-        weight.register_hook(lambda gradient: seen.append(whole(gradient).cpu().clone()))
+        weight.register_hook(lambda gradient: seen.append(full_of(gradient).cpu().clone()))
         trainee.model.head.bias.register_post_accumulate_grad_hook(
-            lambda parameter: seen.append(whole(parameter.grad).cpu().clone())
+            lambda parameter: seen.append(full_of(parameter.grad).cpu().clone())
         )
         loss = trainee.loss(0)
         for _ in range(2):
@@ -138,7 +138,7 @@ def test_a_forked_child_never_changes_its_parents_weights():
             finally:
                 os._exit(0)
         os.waitpid(child, 0)
-    assert_close(whole(trainee.model.first.weight), unsharded(mlp).model.first.weight)
+    assert_close(full_of(trainee.model.first.weight), unsharded(mlp).model.first.weight)
 
 
 @on_ranks(2, transports=("shared",))
@@ -162,7 +162,7 @@ def test_a_collective_of_torchs_cannot_pass_on_what_one_rank_wrote_and_says_so()
     model = shardine.shard(mlp(), "ddp")
     model.head.weight.data.fill_(1 + dist.get_rank())
     dist.broadcast(model.head.weight.data, 0)
-    assert_close(whole(model.head.weight), torch.ones(5, 7))
+    assert_close(full_of(model.head.weight), torch.ones(5, 7))
 
 
 @on_ranks(2, 3, transports=ON_CPU)
@@ -175,7 +175,7 @@ def test_the_gradient_through_a_full_tensor_is_averaged():
     def loop(trainee):
         def loss(rank):
             net = trainee.model
-            scale = whole(net.gains) * whole(net.temperature) * whole(net.head.weight.norm())
+            scale = full_of(net.gains) * full_of(net.temperature) * full_of(net.head.weight.norm())
             return (net(batch(0, rank)) * scale).square().mean()
 
         trainee.mean(loss).backward()

@@ -18,6 +18,7 @@ from reference import (
     Trainee,
     batch,
     blocks,
+    full_of,
     local,
     mesh_of,
     mlp,
@@ -27,7 +28,6 @@ from reference import (
     unit,
     unsharded,
     weights_and_gradients,
-    whole,
 )
 from shardine import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy
 from strategies import STRATEGIES, assert_same_bits
@@ -150,7 +150,10 @@ def test_an_edit_of_a_cast_weight_keeps_the_precision_of_the_rest():
     model = Net(body, weight=nn.Parameter(torch.full((5, 2), 1.0001)))
     shardine.fully_shard(model, mp_policy=MixedPrecisionPolicy(BF16))(batch(0, 0)).sum().backward()
     assert_close(
-        whole(model.weight.detach()), torch.tensor([[3.0] * 2] + [[1.0001] * 2] * 4), rtol=0, atol=0
+        full_of(model.weight.detach()),
+        torch.tensor([[3.0] * 2] + [[1.0001] * 2] * 4),
+        rtol=0,
+        atol=0,
     )
 
 
@@ -175,7 +178,7 @@ def test_fp16_trains_to_the_fp32_result_only_with_a_scaler():
             scaler.scale(trainee.loss(step).float() * 1e-7).backward()
             scaler.step(optimizer)
             scaler.update()
-        return [whole(parameter.detach()) for parameter in trainee.model.parameters()]
+        return [full_of(parameter.detach()) for parameter in trainee.model.parameters()]
 
     def in_fp16():
         policy = MixedPrecisionPolicy(FP16, FP16)
@@ -218,7 +221,7 @@ def scaled_loop(trainee, is_scaled, package):
         scaler.step(optimizer)
         scaler.update()
         scales.append(scaler.get_scale())
-    return scales, [whole(parameter.detach()).cpu() for parameter in parameters]
+    return scales, [full_of(parameter.detach()).cpu() for parameter in parameters]
 
 
 @pytest.mark.parametrize("package", ["shardine", "torch"])

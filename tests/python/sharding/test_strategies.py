@@ -11,7 +11,7 @@ from torch.testing import assert_close
 
 import shardine
 from ranks import ON_CPU, on_ranks
-from reference import assert_reference, blocks, local, mesh_of, mlp, shard_marked, sharded, whole
+from reference import assert_reference, blocks, full_of, local, mesh_of, mlp, shard_marked, sharded
 from strategies import STRATEGIES, assert_same_bits, trained
 
 
@@ -133,14 +133,14 @@ def test_models_of_different_strategies_share_a_backward():
 def test_an_overflow_in_one_replica_skips_the_step_on_all():
     trainee = sharded(blocks, lambda model: shardine.shard(model, "ddp"))
     optimizer, scaler = shardine.optim.SGD(trainee.model.parameters(), lr=1), shardine.GradScaler()
-    before = whole(trainee.model.gain).clone()
+    before = full_of(trainee.model.gain).clone()
     scaler.scale(trainee.loss(0)).backward()
     if dist.get_rank() == 1:
         local(trainee.model.head.bias.grad)[0] = float("inf")
     scaler.step(optimizer)
     scaler.update()
     assert scaler.get_scale() == 32768
-    assert torch.equal(whole(trainee.model.gain), before)
+    assert torch.equal(full_of(trainee.model.gain), before)
 
 
 @on_ranks(2)

@@ -23,12 +23,12 @@ from reference import (
     Net,
     assert_reference,
     batch,
+    full_of,
     mesh_of,
     mlp,
     plain_loop,
     sharded,
     unsharded,
-    whole,
 )
 from shardine._tensor.classes import ShardedView
 
@@ -322,7 +322,7 @@ def test_an_average_that_is_assigned_to_data_is_used_exported_and_taken_back():
     def loop(trainee):
         parameters = list(trainee.model.parameters())
         averages = [each.detach().clone() for each in parameters]
-        averages[0] = whole(averages[0])  # a plain tensor will do too
+        averages[0] = full_of(averages[0])  # a plain tensor will do too
         optimizer = trainee.sgd()
         plain_loop(trainee, optimizer)
         backups = [each.data for each in parameters]
@@ -391,7 +391,7 @@ def test_penalties_on_sharded_weights_have_the_full_tensors_gradient():
             for weight in (plain, shard):
                 run(statement, weight, None, 0).backward()
                 (
-                    torch.ones(()).requires_grad_() + whole(run(statement, weight, None, 0))
+                    torch.ones(()).requires_grad_() + full_of(run(statement, weight, None, 0))
                 ).backward()
             assert_holds(shard.grad, plain.grad, statement)
             assert_holds(shard.grad.norm().item(), plain.grad.norm().item(), statement)

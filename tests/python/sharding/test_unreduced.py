@@ -11,7 +11,7 @@ from torch.testing import assert_close
 
 import shardine
 from ranks import ON_CPU, on_ranks
-from reference import assert_reference, batch, mlp, shard_marked, sharded, unsharded, whole
+from reference import assert_reference, batch, full_of, mlp, shard_marked, sharded, unsharded
 
 
 def drop_each(model):
@@ -128,7 +128,7 @@ def test_a_penalty_on_the_weights_accumulates_beside_it_and_is_cleared_with_it(i
         for step in range(5):
             trainee.set_sync(step == 4)
             loss = trainee.loss(step)
-            penalty = sum(whole(p.square().sum()) for p in trainee.model.parameters())
+            penalty = sum(full_of(p.square().sum()) for p in trainee.model.parameters())
             for each in (loss, penalty) if is_apart else (loss + penalty,):
                 each.backward()
             if step == 1:
