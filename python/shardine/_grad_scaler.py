@@ -73,9 +73,8 @@ class GradScaler(torch.amp.GradScaler):
             if folding is not None:
                 folding._unscaling = unscaling
             result = optimizer.step(*args, **kwargs)
-            vars(optimizer).pop(
-                "_unscaling", None
-            )  # here too, as Ctrl-C may cut the `finally` short
+            # Here too, because Ctrl-C may cut the `finally` short.
+            vars(optimizer).pop("_unscaling", None)
             return result
         finally:
             vars(optimizer).pop("_unscaling", None)

@@ -71,11 +71,15 @@ Json verify_checkpoint(const Path& path, const OnBytes& progress) {
   const int64_t total = report["bytes"];
   int64_t done = 0;
   for (size_t file = 0; file < source.manifest().files.size(); ++file) {
+    const int64_t before = done;
     try {
       source.verify_file(file, [&](int64_t bytes) { progress(done += bytes, total); });
     } catch (const Fault& fault) {
       report["faults"].push_back(fault.what());
     }
+    // Its header counts too. A damaged manifest may give sizes whose sum overflows.
+    done = before + std::min(source.manifest().files[file].size, total - before);
+    progress(done, total);
   }
   add_stray_files(report["faults"], source);
   return report;

@@ -86,11 +86,14 @@ void ReductionOrder::agree(Communicator& communicator, Route& route, const Site&
     order = common_to_all(communicator, site, order);
   }
   waiting_.assign(order.begin(), order.end());
+  for (const auto& parameter : order) {
+    awaited_.insert(parameter.get());
+  }
 }
 
 std::shared_ptr<Parameter> ReductionOrder::take_complete(uint64_t time) {
   if (waiting_.empty() ||
-      (waiting_.front()->use().first < time && !arrived_.contains(waiting_.front().get()))) {
+      (waiting_.front()->use().first < time && awaited_.contains(waiting_.front().get()))) {
     return nullptr;
   }
   std::shared_ptr<Parameter> next = std::move(waiting_.front());

@@ -26,7 +26,7 @@ class ReductionOrder {
              const ParameterList& living);
 
   [[nodiscard]] bool is_foreseen() const { return is_foreseen_; }
-  void note_arrival(const Parameter& parameter) { arrived_.insert(&parameter); }
+  void note_arrival(const Parameter& parameter) { awaited_.erase(&parameter); }
   /// Takes the next parameter if its gradient is complete: it was foreseen and has arrived, or the
   /// parameter was first used at `time` or later. Otherwise null.
   std::shared_ptr<Parameter> take_complete(uint64_t time);
@@ -34,7 +34,8 @@ class ReductionOrder {
  private:
   std::deque<std::shared_ptr<Parameter>> waiting_;
   bool is_foreseen_ = false;
-  std::unordered_set<const Parameter*> arrived_;
+  /// Filled beforehand: small allocations between those of gradients would fragment the heap.
+  std::unordered_set<const Parameter*> awaited_;
 };
 
 }  // namespace shardine::detail
