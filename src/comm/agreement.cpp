@@ -4,9 +4,10 @@
 #include "comm/communicator.h"
 #include "comm/header.h"
 #include "comm/lost_batch.h"
+#include "comm/monitor.h"
+#include "comm/rounds.h"
 #include "comm/step_count.h"
 #include "comm/thread_guard.h"
-#include "device/memory.h"
 
 #include <algorithm>
 
@@ -20,14 +21,68 @@ bool is_declined_offer(std::span<const Header> headers) {
          std::ranges::none_of(headers, &Header::has_failed);
 }
 
+template <typename Record>
+std::string_view bytes_of_record(const Record& record) {
+  return {reinterpret_cast<const char*>(&record), sizeof(Record)};
+}
+
+template <typename Record>
+std::vector<Record> gather_records(Communicator& communicator, const Site& site,
+                                   const Record& own) {
+  std::vector<Record> records(communicator.size());
+  gather_in_rounds(communicator, site, bytes_of_record(own))
+      .copy(reinterpret_cast<char*>(records.data()), records.size() * sizeof(Record));
+  return records;
+}
+
+bool are_alike(const std::vector<Digest>& digests, uint64_t Digest::* part) {
+  return std::ranges::count(digests, digests[0].*part, part) == std::ssize(digests);
+}
+
+/// Each rank's body, or one if they are all the same.
+std::vector<std::string> bodies_of(Communicator& communicator, const Site& site,
+                                   const std::vector<Digest>& digests, std::string_view own) {
+  if (are_alike(digests, &Digest::body)) {
+    return {std::string(own)};
+  }
+  std::vector<std::string> bodies;
+  const Digest& longest = *std::ranges::max_element(digests, {}, &Digest::body_size);
+  if (longest.holds_body()) {
+    for (const Digest& digest : digests) {
+      bodies.emplace_back(digest.held_body());
+    }
+    return bodies;
+  }
+  std::string padded(own);
+  padded.resize(longest.body_size);
+  const std::string all = gather_in_rounds(communicator, site, padded);
+  for (const Digest& digest : digests) {
+    bodies.push_back(all.substr(bodies.size() * padded.size(), digest.body_size));
+  }
+  return bodies;
+}
+
 }  // namespace
 
-void Communicator::post_header(const Site& site, Header header) {
+struct Communicator::Agreement {
+  std::vector<Digest> digests;
+  /// By rank, or one if they are all the same.
+  std::vector<Header> headers;
+};
+
+Header Communicator::enter_agreement(const Site& site) {
+  Header header(site);
   header.steps = steps_->report();
   header.has_seen_threads = threads_->has_seen_threads();
   threads_->note_agreement();
+  monitor_->note_progress();
+  ++agreements_;
+  return header;
+}
+
+void Communicator::post_headers(const Site& site, const Header& own) {
   header_ticket_ = post(site, [&](Transfer& transfer) {
-    pending_headers_ = std::make_unique<Headers>(header, rank_, size_);
+    pending_headers_ = std::make_unique<Headers>(own, rank_, size_);
     for (int peer = 0; peer < size_; ++peer) {
       if (peer != rank_) {
         transfer.sends.push_back({peer, pending_headers_->bytes_of(rank_)});
@@ -35,16 +90,27 @@ void Communicator::post_header(const Site& site, Header header) {
       }
     }
   });
-  ++agreements_;
 }
 
-std::span<const Header> Communicator::await_headers(const Site& site) {
+std::vector<Header> Communicator::await_headers(const Site& site) {
   wait(site, header_ticket_);
-  last_headers_ = std::move(pending_headers_);
-  if (std::ranges::any_of(last_headers_->all(), &Header::has_seen_threads)) {
+  const std::unique_ptr<Headers> headers = std::move(pending_headers_);
+  return {headers->all().begin(), headers->all().end()};
+}
+
+Communicator::Agreement Communicator::exchange_digests(const Site& site, std::string_view body) {
+  const Header own = enter_agreement(site);
+  Agreement agreement{.digests = gather_records(*this, site, Digest(own, body)), .headers = {own}};
+  if (std::ranges::any_of(agreement.digests, &Digest::has_failed)) {
+    post_headers(site, own);
+    agreement.headers = await_headers(site);
+  } else if (!are_alike(agreement.digests, &Digest::header)) {
+    agreement.headers = gather_records(*this, site, own);
+  }
+  if (std::ranges::any_of(agreement.headers, &Header::has_seen_threads)) {
     threads_->note_threads_elsewhere();
   }
-  return last_headers_->all();
+  return agreement;
 }
 
 void Communicator::check_agreement(const Site& site, std::span<const Header> headers) {
@@ -53,7 +119,7 @@ void Communicator::check_agreement(const Site& site, std::span<const Header> hea
     lost_batch_->note_failure(headers, rank_);
     ++shared_errors_;
     throw PeerError(error_text(site.operation, "rank ", failed - headers.begin(), " failed in ",
-                               failed->site.data(), ": ", failed->inline_body()));
+                               failed->site.data(), ": ", failed->cause.data()));
   }
   if (const auto other = std::ranges::find_if(
           headers, [&](const Header& header) { return header.topic != headers[0].topic; });
@@ -63,41 +129,16 @@ void Communicator::check_agreement(const Site& site, std::span<const Header> hea
                       ". Every rank must make the same collective calls in the same order.",
                       lost_batch_->note_failure(headers, rank_).value_or("")));
   }
-  if (const std::optional<std::string> apart = steps_->compare(headers, rank_);
+  if (const std::optional<std::string> apart =
+          steps_->compare(headers, headers.size() > 1 ? rank_ : 0);
       apart && site.kind != Site::Kind::kIndependent && site.kind != Site::Kind::kOffer) {
     refuse(error_text(site.operation, *apart));
   }
   lost_batch_->note_agreement(site);
 }
 
-std::vector<at::Tensor> Communicator::exchange_long_bodies(const Site& site,
-                                                           std::span<const Header> headers,
-                                                           std::string_view own) {
-  std::vector<at::Tensor> bodies(size_);
-  if (std::ranges::all_of(headers, &Header::holds_body)) {
-    return bodies;
-  }
-  wait(site, post(site, [&](Transfer& transfer) {
-         for (int rank = 0; rank < size_; ++rank) {
-           if (!headers[rank].holds_body()) {
-             bodies[rank] = host_bytes(headers[rank].body_size);
-           }
-         }
-         if (bodies[rank_].defined()) {
-           own.copy(static_cast<char*>(bodies[rank_].mutable_data_ptr()), own.size());
-         }
-         for (int peer = 0; peer < size_; ++peer) {
-           if (peer != rank_) {
-             transfer.sends.push_back({peer, bodies[rank_]});
-             transfer.receives.push_back({peer, bodies[peer]});
-           }
-         }
-       }));
-  return bodies;
-}
-
 std::vector<std::string> Communicator::exchange_bodies(const Site& site, std::string_view body) {
-  if (size_ == 1) {
+  if (!has_peers()) {
     ++agreements_;
     return {std::string(body)};
   }
@@ -108,58 +149,57 @@ std::vector<std::string> Communicator::exchange_bodies(const Site& site, std::st
   if (const std::optional<std::string> error = lost_batch_->take(site)) {
     refuse(*error);
   }
-  std::span<const Header> headers;
-  do {
-    post_header(site, Header(site, body));
-    headers = await_headers(site);
-  } while (is_declined_offer(headers));
-  check_agreement(site, headers);
-
-  const std::vector<at::Tensor> long_bodies = exchange_long_bodies(site, headers, body);
-  std::vector<std::string> bodies;
-  bodies.reserve(size_);
-  for (int rank = 0; rank < size_; ++rank) {
-    const Header& header = headers[rank];
-    const void* data =
-        header.holds_body() ? header.body.data() : long_bodies[rank].const_data_ptr();
-    bodies.emplace_back(static_cast<const char*>(data), header.body_size);
+  if (before_agreement) {
+    before_agreement(site);
   }
-  return bodies;
+  Agreement agreement;
+  do {
+    agreement = exchange_digests(site, body);
+  } while (is_declined_offer(agreement.headers));
+  check_agreement(site, agreement.headers);
+  return bodies_of(*this, site, agreement.digests, body);
 }
 
 std::vector<std::optional<uint64_t>> Communicator::offer(const Site& site, uint64_t what) {
-  if (size_ == 1) {
-    return {what};
+  std::vector<std::optional<uint64_t>> offers(size_, what);
+  if (!has_peers()) {
+    return offers;
   }
   const ThreadGuard::Turn turn(*threads_, site);
-  post_header(site, Header(site, serialize(what)));
-  const std::span<const Header> headers = await_headers(site);
-  if (!is_declined_offer(headers)) {
+  if (before_agreement) {
+    before_agreement(site);
+  }
+  const auto [digests, headers] = exchange_digests(site, serialize(what));
+  const bool is_declined = is_declined_offer(headers);
+  if (!is_declined) {
     check_agreement(site, headers);
   }
-  std::vector<std::optional<uint64_t>> offers(size_);
   for (int rank = 0; rank < size_; ++rank) {
-    if (headers[rank].is_offer()) {
-      offers[rank] = deserialize<uint64_t>(headers[rank].inline_body());
-    }
+    offers[rank] = !is_declined || headers[rank].is_offer()
+                       ? std::optional(deserialize<uint64_t>(digests[rank].held_body()))
+                       : std::nullopt;
   }
   return offers;
 }
 
 void Communicator::fail(const Site& site, std::string_view cause) noexcept {
-  ++shared_errors_;
   try {
     const ThreadGuard::Turn turn(*threads_, site);
-    if (size_ == 1 || lost_batch_->take(site)) {
-      return;  // nobody waits for this call
+    if (has_peers() && !lost_batch_->take(site)) {  // or else nobody waits for this call
+      if (before_agreement) {
+        before_agreement(site);
+      }
+      Header header = enter_agreement(site);
+      header.has_failed = true;
+      cause.copy(header.cause.data(), header.cause.size() - 1);
+      flood_rounds(*this, site, bytes_of_record(Digest(header, {})));
+      post_headers(site, header);
+      transport_->summon(agreements_);
     }
-    Header header(site, cause);
-    header.has_failed = true;
-    post_header(site, header);
-    transport_->summon(agreements_);
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
     // The group is broken, which the others learn without a message, or another thread has it.
   }
+  ++shared_errors_;
 }
 
 void Communicator::refuse(const std::string& text) {

@@ -7,11 +7,6 @@
 
 namespace shardine::detail {
 
-at::Tensor part_of(const at::Tensor& bytes, Range range) {
-  return tensor_on(bytes.storage(), {range.size}, {1}, at::kByte,
-                   bytes.storage_offset() + range.begin);
-}
-
 std::vector<double> fold_over(Communicator& communicator, const Site& site,
                               const std::vector<double>& values,
                               c10::function_ref<double(double, double)> fold) {

@@ -10,9 +10,6 @@
 
 namespace shardine::detail {
 
-/// Some of a 1-D tensor of bytes.
-at::Tensor part_of(const at::Tensor& bytes, Range range);
-
 /// Overwrites each tensor with that of rank `from`. An agreement must have agreed on the shapes.
 void broadcast_in_place(Communicator& communicator, const Site& site, at::TensorList tensors,
                         int from);

@@ -41,14 +41,15 @@ int64_t bytes_in(const std::vector<Message>& messages) {
 }  // namespace
 
 Communicator::Communicator(int rank, std::vector<int> hosts, std::unique_ptr<Transport> transport,
-                           std::shared_ptr<Neighbours> neighbours,
+                           std::shared_ptr<Neighbours> neighbours, std::shared_ptr<Monitor> monitor,
                            std::chrono::milliseconds timeout)
     : rank_(rank),
       size_(static_cast<int>(hosts.size())),
       hosts_(std::move(hosts)),
       neighbours_(std::move(neighbours)),
+      monitor_(std::move(monitor)),
       transport_(std::move(transport)),
-      threads_(std::make_unique<ThreadGuard>(size_)),
+      threads_(std::make_unique<ThreadGuard>(has_peers() ? size_ : 1)),
       steps_(std::make_unique<StepCount>()),
       lost_batch_(std::make_unique<LostBatch>()) {
   set_timeout(timeout);
@@ -174,7 +175,7 @@ void Communicator::await(const Site& site, c10::function_ref<void(Clock::time_po
   } catch (const Unreachable& problem) {
     give_up(site, problem);
   } catch (const std::exception& error) {
-    if (size_ > 1) {
+    if (has_peers()) {
       break_off(error_text(site.operation, "rank ", rank_, " failed in ", site.text(), ": ",
                            summary_of(error)));
     }
@@ -189,10 +190,7 @@ void Communicator::give_up(const Site& site, const Unreachable& problem) {
     // The rank that this one waits for may itself be waiting for one that is stopped.
     const bool is_late = problem.reason == Unreachable::Reason::kLate;
     const int peer = is_late ? neighbours_->stopped().value_or(problem.peer) : problem.peer;
-    std::string seen = transport_->whereabouts(peer);
-    if (seen.empty() && last_headers_) {
-      seen = last_headers_->all()[peer].site.data();
-    }
+    const std::string seen = peer == Unreachable::kUnknown ? "" : transport_->whereabouts(peer);
     cause = error_text(
         site.operation, "rank ", peer, " ", problem.what(), " while rank ", rank_,
         " waited for it in ", site.text(), ".",
@@ -205,7 +203,9 @@ void Communicator::give_up(const Site& site, const Unreachable& problem) {
 
 void Communicator::break_off(const std::string& cause) {
   broken_ = cause;
-  neighbours_->give_up(cause);
+  if (neighbours_) {
+    neighbours_->give_up(cause);
+  }
   transport_->close();
   if (device_transport_) {
     device_transport_->close();

@@ -1,13 +1,15 @@
 #pragma once
 
 // Note [Agreements]
-// An agreement is one fixed-size message from every rank to every other. It says what the sender is
-// about to do, and every payload follows an agreement, so ranks that diverge are told so before any
-// size can mismatch.
+// In an agreement each rank says what it is about to do, with a message. Every payload follows an
+// agreement, so ranks that diverge are told so before any size can mismatch. Only a fixed-size
+// digest of both travels at first, in O(log N) rounds. Texts and long messages follow if the
+// digests differ.
 //
-// A rank that fails sends its error as its message for the next agreement, and does not wait. The
-// others throw when they get there. All ranks have then used up the same agreement, so the group
-// stays usable. Only a death or a missed deadline breaks it for good.
+// A rank that fails spends its next agreement on its error, and does not wait. The others throw
+// when they get there. All ranks have then used up the same agreement, so the group stays usable.
+// Only a death or a missed deadline breaks it for good. Since that rank passes nothing on, the
+// texts of such an agreement go straight from each rank to every other.
 //
 // Agreements also keep ranks aligned after an error that Shardine did not see. See
 // Note [Step counts], Note [Lost batches] and Note [Threads and groups].
@@ -35,6 +37,7 @@ namespace shardine::detail {
 
 class Headers;
 class LostBatch;
+class Monitor;
 class StepCount;
 class ThreadGuard;
 struct Header;
@@ -44,18 +47,24 @@ class Communicator {
  public:
   /// `hosts` has, for each rank, the first rank that it may share memory with.
   Communicator(int rank, std::vector<int> hosts, std::unique_ptr<Transport> transport,
-               std::shared_ptr<Neighbours> neighbours, std::chrono::milliseconds timeout);
+               std::shared_ptr<Neighbours> neighbours, std::shared_ptr<Monitor> monitor,
+               std::chrono::milliseconds timeout);
   Communicator(const Communicator&) = delete;
   Communicator& operator=(const Communicator&) = delete;
   ~Communicator();
 
   [[nodiscard]] int rank() const { return rank_; }
   [[nodiscard]] int size() const { return size_; }
+  /// False for a group of one, and on torch's `fake` backend, where every agreement succeeds.
+  [[nodiscard]] bool has_peers() const { return transport_->has_peers(); }
   [[nodiscard]] Transport& transport() const { return *transport_; }
   [[nodiscard]] const Neighbours& neighbours() const { return *neighbours_; }
+  [[nodiscard]] Monitor& monitor() const { return *monitor_; }
   [[nodiscard]] ThreadGuard& threads() const { return *threads_; }
   [[nodiscard]] StepCount& steps() const { return *steps_; }
   [[nodiscard]] LostBatch& lost_batch() const { return *lost_batch_; }
+  /// The first rank that this one may share memory with.
+  [[nodiscard]] int host_of(int rank) const { return hosts_[rank]; }
   /// Whether these ranks may share memory.
   [[nodiscard]] bool shares_memory_among(const std::vector<int>& ranks) const;
   [[nodiscard]] std::chrono::milliseconds timeout() const { return timeout_; }
@@ -70,6 +79,14 @@ class Communicator {
   /// The same, and returns each rank's message. See base/serialize.h for its possible types.
   template <typename T>
   std::vector<T> agree(const Site& site, const T& message) {
+    std::vector<T> messages = compare(site, message);
+    messages.resize(size_, T(messages[0]));
+    return messages;
+  }
+  /// The same, but it returns just one message if all ranks have sent the same. Its cost then does
+  /// not grow with their number.
+  template <typename T>
+  std::vector<T> compare(const Site& site, const T& message) {
     return deserialize_each<T>(exchange_bodies(site, serialize(message)));
   }
   /// See Note [Offers]. Returns what each rank offers, or nothing for a rank that came for another
@@ -85,6 +102,8 @@ class Communicator {
   /// Collective the first time: the same ranks on another connection, for another thread. `launch`
   /// sets it.
   std::function<Group()> twin;
+  /// Runs before each agreement or `fail`, to post the collectives that the others will wait for.
+  std::function<void(const Site&)> before_agreement;
 
   /// Collective, unless it has been done: lets messages be tensors on this accelerator.
   void connect_device(const Site& site, at::Device device);
@@ -102,15 +121,16 @@ class Communicator {
   void await(const Site& site, c10::function_ref<void(Clock::time_point deadline)> wait);
 
  private:
+  struct Agreement;
+
+  /// Each rank's body, or one if they are all the same.
   std::vector<std::string> exchange_bodies(const Site& site, std::string_view body);
+  Header enter_agreement(const Site& site);
+  Agreement exchange_digests(const Site& site, std::string_view body);
   /// Posts this rank's header to all, and receives theirs into `pending_headers_`.
-  void post_header(const Site& site, Header header);
-  /// Waits for those. The result is valid until the next call.
-  std::span<const Header> await_headers(const Site& site);
+  void post_headers(const Site& site, const Header& own);
+  std::vector<Header> await_headers(const Site& site);
   void check_agreement(const Site& site, std::span<const Header> headers);
-  /// The bodies that did not fit their headers, by rank.
-  std::vector<at::Tensor> exchange_long_bodies(const Site& site, std::span<const Header> headers,
-                                               std::string_view own);
   [[noreturn]] void give_up(const Site& site, const Unreachable& problem);
   void break_off(const std::string& cause);
 
@@ -118,6 +138,7 @@ class Communicator {
   int size_;
   std::vector<int> hosts_;
   std::shared_ptr<Neighbours> neighbours_;
+  std::shared_ptr<Monitor> monitor_;
   std::unique_ptr<Transport> transport_;
   std::unique_ptr<DeviceTransport> device_transport_;
   at::Device connected_device_ = at::kCPU;
@@ -131,7 +152,6 @@ class Communicator {
   std::atomic<uint64_t> shared_errors_ = 0;
   Transport::Ticket header_ticket_ = 0;
   std::unique_ptr<Headers> pending_headers_;  ///< stay after `fail`, which does not wait
-  std::unique_ptr<Headers> last_headers_;     ///< of the last agreement that all came to
   std::optional<std::string> broken_;
 };
 

@@ -4,6 +4,7 @@
 #include "comm/c10d/gloo_transport.h"
 #include "comm/communicator.h"
 #include "comm/mixed_transport.h"
+#include "comm/monitor.h"
 #include "comm/shared/shared_transport.h"
 #include "compat/gloo_backend.h"
 
@@ -159,8 +160,17 @@ c10::intrusive_ptr<c10d::Store> fresh_store(const c10::intrusive_ptr<c10d::Store
 }
 
 Group new_solo_group(std::chrono::milliseconds timeout) {
-  return Group(std::make_shared<Communicator>(0, std::vector{0}, std::make_unique<SoloTransport>(),
-                                              nullptr, timeout));
+  return Group(std::make_shared<Communicator>(0, std::vector{0},
+                                              std::make_unique<NoTransport>("solo"), nullptr,
+                                              std::make_shared<Monitor>(), timeout));
+}
+
+Group new_fake_group(const Membership& membership) {
+  std::vector<int> hosts(membership.size);
+  std::iota(hosts.begin(), hosts.end(), 0);
+  return Group(std::make_shared<Communicator>(membership.rank, std::move(hosts),
+                                              std::make_unique<NoTransport>("fake"), nullptr,
+                                              std::make_shared<Monitor>(), membership.timeout));
 }
 
 Group connect(const c10::intrusive_ptr<c10d::Store>& store, const Membership& membership) {
@@ -186,14 +196,15 @@ Group connect(const c10::intrusive_ptr<c10d::Store>& store, const Membership& me
     std::iota(hosts.begin(), hosts.end(), 0);
   }
 
+  const auto monitor = std::make_shared<Monitor>();
   std::unique_ptr<Transport> transport = connect_near(
       lobby, rank, std::ranges::count(hosts, hosts[rank]) > 1 ? near : std::vector{rank},
       neighbours);
   if (!may_share || !on_one_host) {
     auto far = std::make_unique<GlooTransport>(
-        make_gloo_backend(
-            store, {.rank = rank, .size = size, .timeout = timeout, .on_one_host = on_one_host}),
-        neighbours);
+        messages_on(make_gloo_backend(
+            store, {.rank = rank, .size = size, .timeout = timeout, .on_one_host = on_one_host})),
+        monitor);
     if (transport) {
       transport = std::make_unique<MixedTransport>(std::move(transport), near, std::move(far));
     } else {
@@ -201,7 +212,7 @@ Group connect(const c10::intrusive_ptr<c10d::Store>& store, const Membership& me
     }
   }
   Group group(std::make_shared<Communicator>(rank, std::move(hosts), std::move(transport),
-                                             neighbours, timeout));
+                                             neighbours, monitor, timeout));
   group.barrier();  // the store's host may leave after this
   return group;
 }

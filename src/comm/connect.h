@@ -29,6 +29,9 @@ c10::intrusive_ptr<c10d::Store> fresh_store(const c10::intrusive_ptr<c10d::Store
 /// A group of one that shares nothing with any other.
 Group new_solo_group(std::chrono::milliseconds timeout = std::chrono::minutes(10));
 
+/// One rank of a group whose others do not exist, as on torch's `fake` backend.
+Group new_fake_group(const Membership& membership);
+
 /// Collective: a group on a connection of its own. `store` must be fresh, and is not used again.
 /// Ranks on one host share memory, unless `SHARDINE_SHARED_MEMORY=0`.
 Group connect(const c10::intrusive_ptr<c10d::Store>& store, const Membership& membership);

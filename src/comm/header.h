@@ -13,24 +13,35 @@
 
 namespace shardine::detail {
 
-/// The fixed-size message that each rank sends in an agreement.
+/// What a rank says of itself in an agreement. It travels only if the ranks' digests differ.
 struct Header {
   uint64_t topic = 0;  ///< its hash
-  uint64_t body_size = 0;
   StepCount::Report steps;
   Site::Kind kind = Site::Kind::kWeights;
-  bool has_failed = false;  ///< then the body is the cause, cut to fit
+  bool has_failed = false;
   bool has_seen_threads = false;
   std::array<char, 208> site{};
-  std::array<char, 768> body{};  ///< a longer body follows in a message of its own
+  std::array<char, 768> cause{};  ///< of the failure, cut to fit
 
-  Header(const Site& at, std::string_view message);
+  Header() = default;
+  explicit Header(const Site& at);
 
-  [[nodiscard]] bool holds_body() const { return body_size <= body.size(); }
-  [[nodiscard]] std::string_view inline_body() const {
-    return {body.data(), std::min<size_t>(body_size, body.size())};
-  }
   [[nodiscard]] bool is_offer() const { return kind == Site::Kind::kOffer; }
+};
+
+/// What every rank learns of every other in an agreement.
+struct Digest {
+  uint64_t header = 0;  ///< a hash of all but its texts
+  uint64_t body = 0;    ///< a hash
+  uint64_t body_size = 0;
+  bool has_failed = false;
+  std::array<char, 39> short_body{};  ///< the body itself, if it fits
+
+  Digest() = default;
+  Digest(const Header& of, std::string_view message);
+
+  [[nodiscard]] bool holds_body() const { return body_size <= short_body.size(); }
+  [[nodiscard]] std::string_view held_body() const { return {short_body.data(), body_size}; }
 };
 
 /// One header for each rank, in the memory that a transport sends from and receives into.
@@ -38,12 +49,11 @@ class Headers {
  public:
   Headers(const Header& own, int rank, int ranks);
 
-  [[nodiscard]] const at::Tensor& bytes_of(int rank) const { return bytes_[rank]; }
+  [[nodiscard]] at::Tensor bytes_of(int rank) const;
   [[nodiscard]] std::span<const Header> all() const;
 
  private:
   at::Tensor memory_;
-  std::vector<at::Tensor> bytes_;
 };
 
 /// "rank 1", "ranks 1 and 2", "ranks 1, 2, 3, 4 and 12 more"

@@ -5,6 +5,7 @@
 #include <array>
 #include <chrono>
 #include <cstdint>
+#include <cstring>
 #include <stdexcept>
 #include <string>
 #include <string_view>
@@ -32,6 +33,9 @@ struct Unreachable : std::runtime_error {
   static constexpr std::array kTexts{"ended", "ended or lost its connection",
                                      "missed the deadline"};
 
+  /// A collective does not say which rank it waits for.
+  static constexpr int kUnknown = -1;
+
   Unreachable(int rank, Reason why)
       : std::runtime_error(kTexts.at(static_cast<size_t>(why))), peer(rank), reason(why) {}
   int peer;
@@ -49,6 +53,7 @@ class Transport {
   virtual ~Transport() = default;
 
   [[nodiscard]] virtual std::string_view name() const = 0;
+  [[nodiscard]] virtual bool has_peers() const { return true; }
   /// Starts a transfer of non-empty messages, without waiting.
   virtual Ticket post(Transfer transfer) = 0;
   /// Waits for a transfer and all before it.
@@ -63,12 +68,24 @@ class Transport {
   virtual void summon(uint64_t /*agreement*/) {}
 };
 
-/// A group of one has nobody to talk to.
-class SoloTransport final : public Transport {
+/// For a group of one, and for torch's `fake` backend: there is nobody to talk to.
+class NoTransport final : public Transport {
  public:
-  [[nodiscard]] std::string_view name() const override { return "solo"; }
-  Ticket post(Transfer /*transfer*/) override { return 0; }
+  explicit NoTransport(std::string_view name) : name_(name) {}
+
+  [[nodiscard]] std::string_view name() const override { return name_; }
+  [[nodiscard]] bool has_peers() const override { return false; }
+  /// What it receives is zeros.
+  Ticket post(Transfer transfer) override {
+    for (const Message& message : transfer.receives) {
+      std::memset(message.bytes.mutable_data_ptr(), 0, message.bytes.nbytes());
+    }
+    return 0;
+  }
   void wait(Ticket /*ticket*/, Clock::time_point /*deadline*/) override {}
+
+ private:
+  std::string name_;
 };
 
 }  // namespace shardine::detail

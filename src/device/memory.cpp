@@ -30,6 +30,11 @@ at::Tensor elements_of(const at::Tensor& dense, at::ScalarType dtype) {
                    dense.storage_offset() * dense.element_size() / width);
 }
 
+at::Tensor part_of(const at::Tensor& flat, Range range) {
+  return tensor_on(flat.storage(), {range.size}, {1}, flat.scalar_type(),
+                   flat.storage_offset() + range.begin);
+}
+
 at::Tensor new_like(const at::Tensor& model, at::ScalarType dtype) {
   const bool is_pinned =
       model.is_cpu() && !is_wrapper(model) && model.has_storage() && model.is_pinned();

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "base/range.h"
 #include "compat/dispatch.h"
 #include "compat/tensor.h"
 
@@ -37,6 +38,9 @@ at::Tensor new_bytes(size_t bytes, at::Device device);
 /// The memory of a dense tensor, as a 1-D tensor of that dtype that keeps it alive.
 at::Tensor elements_of(const at::Tensor& dense, at::ScalarType dtype);
 inline at::Tensor bytes_of(const at::Tensor& dense) { return elements_of(dense, at::kByte); }
+
+/// Some of a 1-D tensor.
+at::Tensor part_of(const at::Tensor& flat, Range range);
 
 /// An uninitialized tensor with the layout and device of `model`, and pinned if that is.
 at::Tensor new_like(const at::Tensor& model, at::ScalarType dtype);

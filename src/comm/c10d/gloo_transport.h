@@ -1,25 +1,31 @@
 #pragma once
 
-#include "comm/neighbours.h"
+#include "comm/monitor.h"
 #include "comm/transport.h"
 
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
-#include <condition_variable>
 #include <deque>
+#include <functional>
 #include <memory>
-#include <mutex>
-#include <thread>
 
 namespace shardine::detail {
 
-/// Messages through c10d's Gloo backend.
-///
-/// Gloo notices a death only when the socket closes, which a forked child can prevent. So a thread
-/// watches the process that this rank waits for, if it is on this host, and aborts the wait.
+/// How to start Gloo's send and receive: on a backend of Shardine's own, or on one of the program's
+/// process groups. A peer is a rank of Shardine's group.
+struct GlooMessages {
+  using Start = std::function<c10::intrusive_ptr<c10d::Work>(const Message&, int tag)>;
+  Start send;
+  Start receive;
+};
+
+GlooMessages messages_on(const c10::intrusive_ptr<c10d::Backend>& backend);
+
+/// Messages through Gloo.
 class GlooTransport final : public Transport {
  public:
-  GlooTransport(c10::intrusive_ptr<c10d::Backend> backend, std::shared_ptr<Neighbours> neighbours);
+  GlooTransport(GlooMessages messages, std::shared_ptr<Monitor> monitor)
+      : messages_(std::move(messages)), monitor_(std::move(monitor)) {}
   ~GlooTransport() override;
 
   [[nodiscard]] std::string_view name() const override { return "gloo"; }
@@ -35,19 +41,11 @@ class GlooTransport final : public Transport {
   };
 
   bool complete(const Pending& pending, Clock::time_point deadline);
-  void watch();
 
-  c10::intrusive_ptr<c10d::Backend> backend_;
-  std::shared_ptr<Neighbours> neighbours_;
+  GlooMessages messages_;
+  std::shared_ptr<Monitor> monitor_;
   std::deque<Pending> pending_;
   Ticket tickets_ = 0;
-
-  std::mutex mutex_;
-  std::condition_variable stop_requested_;
-  bool stopping_ = false;
-  const Pending* awaited_ = nullptr;
-  int suspicions_ = 0;
-  std::thread watcher_;
 };
 
 }  // namespace shardine::detail
