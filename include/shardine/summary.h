@@ -34,6 +34,10 @@ struct Summary {
   int64_t host_bytes = 0;
   /// Likewise, as torch's allocator for the accelerator counts it; 0 if it keeps no count.
   int64_t device_bytes = 0;
+
+  /// Whether passes have compared all shared weights to find edits, because the kernel's page map
+  /// could not be read. That makes the checks slow. A difference keeps the later value.
+  bool lacks_page_map = false;
 };
 
 /// Since the process began. It is not collective, and takes a few milliseconds per GB in use.

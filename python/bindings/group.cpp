@@ -2,6 +2,7 @@
 #include "comm/communicator.h"
 #include "comm/connect.h"
 #include "comm/shared/mapping.h"
+#include "compat/gloo_backend.h"
 #include "frontend/launch/job_store.h"
 
 #include <pybind11/chrono.h>
@@ -12,10 +13,14 @@ namespace shardine::python {
 namespace {
 
 Group connect_through(const c10::intrusive_ptr<c10d::Store>& store, int rank, int size,
-                      std::chrono::milliseconds timeout) {
+                      std::chrono::milliseconds timeout,
+                      const std::optional<c10::intrusive_ptr<c10d::Backend>>& witness,
+                      const std::vector<int>& ranks_in_witness) {
   const detail::Membership membership{
       .rank = rank, .size = size, .timeout = detail::timeout_from_environment(timeout)};
-  return detail::connect(detail::fresh_store(store, membership), membership);
+  return detail::connect(store, membership, [&](int peer) {
+    return witness && detail::has_gloo_lost(**witness, ranks_in_witness[peer]);
+  });
 }
 
 py::list agree_on_bytes(const Group& group, const std::string& operation, const std::string& topic,
@@ -69,6 +74,7 @@ void bind_group(py::module_& module) {
           },
           WithoutGil());
   module.def("job_from_environment", &detail::job_from_environment);
+  module.def("can_read_page_map", &detail::can_read_page_map);
   module.def("try_shared_memory", [] {
     const detail::Mapping page(detail::make_memory_file(1), 1, detail::Mapping::Writes::kShared);
   });

@@ -38,6 +38,7 @@ void bind_summary(py::module_& module) {
       .def_readonly("bytes_received", &Summary::bytes_received)
       .def_readonly("host_bytes", &Summary::host_bytes)
       .def_readonly("device_bytes", &Summary::device_bytes)
+      .def_readonly("lacks_page_map", &Summary::lacks_page_map)
       .def(
           "__sub__", [](const Summary& later, const Summary& earlier) { return later - earlier; },
           py::is_operator())

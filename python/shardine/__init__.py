@@ -10,7 +10,7 @@ from shardine import _version_check  # noqa: F401  # before anything loads the e
 
 from shardine import optim
 from shardine._build import VERSION as __version__  # noqa: N811
-from shardine._C import Summary, summary
+from shardine._C import PeerError, Summary, summary
 from shardine._clip import clip_grad_norm_, clip_grad_value_
 from shardine._grad_scaler import GradScaler
 
@@ -63,6 +63,7 @@ __all__ = [
     "GradScaler",
     "MixedPrecisionPolicy",
     "OffloadPolicy",
+    "PeerError",
     "Saving",
     "Summary",
     "UnmatchedKeys",

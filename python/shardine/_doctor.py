@@ -65,6 +65,9 @@ def examine() -> dict[str, Any]:
         },
         "transports": {
             "shared_memory": _attempt(_C.try_shared_memory, faults, "shared memory"),
+            "pagemap": "readable"
+            if _C.can_read_page_map()
+            else "not readable, so each pass compares all shared weights, which is slow",
             "gloo": "built in" if dist.is_gloo_available() else "missing",
             "cuda_plugin": "built" if has_plugin else "not built",
             "torch_nccl": "built in" if dist.is_nccl_available() else "missing",

@@ -115,7 +115,10 @@ def failing_together(group: _C.Group) -> Iterator[None]:
 
 def _new_group(ranks: _Ranks, process_group: dist.ProcessGroup) -> _C.Group:
     store = dist.PrefixStore(f"shardine/ranks {hash(ranks)}", default_group().get_group_store())
-    return _C.Group(store, ranks.index(dist.get_rank()), len(ranks), timeout_of(process_group))
+    rank, timeout = ranks.index(dist.get_rank()), timeout_of(process_group)
+    # Until the group has connections of its own, those of this backend tell if a rank has died.
+    witness = backends_of(default_group()).get(torch.device("cpu"))
+    return _C.Group(store, rank, len(ranks), timeout, witness, ranks)
 
 
 def _connect(ranks: _Ranks, process_group: dist.ProcessGroup) -> _C.Group:

@@ -61,8 +61,13 @@ void PendingSave::finish_last() {
       last->wait();
     }
   } catch (const std::exception& error) {
-    throw Error(c10::str(summary_of(error), " That is the error of the asynchronous save before ",
-                         "this call, which has done nothing."));
+    const std::string text =
+        c10::str(summary_of(error), " That is the error of the asynchronous save before ",
+                 "this call, which has done nothing.");
+    if (dynamic_cast<const PeerError*>(&error) != nullptr) {
+      throw PeerError(text);
+    }
+    throw Error(text);
   }
 }
 

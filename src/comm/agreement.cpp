@@ -191,6 +191,7 @@ void Communicator::fail(const Site& site, std::string_view cause) noexcept {
       }
       Header header = enter_agreement(site);
       header.has_failed = true;
+      monitor_->note_failure();
       cause.copy(header.cause.data(), header.cause.size() - 1);
       flood_rounds(*this, site, bytes_of_record(Digest(header, {})));
       post_headers(site, header);

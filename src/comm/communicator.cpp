@@ -4,6 +4,7 @@
 #include "base/text.h"
 #include "comm/header.h"
 #include "comm/lost_batch.h"
+#include "comm/monitor.h"
 #include "comm/step_count.h"
 #include "comm/thread_guard.h"
 #include "device/activity.h"
@@ -61,6 +62,7 @@ Communicator::~Communicator() {
     std::ignore = device_transport_.release();
     std::ignore = transport_.release();
     std::ignore = std::make_unique<decltype(neighbours_)>(std::move(neighbours_)).release();
+    std::ignore = std::make_unique<decltype(monitor_)>(std::move(monitor_)).release();
   }
 }
 
@@ -115,12 +117,13 @@ void Communicator::connect_device(const Site& site, at::Device device) {
                                                     : std::move(lent_transports_[device.type()]);
   }
   connected_device_ = device;
+  monitor_->note_accelerator();
 }
 
 Transport::Ticket Communicator::post(const Site& site, c10::function_ref<void(Transfer&)> plan) {
   if (!threads_->may_transfer()) {
     // Another thread may be inside the transport, so the next wait closes that.
-    neighbours_->give_up(lost_transfer_text(site, rank_));
+    monitor_->give_up(lost_transfer_text(site, rank_));
     ++shared_errors_;
     throw Error(lost_transfer_text(site, rank_));
   }
@@ -166,6 +169,10 @@ void Communicator::await(const Site& site, c10::function_ref<void(Clock::time_po
   if (broken_) {
     throw PeerError(*broken_);
   }
+  const Monitor::Wait waiting(*monitor_, site, patience_for(timeout()));
+  if (monitor_->is_lost()) {
+    give_up(site, {Unreachable::kUnknown, Unreachable::Reason::kEnded});
+  }
   try {
     const PlainTensorScope plain;
     if (device_transport_) {
@@ -184,28 +191,27 @@ void Communicator::await(const Site& site, c10::function_ref<void(Clock::time_po
 }
 
 void Communicator::give_up(const Site& site, const Unreachable& problem) {
-  // A neighbour that gave up first knows the first cause; this rank may only see its effect.
-  std::optional<std::string> cause = neighbours_->cause();
-  if (!cause) {
-    // The rank that this one waits for may itself be waiting for one that is stopped.
-    const bool is_late = problem.reason == Unreachable::Reason::kLate;
-    const int peer = is_late ? neighbours_->stopped().value_or(problem.peer) : problem.peer;
-    const std::string seen = peer == Unreachable::kUnknown ? "" : transport_->whereabouts(peer);
-    cause = error_text(
-        site.operation, "rank ", peer, " ", problem.what(), " while rank ", rank_,
-        " waited for it in ", site.text(), ".",
-        seen.empty() ? "" : " It was last seen in " + seen + ".", is_late ? threads_->hint() : "",
-        " The group cannot be used again; see that rank's output, and restart the job.");
+  Loss loss = monitor_->blame(problem);
+  if (Straggler& culprit = loss.culprit;
+      culprit.rank != Unreachable::kUnknown && culprit.whereabouts.empty()) {
+    culprit.whereabouts = transport_->whereabouts(culprit.rank);
   }
-  break_off(*cause);
-  throw PeerError(*cause);
+  std::string hint;
+  if (const std::string earlier = monitor_->earlier_site();
+      loss.culprit.whereabouts.empty() && !earlier.empty()) {
+    hint = " The last exchange before that was in " + earlier + ".";
+  }
+  if (loss.reason == Unreachable::Reason::kLate) {
+    hint += threads_->hint();
+  }
+  const std::string cause = loss_text(loss, site, rank_, hint);
+  break_off(cause);
+  throw PeerError(cause);
 }
 
 void Communicator::break_off(const std::string& cause) {
   broken_ = cause;
-  if (neighbours_) {
-    neighbours_->give_up(cause);
-  }
+  monitor_->give_up(cause);
   transport_->close();
   if (device_transport_) {
     device_transport_->close();

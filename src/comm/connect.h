@@ -5,6 +5,7 @@
 #include <c10/util/intrusive_ptr.h>
 
 #include <chrono>
+#include <functional>
 
 namespace c10d {
 class Store;
@@ -17,6 +18,9 @@ struct Membership {
   int size;
   std::chrono::milliseconds timeout;
 };
+
+/// Tells without waiting that a rank is known to have ended, before there is a connection to it.
+using HasEnded = std::function<bool(int rank)>;
 
 /// `SHARDINE_TIMEOUT` if it is set, else `fallback`.
 std::chrono::milliseconds timeout_from_environment(std::chrono::milliseconds fallback);
@@ -32,8 +36,9 @@ Group new_solo_group(std::chrono::milliseconds timeout = std::chrono::minutes(10
 /// One rank of a group whose others do not exist, as on torch's `fake` backend.
 Group new_fake_group(const Membership& membership);
 
-/// Collective: a group on a connection of its own. `store` must be fresh, and is not used again.
-/// Ranks on one host share memory, unless `SHARDINE_SHARED_MEMORY=0`.
-Group connect(const c10::intrusive_ptr<c10d::Store>& store, const Membership& membership);
+/// Collective: a group on a connection of its own. Ranks on one host share memory, unless
+/// `SHARDINE_SHARED_MEMORY=0` or they cannot.
+Group connect(const c10::intrusive_ptr<c10d::Store>& store, const Membership& membership,
+              HasEnded has_ended = {});
 
 }  // namespace shardine::detail

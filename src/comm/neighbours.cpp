@@ -1,39 +1,45 @@
 #include "comm/neighbours.h"
 
 #include "base/serialize.h"
+#include "comm/sockets.h"
 
 #include <poll.h>
+#include <sys/ioctl.h>
 #include <sys/socket.h>
 #include <sys/syscall.h>
-#include <sys/un.h>
 
 #include <algorithm>
 #include <array>
-#include <cstddef>
 #include <fstream>
+#include <iterator>
+#include <sstream>
 
 namespace shardine::detail {
 namespace {
 
 constexpr int kQuietly = MSG_DONTWAIT | MSG_NOSIGNAL;
 
-Descriptor make_socket() {
-  return Descriptor(checked(::socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC | SOCK_NONBLOCK, 0),
-                            "make a Unix socket"));
-}
-
-struct SocketName {
-  explicit SocketName(const std::string& suffix) {
-    const std::string name = c10::str('\0', "shardine-", suffix);
-    address.sun_family = AF_UNIX;
-    size = static_cast<socklen_t>(offsetof(sockaddr_un, sun_path) +
-                                  name.copy(address.sun_path, sizeof(address.sun_path)));
-  }
-  [[nodiscard]] const sockaddr* get() const { return reinterpret_cast<const sockaddr*>(&address); }
-
-  sockaddr_un address{};
-  socklen_t size = 0;
+/// `struct pidfd_info`. From Linux 6.15 on, it has the status of a process that has been reaped.
+struct ProcessInfo {
+  static constexpr uint64_t kHasStatus = 1U << 3U;
+  uint64_t mask = kHasStatus;
+  std::array<uint32_t, 13> others{};
+  int32_t status = 0;
 };
+constexpr auto kGetProcessInfo = _IOWR(0xFF, 11, ProcessInfo);
+
+/// The status of a process that its parent has not reaped yet.
+std::optional<int> status_of_zombie(pid_t process) {
+  std::string line;
+  std::getline(std::ifstream(c10::str("/proc/", process, "/stat")), line);
+  // The state follows the program's name, which is in brackets and may hold any character.
+  std::istringstream words(line.substr(line.rfind(')') + 1));
+  const std::vector<std::string> fields(std::istream_iterator<std::string>(words), {});
+  constexpr size_t kStatusField = 49;
+  return fields.size() > kStatusField && fields[0] == "Z"
+             ? std::optional(std::stoi(fields[kStatusField]))
+             : std::nullopt;
+}
 
 /// One byte, with room for one descriptor beside it.
 struct FilePacket {
@@ -52,11 +58,10 @@ struct FilePacket {
 }  // namespace
 
 Neighbours::Neighbours(const std::string& name, std::string token, int rank, int size)
-    : token_(std::move(token)), rank_(rank), size_(size), listener_(make_socket()) {
-  const SocketName address(name);
-  checked(::bind(listener_.get(), address.get(), address.size), "bind a Unix socket");
-  checked(::listen(listener_.get(), SOMAXCONN), "listen on a Unix socket");
-}
+    : token_(std::move(token)),
+      rank_(rank),
+      size_(size),
+      listener_(listen_on_this_host(name, SOCK_SEQPACKET)) {}
 
 Neighbours::~Neighbours() {
   for (const auto& [rank, peer] : peers_) {
@@ -67,9 +72,8 @@ Neighbours::~Neighbours() {
 void Neighbours::connect(const std::vector<std::string>& names) {
   const std::string greeting = serialize(rank_) + token_;
   for (int rank = 0; rank < rank_; ++rank) {
-    Descriptor socket = make_socket();
-    const SocketName name(names[rank]);
-    if (::connect(socket.get(), name.get(), name.size) == 0 &&
+    Descriptor socket = call_on_this_host(names[rank], SOCK_SEQPACKET);
+    if (socket &&
         ::send(socket.get(), greeting.data(), greeting.size(), kQuietly) == std::ssize(greeting)) {
       add(rank, std::move(socket));
     }
@@ -77,7 +81,7 @@ void Neighbours::connect(const std::vector<std::string>& names) {
 }
 
 void Neighbours::accept() {
-  while (Descriptor socket{::accept4(listener_.get(), nullptr, nullptr, SOCK_CLOEXEC)}) {
+  while (Descriptor socket = accept_caller(listener_)) {
     std::string greeting(sizeof(int) + token_.size(), '\0');
     const bool has_token = ::recv(socket.get(), greeting.data(), greeting.size(), MSG_DONTWAIT) ==
                                std::ssize(greeting) &&
@@ -120,38 +124,17 @@ bool Neighbours::is_gone(int rank) const {
   return ::poll(watched.data(), watched.size(), 0) > 0;
 }
 
-std::optional<int> Neighbours::stopped() const {
-  for (const auto& [rank, peer] : peers_) {
-    std::string status;
-    std::getline(std::ifstream(c10::str("/proc/", peer.pid, "/stat")), status);
-    // The state follows the program's name, which is in brackets and may hold any character.
-    const std::string_view rest = std::string_view(status).substr(status.rfind(')') + 1);
-    if (rest.starts_with(" T") || rest.starts_with(" t")) {
-      return rank;
-    }
+std::optional<int> Neighbours::exit_status(int rank) const {
+  const auto found = peers_.find(rank);
+  if (found == peers_.end()) {
+    return std::nullopt;
   }
-  return std::nullopt;
-}
-
-void Neighbours::give_up(const std::string& cause) const {
-  for (const auto& [rank, peer] : peers_) {
-    ::send(peer.socket.get(), cause.data(), cause.size(), kQuietly);
-    ::shutdown(peer.socket.get(), SHUT_WR);
+  ProcessInfo info;
+  if (::ioctl(found->second.process.get(), kGetProcessInfo, &info) == 0 &&
+      (info.mask & ProcessInfo::kHasStatus) != 0) {
+    return info.status;
   }
-}
-
-std::optional<std::string> Neighbours::cause() const {
-  std::array<char, 4096> text{};
-  for (const auto& [rank, peer] : peers_) {
-    // A reset is reported before the packets that are still queued, and a file takes one packet.
-    for (int attempt = 0; attempt < 3; ++attempt) {
-      const ssize_t size = ::recv(peer.socket.get(), text.data(), text.size(), MSG_DONTWAIT);
-      if (size > 1) {
-        return std::string(text.data(), size);
-      }
-    }
-  }
-  return std::nullopt;
+  return status_of_zombie(found->second.pid);
 }
 
 void Neighbours::send(const Descriptor& file, int rank) const {

@@ -32,14 +32,10 @@ class Neighbours {
   /// This rank and its neighbours, in order.
   [[nodiscard]] std::vector<int> ranks() const;
 
-  /// Whether a rank is a neighbour and has ended, left the group or given up on it.
+  /// Whether a rank is a neighbour, and has ended or left the group.
   [[nodiscard]] bool is_gone(int rank) const;
-  /// A neighbour that a signal or a debugger has stopped, if there is one.
-  [[nodiscard]] std::optional<int> stopped() const;
-  /// Tells all neighbours why this rank gives up.
-  void give_up(const std::string& cause) const;
-  /// Why some neighbour gave up, if one did.
-  [[nodiscard]] std::optional<std::string> cause() const;
+  /// As `waitpid` gives it, if that rank is a neighbour that has ended and the kernel tells.
+  [[nodiscard]] std::optional<int> exit_status(int rank) const;
 
   void send(const Descriptor& file, int rank) const;
   /// A file that `rank` has already sent.

@@ -61,7 +61,7 @@ class Transport {
   /// Gives up all transfers. Nothing else is called afterwards.
   virtual void close() {}
 
-  /// Leaves word of what this rank is doing, where the transport can do so for free.
+  /// Leaves word of what this rank is doing, for the monitors and in shared memory.
   virtual void set_whereabouts(std::string_view /*text*/) {}
   [[nodiscard]] virtual std::string whereabouts(int /*rank*/) const { return {}; }
   /// Tells ranks that wait for anything but a message to come to the agreement with this number.

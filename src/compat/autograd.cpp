@@ -1,6 +1,7 @@
 #include "compat/autograd.h"
 
 #include "base/text.h"
+#include "compat/hook_errors.h"
 
 #include <shardine/error.h>
 
@@ -34,11 +35,24 @@ Pointer make_node(Arguments&&... arguments) {
   }
 }
 
+void (*translate_peer_error)(const PeerError&) = nullptr;  // NOLINT(*-non-const-global-variables)
+
+void run_hook(const std::function<void()>& action) {
+  try {
+    action();
+  } catch (const PeerError& error) {
+    if (translate_peer_error != nullptr) {
+      translate_peer_error(error);
+    }
+    throw;
+  }
+}
+
 class BeforeNode final : public autograd::FunctionPreHook {
  public:
   explicit BeforeNode(std::function<void()> action) : action_(std::move(action)) {}
   variable_list operator()(const variable_list& gradients) override {
-    action_();
+    run_hook(action_);
     return gradients;
   }
 
@@ -49,7 +63,7 @@ class BeforeNode final : public autograd::FunctionPreHook {
 class AfterGradient final : public autograd::PostAccumulateGradHook {
  public:
   explicit AfterGradient(std::function<void()> action) : action_(std::move(action)) {}
-  void operator()(const at::Tensor& /*leaf*/) override { action_(); }
+  void operator()(const at::Tensor& /*leaf*/) override { run_hook(action_); }
 
  private:
   std::function<void()> action_;
@@ -68,7 +82,7 @@ class Outcome {
     }
   }
   void succeed() {
-    done_();
+    run_hook(done_);
     failed_ = nullptr;
   }
 
@@ -142,6 +156,10 @@ bool is_made_since(const at::TensorBase& tensor, uint64_t first_node) {
 }
 
 }  // namespace
+
+void translate_peer_errors_of_hooks(void (*translate)(const PeerError&)) {
+  translate_peer_error = translate;
+}
 
 bool in_backward() { return running_backward_id() != -1; }
 

@@ -1,6 +1,7 @@
 #include <shardine/summary.h>
 
 #include "base/text.h"
+#include "comm/shared/mapping.h"
 #include "device/activity.h"
 #include "device/host_memory.h"
 #include "device/memory.h"
@@ -25,7 +26,8 @@ Summary summary() {
           .bytes_sent = total_of(Count::kBytesSent),
           .bytes_received = total_of(Count::kBytesReceived),
           .host_bytes = static_cast<int64_t>(proportional_memory()),
-          .device_bytes = allocated_on(accelerator_in_use())};
+          .device_bytes = allocated_on(accelerator_in_use()),
+          .lacks_page_map = has_missed_page_map()};
 }
 
 Summary operator-(Summary later, const Summary& earlier) {
@@ -63,6 +65,9 @@ std::ostream& operator<<(std::ostream& out, const Summary& summary) {
   table << "memory: " << readable_bytes(summary.host_bytes) << " on the host";
   if (summary.device_bytes > 0) {
     table << ", " << readable_bytes(summary.device_bytes) << " on the device";
+  }
+  if (summary.lacks_page_map) {
+    table << "\nslow checks: /proc/self/pagemap cannot be read, so each pass compares all weights";
   }
   return out << table.str() << '\n';
 }

@@ -260,7 +260,7 @@ class Fit {
     }
     const std::string& monitored = options_.monitor.name;
     const bool wants_best =
-        monitored == Monitor().name ? metrics->contains(monitored) : !monitored.empty();
+        monitored == shardine::Monitor().name ? metrics->contains(monitored) : !monitored.empty();
     if (!options_.folder.empty() && wants_best) {
       if (const double score = options_.monitor.score(*metrics); score < best_) {
         best_ = score;

@@ -1,5 +1,6 @@
 """Two hosts of two ranks each, in network namespaces."""
 
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -13,6 +14,7 @@ from ranks import run_ranks
 from strategies import assert_same_bits
 
 HOSTS = Path(__file__).parent.parent / "support/two_hosts"
+FAULTS = BUILD / "tests/cpp/faults"
 
 
 @pytest.fixture(autouse=True)
@@ -48,8 +50,28 @@ def test_the_cpp_tests_pass():
     assert (status, out.count("[  PASSED  ]")) == (0, 4), out + err
 
 
-def test_a_death_on_one_host_ends_both():
-    status, out, err = run(HOSTS, BUILD / "tests/cpp/faults", "4", "die")
-    assert out.count("trains over shared memory and gloo") == 4
+@pytest.mark.parametrize(
+    ("fault", "each"), [("die", 2), ("die_in_backward", 2), ("die_with_child", 1)]
+)
+def test_a_death_on_one_host_ends_both(fault, each):
+    status, out, err = run(HOSTS, FAULTS, 1, fault, RANKS_PER_HOST=str(each))
+    assert out.count("gloo as") == 2 * each
     assert status != 0
-    assert "rank 3 ended" in err
+    assert set(re.findall(r"\] rank (\d) ended", err)) == {str(2 * each - 1)}, err
+
+
+def test_ranks_connect_at_first_use_and_do_not_hang_there_on_a_dead_one():
+    status, out, err = run(HOSTS, FAULTS, 1, "unconnected", RANKS_PER_HOST="4")
+    # To the store, and to ranks 5 and 7 of the four on the other host.
+    assert "rank 1 has 3 connections" in out
+    assert status != 0
+    assert "rank 5 ended while rank 0 waited for it in a first message" in err
+
+
+def test_every_interface_carries_data():
+    program = HOSTS.with_name("two_cables.py")
+    status, out, err = run(HOSTS, sys.executable, program, RANKS_PER_HOST="1", CABLES="2")
+    assert status == 0, err
+    counts = [[int(count) for count in line.split()] for line in out.splitlines()]
+    assert len(counts) == 2
+    assert all(min(cables) > max(cables) / 2 > 100_000 for cables in counts), counts

@@ -1,8 +1,12 @@
 // usage: faults RANKS FAULT
 // Trains a model of three units. In the third step, inside unit 'b', the last rank commits FAULT.
+// The fault "unconnected" is a job of its own.
+
+#include "comm/communicator.h"
 
 #include <shardine/shardine.h>
 
+#include <sys/socket.h>
 #include <torch/nn/modules/container/functional.h>
 #include <torch/nn/modules/container/sequential.h>
 #include <torch/nn/modules/linear.h>
@@ -62,12 +66,44 @@ void train(const shardine::Group& world, const std::string& fault) {
   }
 }
 
+int tcp_connections() {
+  int count = 0;
+  for (int descriptor = 0; descriptor < 1024; ++descriptor) {
+    sockaddr_storage peer{};
+    socklen_t size = sizeof(peer);
+    if (::getpeername(descriptor, reinterpret_cast<sockaddr*>(&peer), &size) == 0 &&
+        peer.ss_family != AF_UNIX) {
+      ++count;
+    }
+  }
+  return count;
+}
+
+/// Rank 0 waits for a message from rank 5, which dies. Of 8 ranks, they are no peers in agreements.
+void wait_for_unconnected_rank(const shardine::Group& world) {
+  std::cout << c10::str("rank ", world.rank(), " has ", tcp_connections(), " connections\n")
+            << std::flush;
+  world.barrier();
+  if (world.rank() == 5) {
+    commit("die");
+  }
+  auto& communicator = world.communicator();
+  const shardine::detail::Site site{"test", "a first message"};
+  communicator.wait(site, communicator.post(site, [&](shardine::detail::Transfer& transfer) {
+    if (world.rank() == 0) {
+      transfer.receives.push_back({5, torch::zeros(1, torch::kByte)});
+    }
+  }));
+}
+
 }  // namespace
 
 int main(int argc, char** argv) {
   if (argc != 3) {
     return 2;
   }
-  return shardine::launch({.ranks = std::stoi(argv[1])},
-                          [&](const shardine::Group& world) { train(world, argv[2]); });
+  return shardine::launch({.ranks = std::stoi(argv[1])}, [&](const shardine::Group& world) {
+    const std::string fault = argv[2];
+    fault == "unconnected" ? wait_for_unconnected_rank(world) : train(world, fault);
+  });
 }

@@ -38,7 +38,7 @@ def failing_together(group: _C.Group, failed: str) -> Iterator[None]:
         raise
     for rank, cause in enumerate(group.agree(*site, None)):
         if cause is not None:
-            raise RuntimeError(f"[shardine.save] rank {rank} {failed}: {cause.decode()}")
+            raise _C.PeerError(f"[shardine.save] rank {rank} {failed}: {cause.decode()}")
 
 
 def local_path(path: str | os.PathLike[str], operation: str = "checkpoint") -> Path:

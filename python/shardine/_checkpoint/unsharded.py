@@ -149,7 +149,7 @@ def is_first(group: _C.Group, call: str) -> bool:
     try:
         group.agree("save", f"the call of {call}", None)
     except RuntimeError as error:
-        raise RuntimeError(
+        raise (_C.PeerError if isinstance(error, _C.PeerError) else RuntimeError)(
             f"[shardine.save] {call} all-gathers the model, so call it on every rank. {error}"
         ) from error
     return group.rank == 0

@@ -119,7 +119,7 @@ def _all_gather(rows: Tensor, shape: Sequence[int], spec: DTensorSpec) -> Tensor
     try:
         return _C.Shard(rows, shape, group_of(spec.mesh), rank_mesh_for(spec)).whole()
     except RuntimeError as error:
-        raise RuntimeError(
+        raise (_C.PeerError if isinstance(error, _C.PeerError) else RuntimeError)(
             f"{error} This rank was computing with a sharded tensor. Its norm, its sum or any "
             "other use of all its rows is collective: compute it on every rank, and log it on one."
         ) from None

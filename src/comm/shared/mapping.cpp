@@ -4,8 +4,11 @@
 
 #include <fcntl.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 
 #include <array>
+#include <atomic>
+#include <iostream>
 #include <memory>
 
 namespace shardine::detail {
@@ -22,9 +25,41 @@ bool is_private_copy(uint64_t entry) {
   return (entry & kPresentOrSwapped) != 0 && (entry & kOfFile) == 0;
 }
 
+Descriptor open_page_map() {
+  return Descriptor(::open("/proc/self/pagemap", O_RDONLY | O_CLOEXEC));
+}
+
+std::atomic<bool>& page_map_was_missed() {
+  static std::atomic<bool> was_missed = false;
+  return was_missed;
+}
+
 }  // namespace
 
+void warn_of_no_shared_memory(int rank, const std::string& problem) {
+  static std::atomic_flag has_warned;
+  if (!has_warned.test_and_set()) {
+    const std::string reason = problem.substr(problem.find(' ') + 1);  // without "[shardine.…]"
+    std::cerr << error_text("system", "rank ", rank, " has no shared memory: ", reason,
+                            " The ranks of its host fall back on messages, through Gloo if need ",
+                            "be, which is slower. Set SHARDINE_SHARED_MEMORY=0 to choose that.\n");
+  }
+}
+
+bool can_read_page_map() {
+  uint64_t entry = 0;
+  return ::pread(open_page_map().get(), &entry, sizeof(entry), 0) == sizeof(entry);
+}
+
+bool has_missed_page_map() { return page_map_was_missed(); }
+
 Descriptor make_memory_file(size_t bytes) {
+  // The kernel would answer with a signal that ends the process.
+  if (rlimit limit{}; ::getrlimit(RLIMIT_FSIZE, &limit) == 0 && bytes > limit.rlim_cur) {
+    throw Error(
+        error_text("system", "could not make ", readable_bytes(static_cast<int64_t>(bytes)),
+                   " of shared memory, which is above the limit on file size (ulimit -f)."));
+  }
   Descriptor file(checked(::memfd_create("shardine", MFD_CLOEXEC), "make shared memory"));
   checked(::ftruncate(file.get(), static_cast<off_t>(bytes)), "size shared memory");
   return file;
@@ -39,8 +74,12 @@ Mapping::Mapping(const Descriptor& file, size_t bytes, Writes writes) : bytes_(b
   auto undo = c10::make_scope_exit([&] { ::munmap(reserved_, bytes + kHugePage); });
   void* data = reserved_;
   std::align(kHugePage, bytes, data, room);
-  data = ::mmap(data, bytes, PROT_READ | PROT_WRITE, flags | MAP_FIXED, file.get(), 0);
+  data = ::mmap(data, bytes, PROT_NONE, flags | MAP_FIXED, file.get(), 0);
   checked(data == MAP_FAILED ? -1 : 0, "map shared memory");
+  if (writes == Writes::kPrivate) {
+    ::munlock(data, bytes);  // after `mlockall`, the kernel would copy every page that is writable
+  }
+  checked(::mprotect(data, bytes, PROT_READ | PROT_WRITE), "map shared memory");
   undo.release();
   data_ = static_cast<std::byte*>(data);
 }
@@ -58,7 +97,7 @@ std::vector<Range> Mapping::written() const {
   const int64_t page_size = ::sysconf(_SC_PAGESIZE);
   const int64_t pages = (static_cast<int64_t>(bytes_) + page_size - 1) / page_size;
   const int64_t first_page = reinterpret_cast<intptr_t>(data_) / page_size;
-  const Descriptor pagemap(::open("/proc/self/pagemap", O_RDONLY | O_CLOEXEC));
+  const Descriptor pagemap = open_page_map();
   std::vector<Range> ranges;
   std::array<uint64_t, 4096> entries{};
   constexpr auto kEntrySize = static_cast<int64_t>(sizeof(uint64_t));
@@ -68,6 +107,7 @@ std::vector<Range> Mapping::written() const {
                                 (first_page + page) * kEntrySize) /
                         kEntrySize;
     if (got <= 0) {
+      page_map_was_missed() = true;
       return {{.begin = 0, .size = pages * page_size}};
     }
     for (int64_t i = 0; i < got; ++i, ++page) {
@@ -84,6 +124,7 @@ std::vector<Range> Mapping::written() const {
 }
 
 void Mapping::discard(Range range) const {
+  ::munlock(data_, bytes_);  // the program may have called `mlockall` since
   checked(::madvise(data_ + range.begin, range.size, MADV_DONTNEED), "discard edited pages");
 }
 

@@ -4,6 +4,7 @@
 #include "base/range.h"
 
 #include <cstddef>
+#include <string>
 #include <vector>
 
 namespace shardine::detail {
@@ -12,7 +13,16 @@ namespace shardine::detail {
 /// small /dev/shm of a container does not limit it.
 Descriptor make_memory_file(size_t bytes);
 
-/// A view of such a file.
+/// Says on standard error, once in a process, that this rank takes a slower way for that reason.
+void warn_of_no_shared_memory(int rank, const std::string& problem);
+
+/// Whether the kernel says which pages a private view has written. gVisor does not, and Linux does
+/// not after `setuid`.
+bool can_read_page_map();
+/// Whether `Mapping::written` has had to do without.
+bool has_missed_page_map();
+
+/// A view of a memory file.
 class Mapping {
  public:
   enum class Writes : uint8_t {

@@ -1,5 +1,6 @@
 #include "comm/shared/shared_transport.h"
 
+#include "comm/monitor.h"
 #include "comm/shared/doorbell.h"
 #include "device/activity.h"
 
@@ -40,11 +41,13 @@ size_t SharedTransport::memory_size(int ranks) {
 }
 
 SharedTransport::SharedTransport(const Descriptor& memory, int rank, int size,
-                                 std::shared_ptr<Neighbours> neighbours)
+                                 std::shared_ptr<Neighbours> neighbours,
+                                 std::shared_ptr<Monitor> monitor)
     : memory_(memory, memory_size(size), Mapping::Writes::kShared),
       rank_(rank),
       size_(size),
       neighbours_(std::move(neighbours)),
+      monitor_(std::move(monitor)),
       sends_(size),
       receives_(size) {}
 
@@ -144,7 +147,8 @@ void SharedTransport::drive(c10::function_ref<std::optional<int>()> work,
       continue;
     }
     // What a rank wrote before it went is still there, so look once more before blaming it.
-    if (neighbours_->is_gone(neighbours_->ranks()[*awaited]) && work() == awaited) {
+    if ((monitor_->is_lost() || neighbours_->is_gone(neighbours_->ranks()[*awaited])) &&
+        work() == awaited) {
       throw Unreachable(*awaited, Unreachable::Reason::kEnded);
     }
     if (Clock::now() >= deadline) {
@@ -155,7 +159,8 @@ void SharedTransport::drive(c10::function_ref<std::optional<int>()> work,
 }
 
 void SharedTransport::set_whereabouts(std::string_view text) {
-  auto& target = desk(rank_).whereabouts;
+  monitor_->set_whereabouts(text);
+  auto& target = desk(rank_).whereabouts;  // unlike a monitor, it outlasts the rank
   const size_t size = std::min(text.size(), target.size() - 1);
   for (size_t i = 0; i <= size; ++i) {
     target[i].store(i < size ? text[i] : '\0', std::memory_order_relaxed);

@@ -13,6 +13,8 @@
 
 namespace shardine::detail {
 
+class Monitor;
+
 /// A rank's staging area holds the gradients of a typical unit, so that it rarely waits for a peer
 /// that is a little behind, and still fits a last-level cache.
 constexpr int64_t kStagingPerRank = 16 << 20;
@@ -25,7 +27,7 @@ class SharedTransport final : public Transport {
 
   /// Its ranks are indices into `neighbours->ranks()`.
   SharedTransport(const Descriptor& memory, int rank, int size,
-                  std::shared_ptr<Neighbours> neighbours);
+                  std::shared_ptr<Neighbours> neighbours, std::shared_ptr<Monitor> monitor);
 
   [[nodiscard]] std::string_view name() const override { return "shared memory"; }
   Ticket post(Transfer transfer) override;
@@ -58,6 +60,7 @@ class SharedTransport final : public Transport {
   int rank_;
   int size_;
   std::shared_ptr<Neighbours> neighbours_;
+  std::shared_ptr<Monitor> monitor_;
   std::vector<std::deque<Pending>> sends_;
   std::vector<std::deque<Pending>> receives_;
   Ticket tickets_ = 0;

@@ -62,19 +62,24 @@ void SharedWeights::place(const Site& site, const ParameterList& parameters) {
     const RankMesh& mesh = parameter->spec().mesh();
     (can_share(*parameter) ? by_mesh[{mesh.shards(), mesh.ranks()}] : others).push_back(parameter);
   }
-  others_.place(site, others);
   for (const auto& [mesh, some] : by_mesh) {
-    place_in_one_arena(site, some);
+    if (!place_in_one_arena(site, some)) {
+      others.insert(others.end(), some.begin(), some.end());
+    }
   }
+  others_.place(site, others);
 }
 
-void SharedWeights::place_in_one_arena(const Site& site, const ParameterList& parameters) {
+bool SharedWeights::place_in_one_arena(const Site& site, const ParameterList& parameters) {
   int64_t size = Ring::kLine;  // a mapping cannot be empty
   for (const auto& parameter : parameters) {
     size += Ring::padded(static_cast<int64_t>(parameter->storage().full_size()));
   }
   const Subgroup ranks = parameters[0]->spec().shard_group();
-  const auto arena = std::make_shared<Arena>(share_file(site, ranks, size), size);
+  const std::shared_ptr<Arena> arena = make_arena(site, ranks, size);
+  if (!arena) {
+    return false;
+  }
   const auto bytes_in = [](const std::shared_ptr<Mapping>& mapping, Range range) {
     return tensor_on(
         storage_on(borrowed_memory(mapping->data() + range.begin, mapping), range.size),
@@ -109,19 +114,43 @@ void SharedWeights::place_in_one_arena(const Site& site, const ParameterList& pa
   communicator_.agree(site);
   arena->shards->use_huge_pages();
   arena->unsharded->use_huge_pages();
+  return true;
 }
 
-Descriptor SharedWeights::share_file(const Site& site, const Subgroup& ranks, int64_t size) {
-  Descriptor file = ranks.index() == 0 ? make_memory_file(size) : Descriptor();
-  // Sent only once every rank is sure to take it, so that none is left in a socket.
+std::shared_ptr<SharedWeights::Arena> SharedWeights::make_arena(const Site& site,
+                                                                const Subgroup& ranks,
+                                                                int64_t size) {
+  std::string problem;
+  const auto attempt = [&](c10::function_ref<void()> step) {
+    try {
+      step();
+    } catch (const Error& error) {
+      problem = problem.empty() ? error.what() : problem;
+    }
+  };
+  // A file is sent only once every rank is sure to take it, so that none is left in a socket.
   communicator_.agree(site);
-  communicator_.await(site, [&](Clock::time_point /*deadline*/) {
+  Descriptor file;
+  attempt([&] {
+    file = ranks.index() == 0 ? make_memory_file(size) : Descriptor();
     for (int index = 1; file && index < ranks.size(); ++index) {
       communicator_.neighbours().send(file, ranks[index]);
     }
   });
   communicator_.agree(site);
-  return file ? std::move(file) : communicator_.neighbours().receive(ranks[0]);
+  std::shared_ptr<Arena> arena;
+  attempt([&] {
+    if (ranks.index() != 0) {
+      file = communicator_.neighbours().receive(ranks[0]);
+    }
+    arena = std::make_shared<Arena>(file, size);
+  });
+  const std::vector<bool> have_failed = communicator_.agree(site, !problem.empty());
+  const auto first = std::ranges::find(have_failed, true);
+  if (first - have_failed.begin() == communicator_.rank()) {
+    warn_of_no_shared_memory(communicator_.rank(), problem);
+  }
+  return first == have_failed.end() ? arena : nullptr;
 }
 
 void SharedWeights::publish(const Parameter& parameter) {

@@ -43,9 +43,10 @@ class SharedWeights final : public WeightStore {
   /// Null if the parameter is not in this store.
   [[nodiscard]] const Entry* entry_of(const Parameter& parameter) const;
   [[nodiscard]] bool can_share(const Parameter& parameter) const;
-  /// Collective. All have the same mesh.
-  void place_in_one_arena(const Site& site, const ParameterList& parameters);
-  Descriptor share_file(const Site& site, const Subgroup& ranks, int64_t size);
+  /// Collective. All have the same mesh. Places none, on all ranks, if any cannot map the memory.
+  bool place_in_one_arena(const Site& site, const ParameterList& parameters);
+  /// Collective. Null if any rank cannot map it.
+  std::shared_ptr<Arena> make_arena(const Site& site, const Subgroup& ranks, int64_t size);
   /// The private copies of pages that a pass has written no longer follow the shards.
   void discard_edited_pages();
 

@@ -45,7 +45,7 @@ int run_rank(const Job& job, std::chrono::milliseconds timeout,
     store = open_store(job, timeout);
     world = connect(store, membership);
     world.communicator().twin = [=, twin = std::optional<Group>()]() mutable {
-      return twin ? *twin : twin.emplace(connect(fresh_store(store, membership), membership));
+      return twin ? *twin : twin.emplace(connect(store, membership));
     };
     const JobScope scope(world);
     body(world);

@@ -56,6 +56,17 @@ class StopSignals {
   std::array<struct sigaction, kSignals.size()> previous_{};
 };
 
+/// It has no name, so that nothing is left behind.
+Descriptor make_store_file() {
+  try {
+    return make_memory_file(0);
+  } catch (const Error&) {
+    const std::string folder = environment("TMPDIR").value_or("/tmp");
+    return Descriptor(checked(::open(folder.c_str(), O_TMPFILE | O_RDWR | O_CLOEXEC, 0600),
+                              "make a temporary file"));
+  }
+}
+
 std::vector<std::string> environment_of(int rank, int ranks, const Descriptor& store) {
   std::vector<std::string> variables{c10::str("SHARDINE_RANK=", rank),
                                      c10::str("SHARDINE_RANKS=", ranks),
@@ -166,7 +177,7 @@ class Ranks {
 }  // namespace
 
 int start_and_watch(int ranks, std::chrono::milliseconds timeout) {
-  const Descriptor store = make_memory_file(0);
+  const Descriptor store = make_store_file();
   const StopSignals signals;
   Ranks job;
   for (int rank = 0; rank < ranks; ++rank) {
