@@ -1,10 +1,9 @@
 #include "base/text.h"
 #include "bindings.h"
 #include "compat/hook_errors.h"
+#include "compat/python_error.h"
 
 #include <shardine/error.h>
-
-#include <torch/csrc/Exceptions.h>
 
 namespace shardine::python {
 namespace {
@@ -15,13 +14,6 @@ PyObject* peer_error_type() {
       "shardine.PeerError", "Another rank failed, died or was late.", PyExc_RuntimeError, nullptr);
   return type;
 }
-
-/// torch translates what leaves a backward by itself, and makes a `RuntimeError` of any type that
-/// it does not know.
-struct PeerErrorInBackward final : torch::PyTorchError {
-  using PyTorchError::PyTorchError;
-  PyObject* python_type() override { return peer_error_type(); }
-};
 
 void set_error(PyObject* type, std::string_view text) {
   // Text from another rank may have been cut in the middle of a character.
@@ -42,8 +34,9 @@ void bind_errors(py::module_& module) {
       set_error(PyExc_RuntimeError, failure.what());
     }
   });
-  detail::translate_peer_errors_of_hooks(
-      [](const PeerError& error) { throw PeerErrorInBackward(detail::as_utf8(error.what())); });
+  detail::translate_peer_errors_of_hooks([](const PeerError& error) {
+    throw detail::ErrorOfPythonType(peer_error_type(), detail::as_utf8(error.what()));
+  });
 }
 
 }  // namespace

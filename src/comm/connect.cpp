@@ -12,10 +12,11 @@
 #include "device/memory.h"
 
 #include <sys/socket.h>
+#include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 
 #include <algorithm>
-#include <iostream>
 #include <numeric>
+#include <set>
 
 namespace shardine::detail {
 namespace {
@@ -102,8 +103,9 @@ bool may_share_memory(const std::vector<Settings>& settings) {
 /// Sets up a group's transports. Its ranks talk through their monitors meanwhile.
 class Connection {
  public:
-  Connection(const Membership& membership, std::shared_ptr<Monitor> monitor)
-      : membership_(membership), monitor_(std::move(monitor)) {}
+  Connection(const Membership& membership, c10::intrusive_ptr<c10d::Store> store,
+             std::shared_ptr<Monitor> monitor)
+      : membership_(membership), store_(std::move(store)), monitor_(std::move(monitor)) {}
 
   /// Collective.
   Group make_group(const std::string& token) {
@@ -214,12 +216,17 @@ class Connection {
     }
     // Gloo aborts the process if it cannot accept a connection.
     reserve_descriptors(interfaces * (membership_.size + kDescriptorsOfGloo));
+    const GlooOptions options{.rank = membership_.rank,
+                              .size = membership_.size,
+                              .timeout = membership_.timeout,
+                              .on_one_host = on_one_host_};
+    if (!can_gloo_connect_lazily()) {
+      const auto store = c10::make_intrusive<c10d::PrefixStore>("control channel", store_);
+      return std::make_unique<GlooTransport>(messages_on(make_gloo_backend(store, options)),
+                                             monitor_);
+    }
     GlooMessages messages = messages_on(
-        make_lazy_gloo_backend({.rank = membership_.rank,
-                                .size = membership_.size,
-                                .timeout = membership_.timeout,
-                                .on_one_host = on_one_host_},
-                               [&](const std::string& addresses) { return share(addresses); }));
+        make_lazy_gloo_backend(options, [&](const std::string& own) { return share(own); }));
     messages.is_lazy = true;
     if (on_one_host_) {
       connect_all_pairs(messages);
@@ -241,6 +248,7 @@ class Connection {
   }
 
   Membership membership_;
+  c10::intrusive_ptr<c10d::Store> store_;
   std::shared_ptr<Monitor> monitor_;
   std::shared_ptr<Neighbours> neighbours_;
   std::vector<int> hosts_;
@@ -295,7 +303,7 @@ Group connect(const c10::intrusive_ptr<c10d::Store>& store, const Membership& me
   const Site site = connecting_site();
   const Monitor::Wait waiting(*monitor, site, patience_for(membership.timeout));
   try {
-    Connection connection(membership, monitor);
+    Connection connection(membership, lobby.fresh_store(), monitor);
     Group group = connection.make_group(token);
     group.barrier();  // connects the peers of an agreement, so that a rank that fails need not wait
     return group;

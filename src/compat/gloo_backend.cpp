@@ -79,6 +79,10 @@ c10::intrusive_ptr<c10d::Backend> make_lazy_gloo_backend(
   return backend;
 }
 
+bool can_gloo_connect_lazily() {
+  return environment("GLOO_DEVICE_TRANSPORT").value_or("TCP") == "TCP";
+}
+
 int gloo_interfaces_in_environment() {
   return std::max(static_cast<int>(interface_names().size()), 1);
 }

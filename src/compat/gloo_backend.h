@@ -28,6 +28,9 @@ c10::intrusive_ptr<c10d::Backend> make_lazy_gloo_backend(
     const GlooOptions& options,
     c10::function_ref<std::vector<std::string>(const std::string&)> share);
 
+/// Of the transports that `GLOO_DEVICE_TRANSPORT` can choose, only plain TCP can.
+bool can_gloo_connect_lazily();
+
 /// How many interfaces `GLOO_SOCKET_IFNAME` names, or 1.
 int gloo_interfaces_in_environment();
 /// How many a backend has. 1 if it is not Gloo.

@@ -46,7 +46,8 @@ shardine_test_program(training_job ../support/training_job.cpp)
 target_link_libraries(training_job PRIVATE file_faults ${CMAKE_DL_LIBS})
 
 # It links only the lowest parts, so that `make tsan` builds no more.
-add_executable(protocol_tests ../support/protocol.cpp ../../src/engine/route/staged_reducer.cpp)
+add_executable(protocol_tests ../support/protocol.cpp ../support/monitors.cpp
+                              ../../src/engine/route/staged_reducer.cpp)
 target_compile_options(protocol_tests PRIVATE -O0)
 target_link_libraries(protocol_tests PRIVATE shardine_base shardine_compat shardine_device shardine_comm
                                              shardine_sharding shardine_internals GTest::gtest_main

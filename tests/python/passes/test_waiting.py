@@ -270,7 +270,7 @@ class CountingStore(dist.Store):
         return self.store.get(key)
 
     def check(self, keys):
-        self.requests["check", *keys] += 1
+        self.requests["check", tuple(keys)] += 1
         return self.store.check(keys)
 
 
