@@ -1,4 +1,4 @@
-# The plugin with the CUDA kernels and the NCCL transport. Without it, CUDA tensors take ATen's path.
+# The plugin with the CUDA kernels and the NCCL backend. Without it, CUDA tensors take ATen's path.
 
 set(missing "")
 if(NOT TARGET shardine::torch_cuda)
@@ -41,11 +41,11 @@ set(nccl_roots "${ShardineTorch_PREFIX}/../nvidia/nccl" "${ShardineTorch_PREFIX}
 find_path(SHARDINE_NCCL_HEADERS nccl.h HINTS ${nccl_roots} PATH_SUFFIXES include)
 find_library(SHARDINE_NCCL_LIBRARY NAMES libnccl.so.2 nccl HINTS ${nccl_roots} PATH_SUFFIXES lib)
 if(SHARDINE_NCCL_HEADERS AND SHARDINE_NCCL_LIBRARY)
-  target_sources(shardine_cuda PRIVATE src/comm/nccl/nccl_transport.cpp)
+  target_sources(shardine_cuda PRIVATE src/comm/nccl/nccl_backend.cpp)
   target_include_directories(shardine_cuda SYSTEM BEFORE PRIVATE "${SHARDINE_NCCL_HEADERS}")
   target_link_libraries(shardine_cuda PRIVATE "${SHARDINE_NCCL_LIBRARY}")
 elseif(SHARDINE_CUDA STREQUAL "AUTO")
-  message(WARNING "NCCL was not found, so Shardine's CUDA plugin gets kernels but no transport between GPUs.")
+  message(WARNING "NCCL was not found, so Shardine's CUDA plugin gets kernels but no collectives between GPUs.")
 else()
   message(FATAL_ERROR "SHARDINE_CUDA is on, and needs NCCL. Add its folder to CMAKE_PREFIX_PATH.")
 endif()

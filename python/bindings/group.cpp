@@ -1,4 +1,6 @@
 #include "bindings.h"
+#include "comm/backends.h"
+#include "comm/c10d/process_group_backend.h"
 #include "comm/communicator.h"
 #include "comm/connect.h"
 #include "comm/shared/mapping.h"
@@ -6,7 +8,8 @@
 #include "frontend/launch/job_store.h"
 
 #include <pybind11/chrono.h>
-#include <torch/csrc/distributed/c10d/Backend.hpp>
+#include <pybind11/functional.h>
+#include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 #include <torch/csrc/distributed/c10d/Store.hpp>
 
 namespace shardine::python {
@@ -21,6 +24,17 @@ Group connect_through(const c10::intrusive_ptr<c10d::Store>& store, int rank, in
   return detail::connect(store, membership, [&](int peer) {
     return witness && detail::has_gloo_lost(**witness, ranks_in_witness[peer]);
   });
+}
+
+using NewBackend = std::function<std::optional<c10::intrusive_ptr<c10d::Backend>>(
+    c10::intrusive_ptr<c10d::Store> store, int index, int size, at::Device)>;
+
+void make_backends_with(const Group& group, NewBackend make) {
+  group.communicator().backends().use_factory(
+      [make = std::move(make)](detail::Communicator& communicator, const detail::Rendezvous& at) {
+        const auto backend = make(at.store, at.index, at.size, at.device);
+        return backend ? backend_on(communicator, *backend, at.device.type()) : nullptr;
+      });
 }
 
 py::list agree_on_bytes(const Group& group, const std::string& operation, const std::string& topic,
@@ -49,12 +63,14 @@ void bind_group(py::module_& module) {
                              [](const Group& self) { return self.communicator().agreements(); })
       .def("agree", &agree_on_bytes)
       .def("broadcast", &Group::broadcast, py::arg(), py::arg("source") = 0, WithoutGil())
-      .def("lend_backend", [](const Group& group, at::Device device,
-                              const c10::intrusive_ptr<c10d::Backend>& backend) {
-        if (backend->supportsCoalescing()) {
-          group.communicator().lend_device_transport(device.type(),
-                                                     detail::make_backend_transport(backend));
-        }
+      .def_static("fake",
+                  [](int rank, int size, std::chrono::milliseconds timeout) {
+                    return detail::new_fake_group({.rank = rank, .size = size, .timeout = timeout});
+                  })
+      .def("make_backends_with", &make_backends_with)
+      .def("lend", [](const Group& group, std::vector<int> ranks,
+                      c10::intrusive_ptr<c10d::ProcessGroup> process_group) {
+        group.communicator().backends().lend(std::move(ranks), std::move(process_group));
       });
   using detail::Job;
   py::class_<Job>(module, "Job")

@@ -5,6 +5,8 @@
 #include "engine/parameter/unfilled.h"
 #include "tensors.h"
 
+#include <pybind11/functional.h>
+
 namespace shardine::python {
 namespace {
 
@@ -131,9 +133,24 @@ class ModuleBinding final : public detail::Binding {
 }  // namespace
 
 void bind_parameter(py::module_& module) {
+  using detail::CustomCollectives;
   using detail::Parameter;
   using detail::ParameterOptions;
+  py::class_<CustomCollectives, std::shared_ptr<CustomCollectives>>(module, "CustomCollectives")
+      .def(py::init<CustomCollectives::Allocate, CustomCollectives::Transfer,
+                    CustomCollectives::Allocate, CustomCollectives::Transfer,
+                    CustomCollectives::InPlace, CustomCollectives::InPlace>(),
+           py::kw_only(), py::arg("allocate_for_all_gather") = py::none(),
+           py::arg("all_gather") = py::none(), py::arg("allocate_for_reduce_scatter") = py::none(),
+           py::arg("reduce_scatter") = py::none(), py::arg("all_reduce") = py::none(),
+           py::arg("after_reduction") = py::none());
   py::class_<ParameterOptions>(module, "ParameterOptions")
+      .def_readwrite("requires_all_reduce", &ParameterOptions::requires_all_reduce)
+      .def_readwrite("is_last_backward", &ParameterOptions::is_last_backward)
+      .def_property("custom", nullptr,
+                    [](ParameterOptions& self, std::shared_ptr<CustomCollectives> custom) {
+                      self.custom = std::move(custom);
+                    })
       .def_readwrite("syncs_gradient", &ParameterOptions::syncs_gradient)
       .def_readwrite("gradient_divisor", &ParameterOptions::gradient_divisor)
       .def_readwrite("sharded_at", &ParameterOptions::sharded_at)

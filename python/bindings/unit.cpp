@@ -152,6 +152,20 @@ void bind_unit(py::module_& module) {
   module.def("free_device_memory", [](const detail::ParameterList& parameters) {
     std::ranges::for_each(parameters, &detail::Parameter::free_device_memory);
   });
+  using detail::UnitControls;
+  const auto list_setter = [](auto list) {
+    return [list](UnitControls& self, const std::vector<PythonUnit*>& units) {
+      (self.*list).clear();
+      for (const PythonUnit* each : units) {
+        (self.*list).push_back(each->unit);
+      }
+    };
+  };
+  py::class_<UnitControls>(module, "UnitControls")
+      .def("prefetch_in_forward", list_setter(&UnitControls::forward_prefetch))
+      .def("prefetch_in_backward", list_setter(&UnitControls::backward_prefetch))
+      .def_readwrite("reshards_after_backward", &UnitControls::reshards_after_backward)
+      .def_readwrite("unshards_in_backward", &UnitControls::unshards_in_backward);
   py::class_<PythonUnit>(module, "Unit")
       .def(py::init([](const Group& group) {
         return PythonUnit{.unit = std::make_shared<detail::Unit>(
@@ -189,6 +203,19 @@ void bind_unit(py::module_& module) {
       .def(
           "reshard", [](const PythonUnit& self) { self.unit->engine->reshard({self.unit}); },
           WithoutGil())
+      .def(
+          "start_unshard",
+          [](const PythonUnit& self, py::handle state) {
+            self.unit->engine->start_unshard(self.unit, [&] { return self.refresh(state); });
+          },
+          WithoutGil())
+      .def_property_readonly("awaits_unshard",
+                             [](const PythonUnit& self) { return self.unit->awaits_unshard; })
+      .def(
+          "await_reductions", [](const PythonUnit& self) { self.unit->engine->await_reductions(); },
+          WithoutGil())
+      .def_property_readonly(
+          "controls", [](const PythonUnit& self) -> UnitControls& { return self.unit->controls; })
       .def("discard_unreduced",
            [](const PythonUnit& self) { detail::discard_unreduced(self.unit); })
       .def("describe", [](const PythonUnit& self) { return detail::describe_units(self.unit); });

@@ -11,9 +11,9 @@ from collections.abc import Callable, Iterable
 from typing import Any, NoReturn, TypeVar, cast
 
 import torch.distributed.fsdp as torch_fsdp
-from torch import nn
+from torch import Tensor, nn
 
-from shardine import _C
+from shardine import _C, _custom_collectives
 from shardine._compat.dynamo import skip_frame
 from shardine._parameters import ShardedParameter, keeping_attributes
 from shardine._tensor import ShardedUseError
@@ -32,8 +32,25 @@ def _not_compiled(function: _Function) -> _Function:
 _not_compiled(UnitState.run)
 
 
-class _Finished(torch_fsdp.UnshardHandle):
-    """The handle of work that is done already."""
+class _UnshardHandle(torch_fsdp.UnshardHandle):
+    def __init__(self, state: UnitState) -> None:
+        self._state = state
+
+    def wait(self) -> None:
+        """Collective. It does nothing once a forward or `reshard` has come in between."""
+        if self._state.core.awaits_unshard:
+            self._state.core.unshard(self._state)
+
+
+def _units_of(modules: Iterable[nn.Module]) -> list[_C.Unit]:
+    modules = list(modules)
+    for module in modules:
+        if not isinstance(module, FSDPModule):
+            raise ValueError(
+                f"[shardine.shard] only sharded modules can be prefetched, got a "
+                f"{type(module).__name__}."
+            )
+    return [cast("FSDPModule", module)._shardine.core for module in modules]
 
 
 class FSDPModule(torch_fsdp.FSDPModule):
@@ -50,12 +67,18 @@ class FSDPModule(torch_fsdp.FSDPModule):
         return cls._unsharded_class(*args, **kwargs)
 
     def unshard(self, async_op: bool = False) -> torch_fsdp.UnshardHandle | None:
-        """Collective: all-gathers this unit's parameters, until `reshard` or its next forward."""
+        """Collective: all-gathers this unit's parameters, until `reshard` or its next forward.
+
+        With `async_op` it only starts that, and the handle or the unit's forward waits for it.
+        """
+        if async_op:
+            self._shardine.core.start_unshard(self._shardine)
+            return _UnshardHandle(self._shardine)
         self._shardine.core.unshard(self._shardine)
-        return _Finished() if async_op else None
+        return None
 
     def reshard(self) -> None:
-        """Collective after `unshard`; otherwise it does nothing."""
+        """Frees the unsharded parameters. It is collective after `unshard`."""
         self._shardine.core.reshard()
 
     def set_requires_gradient_sync(
@@ -65,8 +88,58 @@ class FSDPModule(torch_fsdp.FSDPModule):
 
         Under the strategy "zero2" it has no effect.
         """
+        is_on = bool(requires_gradient_sync)
         for state in self._states(recurse):
-            state.set_gradient_options(syncs_gradient=bool(requires_gradient_sync))
+            state.set_gradient_options(syncs_gradient=is_on, requires_all_reduce=True)
+
+    def set_requires_all_reduce(self, requires_all_reduce: bool, *, recurse: bool = True) -> None:
+        """While off, backward reduce-scatters, and each replica adds up its own shards."""
+        for state in self._states(recurse):
+            state.set_gradient_options(requires_all_reduce=bool(requires_all_reduce))
+
+    def set_is_last_backward(self, is_last_backward: bool) -> None:
+        """While off, an accelerator goes on to the next forward while it still reduces."""
+        for state in self._states(recurse=True):
+            state.set_gradient_options(is_last_backward=bool(is_last_backward))
+
+    def set_reshard_after_backward(
+        self, reshard_after_backward: bool, *, recurse: bool = True
+    ) -> None:
+        """While off, the next forward reuses the backward's all-gather, unless a shard changed."""
+        for state in self._states(recurse):
+            state.core.controls.reshards_after_backward = bool(reshard_after_backward)
+
+    def set_unshard_in_backward(self, unshard_in_backward: bool) -> None:
+        """Turn it off for a unit whose backward does not read its weights, as an embedding's."""
+        self._shardine.core.controls.unshards_in_backward = bool(unshard_in_backward)
+
+    def set_modules_to_forward_prefetch(self, modules: list[Any]) -> None:
+        """All-gathers these when this unit's forward begins, in the place of the next unit."""
+        self._shardine.core.controls.prefetch_in_forward(_units_of(modules))
+
+    def set_modules_to_backward_prefetch(self, modules: list[Any]) -> None:
+        """All-gathers these when this unit's backward begins, in the place of the one before."""
+        self._shardine.core.controls.prefetch_in_backward(_units_of(modules))
+
+    def set_custom_all_gather(self, comm: Any) -> None:
+        """Replaces this unit's all-gather. Its weights are then not kept in shared memory."""
+        state = self._shardine
+        state.set_custom_collectives(_custom_collectives.all_gather_with(comm, state.options))
+
+    def set_custom_reduce_scatter(self, comm: Any) -> None:
+        """Replaces this unit's reduce-scatter. Its `op` is always a sum."""
+        state = self._shardine
+        state.set_custom_collectives(_custom_collectives.reduce_scatter_with(comm, state.options))
+
+    def set_custom_all_reduce(self, comm: Any) -> None:
+        """Replaces this unit's all-reduce among replicas; None restores it."""
+        state = self._shardine
+        state.set_custom_collectives(_custom_collectives.all_reduce_with(comm, state.options))
+
+    def set_all_reduce_hook(self, hook: Callable[[Tensor], None], *, stream: Any = None) -> None:
+        """Calls `hook` with this unit's reduced gradients, as one flat shard that it may change."""
+        state = self._shardine
+        state.set_custom_collectives(_custom_collectives.hook_with(hook, stream, state.options))
 
     def set_reshard_after_forward(self, reshard_after_forward: bool, recurse: bool = True) -> None:
         """Whether gathered weights are freed between the forward and the backward."""
@@ -168,20 +241,14 @@ class FSDPModule(torch_fsdp.FSDPModule):
 
 _TORCH_GLOBALS = torch_fsdp.register_fsdp_forward_method.__globals__
 
-# These tune how FSDP2 schedules or allocates, or ask for what Shardine always does.
+# These tune how FSDP2 allocates or uses streams, or ask for what Shardine always does.
 _HINTS = {
     "set_allocate_memory_from_process_group_for_comm",
     "set_force_sum_reduction_for_comms",
-    "set_is_last_backward",
-    "set_modules_to_backward_prefetch",
-    "set_modules_to_forward_prefetch",
     "set_post_optim_event",
     "set_reduce_scatter_max_input_buffers",
     "set_reduce_scatter_unused_params",
-    "set_requires_all_reduce",
-    "set_reshard_after_backward",
     "set_separate_reduce_scatter_group",
-    "set_unshard_in_backward",
     "set_unshard_in_current_stream",
     "_set_unshard_async_op",
 }

@@ -13,7 +13,7 @@ from shardine._compat.modules import mark_as_fsdp, own_parameters
 from shardine._deferred import first_value
 from shardine._former import FormerParameter, current
 from shardine._fsdp_module import FSDPModule, sharded_class
-from shardine._groups import failing_together, group_of
+from shardine._groups import failing_together, group_of, lend_process_groups
 from shardine._optimizer_hooks import watch_optimizers
 from shardine._options import NO_MIXED_PRECISION, NO_OFFLOAD, Options, checked_mesh, unsupported
 from shardine._outline import PlacementFn, outline_of
@@ -87,6 +87,7 @@ def make_unit(state: UnitState, shard_placement_fn: PlacementFn | None = None) -
         state.paths = [f"{type(each).__name__}[{index}]" for index, each in enumerate(modules)]
     outline = outline_of(state, shard_placement_fn)
     state.awaits_buffers = _C.check_model(outline)
+    lend_process_groups(state.options.mesh)
 
     def take_over(original: Tensor, shard: Tensor, policy: _C.Policy) -> None:
         parameter = replace_parameter(original, shard, policy, state.options)

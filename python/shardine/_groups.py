@@ -1,6 +1,8 @@
 """Shardine's own connection for each set of ranks that the program's meshes span."""
 
+import bisect
 import contextlib
+import functools
 import weakref
 from collections.abc import Iterator
 from typing import NamedTuple, cast
@@ -12,7 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from shardine import _C
 from shardine._compat.dispatch import disable_dispatch_modes
-from shardine._compat.distributed import backends_of, default_group, timeout_of
+from shardine._compat.distributed import backends_of, default_group, new_backend, timeout_of
 from shardine._job import start_process_group
 
 _Ranks = tuple[int, ...]
@@ -71,6 +73,18 @@ def group_of(mesh: DeviceMesh) -> _C.Group:
     return _connect(ranks, mesh.get_group() if is_subgroup else default_group())
 
 
+def lend_process_groups(mesh: DeviceMesh) -> None:
+    """On all ranks of the mesh: its collectives run on the mesh's own process groups from now on."""
+    for dim in range(mesh.ndim):
+        _lend(group_of(mesh), _layout_of(mesh).ranks, mesh.get_group(dim))
+
+
+def _lend(group: _C.Group, ranks: _Ranks, process_group: dist.ProcessGroup) -> None:
+    members = dist.get_process_group_ranks(process_group)
+    if members == sorted(members) and set(members) <= set(ranks):
+        group.lend([bisect.bisect_left(ranks, rank) for rank in members], process_group)
+
+
 def world() -> _C.Group:
     """All ranks. As FSDP2 does, it starts the default process group if the program has not."""
     if not dist.is_initialized():
@@ -95,11 +109,11 @@ def world_mesh(device_type: str) -> DeviceMesh:
 
 
 def accelerator_backends(process_group: dist.ProcessGroup) -> dict[torch.device, object]:
-    """Those that were made for an accelerator. Gloo only claims some."""
+    """Those that were made for an accelerator. Gloo and `fake` only claim some."""
     return {
         device: backend
         for device, backend in backends_of(process_group).items()
-        if device.type != "cpu" and backend.name() != "gloo"
+        if device.type != "cpu" and backend.name() not in {"gloo", "fake"}
     }
 
 
@@ -114,17 +128,18 @@ def failing_together(group: _C.Group) -> Iterator[None]:
 
 
 def _new_group(ranks: _Ranks, process_group: dist.ProcessGroup) -> _C.Group:
+    membership = ranks.index(dist.get_rank()), len(ranks), timeout_of(process_group)
+    if dist.get_backend(process_group) == "fake":
+        return _C.Group.fake(*membership)
     store = dist.PrefixStore(f"shardine/ranks {hash(ranks)}", default_group().get_group_store())
-    rank, timeout = ranks.index(dist.get_rank()), timeout_of(process_group)
     # Until the group has connections of its own, those of this backend tell if a rank has died.
     witness = backends_of(default_group()).get(torch.device("cpu"))
-    return _C.Group(store, rank, len(ranks), timeout, witness, ranks)
+    return _C.Group(store, *membership, witness, ranks)
 
 
 def _connect(ranks: _Ranks, process_group: dist.ProcessGroup) -> _C.Group:
     group = _new_group(ranks, process_group)
-    if ranks == tuple(dist.get_process_group_ranks(process_group)):
-        for device, backend in accelerator_backends(process_group).items():
-            group.lend_backend(device, backend)
+    _lend(group, ranks, process_group)
+    group.make_backends_with(functools.partial(new_backend, timeout=timeout_of(process_group)))
     _groups.setdefault(default_group(), {})[ranks] = group
     return group

@@ -22,7 +22,7 @@ from shardine._first_weights import check_filled, compute_missing_buffers
 from shardine._nests import replace_members, tensors_in
 from shardine._options import Options
 from shardine._parameters import ShardedParameter, is_sharded_with
-from shardine._unreduced import watch_steps
+from shardine._unreduced import await_before_steps, watch_steps
 
 _IGNORED = "_shardine_ignored"
 # Each parameter keeps its unit's name for its errors, so a name must not grow with a list.
@@ -71,7 +71,14 @@ class UnitState:
         self.this_thread = _ThreadState()
         #: While the modules hold unsharded copies of the weights, a forward is not the engine's.
         self.is_bypassed = False
-        self._gradient_options: dict[str, Any] = {"syncs_gradient": True, "gradient_divisor": None}
+        self._gradient_options: dict[str, Any] = {
+            "syncs_gradient": True,
+            "requires_all_reduce": True,
+            "is_last_backward": True,
+            "gradient_divisor": None,
+            "custom": None,
+        }
+        self._custom_functions: dict[str, Any] = {}
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "UnitState":
         # The copied modules are not filled in yet, so the copy finds its parameters at first use.
@@ -79,7 +86,8 @@ class UnitState:
         UnitState.__init__(clone, copy.deepcopy(self.modules, memo), self.options, set())
         clone.paths = [path for path, _ in self._named_modules()]
         clone.awaits_buffers = self.awaits_buffers
-        clone._gradient_options = dict(self._gradient_options)
+        clone._gradient_options = self._gradient_options | {"is_last_backward": True}
+        clone._custom_functions = dict(self._custom_functions)
         clone.core.bind(self.name, len(self.modules), [], [])
         return clone
 
@@ -115,11 +123,19 @@ class UnitState:
 
     def set_gradient_options(self, **options: Any) -> None:
         self._gradient_options.update(options)
-        if not self._gradient_options["syncs_gradient"]:
+        if not all(
+            self._gradient_options[key] for key in ("syncs_gradient", "requires_all_reduce")
+        ):
             watch_steps()
+        if not self._gradient_options["is_last_backward"]:
+            await_before_steps(self.core)
         for parameter in self.parameters:
             for name, value in self._gradient_options.items():
                 setattr(parameter.core.options, name, value)
+
+    def set_custom_collectives(self, functions: dict[str, Any]) -> None:
+        self._custom_functions.update(functions)
+        self.set_gradient_options(custom=_C.CustomCollectives(**self._custom_functions))
 
     def walk(self) -> Iterator[tuple[str, nn.Module, "UnitState"]]:
         """The unit's modules and submodules, and the units right below it, each with its state."""

@@ -1,7 +1,7 @@
 #include "checkpoint/item.h"
 
 #include "checkpoint/format/values.h"
-#include "comm/collectives.h"
+#include "comm/exchanges.h"
 #include "compat/storage.h"
 #include "compat/tensor.h"
 

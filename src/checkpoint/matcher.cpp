@@ -3,7 +3,7 @@
 #include "checkpoint/format/values.h"
 #include "checkpoint/model_fit.h"
 #include "checkpoint/rank_values.h"
-#include "comm/collectives.h"
+#include "comm/exchanges.h"
 #include "device/memory.h"
 #include "sharding/shard_spec.h"
 

@@ -1,7 +1,7 @@
 #include "checkpoint/optimizer_codec.h"
 
 #include "checkpoint/format/values.h"
-#include "comm/collectives.h"
+#include "comm/exchanges.h"
 #include "sharding/shard_spec.h"
 
 #include <c10/util/ArrayRef.h>

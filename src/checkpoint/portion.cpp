@@ -3,7 +3,7 @@
 #include "checkpoint/format/crc.h"
 #include "checkpoint/format/values.h"
 #include "checkpoint/optimizer_codec.h"
-#include "comm/collectives.h"
+#include "comm/exchanges.h"
 #include "device/memory.h"
 #include "sharding/shard_spec.h"
 

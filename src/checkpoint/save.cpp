@@ -9,8 +9,8 @@
 #include "checkpoint/reading/series.h"
 #include "checkpoint/reading/series_name.h"
 #include "checkpoint/store/commit.h"
-#include "comm/collectives.h"
 #include "comm/connect.h"
+#include "comm/exchanges.h"
 
 namespace shardine::detail {
 namespace {

@@ -9,6 +9,8 @@
 #include "comm/step_count.h"
 #include "comm/thread_guard.h"
 
+#include <c10/util/ScopeExit.h>
+
 #include <algorithm>
 
 namespace shardine::detail {
@@ -185,22 +187,23 @@ std::vector<std::optional<uint64_t>> Communicator::offer(const Site& site, uint6
 void Communicator::fail(const Site& site, std::string_view cause) noexcept {
   try {
     const ThreadGuard::Turn turn(*threads_, site);
-    if (has_peers() && !lost_batch_->take(site)) {  // or else nobody waits for this call
-      if (before_agreement) {
-        before_agreement(site);
-      }
-      Header header = enter_agreement(site);
-      header.has_failed = true;
-      monitor_->note_failure();
-      cause.copy(header.cause.data(), header.cause.size() - 1);
-      flood_rounds(*this, site, bytes_of_record(Digest(header, {})));
-      post_headers(site, header);
-      transport_->summon(agreements_);
+    const auto count = c10::make_scope_exit([&] { ++shared_errors_; });
+    if (!has_peers() || lost_batch_->take(site)) {
+      return;  // nobody waits for this call
     }
+    if (before_agreement) {
+      before_agreement(site);
+    }
+    Header header = enter_agreement(site);
+    header.has_failed = true;
+    monitor_->note_failure();
+    cause.copy(header.cause.data(), header.cause.size() - 1);
+    flood_rounds(*this, site, bytes_of_record(Digest(header, {})));
+    post_headers(site, header);
+    transport_->summon(agreements_);
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
     // The group is broken, which the others learn without a message, or another thread has it.
   }
-  ++shared_errors_;
 }
 
 void Communicator::refuse(const std::string& text) {

@@ -1,75 +1,145 @@
 #include "comm/collectives.h"
 
-#include "comm/thread_guard.h"
+#include "comm/sum.h"
+#include "device/activity.h"
 #include "device/memory.h"
 
-#include <ATen/ops/empty.h>
-
 namespace shardine::detail {
+namespace {
 
-std::vector<double> fold_over(Communicator& communicator, const Site& site,
-                              const std::vector<double>& values,
-                              c10::function_ref<double(double, double)> fold) {
-  std::vector<double> result;
-  for (std::vector<double>& theirs : communicator.agree(site, values)) {
-    std::ranges::transform(result, theirs, theirs.begin(), fold);
-    result = std::move(theirs);
+// Below this, one more stage costs more than sending everything to every member.
+constexpr size_t kSmallestToSplit = 64 << 10;
+
+}  // namespace
+
+bool Work::run(const Site& site, Unfinished::Stage& stage) {
+  if (!stage) {
+    return false;
   }
-  return result;
+  const ActivityScope waiting(Activity::kWait);
+  communicator_->await(site, std::exchange(stage, {}));
+  return true;
 }
 
-at::Tensor gather_small(Communicator& communicator, const Site& site, const at::Tensor& own) {
-  const PlainTensorScope plain;
-  std::vector<int64_t> shape{communicator.size()};
-  shape.insert(shape.end(), own.sizes().begin(), own.sizes().end());
-  at::Tensor all = at::empty(shape, own.options());
-  if (own.is_cpu()) {
-    auto* next = static_cast<char*>(all.mutable_data_ptr());
-    for (const std::string& body : communicator.agree(
-             site, std::string(static_cast<const char*>(own.const_data_ptr()), own.nbytes()))) {
-      next += body.copy(next, own.nbytes());
-    }
-    return all;
+bool Work::relay(const Site& site) { return run(site, left_.relay); }
+
+void Work::wait(const Site& site) {
+  run(site, left_.relay);
+  run(site, left_.finish);
+}
+
+at::Tensor Collectives::row(const at::Tensor& rows, int index) const {
+  const int64_t each = rows.numel() / size_;
+  return part_of(rows, {.begin = index * each, .size = each});
+}
+
+Work Collectives::post(const Site& site, int64_t sent, c10::function_ref<Unfinished()> start) {
+  Unfinished left;
+  communicator_.await(site, [&](Clock::time_point /*deadline*/) { left = start(); });
+  add_to(Count::kBytesSent, sent);
+  add_to(Count::kBytesReceived, sent);
+  return {communicator_, std::move(left)};
+}
+
+Work Collectives::all_gather(const Site& site, const at::Tensor& rows) {
+  if (size_ == 1 || rows.numel() == 0) {
+    return {};
   }
-  const ThreadGuard::Turn turn(communicator.threads(), site);
-  communicator.agree(site);
-  communicator.connect_device(site, own.device());
-  communicator.post(site, [&](Transfer& transfer) {
-    all[communicator.rank()].copy_(own);
-    for (int peer = 0; peer < communicator.size(); ++peer) {
-      if (peer != communicator.rank()) {
-        transfer.sends.push_back({peer, bytes_of(all[communicator.rank()])});
-        transfer.receives.push_back({peer, bytes_of(all[peer])});
-      }
+  return post(site, static_cast<int64_t>(rows.nbytes()) / size_ * (size_ - 1),
+              [&] { return backend_->all_gather(rows, own_row(rows)); });
+}
+
+Work Collectives::broadcast(const Site& site, const at::Tensor& tensor, int from) {
+  if (size_ == 1 || tensor.numel() == 0) {
+    return {};
+  }
+  return post(site, static_cast<int64_t>(tensor.nbytes()),
+              [&] { return backend_->broadcast(tensor, from); });
+}
+
+Work Collectives::reduce_scatter(const Site& site, const at::Tensor& sum, const at::Tensor& rows,
+                                 double scale) {
+  if (sum.numel() == 0) {
+    return {};
+  }
+  return post(site, static_cast<int64_t>(sum.nbytes()) * (size_ - 1), [&] {
+    if (form_ == Form::kOrdered) {
+      return sum_own_row(sum, rows, scale);
     }
+    return backend_->reduce_scatter(sum, scale == 1 ? rows : rows.mul(scale));
   });
-  return all;
 }
 
-void broadcast_in_place(Communicator& communicator, const Site& site, at::TensorList tensors,
-                        int from) {
-  communicator.wait(site, communicator.post(site, [&](Transfer& transfer) {
-    for (const at::Tensor& tensor : tensors) {
-      if (communicator.rank() != from) {
-        transfer.receives.push_back({from, bytes_of(tensor)});
-        continue;
-      }
-      for (int peer = 0; peer < communicator.size(); ++peer) {
-        if (peer != from) {
-          transfer.sends.push_back({peer, bytes_of(tensor)});
-        }
-      }
+Work Collectives::all_reduce(const Site& site, const at::Tensor& sum, const at::Tensor& term,
+                             double scale) {
+  if (sum.numel() == 0) {
+    return {};
+  }
+  return post(site, static_cast<int64_t>(sum.nbytes()) * 2 * (size_ - 1) / size_, [&] {
+    if (form_ == Form::kOrdered) {
+      const bool is_large = size_ > 2 && sum.nbytes() >= kSmallestToSplit && sum.numel() >= size_;
+      return is_large ? sum_in_pieces(sum, term, scale) : sum_all(sum, term, scale);
     }
-  }));
+    if (!sum.is_same(term)) {
+      sum.copy_(term);
+    }
+    return backend_->all_reduce(scale == 1 ? sum : sum.mul_(scale));
+  });
 }
 
-std::string describe(at::IntArrayRef shape, at::ScalarType dtype) {
-  return c10::str(c10::scalarTypeToTypeMeta(dtype).name(), shape);
+Unfinished Collectives::then_add(Unfinished arrival, const at::Tensor& sum, const at::Tensor& rows,
+                                 const at::Tensor& own, double scale) {
+  if (!sum.is_cpu()) {
+    sum_rows_in_tree(rows.view({size_, -1}), scale, sum);
+    return {};
+  }
+  return {.relay = std::move(arrival.relay),
+          .finish = [=, arrival = Unfinished{.finish = std::move(arrival.finish)}, size = size_,
+                     index = index_](Clock::time_point deadline) {
+            arrival.complete(deadline);
+            const ActivityScope reducing(Activity::kReduce);
+            std::vector<const std::byte*> terms(size);
+            for (int member = 0; member < size; ++member) {
+              terms[member] =
+                  static_cast<const std::byte*>(rows.const_data_ptr()) + (member * sum.nbytes());
+            }
+            terms[index] = static_cast<const std::byte*>(own.const_data_ptr());
+            sum_in_tree({.target = static_cast<std::byte*>(sum.mutable_data_ptr()),
+                         .inputs = terms,
+                         .bytes = static_cast<int64_t>(sum.nbytes()),
+                         .dtype = sum.scalar_type(),
+                         .target_dtype = sum.scalar_type(),
+                         .scale = scale,
+                         .accumulate = false});
+          }};
 }
 
-at::Tensor host_copy(const at::Tensor& tensor) {
-  const PlainTensorScope plain;
-  return at::empty(tensor.sizes(), tensor.scalar_type()).copy_(tensor);
+Unfinished Collectives::sum_own_row(const at::Tensor& sum, const at::Tensor& rows, double scale) {
+  const at::Tensor received = new_flat(rows.numel(), rows.scalar_type(), rows.device());
+  return then_add(backend_->all_to_all(received, rows), sum, received, own_row(rows), scale);
+}
+
+Unfinished Collectives::sum_all(const at::Tensor& sum, const at::Tensor& term, double scale) {
+  const at::Tensor terms = new_flat(term.numel() * size_, term.scalar_type(), term.device());
+  return then_add(backend_->all_gather(terms, term), sum, terms, term, scale);
+}
+
+// Each member sums one piece, and the pieces are all-gathered. All sum the few elements left over.
+Unfinished Collectives::sum_in_pieces(const at::Tensor& sum, const at::Tensor& term, double scale) {
+  const Range tail{.begin = sum.numel() / size_ * size_, .size = sum.numel() % size_};
+  const at::Tensor pieces = part_of(sum, {.begin = 0, .size = tail.begin});
+  const Unfinished piece =
+      sum_own_row(own_row(pieces), part_of(term, {.begin = 0, .size = tail.begin}), scale);
+  const Unfinished rest =
+      tail.size > 0 ? sum_all(part_of(sum, tail), part_of(term, tail), scale) : Unfinished();
+  const auto gathering = std::make_shared<Unfinished>();
+  return {.relay =
+              [=, self = shared_from_this()](Clock::time_point deadline) {
+                piece.complete(deadline);
+                rest.complete(deadline);
+                *gathering = self->backend_->all_gather(pieces, self->own_row(pieces));
+              },
+          .finish = [gathering](Clock::time_point deadline) { gathering->complete(deadline); }};
 }
 
 }  // namespace shardine::detail

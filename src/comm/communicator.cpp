@@ -1,7 +1,7 @@
 #include "comm/communicator.h"
 
-#include "base/environment.h"
 #include "base/text.h"
+#include "comm/backends.h"
 #include "comm/header.h"
 #include "comm/lost_batch.h"
 #include "comm/monitor.h"
@@ -11,19 +11,11 @@
 #include "device/memory.h"
 
 #include <algorithm>
+#include <ranges>
 #include <tuple>
 
 namespace shardine::detail {
 namespace {
-
-/// How tensors on an accelerator travel between ranks.
-enum class DeviceRoute : uint8_t { kHost, kProgramsBackend, kPlugin };
-
-const char* name_of(DeviceRoute route) {
-  constexpr std::array kNames{"through the host", "with the program's backend",
-                              "with Shardine's plugin"};
-  return kNames.at(static_cast<size_t>(route));
-}
 
 std::string lost_transfer_text(const Site& site, int rank) {
   return error_text(site.operation, "two threads of rank ", rank, " used one group at once, and ",
@@ -50,6 +42,7 @@ Communicator::Communicator(int rank, std::vector<int> hosts, std::unique_ptr<Tra
       neighbours_(std::move(neighbours)),
       monitor_(std::move(monitor)),
       transport_(std::move(transport)),
+      backends_(std::make_unique<Backends>(*this)),
       threads_(std::make_unique<ThreadGuard>(has_peers() ? size_ : 1)),
       steps_(std::make_unique<StepCount>()),
       lost_batch_(std::make_unique<LostBatch>()) {
@@ -59,7 +52,7 @@ Communicator::Communicator(int rank, std::vector<int> hosts, std::unique_ptr<Tra
 Communicator::~Communicator() {
   if (size_ > 1 && ::getpid() != process_) {
     // A forked child has none of the transport's threads, and must not shut the parent's sockets.
-    std::ignore = device_transport_.release();
+    std::ignore = backends_.release();
     std::ignore = transport_.release();
     std::ignore = std::make_unique<decltype(neighbours_)>(std::move(neighbours_)).release();
     std::ignore = std::make_unique<decltype(monitor_)>(std::move(monitor_)).release();
@@ -79,45 +72,9 @@ bool Communicator::shares_memory_among(const std::vector<int>& ranks) const {
   return std::ranges::all_of(ranks, [&](int rank) { return hosts_[rank] == hosts_[ranks[0]]; });
 }
 
-void Communicator::lend_device_transport(c10::DeviceType type,
-                                         std::unique_ptr<DeviceTransport> transport) {
-  lent_transports_[type] = std::move(transport);
-}
-
-void Communicator::connect_device(const Site& site, at::Device device) {
-  if (size_ == 1 || device.is_cpu() || device == connected_device_) {
-    return;
-  }
-  DeviceTransportFactory factory;
-  DeviceRoute route = DeviceRoute::kHost;
-  prepare(site, [&] {
-    if (device_transport_) {
-      throw Error(error_text(site.operation, "rank ", rank_, " has used ", connected_device_,
-                             " and now ", device,
-                             " in one group. Give each rank one accelerator."));
-    }
-    if (environment("SHARDINE_THROUGH_HOST").value_or("0") == "0") {
-      factory = device_transport_factory(device.type());
-      route = lent_transports_.contains(device.type()) ? DeviceRoute::kProgramsBackend : route;
-      route = factory ? DeviceRoute::kPlugin : route;
-    }
-  });
-  const std::vector<DeviceRoute> routes = agree(site, route);
-  for (int rank = 1; rank < size_; ++rank) {
-    if (routes[rank] != routes[0]) {
-      refuse(error_text(site.operation, "rank 0 would send tensors ", name_of(routes[0]),
-                        ", and rank ", rank, " ", name_of(routes[rank]),
-                        ". Use the same build, and the same SHARDINE_THROUGH_HOST, on all."));
-    }
-  }
-  if (route == DeviceRoute::kPlugin) {
-    device_transport_ = factory(*this, site, device);
-  } else {
-    device_transport_ = route == DeviceRoute::kHost ? make_host_copy_transport(*transport_)
-                                                    : std::move(lent_transports_[device.type()]);
-  }
-  connected_device_ = device;
-  monitor_->note_accelerator();
+bool Communicator::has_shared_memory() const {
+  return std::ranges::any_of(std::views::iota(0, size_),
+                             [&](int rank) { return hosts_[rank] != rank; });
 }
 
 Transport::Ticket Communicator::post(const Site& site, c10::function_ref<void(Transfer&)> plan) {
@@ -128,25 +85,16 @@ Transport::Ticket Communicator::post(const Site& site, c10::function_ref<void(Tr
     throw Error(lost_transfer_text(site, rank_));
   }
   Transport::Ticket ticket = 0;
-  await(site, [&](Clock::time_point deadline) {
+  await(site, [&](Clock::time_point /*deadline*/) {
     Transfer transfer;
     plan(transfer);
     add_to(Count::kBytesSent, bytes_in(transfer.sends));
     add_to(Count::kBytesReceived, bytes_in(transfer.receives));
-    Transfer on_device;
     for (const auto messages : {&Transfer::sends, &Transfer::receives}) {
-      std::erase_if(transfer.*messages, [&](const Message& message) {
-        const bool is_empty = message.bytes.numel() == 0;
-        if (!is_empty && !message.bytes.is_cpu()) {
-          (on_device.*messages).push_back(message);
-        }
-        return is_empty || !message.bytes.is_cpu();
-      });
+      std::erase_if(transfer.*messages,
+                    [](const Message& message) { return message.bytes.numel() == 0; });
     }
     ticket = transport_->post(std::move(transfer));
-    if (!on_device.sends.empty() || !on_device.receives.empty()) {
-      device_transport_->post(on_device, deadline);
-    }
   });
   return ticket;
 }
@@ -175,9 +123,7 @@ void Communicator::await(const Site& site, c10::function_ref<void(Clock::time_po
   }
   try {
     const PlainTensorScope plain;
-    if (device_transport_) {
-      device_transport_->check();
-    }
+    backends_->check();
     wait(Clock::now() + timeout());
   } catch (const Unreachable& problem) {
     give_up(site, problem);
@@ -213,9 +159,7 @@ void Communicator::break_off(const std::string& cause) {
   broken_ = cause;
   monitor_->give_up(cause);
   transport_->close();
-  if (device_transport_) {
-    device_transport_->close();
-  }
+  backends_->abort();
 }
 
 }  // namespace shardine::detail

@@ -15,7 +15,6 @@
 // Note [Step counts], Note [Lost batches] and Note [Threads and groups].
 
 #include "base/serialize.h"
-#include "comm/device_transport.h"
 #include "comm/neighbours.h"
 #include "comm/site.h"
 #include "comm/transport.h"
@@ -26,7 +25,6 @@
 
 #include <atomic>
 #include <functional>
-#include <map>
 #include <memory>
 #include <optional>
 #include <span>
@@ -35,6 +33,7 @@
 
 namespace shardine::detail {
 
+class Backends;
 class Headers;
 class LostBatch;
 class Monitor;
@@ -60,11 +59,15 @@ class Communicator {
   [[nodiscard]] Transport& transport() const { return *transport_; }
   [[nodiscard]] const Neighbours& neighbours() const { return *neighbours_; }
   [[nodiscard]] Monitor& monitor() const { return *monitor_; }
+  [[nodiscard]] const std::shared_ptr<Monitor>& shared_monitor() const { return monitor_; }
+  [[nodiscard]] Backends& backends() const { return *backends_; }
   [[nodiscard]] ThreadGuard& threads() const { return *threads_; }
   [[nodiscard]] StepCount& steps() const { return *steps_; }
   [[nodiscard]] LostBatch& lost_batch() const { return *lost_batch_; }
   /// The first rank that this one may share memory with.
   [[nodiscard]] int host_of(int rank) const { return hosts_[rank]; }
+  /// Whether any two ranks do.
+  [[nodiscard]] bool has_shared_memory() const;
   /// Whether these ranks may share memory.
   [[nodiscard]] bool shares_memory_among(const std::vector<int>& ranks) const;
   [[nodiscard]] std::chrono::milliseconds timeout() const { return timeout_; }
@@ -105,16 +108,8 @@ class Communicator {
   /// Runs before each agreement or `fail`, to post the collectives that the others will wait for.
   std::function<void(const Site&)> before_agreement;
 
-  /// Collective, unless it has been done: lets messages be tensors on this accelerator.
-  void connect_device(const Site& site, at::Device device);
-  /// A transport to use for that type of device if no plugin has one.
-  void lend_device_transport(c10::DeviceType type, std::unique_ptr<DeviceTransport> transport);
-  /// Null until `connect_device`.
-  [[nodiscard]] const DeviceTransport* device_transport() const { return device_transport_.get(); }
-
-  /// Starts the transfer that an agreement announced. `plan` fills it in; the other ranks count on
-  /// it, so if `plan` throws the group is broken. Messages on an accelerator are queued on the
-  /// current stream, and the ticket does not cover them.
+  /// Starts a transfer of host memory that an agreement announced. `plan` fills it in; the other
+  /// ranks count on it, so if `plan` throws the group is broken.
   Transport::Ticket post(const Site& site, c10::function_ref<void(Transfer&)> plan);
   void wait(const Site& site, Transport::Ticket ticket);
   /// Runs a wait on the transport, and breaks the group if it cannot end.
@@ -140,9 +135,7 @@ class Communicator {
   std::shared_ptr<Neighbours> neighbours_;
   std::shared_ptr<Monitor> monitor_;
   std::unique_ptr<Transport> transport_;
-  std::unique_ptr<DeviceTransport> device_transport_;
-  at::Device connected_device_ = at::kCPU;
-  std::map<c10::DeviceType, std::unique_ptr<DeviceTransport>> lent_transports_;
+  std::unique_ptr<Backends> backends_;
   std::atomic<std::chrono::milliseconds> timeout_;
   pid_t process_ = ::getpid();
   std::unique_ptr<ThreadGuard> threads_;

@@ -1,6 +1,7 @@
 #include "comm/connect.h"
 
 #include "base/environment.h"
+#include "comm/backends.h"
 #include "comm/c10d/gloo_transport.h"
 #include "comm/communicator.h"
 #include "comm/hub.h"
@@ -305,6 +306,7 @@ Group connect(const c10::intrusive_ptr<c10d::Store>& store, const Membership& me
   try {
     Connection connection(membership, lobby.fresh_store(), monitor);
     Group group = connection.make_group(token);
+    group.communicator().backends().use_store(lobby.fresh_store(), connection.is_on_one_host());
     group.barrier();  // connects the peers of an agreement, so that a rank that fails need not wait
     return group;
   } catch (const Unreachable& problem) {

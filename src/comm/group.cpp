@@ -1,8 +1,8 @@
 #include <shardine/group.h>
 
-#include "comm/collectives.h"
 #include "comm/communicator.h"
 #include "comm/connect.h"
+#include "comm/exchanges.h"
 #include "comm/sum.h"
 #include "comm/thread_guard.h"
 #include "device/memory.h"

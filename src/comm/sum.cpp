@@ -100,31 +100,6 @@ class TreeSum {
   Wide scale_;
 };
 
-// Level by level, which is the same tree.
-void sum_by_aten(at::TensorList inputs, c10::ScalarType dtype, double scale,
-                 const SumTarget& target) {
-  std::vector<at::Tensor> sums;
-  for (const at::Tensor& input : inputs) {
-    sums.push_back(input.defined() ? elements_of(input, dtype) : input);
-    if (input.defined() && scale != 1) {
-      sums.back() = sums.back().mul(scale);
-    }
-  }
-  for (size_t step = 1; step < sums.size(); step *= 2) {
-    for (size_t i = 0; i + step < sums.size(); i += 2 * step) {
-      if (at::Tensor right = std::exchange(sums[i + step], {}); right.defined()) {
-        sums[i] = sums[i].defined() ? sums[i].add(right) : std::move(right);
-      }
-    }
-  }
-  const at::Tensor rows = elements_of(target.rows, target.rows.scalar_type());
-  if (!target.accumulate) {
-    sums[0].defined() ? rows.copy_(sums[0]) : rows.zero_();
-  } else if (sums[0].defined()) {
-    rows.add_(sums[0].to(rows.scalar_type()));
-  }
-}
-
 }  // namespace
 
 bool can_sum(c10::ScalarType dtype) {
@@ -138,10 +113,6 @@ void sum_in_tree(const Sum& sum) {
 
 void sum_in_tree(at::TensorList inputs, c10::ScalarType dtype, double scale,
                  const SumTarget& target) {
-  if (!target.rows.is_cpu()) {
-    sum_by_aten(inputs, dtype, scale, target);
-    return;
-  }
   std::vector<const std::byte*> addresses;
   for (const at::Tensor& input : inputs) {
     addresses.push_back(input.defined() ? static_cast<const std::byte*>(input.const_data_ptr())
@@ -154,6 +125,18 @@ void sum_in_tree(at::TensorList inputs, c10::ScalarType dtype, double scale,
                .target_dtype = target.rows.scalar_type(),
                .scale = scale,
                .accumulate = target.accumulate});
+}
+
+// Level by level, which is the same tree.
+void sum_rows_in_tree(const at::Tensor& rows, double scale, const at::Tensor& sum) {
+  if (scale != 1) {
+    rows.mul_(scale);
+  }
+  const int64_t count = rows.size(0);
+  for (int64_t step = 1; step < count; step *= 2) {
+    rows.slice(0, 0, count - step, 2 * step).add_(rows.slice(0, step, count, 2 * step));
+  }
+  sum.copy_(rows[0]);
 }
 
 }  // namespace shardine::detail

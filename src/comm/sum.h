@@ -32,8 +32,11 @@ struct SumTarget {
   bool accumulate = false;
 };
 
-/// The same bits on any device, for inputs that are tensors of bytes or undefined.
+/// For dense inputs of any dtype, whose bytes are elements of `dtype`.
 void sum_in_tree(at::TensorList inputs, c10::ScalarType dtype, double scale,
                  const SumTarget& target);
+
+/// The same bits on any device, in log N kernels, for the rows of a matrix that it may overwrite.
+void sum_rows_in_tree(const at::Tensor& rows, double scale, const at::Tensor& sum);
 
 }  // namespace shardine::detail

@@ -50,7 +50,9 @@ void run_hook(const std::function<void()>& action) {
 
 class BeforeNode final : public autograd::FunctionPreHook {
  public:
-  explicit BeforeNode(std::function<void()> action) : action_(std::move(action)) {}
+  explicit BeforeNode(std::function<void()> action, uint64_t label = 0)
+      : action_(std::move(action)), label_(label) {}
+  [[nodiscard]] uint64_t label() const { return label_; }
   variable_list operator()(const variable_list& gradients) override {
     run_hook(action_);
     return gradients;
@@ -58,6 +60,7 @@ class BeforeNode final : public autograd::FunctionPreHook {
 
  private:
   std::function<void()> action_;
+  uint64_t label_;
 };
 
 class AfterGradient final : public autograd::PostAccumulateGradHook {
@@ -179,12 +182,12 @@ bool on_autograd_thread() {
 
 uint64_t next_node_number() { return at::sequence_number::peek(); }
 
-bool before_backward_of(const at::Tensor& output, uint64_t first_node,
+bool before_backward_of(const at::Tensor& output, uint64_t first_node, uint64_t label,
                         const std::function<void()>& reached) {
   bool found = false;
   const auto hook = [&](const at::TensorBase& tensor) {
     if (is_made_since(tensor, first_node)) {
-      tensor.grad_fn()->add_pre_hook(std::make_unique<BeforeNode>(reached));
+      tensor.grad_fn()->add_pre_hook(std::make_unique<BeforeNode>(reached, label));
       found = true;
     }
   };
@@ -223,6 +226,10 @@ at::Tensor run_gradient_hooks(const at::Tensor& leaf, at::Tensor gradient) {
     gradient = (*hook)({gradient})[0];
   }
   return gradient;
+}
+
+bool has_post_accumulate_hooks(const at::Tensor& leaf) {
+  return autograd::impl::post_acc_grad_hooks(leaf) != nullptr;
 }
 
 void run_post_accumulate_hooks(const at::Tensor& leaf) {
@@ -275,6 +282,29 @@ std::unordered_map<const c10::TensorImpl*, uint64_t> foresee_gradients() {
     arrivals.clear();
   }
   return arrivals;
+}
+
+uint64_t foresee_labels() {
+  if (!in_backward()) {
+    return 0;
+  }
+  const autograd::GraphTask& backward = running_backward();
+  uint64_t sum = 0;
+  const auto visit = [&](autograd::Node* node) {
+    const auto info = backward.exec_info_.find(node);
+    if (!backward.exec_info_.empty() &&
+        (info == backward.exec_info_.end() || !info->second.should_execute())) {
+      return;
+    }
+    for (const auto& hook : node->pre_hooks()) {
+      if (const auto* ours = dynamic_cast<const BeforeNode*>(hook.get())) {
+        sum += ours->label();
+      }
+    }
+  };
+  std::ranges::for_each(backward.graph_roots_, visit);
+  std::ranges::for_each(backward.nodes_in_graph_, visit);
+  return sum;
 }
 
 bool has_hidden_graph(const at::Tensor& output) {

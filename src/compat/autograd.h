@@ -27,8 +27,11 @@ uint64_t next_node_number();
 
 /// Calls `reached` before a backward runs the node that made `output`, unless that node is older
 /// than `first_node`. Returns whether there was such a node.
-bool before_backward_of(const at::Tensor& output, uint64_t first_node,
+bool before_backward_of(const at::Tensor& output, uint64_t first_node, uint64_t label,
                         const std::function<void()>& reached);
+/// The sum of the labels of those hooks that the running backward will call, as far as its graph
+/// shows them.
+uint64_t foresee_labels();
 
 /// Calls `arrived` whenever a gradient has been added to this leaf.
 void after_gradient_of(const at::Tensor& leaf, std::function<void()> arrived);
@@ -38,6 +41,7 @@ std::shared_ptr<void> before_gradient_of(const at::Tensor& leaf, std::function<v
 
 /// The user's hooks on a leaf, for a gradient that does not come through autograd.
 bool has_gradient_hooks(const at::Tensor& leaf);
+bool has_post_accumulate_hooks(const at::Tensor& leaf);
 at::Tensor run_gradient_hooks(const at::Tensor& leaf, at::Tensor gradient);
 void run_post_accumulate_hooks(const at::Tensor& leaf);
 

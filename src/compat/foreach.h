@@ -2,6 +2,7 @@
 
 // ATen's operations on lists of tensors. A second operand is a list, a tensor or a scalar.
 
+#include <ATen/ops/_chunk_cat.h>
 #include <ATen/ops/_foreach_abs.h>
 #include <ATen/ops/_foreach_add.h>
 #include <ATen/ops/_foreach_clamp_max.h>
@@ -24,6 +25,13 @@ auto foreach_clamp_max(at::TensorList a, const auto& b) { return at::_foreach_cl
 auto foreach_clamp_min(at::TensorList a, const auto& b) { return at::_foreach_clamp_min(a, b); }
 
 inline void foreach_copy_(at::TensorList a, at::TensorList b) { at::_foreach_copy_(a, b); }
+inline void foreach_add_(at::TensorList a, at::TensorList b) { at::_foreach_add_(a, b); }
 inline void foreach_mul_(at::TensorList a, const at::Tensor& b) { at::_foreach_mul_(a, b); }
+
+/// Splits each tensor's dim 0 into as many chunks as `rows` has rows, padded with zeros, and puts
+/// the i-th chunks of all into row i.
+inline void chunk_cat(at::TensorList tensors, at::Tensor rows) {
+  at::_chunk_cat_out(rows, tensors, /*dim=*/0, rows.size(0));
+}
 
 }  // namespace shardine::detail

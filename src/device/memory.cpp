@@ -24,6 +24,10 @@ at::Tensor new_bytes(size_t bytes, at::Device device) {
   return at::empty({static_cast<int64_t>(bytes)}, at::device(device).dtype(at::kByte));
 }
 
+at::Tensor new_flat(int64_t numel, at::ScalarType dtype, at::Device device) {
+  return elements_of(new_bytes(numel * c10::elementSize(dtype), device), dtype);
+}
+
 at::Tensor elements_of(const at::Tensor& dense, at::ScalarType dtype) {
   const auto width = static_cast<int64_t>(c10::elementSize(dtype));
   return tensor_on(dense.storage(), {static_cast<int64_t>(dense.nbytes()) / width}, {1}, dtype,

@@ -35,6 +35,9 @@ at::Tensor host_bytes(size_t bytes);
 /// The same on any device. On an accelerator it belongs to the current stream.
 at::Tensor new_bytes(size_t bytes, at::Device device);
 
+/// Likewise, as elements of a dtype.
+at::Tensor new_flat(int64_t numel, at::ScalarType dtype, at::Device device);
+
 /// The memory of a dense tensor, as a 1-D tensor of that dtype that keeps it alive.
 at::Tensor elements_of(const at::Tensor& dense, at::ScalarType dtype);
 inline at::Tensor bytes_of(const at::Tensor& dense) { return elements_of(dense, at::kByte); }

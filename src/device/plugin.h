@@ -5,7 +5,7 @@
 namespace shardine::detail {
 
 /// Loads `libshardine_<type>.so` from beside this library, once, if it was built. Such a plugin
-/// registers kernels and a transport for its type of device. It is a library of its own so that
+/// registers kernels and collectives for its type of device. It is a library of its own so that
 /// other programs need none of that device's. Throws if it is there and cannot be loaded.
 void load_plugin(c10::DeviceType type);
 

@@ -1,11 +1,13 @@
 #include "engine/adoption.h"
 
-#include "comm/collectives.h"
+#include "comm/backends.h"
+#include "comm/exchanges.h"
 #include "compat/tensor.h"
 #include "device/host_memory.h"
 #include "engine/edits/checksum.h"
 
 #include <algorithm>
+#include <set>
 
 namespace shardine::detail {
 namespace {
@@ -20,7 +22,7 @@ bool has_moved(const Parameter& parameter, int rank) {
   // Our optimizers bump the counter of the local shard, DTensor operations that of the wrapper.
   share_version_counter(shard, parameter.binding().handle());
   if (parameter.storage().is_placed(shard)) {
-    return false;
+    return parameter.has_custom_all_gather() && !parameter.storage().entry()->is_for_custom;
   }
   check_shardable(parameter.name(), shard);
   if (parameter.policy().offload && !shard.is_cpu()) {
@@ -43,7 +45,8 @@ uint64_t digest_of_model(const ParameterList& parameters) {
     facts.insert(facts.end(), {parameter->id(), parameter->options().sharded_at,
                                static_cast<uint64_t>(handle.scalar_type()),
                                static_cast<uint64_t>(handle.requires_grad()),
-                               static_cast<uint64_t>(handle.device().type())});
+                               static_cast<uint64_t>(handle.device().type()),
+                               static_cast<uint64_t>(parameter->has_custom_all_gather())});
     facts.insert(facts.end(), parameter->spec().shape().begin(), parameter->spec().shape().end());
   }
   return hash_of(serialize(facts));
@@ -56,7 +59,8 @@ uint64_t digest_of_model(const ParameterList& parameters) {
     const at::Tensor& handle = parameter->binding().handle();
     lines += c10::str(parameter->title(), " as ", handle.requires_grad() ? "trainable " : "frozen ",
                       describe(parameter->spec().shape(), handle.scalar_type()), " on ",
-                      handle.device().type(), "\n");
+                      handle.device().type(),
+                      parameter->has_custom_all_gather() ? " with a custom all-gather" : "", "\n");
   }
   const Difference difference = first_difference(communicator.agree(site, lines));
   communicator.refuse(
@@ -76,9 +80,11 @@ struct ModelReport {
   std::vector<uint64_t> moved = {};   ///< indices of parameters
   std::vector<int64_t> scalars = {};  ///< checksums of those on the host
   BufferReports buffers = {};
+  uint64_t retained = 0;
+  uint64_t needs = 0;
 
   static auto fields(auto& self) {
-    return std::tie(self.digest, self.moved, self.scalars, self.buffers);
+    return std::tie(self.digest, self.moved, self.scalars, self.buffers, self.retained, self.needs);
   }
 };
 
@@ -120,18 +126,21 @@ std::vector<bool> moved_on_any_rank(const ParameterList& parameters,
 
 void copy_first_replica(Communicator& communicator, const Site& site,
                         const ParameterList& parameters) {
-  communicator.wait(site, communicator.post(site, [&](Transfer& transfer) {
-    for (const auto& parameter : parameters) {
-      const Subgroup replicas = parameter->spec().replica_group();
-      if (replicas.index() != 0) {
-        transfer.receives.push_back({replicas[0], parameter->storage().shard_bytes()});
-        continue;
-      }
-      for (const int peer : replicas.peers()) {
-        transfer.sends.push_back({peer, parameter->storage().shard_bytes()});
-      }
+  for (auto first = parameters.begin(); first != parameters.end();) {
+    // The host's own backend serves a shard that is offloaded.
+    const RankMesh& mesh = (*first)->spec().mesh();
+    const at::Device device = (*first)->storage().shard_layout().device;
+    std::vector<at::Tensor> shards;
+    for (; first != parameters.end() && (*first)->spec().mesh() == mesh &&
+           (*first)->storage().shard_layout().device == device;
+         ++first) {
+      shards.push_back((*first)->storage().shard_bytes());
     }
-  }));
+    if (mesh.replicas() > 1) {
+      broadcast_together(*communicator.backends().of(site, mesh.replica_group(mesh.rank()), device),
+                         site, shards);
+    }
+  }
 }
 
 void place_anew(Communicator& communicator, WeightStore& weights, const Site& site,
@@ -159,18 +168,26 @@ void place_anew(Communicator& communicator, WeightStore& weights, const Site& si
 
 }  // namespace
 
-Adoption agree_and_adopt(Communicator& communicator, WeightStore& weights, const Site& site,
-                         const ParameterList& parameters, BufferReports buffers) {
+Adoption agree_and_adopt(Communicator& communicator, Route& route, const Site& site,
+                         const ParameterList& parameters, BufferReports buffers, uint64_t needs) {
+  WeightStore& weights = route.weights();
   ModelReport own = report_on_model(weights, parameters, communicator.rank());
   own.buffers = std::move(buffers);
-  std::vector<ModelReport> reports = communicator.agree(site, own);
+  own.retained = weights.check_retained(site, parameters);
+  own.needs = needs;
+  std::vector<ModelReport> reports = communicator.compare(site, own);
+  std::set<std::pair<uint64_t, uint64_t>> all_needs;
   Adoption adoption;
   for (ModelReport& report : reports) {
     if (report.digest != own.digest) {
       explain_difference(communicator, site, parameters);
     }
     adoption.buffer_reports.push_back(std::move(report.buffers));
+    adoption.keeps_retained = adoption.keeps_retained && report.retained == own.retained;
+    all_needs.emplace(report.needs, report.retained);
   }
+  const auto key_for = [&](uint64_t model) { return hash_of(serialize(all_needs), model); };
+  adoption.schedule_key = key_for(own.digest);
   const std::vector<bool> is_moved = moved_on_any_rank(parameters, reports);
   ParameterList moved;
   ParameterList unchecked;  // scalars that the host could compare only by waiting for their device
@@ -188,17 +205,19 @@ Adoption agree_and_adopt(Communicator& communicator, WeightStore& weights, const
   if (moved.empty()) {
     return adoption;
   }
+  route.schedule().forget_all();
   place_anew(communicator, weights, site, moved);
   for (const auto& parameter : moved) {
     parameter->unsharded().follow_handle();
   }
   std::erase_if(moved, [](const auto& parameter) { return parameter->id() != 0; });
   // The count of agreements is the one number that all ranks share and that never repeats.
-  uint64_t id = communicator.agreements() << 24U;
+  uint64_t id = communicator.agreements() << Parameter::kBitsWithinAdoption;
   for (const auto& parameter : moved) {
     parameter->set_id(id++);
   }
   adoption.added = std::move(moved);
+  adoption.schedule_key = key_for(digest_of_model(parameters));
   return adoption;
 }
 

@@ -1,10 +1,12 @@
 #include "engine/buffers.h"
 
-#include "comm/collectives.h"
+#include "comm/backends.h"
+#include "comm/exchanges.h"
 #include "device/memory.h"
 #include "engine/edits/checksum.h"
 
 #include <algorithm>
+#include <map>
 #include <unordered_map>
 
 namespace shardine::detail {
@@ -67,17 +69,17 @@ void take_rank_0s_buffers(Communicator& communicator, const Site& site, const Bu
       checksums[key].push_back(checksum);
     }
   }
-  std::vector<at::Tensor> different;
+  std::map<std::pair<c10::DeviceType, c10::DeviceIndex>, std::vector<at::Tensor>> different;
   for (const Buffer& buffer : due) {
     const std::vector<int64_t>& all = checksums.at(key_of(buffer));
     if (all.size() == reports.size() &&
         (!buffer.tensor.is_cpu() || std::ranges::count(all, all[0]) != std::ssize(all))) {
-      communicator.connect_device(site, buffer.tensor.device());
-      different.push_back(buffer.tensor);
+      const at::Device device = buffer.tensor.device();
+      different[{device.type(), device.index()}].push_back(buffer.tensor);
     }
   }
-  if (!different.empty()) {
-    broadcast_in_place(communicator, site, different, 0);
+  for (const auto& [device, tensors] : different) {
+    broadcast_together(*communicator.backends().of_all(site, tensors[0].device()), site, tensors);
   }
 }
 

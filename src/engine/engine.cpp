@@ -106,10 +106,17 @@ std::shared_ptr<Call> Engine::enter(const std::shared_ptr<Unit>& unit, Refresh r
   if (!pass_ && in_backward()) {
     begin_backward(origin);  // a checkpoint recomputes before any output of ours is reached
   }
+  unit->awaits_unshard = false;
   if (pass_) {
     return pass_->enter(unit, refresh);
   }
-  reshard_now(tree_of(unit));
+  const Units tree = tree_of(unit);
+  for (const auto& each : tree) {
+    if (each->unsharded) {
+      context_.weights.retain(*each->unsharded, Retention::kNextPass);
+    }
+  }
+  reshard_now(tree);
   auto& forward = begin_pass<ForwardPass>(*unit);
   std::shared_ptr<Call> call;
   or_fail([&] { call = forward.enter(unit, refresh); });
@@ -180,6 +187,7 @@ void Engine::fail_to_enter(const Unit& unit, std::string_view cause) {
 
 void Engine::unshard(const std::shared_ptr<Unit>& root, const Units& units, Refresh refresh) {
   const Lock lock = join();
+  root->awaits_unshard = false;
   if (pass_) {
     pass_->unshard_for_call(root, units, refresh);
     return;
@@ -190,11 +198,44 @@ void Engine::unshard(const std::shared_ptr<Unit>& root, const Units& units, Refr
   end_pass();
 }
 
+void Engine::start_unshard(const std::shared_ptr<Unit>& unit, Refresh refresh) {
+  const Lock lock = join();
+  if (pass_) {
+    pass_->prefetch(unit, refresh);
+  } else if (!unit->unsharded) {
+    auto& pass = begin_pass<UnshardPass>("unshard", *unit);
+    or_fail([&] { pass.prefetch_and_close(unit, refresh); });
+    end_pass();
+  }
+  unit->awaits_unshard = true;
+}
+
 void Engine::reshard(const Units& units) {
+  const auto is_retained = [](const auto& parameter) {
+    const StoreEntry* entry = parameter->storage().entry();
+    return entry != nullptr && entry->retention == Retention::kNextPass;
+  };
   // Every state dict comes here, from any thread, and mostly there is nothing to do.
-  if (std::ranges::any_of(units, [](const auto& unit) { return unit->unsharded.has_value(); })) {
-    const Lock lock = join();
-    reshard_now(units);
+  if (std::ranges::none_of(units, [&](const auto& unit) {
+        return unit->unsharded || std::ranges::any_of(unit->parameters, is_retained);
+      })) {
+    return;
+  }
+  const Lock lock = join();
+  for (const auto& unit : units) {
+    unit->awaits_unshard = false;
+    context_.weights.retain(unit->parameters, Retention::kNone);
+  }
+  reshard_now(units);
+  if (!pass_) {
+    context_.weights.end_pass();
+  }
+}
+
+void Engine::await_reductions() {
+  const Lock lock(turns_);
+  if (!pass_) {
+    context_.route.await_reductions();
   }
 }
 

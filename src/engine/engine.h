@@ -39,7 +39,13 @@ class Engine : public std::enable_shared_from_this<Engine> {
   /// Keeps these units of `root`'s tree unsharded until `reshard`, their next forward, or a
   /// backward that gives them gradients. Inside a forward, they stay until that forward ends.
   void unshard(const std::shared_ptr<Unit>& root, const Units& units, Refresh refresh);
+  /// Starts the unit's all-gather. Its next forward or `unshard` waits for that, and needs no
+  /// other.
+  void start_unshard(const std::shared_ptr<Unit>& unit, Refresh refresh);
+  /// Also frees the copies that were retained for the next forward.
   void reshard(const Units& units);
+  /// See `ParameterOptions::is_last_backward`.
+  void await_reductions();
 
  private:
   using Lock = std::unique_lock<Turns>;

@@ -4,6 +4,18 @@
 
 namespace shardine::detail {
 
+uint64_t digest_of(const Unit& unit) {
+  uint64_t digest = hash_of(unit.name, hash_of(unit.controls.unshards_in_backward ? "" : "-"));
+  for (const auto* list : {&unit.controls.forward_prefetch, &unit.controls.backward_prefetch}) {
+    for (const auto& entry : *list) {
+      const auto other = entry.lock();
+      digest = hash_of(other ? other->name : "", digest);
+    }
+    digest = hash_of("\n", digest);
+  }
+  return digest;
+}
+
 Units tree_of(const std::shared_ptr<Unit>& root) {
   Units units{root};
   std::unordered_set<const Unit*> seen{root.get()};

@@ -28,6 +28,15 @@ struct UnitHistory {
   std::weak_ptr<Call> call_in_backward = {};  ///< the latest that a backward has acquired
 };
 
+/// FSDP2's controls of when a unit is all-gathered and freed.
+struct UnitControls {
+  /// If not empty, these are prefetched in the place of the unit that is likely to come next.
+  std::vector<std::weak_ptr<Unit>> forward_prefetch = {};
+  std::vector<std::weak_ptr<Unit>> backward_prefetch = {};
+  bool reshards_after_backward = true;
+  bool unshards_in_backward = true;
+};
+
 /// Parameters that are all-gathered, reduced and released together. A tied one is in several units.
 struct Unit {
   std::shared_ptr<Engine> engine;
@@ -43,9 +52,12 @@ struct Unit {
   /// Likewise: lists the buffers of the model whose root this is.
   std::function<Buffers()> buffers = {};
   BufferSchedule buffer_schedule = {};
+  UnitControls controls = {};
   UnitHistory history = {};
   /// What the user's `unshard` has acquired.
   std::optional<ParameterList> unsharded = {};
+  /// An asynchronous `unshard` has begun, and no forward or `reshard` has come since.
+  bool awaits_unshard = false;
 };
 
 using Units = std::vector<std::shared_ptr<Unit>>;
@@ -53,6 +65,9 @@ using Units = std::vector<std::shared_ptr<Unit>>;
 /// Lets a front end bring the parameters of a unit's tree up to date, before a pass opens it. It
 /// returns the buffers of that tree.
 using Refresh = c10::function_ref<Buffers()>;
+
+/// Of its name and its controls. It is the same on all ranks that use the unit alike.
+uint64_t digest_of(const Unit& unit);
 
 /// A unit and all below it, each once, parents first.
 Units tree_of(const std::shared_ptr<Unit>& root);

@@ -1,5 +1,6 @@
 #include "frontend/describe.h"
 
+#include "comm/backends.h"
 #include "engine/engine.h"
 
 #include <algorithm>
@@ -39,9 +40,9 @@ std::string settings_of(const ParameterList& parameters, const Group& group) {
       line += c10::str(", in ", mesh.replicas(), " replicas of ", mesh.shards(), " shards");
     }
     line += c10::str(", on ", parameter->device());
-    if (const DeviceTransport* transport = group.communicator().device_transport();
-        transport != nullptr && !parameter->device().is_cpu()) {
-      line += " through " + transport->name();
+    if (const std::string route = group.communicator().backends().text(parameter->device());
+        !route.empty() && !(parameter->device().is_cpu() && group.transport() == "shared memory")) {
+      line += " " + route;
     }
     if (policy.precision.param_dtype) {
       line += c10::str(", computing in ", *policy.precision.param_dtype);

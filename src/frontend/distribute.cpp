@@ -1,6 +1,7 @@
 #include "frontend/distribute.h"
 
-#include "comm/collectives.h"
+#include "comm/backends.h"
+#include "comm/exchanges.h"
 #include "comm/thread_guard.h"
 #include "compat/tensor.h"
 #include "device/memory.h"
@@ -30,7 +31,7 @@ struct Source {
 
 at::Tensor scatter(Communicator& communicator, const Policy& policy, const at::Tensor& full) {
   const ThreadGuard::Turn turn(communicator.threads(), sharding_site());
-  const Source source = communicator.agree(sharding_site(), Source::of(full))[0];
+  const Source source = communicator.compare(sharding_site(), Source::of(full))[0];
   const ShardSpec spec(full.sizes(), policy.mesh);
   const int rank = communicator.rank();
   const auto empty_shard = [&](int owner, at::Device device) {
@@ -40,30 +41,35 @@ at::Tensor scatter(Communicator& communicator, const Policy& policy, const at::T
   const auto copy_shard = [&](int owner, at::Device device) {
     return empty_shard(owner, device).copy_(spec.shard_of(full, owner));
   };
+  // Rank 0 scatters to its own replica, whose ranks broadcast to the others.
+  const bool travels = source.has_values && communicator.has_peers();
+  const Subgroup first_replica = spec.shard_group(0);
+  const bool is_in_first = spec.mesh().replica_index(rank) == spec.mesh().replica_index(0);
   at::Tensor own;
   communicator.wait(sharding_site(), communicator.post(sharding_site(), [&](Transfer& transfer) {
-    if (rank != 0 && source.has_values) {
-      own = empty_shard(rank, at::kCPU);
+    if (rank == 0 || !travels) {
+      own = copy_shard(rank, full.is_meta() ? full.device() : policy.home());
+    } else {
+      own = empty_shard(rank, is_in_first ? at::kCPU : policy.home());
+    }
+    if (travels && rank != 0 && is_in_first) {
       transfer.receives.push_back({0, bytes_of(own)});
-      return;
     }
-    own = copy_shard(rank, full.is_meta() ? full.device() : policy.home());
-    if (!source.has_values) {
-      return;
-    }
-    for (const int owner : spec.shard_group().ranks()) {
-      const Subgroup replicas = spec.replica_group(owner);
-      const std::vector<int> peers = owner == rank ? replicas.peers() : replicas.ranks();
-      const at::Tensor bytes = peers.empty() ? at::Tensor() : bytes_of(copy_shard(owner, at::kCPU));
-      for (const int peer : peers) {
-        transfer.sends.push_back({peer, bytes});
-      }
+    for (const int owner : travels&& rank == 0 ? first_replica.peers() : std::vector<int>()) {
+      transfer.sends.push_back({owner, bytes_of(copy_shard(owner, at::kCPU))});
     }
   }));
   const PlainTensorScope plain;
-  return own.is_meta() || own.device() == policy.home()
-             ? own
-             : empty_shard(rank, policy.home()).copy_(own);
+  if (!own.is_meta() && own.device() != policy.home()) {
+    own = empty_shard(rank, policy.home()).copy_(own);
+  }
+  if (travels && spec.mesh().replicas() > 1) {
+    communicator.backends()
+        .of(sharding_site(), spec.replica_group(), policy.home())
+        ->broadcast(sharding_site(), bytes_of(own), spec.mesh().replica_index(0))
+        .wait(sharding_site());
+  }
+  return own;
 }
 
 void broadcast_buffer(Communicator& communicator, const at::Tensor& buffer) {
@@ -87,8 +93,10 @@ void broadcast_buffer(Communicator& communicator, const at::Tensor& buffer) {
 }  // namespace
 
 void distribute_model(const ModelOutline& model, const ParameterSteps& steps) {
-  share_buffers(model.group, model.buffers, model.policy.device);
   Communicator& communicator = model.group.communicator();
+  communicator.backends().prepare(sharding_site(), model.policy.device);
+  communicator.backends().prepare(sharding_site(), model.policy.home());
+  share_buffers(model.group, model.buffers, model.policy.device);
   std::unordered_set<const c10::TensorImpl*> done;
   // One at a time, so that no more than one parameter exists twice.
   for (const ParameterOutline& parameter : model.parameters) {
@@ -107,9 +115,9 @@ void share_buffers(const Group& group, const std::vector<NamedTensor>& buffers, 
   for (const auto& [name, buffer] : buffers) {
     own.push_back(Source::of(buffer));
   }
-  const std::vector<Source> sources = group.communicator().agree(sharding_site(), own)[0];
+  const std::vector<Source> sources = group.communicator().compare(sharding_site(), own)[0];
   for (size_t i = 0; i < buffers.size(); ++i) {
-    if (sources[i].has_values && group.size() > 1) {
+    if (sources[i].has_values && group.communicator().has_peers()) {
       broadcast_buffer(group.communicator(), buffers[i].tensor);
     }
   }

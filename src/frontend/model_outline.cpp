@@ -1,6 +1,6 @@
 #include "frontend/model_outline.h"
 
-#include "comm/collectives.h"
+#include "comm/exchanges.h"
 #include "compat/storage.h"
 #include "engine/parameter/parameter.h"
 

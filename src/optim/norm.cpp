@@ -1,6 +1,6 @@
 // The norms of `Gradients`, across ranks and devices.
 
-#include "comm/collectives.h"
+#include "comm/exchanges.h"
 #include "compat/tensor.h"
 #include "device/memory.h"
 #include "optim/cpu/fused.h"

@@ -42,7 +42,7 @@ class RankMesh {
   [[nodiscard]] Subgroup replica_group(int rank) const;
 
   bool operator==(const RankMesh& other) const {
-    return shards_ == other.shards_ && ranks() == other.ranks();
+    return shards_ == other.shards_ && (table_ == other.table_ || ranks() == other.ranks());
   }
 
  private:

@@ -1,11 +1,12 @@
 #include <shardine/shard.h>
 
-#include "comm/collectives.h"
+#include "comm/backends.h"
+#include "comm/exchanges.h"
 #include "comm/thread_guard.h"
 #include "device/memory.h"
 #include "sharding/shard_spec.h"
 
-#include <ATen/ops/empty.h>
+#include <c10/util/strides.h>
 
 namespace shardine {
 namespace {
@@ -52,24 +53,26 @@ at::Tensor Shard::whole() const {
     return local_.clone();
   }
   Communicator& communicator = group_.communicator();
-  const Site site{"gather", "an all-gather of " + describe(shape(), local_.scalar_type())};
+  const Site site{
+      "gather",
+      c10::str("an all-gather of ", describe(shape(), local_.scalar_type()),
+               local_.is_cpu() ? "" : " on " + c10::DeviceTypeName(local_.device().type(), true))};
   const ThreadGuard::Turn turn(communicator.threads(), site);
+  at::Tensor rows;
   at::Tensor full;
   communicator.prepare(site, [&] {
-    full = at::empty(shape(), local_.scalar_type());
+    rows = new_bytes(spec_->padded_bytes(local_.element_size()) * spec_->mesh().shards(),
+                     local_.device());
+    full =
+        tensor_on(rows.storage(), shape(), c10::contiguous_strides(shape()), local_.scalar_type());
     spec_->shard_of(full).copy_(local_);
   });
   communicator.agree(site);
-  communicator.wait(site, communicator.post(site, [&](Transfer& transfer) {
-    const auto shard_of = [&](int rank) {
-      return part_of(bytes_of(full), spec_->bytes(rank, full.element_size()));
-    };
-    for (const int peer : spec_->shard_group().peers()) {
-      transfer.sends.push_back({peer, shard_of(group_.rank())});
-      transfer.receives.push_back({peer, shard_of(peer)});
-    }
-  }));
-  return full.to(local_.device());
+  communicator.backends()
+      .of(site, spec_->shard_group(), local_.device())
+      ->all_gather(site, rows)
+      .wait(site);
+  return rows.nbytes() == full.nbytes() ? full : full.clone();
 }
 
 Shard Shard::grad() const {

@@ -81,6 +81,12 @@ class ShardSpec {
   }
   [[nodiscard]] Range bytes(size_t element_size) const { return bytes(mesh_.rank(), element_size); }
 
+  /// The bytes of the largest shard. Collectives pad the others to this, so that shard i starts at
+  /// i times as much, as it does in the full tensor.
+  [[nodiscard]] int64_t padded_bytes(size_t element_size) const {
+    return bytes(mesh_.ranks()[0], element_size).size;
+  }
+
   /// The box of a full tensor, as a view.
   [[nodiscard]] at::Tensor shard_of(const at::Tensor& full, int rank) const {
     return is_replicated() ? full : full.narrow(kDim, rows(rank).begin, rows(rank).size);

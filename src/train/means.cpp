@@ -1,6 +1,6 @@
 #include "train/means.h"
 
-#include "comm/collectives.h"
+#include "comm/exchanges.h"
 #include "train/raw_bytes.h"
 
 namespace shardine::detail {

@@ -1,6 +1,6 @@
 #include "checkpoint/format/crc.h"
 #include "checkpoint/item.h"
-#include "comm/collectives.h"
+#include "comm/exchanges.h"
 #include "sharding/shard_spec.h"
 #include "train/run_record.h"
 

@@ -1,7 +1,7 @@
 #include "train/session.h"
 
 #include "checkpoint/generators.h"
-#include "comm/collectives.h"
+#include "comm/exchanges.h"
 #include "device/memory.h"
 #include "frontend/saving/state_access.h"
 

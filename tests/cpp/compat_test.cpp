@@ -187,8 +187,8 @@ TEST(Compat, HooksRunInTheOrderOfABackward) {
   const at::Tensor loss = older.sum();
   std::string calls;
   const auto note = [&](const char* text) { return [&calls, text] { calls += text; }; };
-  EXPECT_FALSE(compat::before_backward_of(older, first_node, note("older ")));
-  EXPECT_TRUE(compat::before_backward_of(loss, first_node, [&] {
+  EXPECT_FALSE(compat::before_backward_of(older, first_node, 0, note("older ")));
+  EXPECT_TRUE(compat::before_backward_of(loss, first_node, 0, [&] {
     calls += compat::in_backward() ? "node " : "outside ";
     compat::at_end_of_backward(note("done"), note("failed"));
   }));
@@ -204,7 +204,7 @@ TEST(Compat, AFailedBackwardSaysSoBeforeItThrows) {
   const at::Tensor weight = leaf();
   const at::Tensor loss = weight.sum();
   std::string outcome;
-  compat::before_backward_of(loss, 0, [&] {
+  compat::before_backward_of(loss, 0, 0, [&] {
     compat::at_end_of_backward([&] { outcome = "done"; }, [&] { outcome = "failed"; });
   });
   compat::after_gradient_of(weight, [] { throw std::runtime_error("ours"); });
@@ -217,7 +217,7 @@ TEST(Compat, EachBackwardHasANumberAndCanBeWatchedUntilItEndsOrFails) {
   for (const bool fails : {false, true}) {
     const at::Tensor loss = leaf().sum();
     std::function<bool()> has_ended;
-    compat::before_backward_of(loss, 0, [&] {
+    compat::before_backward_of(loss, 0, 0, [&] {
       numbers.insert(compat::running_backward_id());
       has_ended = compat::watch_running_backward();
       EXPECT_FALSE(has_ended());
@@ -235,7 +235,7 @@ TEST(Compat, OnlyAnAcceleratorsBackwardRunsOnAutogradsThread) {
   for (const at::Device device : {at::Device(at::kCPU), accelerator()}) {
     const at::Tensor loss = torch::ones(2).to(device).requires_grad_().sum();
     std::optional<bool> is_on_it;
-    compat::before_backward_of(loss, 0, [&] { is_on_it = compat::on_autograd_thread(); });
+    compat::before_backward_of(loss, 0, 0, [&] { is_on_it = compat::on_autograd_thread(); });
     loss.backward();
     EXPECT_EQ(is_on_it, !device.is_cpu()) << device;
   }
@@ -262,7 +262,7 @@ TEST(Compat, TheGraphOfABackwardShowsWhenEachGradientArrives) {
   const at::Tensor late = leaf();
   const auto foreseen = [](const at::Tensor& loss, const std::vector<at::Tensor>& inputs = {}) {
     decltype(compat::foresee_gradients()) arrivals;
-    compat::before_backward_of(loss, 0, [&] { arrivals = compat::foresee_gradients(); });
+    compat::before_backward_of(loss, 0, 0, [&] { arrivals = compat::foresee_gradients(); });
     torch::autograd::backward({loss}, {}, false, false, inputs);
     return arrivals;
   };

@@ -14,7 +14,7 @@ void set_up_accelerator() {
   const char* name = std::getenv("SHARDINE_TEST_DEVICE");
   if (name == nullptr) {
     simulated_install();
-    simulated_offer_transport(true);
+    simulated_offer_backend(true);
     return;
   }
   const c10::impl::VirtualGuardImpl backend(at::Device(name).type());

@@ -62,7 +62,8 @@ def install():
     )
     torch.utils.rename_privateuse1_backend(DEVICE)
     torch._register_device_module(DEVICE, module)
-    # Ranks of the whole world then borrow this backend, and other groups copy through the host.
+    # Ranks of the whole world then use the program's group, and others the plugin's backend.
+    library.simulated_offer_backend(True)
     library.simulated_attach(dist.group.WORLD.group_name.encode())
 
 

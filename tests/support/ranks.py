@@ -20,7 +20,8 @@ import torch.distributed as dist
 import accelerator
 import file_system
 
-ON_CPU = ("shared", "gloo")
+#: Shared memory, and Gloo under `ordered` and under `native`.
+ON_CPU = ("shared", "gloo", "native")
 #: There it is torch's default device.
 ON_ACCELERATOR = ("accelerator",)
 
@@ -41,7 +42,9 @@ def _start_server():
 
 def _rank_main(target, rank, size, transport, folder, report):
     try:
-        os.environ["SHARDINE_SHARED_MEMORY"] = "0" if transport == "gloo" else "1"
+        os.environ["SHARDINE_SHARED_MEMORY"] = "0" if transport in ("gloo", "native") else "1"
+        if transport == "native":
+            os.environ["SHARDINE_COLLECTIVES"] = "native"
         os.chdir(folder)
         torch.set_num_threads(1)
         if transport:
@@ -132,7 +135,7 @@ def on_ranks(*sizes, transports=ON_CPU + ON_ACCELERATOR):
             (size, transport)
             for size in sizes
             for transport in transports
-            if size > 1 or transport != "gloo"
+            if size > 1 or transport not in ("gloo", "native")
         ]
         return pytest.mark.parametrize(("size", "transport"), cases)(test)
 

@@ -1,5 +1,7 @@
 """Trains one model under several settings, to compare their bits."""
 
+import os
+
 import torch.distributed as dist
 from torch.testing import assert_close
 
@@ -23,11 +25,15 @@ def trained(model, clips=True):
 
 
 def assert_same_bits(settings):
-    """The model is wide enough for replicas to split its largest gradients into pieces."""
+    """Under `native`, which promises no order of the sum, the same within rounding.
+
+    The model is wide enough for replicas to split its largest gradients into pieces.
+    """
+    tolerance = 0 if os.environ.setdefault("SHARDINE_COLLECTIVES", "ordered") == "ordered" else 2e-3
     first, *others = (
         trained(sharded(lambda: blocks(7001), lambda model, o=o: shardine.shard(model, **o)).model)
         for o in settings
     )
     for options, weights in zip(settings[1:], others, strict=True):
-        assert_close(weights, first, rtol=0, atol=0, msg=lambda text, o=options: f"{o}: {text}")
+        assert_close(weights, first, rtol=0, atol=tolerance, msg=lambda m, o=options: f"{o}: {m}")
     return first

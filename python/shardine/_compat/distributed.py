@@ -28,3 +28,19 @@ def timeout_of(process_group: dist.ProcessGroup) -> timedelta:
             if isinstance(timeout := getattr(options, "_timeout", None), timedelta):
                 return timeout
     return dist.default_pg_timeout
+
+
+def new_backend(
+    store: dist.Store, rank: int, size: int, device: torch.device, timeout: timedelta
+) -> Any:
+    """Collective: torch's usual backend for that device, such as NCCL. None if this build has none.
+
+    `new_group` would need every rank of the job, and would put the ranks in ascending order.
+    """
+    name = dist.Backend.default_device_backend_map.get(device.type, "gloo")
+    kind = None if name == "gloo" else getattr(dist, f"ProcessGroup{name.upper()}", None)
+    if kind is None:
+        return None
+    options = kind.Options()
+    options._timeout = timeout
+    return kind(store, rank, size, options)

@@ -3,7 +3,7 @@
 #include "checkpoint/format/values.h"
 #include "checkpoint/reading/opening.h"
 #include "checkpoint/stages.h"
-#include "comm/collectives.h"
+#include "comm/exchanges.h"
 #include "comm/thread_guard.h"
 #include "device/memory.h"
 #include "sharding/shard_spec.h"

@@ -1,6 +1,5 @@
 #include "engine/edits/renorm.h"
 
-#include "comm/collectives.h"
 #include "device/memory.h"
 
 #include <algorithm>
@@ -9,7 +8,7 @@
 namespace shardine::detail {
 namespace {
 
-/// This rank's part of each editor's unsharded weight.
+/// This rank's part of each editor's unsharded weight, in host memory.
 std::vector<at::Tensor> exchange_edits(Communicator& communicator, const Site& site,
                                        const Parameter& parameter,
                                        const std::vector<int>& editors) {
@@ -22,14 +21,15 @@ std::vector<at::Tensor> exchange_edits(Communicator& communicator, const Site& s
   communicator.wait(site, communicator.post(site, [&](Transfer& transfer) {
     for (const int editor : editors) {
       if (editor != rank) {
-        edits.push_back(new_bytes(bytes_of_rank(rank).size, parameter.device()));
+        edits.push_back(host_bytes(bytes_of_rank(rank).size));
         transfer.receives.push_back({editor, edits.back()});
         continue;
       }
-      edits.push_back(part_of(storage.full_bytes(), bytes_of_rank(rank)));
+      const at::Tensor full = storage.full_bytes().cpu();
+      edits.push_back(part_of(full, bytes_of_rank(rank)));
       for (int peer = 0; peer < communicator.size(); ++peer) {
         if (peer != rank) {
-          transfer.sends.push_back({peer, part_of(storage.full_bytes(), bytes_of_rank(peer))});
+          transfer.sends.push_back({peer, part_of(full, bytes_of_rank(peer))});
         }
       }
     }

@@ -28,8 +28,35 @@ at::Tensor GradientState::take_unreduced() {
   return earlier.defined() && gradient.defined() ? dense.add_(gradient) : dense;
 }
 
+void GradientState::restore_partial() {
+  if (!partial_.defined()) {
+    return;
+  }
+  const PlainTensorScope plain;
+  const Layout& layout = storage_.reduce_layout();
+  const at::Tensor full =
+      at::empty_strided(storage_.spec().shape(), layout.strides, partial_.options());
+  const at::Tensor gradient = take_unreduced();
+  set_aside_ = gradient.defined() ? full.copy_(gradient) : full.zero_();
+  storage_.spec().shard_of(set_aside_).add_(std::exchange(partial_, {}));
+}
+
+SumTarget GradientState::partial_target() {
+  if (partial_.defined()) {
+    return {partial_, /*accumulate=*/true};
+  }
+  const PlainTensorScope plain;
+  const Layout& layout = storage_.reduce_layout();
+  partial_ = at::empty_strided(storage_.spec().box().sizes, layout.strides,
+                               at::device(layout.device).dtype(layout.dtype));
+  return {partial_, /*accumulate=*/false};
+}
+
 void GradientState::set_aside() {
-  if (storage_.reduce_layout().dtype != storage_.full_layout().dtype) {
+  if (has_unreduced()) {
+    restore_partial();  // so that one stand-in shows all that is unreduced
+  }
+  if (set_aside_.defined() || storage_.reduce_layout().dtype != storage_.full_layout().dtype) {
     set_aside_ = take_unreduced();
   }
 }
@@ -83,12 +110,14 @@ void GradientState::discard() {
   hide_stand_in();
   reduced_.reset();
   set_aside_.reset();
+  partial_.reset();
   unsharded_.mutable_grad().reset();
 }
 
 void GradientState::show_stand_in() {
-  if (!stand_in_ && has_unreduced()) {
-    stand_in_.emplace(binding_, unsharded_, set_aside_.defined() ? set_aside_ : unsharded_.grad());
+  const at::Tensor& full = set_aside_.defined() ? set_aside_ : unsharded_.grad();
+  if (!stand_in_ && (full.defined() || partial_.defined())) {
+    stand_in_.emplace(binding_, unsharded_, full.defined() ? full : partial_);
     handle_hook_ = before_gradient_of(binding_.handle(), before_handle_gradient_);
   }
 }

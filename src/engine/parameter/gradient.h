@@ -14,7 +14,8 @@ namespace shardine::detail {
 
 /// A parameter's gradient on its way from autograd to the user. It is *unreduced* while it is this
 /// rank's own full gradient. A reduce-scatter turns that into the *reduced* shard, which the end of
-/// the backward delivers to the handle's `.grad`.
+/// the backward delivers to the handle's `.grad`. A shard that still lacks its all-reduce among
+/// replicas is *partial*, and counts as unreduced for the user.
 class GradientState {
  public:
   GradientState(const at::Tensor& unsharded, const ParameterStorage& storage, Binding& binding,
@@ -28,6 +29,13 @@ class GradientState {
   void set_aside();
   /// The unreduced gradient in the layout of the reduction, or undefined if there is none.
   at::Tensor take_unreduced();
+
+  /// Adds the partial shard to this rank's rows of the unreduced gradient. The next reduction then
+  /// counts it once, on any route.
+  void restore_partial();
+  /// Where a reduce-scatter without an all-reduce puts its sum, which is not scaled.
+  SumTarget partial_target();
+  void discard_partial() { partial_.reset(); }
 
   /// Where the reduce-scatter puts its sum.
   SumTarget reduced_target();
@@ -57,6 +65,7 @@ class GradientState {
   Binding& binding_;
   const std::string& title_;
   at::Tensor set_aside_;
+  at::Tensor partial_;
   at::Tensor reduced_;
   std::optional<GradientStandIn> stand_in_;
   std::function<void()> before_handle_gradient_;

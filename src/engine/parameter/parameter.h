@@ -1,6 +1,7 @@
 #pragma once
 
 #include "engine/parameter/binding.h"
+#include "engine/parameter/custom_collectives.h"
 #include "engine/parameter/gradient.h"
 #include "engine/parameter/old_views.h"
 #include "engine/parameter/storage.h"
@@ -20,6 +21,11 @@ namespace shardine::detail {
 /// What a front end may say of a parameter after it has sharded it.
 struct ParameterOptions {
   bool syncs_gradient = true;
+  /// Off, replicas keep their own sums until a backward that has it on.
+  bool requires_all_reduce = true;
+  /// Off, the program's stream need not wait for the reduction when the backward ends.
+  bool is_last_backward = true;
+  std::shared_ptr<const CustomCollectives> custom = {};
   /// Unset, the sum of the gradients is divided by the number of ranks.
   std::optional<double> gradient_divisor = {};
   /// It is the weight of an embedding with `max_norm`.
@@ -47,6 +53,9 @@ class Parameter : public std::enable_shared_from_this<Parameter> {
   Parameter(std::string name, at::IntArrayRef shape, Policy policy, at::Tensor unsharded,
             std::unique_ptr<Binding> binding);
 
+  /// Parameters that were adopted together differ only in this many low bits of their ids.
+  static constexpr unsigned kBitsWithinAdoption = 24;
+
   /// The same on all ranks; 0 until the parameter is first adopted.
   [[nodiscard]] uint64_t id() const { return id_; }
   void set_id(uint64_t id) { id_ = id; }
@@ -55,6 +64,11 @@ class Parameter : public std::enable_shared_from_this<Parameter> {
   /// "'blocks.3.weight' of unit 'blocks.3'"
   [[nodiscard]] const std::string& title() const { return title_; }
   void rename(std::string name, std::string unit);
+  /// All ranks answer alike.
+  [[nodiscard]] bool has_unit_of(const Parameter& other) const {
+    return id_ >> kBitsWithinAdoption == other.id_ >> kBitsWithinAdoption &&
+           unit_name_ == other.unit_name_;
+  }
 
   [[nodiscard]] const Policy& policy() const { return policy_; }
   [[nodiscard]] ParameterOptions& options() { return options_; }
@@ -71,7 +85,19 @@ class Parameter : public std::enable_shared_from_this<Parameter> {
   [[nodiscard]] at::Device device() const { return storage_.full_layout().device; }
   /// Whether a backward reduces its gradient.
   [[nodiscard]] bool syncs() const {
-    return options_.syncs_gradient || policy_.strategy == Strategy::kZero2;
+    return (options_.syncs_gradient || policy_.strategy == Strategy::kZero2) &&
+           !(defers_all_reduce() && spec().is_replicated());
+  }
+  /// Whether that ends after the reduce-scatter, although there are replicas.
+  [[nodiscard]] bool defers_all_reduce() const {
+    return !options_.requires_all_reduce && policy_.mesh.replicas() > 1;
+  }
+  /// The factor of each rank's gradient in the sum.
+  [[nodiscard]] double gradient_scale() const {
+    return 1.0 / options_.gradient_divisor.value_or(policy_.mesh.size());
+  }
+  [[nodiscard]] bool has_custom_all_gather() const {
+    return options_.custom && options_.custom->all_gather;
   }
 
   /// Takes the layout that the shard has now, in this memory format.

@@ -1,6 +1,5 @@
 #include "engine/parameter/storage.h"
 
-#include "comm/collectives.h"
 #include "compat/storage.h"
 #include "device/memory.h"
 #include "sharding/random_fills.h"

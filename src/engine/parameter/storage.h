@@ -25,6 +25,13 @@ std::vector<int64_t> strides_for(at::IntArrayRef shape, at::MemoryFormat format)
 
 class WeightStore;
 
+/// How long a store keeps an all-gathered copy that nothing has acquired yet.
+enum class Retention : uint8_t {
+  kNone,
+  kThisPass,
+  kNextPass,  ///< and beyond, for as long as no rank changes its shard
+};
+
 /// What a `WeightStore` keeps for one parameter. Each store adds members of its own.
 struct StoreEntry {
   StoreEntry() = default;
@@ -36,6 +43,7 @@ struct StoreEntry {
   virtual void forget_copy() {
     is_current_copy = false;
     checksum.reset();
+    retention = Retention::kNone;
   }
 
   /// Null if the unsharded parameter is the shard itself.
@@ -46,6 +54,9 @@ struct StoreEntry {
   bool is_current_copy = false;
   /// Of that copy as it arrived, once `EditGuard` has taken it.
   at::Tensor checksum;
+  Retention retention = Retention::kNone;
+  /// The parameter had a custom all-gather when it was placed.
+  bool is_for_custom = false;
 };
 
 /// Where a parameter's values are stored: this rank's shard, and a store's entry for the full

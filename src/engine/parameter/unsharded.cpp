@@ -1,6 +1,6 @@
 #include "engine/parameter/unsharded.h"
 
-#include "comm/collectives.h"
+#include "comm/exchanges.h"
 #include "compat/tensor.h"
 #include "device/memory.h"
 

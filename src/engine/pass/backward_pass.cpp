@@ -34,7 +34,6 @@ BackwardPass::~BackwardPass() {
 }
 
 void BackwardPass::fail(std::string_view cause) noexcept {
-  Pass::fail(cause);
   for (const auto& parameter : living_) {
     GradientState& gradient = parameter->gradient();
     try {
@@ -44,6 +43,7 @@ void BackwardPass::fail(std::string_view cause) noexcept {
       gradient.discard();  // without a stand-in, `zero_grad` could not reach it
     }
   }
+  Pass::fail(cause);
 }
 
 void BackwardPass::begin() {
@@ -88,7 +88,7 @@ void BackwardPass::acquire_kept_units() {
     if (std::ranges::none_of(unit->parameters, is_foreign)) {
       const auto& call = kept_.emplace_back(std::make_shared<Call>(unit, Call::Kind::kInner));
       unit->history.call_in_backward = call;
-      acquire(*call, nullptr);
+      acquire(*call, {});
     }
   }
 }
@@ -107,7 +107,7 @@ std::shared_ptr<Call> BackwardPass::enter(const std::shared_ptr<Unit>& unit, Ref
   open(unit, refresh);
   auto call = std::make_shared<Call>(unit, Call::Kind::kRecomputation, lender_for(*unit));
   call->begin = ++context().clock;
-  start(call, unit->history.next_in_forward.lock());
+  start(call, {});
   return call;
 }
 
@@ -142,13 +142,14 @@ void BackwardPass::offer_complete(uint64_t time) {
 
 void BackwardPass::offer(Parameter& parameter) {
   const Layout& layout = parameter.storage().reduce_layout();
-  const double divisor =
-      parameter.options().gradient_divisor.value_or(context().communicator.size());
+  if (!parameter.defers_all_reduce()) {
+    parameter.gradient().restore_partial();
+  }
   context().route.reducer().offer(
       {.spec = parameter.spec(),
        .dtype = layout.dtype,
        .device = layout.device,
-       .scale = 1.0 / divisor,
+       .scale = parameter.gradient_scale(),
        .gradient = parameter.gradient().take_unreduced(),
        .target = [of = parameter.shared_from_this()] { return of->gradient().reduced_target(); },
        .unit = parameter.unit_name()});
@@ -184,8 +185,13 @@ void BackwardPass::close_with_latecomers() {
     return;
   }
   refuse_different_sync(reports, late);
+  ParameterList latecomers;
   for (const uint64_t id : late) {
-    offer(*context().registry.at(id));
+    latecomers.push_back(context().registry.at(id));
+  }
+  context().route.expect_latecomers(latecomers);
+  for (const auto& parameter : latecomers) {
+    offer(*parameter);
   }
   context().route.close(site());
 }
@@ -195,7 +201,7 @@ void BackwardPass::refuse_different_sync(const std::vector<Report>& reports,
   Communicator& communicator = context().communicator;
   std::vector<int> without_sync;
   uint64_t id = 0;
-  for (int rank = 0; rank < communicator.size(); ++rank) {
+  for (int rank = 0; rank < std::ssize(reports); ++rank) {
     const std::vector<uint64_t>& unsynced = reports[rank].unsynced;
     const auto found =
         std::ranges::find_if(unsynced, [&](auto each) { return late.contains(each); });

@@ -102,7 +102,7 @@ std::shared_ptr<Call> ForwardPass::enter(const std::shared_ptr<Unit>& unit, Refr
   if (const auto previous = std::exchange(last_entered_, unit).lock()) {
     previous->history.next_in_forward = unit;
   }
-  start(call, unit->history.next_in_forward.lock());
+  start(call, next_in_forward(*unit));
   return call;
 }
 
@@ -129,7 +129,8 @@ void ForwardPass::prepare_backward(Call& call) {
     context().kept.keep_for_backward(call);
   }
   if (call.has_backward) {
-    call.next_in_backward = std::exchange(last_left_, call.unit);
+    call.next_in_backward = last_left_;
+    last_left_ = call.unit->controls.unshards_in_backward ? call.unit : last_left_;
   }
 }
 

@@ -31,12 +31,16 @@ Pass::Pass(PassContext& context, Kind kind, Site site, std::thread::id origin)
                                              [threads = threads_] { return threads->admits(); });
 }
 
-Pass::~Pass() {
+void Pass::release_all() {
   for (const Calls* calls : {&running_, &reached_}) {
     for (const auto& call : *calls) {
       release(*call);
     }
   }
+}
+
+Pass::~Pass() {
+  release_all();
   context_.edits.end_pass();
   context_.weights.end_pass();
   context_.communicator.transport().set_whereabouts("");
@@ -46,9 +50,15 @@ Pass::~Pass() {
 void Pass::fail(std::string_view cause) noexcept {
   threads_->add(std::this_thread::get_id());  // any thread may find a backward abandoned
   if (context_.communicator.shared_errors() == shared_errors_) {
+    release_all();  // it may have run out of memory
+    Site serving = site_;
+    serving.position +=
+        c10::str(site_.position.empty() ? "" : ", ", "after its error (", cause, ")");
+    context_.route.serve_after_failure(serving);
     context_.communicator.fail(site_, cause);
   }
   try {
+    context_.weights.retain(context_.registry.living(), Retention::kNone);
     context_.route.abandon();
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
     // The device itself has failed, and says so again at its next use.
@@ -69,14 +79,21 @@ void Pass::open(const std::shared_ptr<Unit>& root, Refresh refresh) {
     site.topic += ", where it first calls unit '" + root->name + "'";
   }
   const Buffers due = before_opening(*root, parameters, std::move(buffers));
-  const Adoption adoption =
-      agree_and_adopt(context_.communicator, context_.weights, site, parameters, report_on(due));
+  uint64_t needs = c10::GradMode::is_enabled() ? 1 : 0;
+  for (const auto& unit : tree) {
+    needs += digest_of(*unit);
+  }
+  const Adoption adoption = agree_and_adopt(context_.communicator, context_.route, site, parameters,
+                                            report_on(due), needs);
   for (const auto& parameter : adoption.added) {
     context_.registry.add(parameter);
     context_.on_new_parameter(parameter);
   }
   take_rank_0s_buffers(context_.communicator, site, due, adoption.buffer_reports);
-  context_.weights.invalidate(parameters);
+  if (kind_ == Kind::kForward && running_.empty() && context_.communicator.size() > 1) {
+    context_.route.schedule().begin(adoption.schedule_key);
+  }
+  context_.weights.invalidate(parameters, adoption.keeps_retained);
   after_opening(tree, parameters, adoption.added);
   for (const auto& unit : tree) {
     unit->history.opened_in = number_;
@@ -111,27 +128,70 @@ void Pass::move_to(std::string position) {
   context_.communicator.transport().set_whereabouts(site_.text());
 }
 
-void Pass::acquire(Call& call, const std::shared_ptr<Unit>& next) {
+ParameterList Pass::next_in_forward(const Unit& unit) {
+  const auto& listed = unit.controls.forward_prefetch;
+  Units units;
+  for (const auto& entry : listed.empty() ? std::vector{unit.history.next_in_forward} : listed) {
+    if (auto next = entry.lock();
+        next && next->engine == unit.engine && next->history.opened_in == number_) {
+      units.push_back(std::move(next));
+    }
+  }
+  ParameterList parameters = units.size() == 1 ? units[0]->parameters : parameters_of(units);
+  if (!listed.empty()) {
+    context_.weights.retain(parameters, Retention::kThisPass);
+  }
+  return parameters;
+}
+
+// Recomputations come between, so it is retained.
+ParameterList Pass::next_in_backward(const Call& reached, const Call& innermost) {
+  const auto& listed = reached.unit->controls.backward_prefetch;
+  Units units;
+  for (const auto& entry : listed.empty() ? std::vector{innermost.next_in_backward} : listed) {
+    if (auto next = entry.lock(); next && next->engine == reached.unit->engine &&
+                                  next->history.opened_in != 0 &&
+                                  next->controls.unshards_in_backward) {
+      units.push_back(std::move(next));
+    }
+  }
+  ParameterList parameters = units.size() == 1 ? units[0]->parameters : parameters_of(units);
+  context_.weights.retain(parameters, Retention::kThisPass);
+  return parameters;
+}
+
+void Pass::acquire(Call& call, const ParameterList& next) {
   const ActivityScope gathering(Activity::kGather, call.unit->name);
   move_to(*call.unit);
   context_.route.reducer().advance(site_);
-  context_.weights.acquire(site_, call.parameters, next ? next->parameters : ParameterList());
+  context_.weights.acquire(site_, call.parameters, next);
   call.is_acquired = true;
 }
 
 void Pass::release(Call& call) {
   if (std::exchange(call.is_acquired, false)) {
     call.has_lent = false;
+    if (kind_ == Kind::kBackward && !call.unit->controls.reshards_after_backward) {
+      context_.weights.retain(call.parameters, Retention::kNextPass);
+    }
     context_.weights.release(call.parameters);
   }
 }
 
-void Pass::start(const std::shared_ptr<Call>& call, const std::shared_ptr<Unit>& next) {
+void Pass::prefetch(const std::shared_ptr<Unit>& unit, Refresh refresh) {
+  open(unit, refresh);
+  const ActivityScope gathering(Activity::kGather, unit->name);
+  context_.weights.retain(unit->parameters,
+                          kind_ == Kind::kUnshard ? Retention::kNextPass : Retention::kThisPass);
+  context_.route.reducer().advance(site_);
+  context_.weights.acquire(site_, {}, unit->parameters);
+}
+
+void Pass::start(const std::shared_ptr<Call>& call, const ParameterList& next) {
   const std::thread::id thread = std::this_thread::get_id();
   threads_->add(thread);  // an invited thread may have to all-gather
   const auto remove = c10::make_scope_exit([&] { threads_->remove(thread); });
-  // A unit that this pass has not opened may be stale, or freed on another rank.
-  acquire(*call, next && next->history.opened_in == number_ ? next : nullptr);
+  acquire(*call, next);
   auto undo = c10::make_scope_exit([&] { release(*call); });
   const ActivityScope checking(Activity::kCheck, call->unit->name);
   EditGuard::watch(call->parameters, call->editor());
@@ -160,7 +220,7 @@ void Pass::leave(const std::shared_ptr<Call>& call, std::span<at::Tensor> output
     if (c10::GradMode::is_enabled() && has_hidden_graph(output)) {
       context_.kept.keep_readable(*call);
     }
-    if (before_backward_of(output, call->first_node, reached)) {
+    if (before_backward_of(output, call->first_node, digest_of(*call->unit), reached)) {
       call->has_backward = true;
     }
   }
@@ -220,7 +280,15 @@ bool Pass::reach(const std::shared_ptr<Call>& call) {
   for (const auto& other : reached_) {
     innermost = other->begin > innermost->begin ? other : innermost;
   }
-  acquire(*call, innermost->next_in_backward.lock());
+  const ParameterList next = next_in_backward(*call, *innermost);
+  const auto is_kept = [](const auto& parameter) { return parameter->unsharded().is_kept(); };
+  if (!call->unit->controls.unshards_in_backward && !creates_graph &&
+      !std::ranges::all_of(call->parameters, is_kept)) {
+    Call without_weights(call->unit, call->kind, call);
+    acquire(without_weights, next);
+    return false;
+  }
+  acquire(*call, next);
   reached_.push_back(call);
   if (innermost != call) {
     move_to(*innermost->unit);

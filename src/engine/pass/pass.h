@@ -74,6 +74,8 @@ class Pass {
 
   /// Keeps these units of `root`'s tree unsharded until the innermost running call ends.
   void unshard_for_call(const std::shared_ptr<Unit>& root, const Units& units, Refresh refresh);
+  /// Starts the all-gather of a unit's parameters, and does not wait for it.
+  void prefetch(const std::shared_ptr<Unit>& unit, Refresh refresh);
   /// Undoes the user's `unshard` of these units.
   void reshard(const Units& units);
 
@@ -101,10 +103,13 @@ class Pass {
   /// Opens `root`, and acquires these units of its tree for the user to read or edit.
   ParameterList acquire_for_user(const std::shared_ptr<Unit>& root, const Units& units,
                                  Refresh refresh);
-  /// Acquires the call's parameters, and prefetches those of `next`.
-  void acquire(Call& call, const std::shared_ptr<Unit>& next);
+  /// What to prefetch in a forward: the user's list, or else the likely next unit. A unit that this
+  /// pass has not opened may be stale, or freed on another rank, and is left out.
+  ParameterList next_in_forward(const Unit& unit);
+  /// Acquires the call's parameters, and prefetches `next`.
+  void acquire(Call& call, const ParameterList& next);
   /// The same, and the call is then running.
-  void start(const std::shared_ptr<Call>& call, const std::shared_ptr<Unit>& next);
+  void start(const std::shared_ptr<Call>& call, const ParameterList& next);
   /// For a call that is acquired already.
   void resume(const std::shared_ptr<Call>& call);
   /// After the outputs of one of a call's forwards have their hooks.
@@ -122,7 +127,8 @@ class Pass {
   void move_to(const Unit& unit);
   void move_to(std::string position);
 
-  /// The closing agreement, with the settling of edits. Returns each rank's `message`.
+  /// The closing agreement, with the settling of edits. Returns each rank's `message`, or one if
+  /// they are all the same.
   template <typename T>
   std::vector<T> close(const T& message) {
     return deserialize_each<T>(close_and_settle(serialize(message)));
@@ -130,6 +136,8 @@ class Pass {
   void close() { close_and_settle({}); }
 
  private:
+  ParameterList next_in_backward(const Call& reached, const Call& innermost);
+  void release_all();
   std::vector<std::string> close_and_settle(std::string message);
 
   PassContext& context_;

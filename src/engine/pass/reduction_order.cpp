@@ -79,12 +79,13 @@ void ReductionOrder::agree(Communicator& communicator, Route& route, const Site&
                         .by_arrival = hash_of(serialize(ids_of(foreseen)))};
   const std::vector<OrderReport> reports = route.open_backward(site, living, own);
   is_foreseen_ = !foreseen.empty() && std::ranges::count(reports, own) == std::ssize(reports);
-  if (is_foreseen_) {
+  if (is_foreseen_ && !route.reduces_in_buckets()) {
     order = std::move(foreseen);
   } else if (std::ranges::count(reports, own.by_use, &OrderReport::by_use) != std::ssize(reports)) {
     // The lists differ when a garbage collector has freed an old model on some ranks only.
     order = common_to_all(communicator, site, order);
   }
+  route.begin_reductions(order);
   waiting_.assign(order.begin(), order.end());
   for (const auto& parameter : order) {
     awaited_.insert(parameter.get());

@@ -8,7 +8,7 @@
 //
 // Most graphs tell more: when each gradient arrives. If all ranks foresee the same, gradients are
 // reduced in that order, each as it arrives. It is then still in the cache, and so is its memory
-// when autograd takes it for the next.
+// when autograd takes it for the next. Buckets keep the first order, and each goes once it is full.
 
 #include "engine/parameter/registry.h"
 #include "engine/route/route.h"

@@ -18,6 +18,11 @@ void UnshardPass::unshard(const std::shared_ptr<Unit>& root, const Units& units,
   }
 }
 
+void UnshardPass::prefetch_and_close(const std::shared_ptr<Unit>& unit, Refresh refresh) {
+  prefetch(unit, refresh);
+  close();
+}
+
 void UnshardPass::reshard_and_close(const Units& units) {
   reshard(units);
   close();

@@ -12,6 +12,8 @@ class UnshardPass final : public Pass {
 
   /// Collective: these units of `root`'s tree stay unsharded after the pass.
   void unshard(const std::shared_ptr<Unit>& root, const Units& units, Refresh refresh);
+  /// Collective: starts the unit's all-gather, which the next pass that needs it will find.
+  void prefetch_and_close(const std::shared_ptr<Unit>& unit, Refresh refresh);
   /// Collective: the user's edits go into the shards.
   void reshard_and_close(const Units& units);
 

@@ -1,29 +1,41 @@
 #include "engine/route/gathered_weights.h"
 
-#include "comm/collectives.h"
+#include "comm/backends.h"
+#include "compat/tensor.h"
 #include "device/memory.h"
 
+#include <c10/util/ScopeExit.h>
+
 #include <algorithm>
+#include <cstring>
 
 namespace shardine::detail {
+namespace {
 
-/// What one rank brings to an agreement within a pass.
-struct GatheredWeights::Request {
-  std::vector<GatherRequest> needed = {};
-  std::vector<GatherRequest> next = {};
-  MessageReducer::Announcement reductions = {};
-  /// Set once the rank has finished the pass.
-  std::optional<std::string> closing_message = {};
-
-  static auto fields(auto& self) {
-    return std::tie(self.needed, self.next, self.reductions, self.closing_message);
+/// Only the host can afford to compare values. A write through `.data` changes no version.
+bool copy_has_own_shard(const Parameter& parameter, const GatheredEntry& entry) {
+  if (!entry.is_current_copy || version_of(parameter.binding().handle()) != entry.version) {
+    return false;
   }
-};
+  if (!parameter.device().is_cpu()) {
+    return true;
+  }
+  const ParameterStorage& storage = parameter.storage();
+  const at::Tensor own = part_of(entry.memory, storage.spec().bytes(storage.element_size()));
+  const at::Tensor now = storage.is_converted() ? host_bytes(own.nbytes()) : storage.shard_bytes();
+  if (storage.is_converted()) {
+    storage.convert_shard(now);
+  }
+  return own.nbytes() == 0 ||
+         std::memcmp(own.const_data_ptr(), now.const_data_ptr(), own.nbytes()) == 0;
+}
+
+}  // namespace
 
 void GatheredWeights::place(const Site& site, const ParameterList& parameters) {
   for (const auto& parameter : parameters) {
     const at::Device device = parameter->device();
-    communicator_.connect_device(site, device);
+    communicator_.backends().prepare(site, device);
     streams_.use(device);
     ParameterStorage& storage = parameter->storage();
     const std::optional<CPUOffloadPolicy>& offload = parameter->policy().offload;
@@ -32,23 +44,47 @@ void GatheredWeights::place(const Site& site, const ParameterList& parameters) {
                       !shard.is_pinned();
     storage.place(std::make_unique<GatheredEntry>(),
                   pins ? pinned_memory(shard.nbytes(), device) : at::DataPtr());
+    storage.entry()->is_for_custom = parameter->has_custom_all_gather();
     if (storage.is_alias()) {
       storage.entry()->memory = storage.shard_bytes();
     } else {
       storage.entry()->store = this;
+      has_entries_ = true;
     }
   }
 }
 
+uint64_t GatheredWeights::check_retained(const Site& site, const ParameterList& parameters) {
+  std::vector<uint64_t> current;
+  for (size_t index = 0; index < parameters.size(); ++index) {
+    const Parameter& parameter = *parameters[index];
+    GatheredEntry* entry = entry_of(parameter);
+    if (entry == nullptr || entry->retention != Retention::kNextPass) {
+      continue;
+    }
+    if (parameter.device().is_cpu()) {
+      gather_.receive(site, *entry);
+    }
+    const bool is_on_its_way =
+        entry->arrival && version_of(parameter.binding().handle()) == entry->version;
+    if (is_on_its_way || copy_has_own_shard(parameter, *entry)) {
+      current.push_back(index);
+    } else {
+      entry->retention = Retention::kNone;
+    }
+  }
+  return hash_of(serialize(current));
+}
+
 void GatheredWeights::may_free(const ParameterList& parameters) {
-  for (const auto& parameter : parameters) {
-    may_free(parameter);
+  for (size_t index = 0; has_entries_ && index < parameters.size(); ++index) {
+    may_free(parameters[index]);
   }
 }
 
 void GatheredWeights::may_free(const std::shared_ptr<Parameter>& parameter) {
   if (GatheredEntry* entry = entry_of(*parameter);
-      entry != nullptr && entry->is_present && !std::exchange(entry->may_be_free, true)) {
+      entry != nullptr && !std::exchange(entry->may_be_free, true)) {
     may_be_free_.push_back(parameter);
   }
 }
@@ -68,94 +104,103 @@ void GatheredWeights::free_all_but(const ParameterList& needed, const ParameterL
     if (entry == nullptr) {
       return true;
     }
-    const bool is_in_use = parameter->unsharded().residency() != Residency::kSharded;
-    if (entry->is_current_copy && (is_in_use || entry->needed_in == all_gathers_)) {
+    if (entry->retention == Retention::kThisPass) {
+      retained_for_pass_.push_back(parameter);
+    }
+    const bool is_in_use = parameter->unsharded().residency() != Residency::kSharded ||
+                           entry->retention != Retention::kNone;
+    if (!entry->is_missing() && (is_in_use || entry->needed_in == all_gathers_)) {
       entry->may_be_free = !is_in_use;
       return is_in_use;
     }
-    entry->is_current_copy = entry->is_present = entry->may_be_free = false;
+    entry->is_current_copy = entry->may_be_free = false;
+    entry->arrival.reset();
     entry->checksum.reset();
-    // The other strategies all-gather into the same memory again, unless it may still be in use.
-    if (parameter->policy().strategy == Strategy::kFull || entry->ticket != 0) {
+    // The other strategies all-gather into the same memory again.
+    if (parameter->policy().strategy == Strategy::kFull) {
       entry->memory.reset();
     }
     return true;
   });
 }
 
-std::vector<GatherRequest> GatheredWeights::requests_for(const ParameterList& parameters) {
-  std::vector<GatherRequest> requests;
-  for (const auto& parameter : parameters) {
-    GatheredEntry* entry = entry_of(*parameter);
-    if (entry == nullptr || entry->is_current_copy || parameter->id() == 0 ||
-        std::exchange(entry->requested_in, all_gathers_) == all_gathers_) {
-      continue;
+void GatheredWeights::end_pass() noexcept {
+  free_unused();
+  for (const auto& member : std::exchange(retained_for_pass_, {})) {
+    const auto parameter = member.lock();
+    if (GatheredEntry* entry = parameter ? entry_of(*parameter) : nullptr;
+        entry != nullptr && entry->retention == Retention::kThisPass) {
+      entry->retention = Retention::kNone;
+      may_free(parameter);
     }
-    if (!entry->memory.defined()) {
-      entry->memory = new_bytes(parameter->storage().full_size(), parameter->device());
-    }
-    entry->is_present = true;
-    may_free(parameter);
-    requests.push_back({.id = parameter->id(),
-                        .shards = entry->partial.defined() ? entry->partial_shards
-                                                           : parameter->spec().mesh().shards()});
   }
-  return requests;
+  free_unused();
+}
+
+ParameterList GatheredWeights::missing_of(const ParameterList& parameters) const {
+  ParameterList missing;
+  for (const auto& parameter : parameters) {
+    if (const GatheredEntry* entry = entry_of(*parameter);
+        entry != nullptr && entry->is_missing() && parameter->id() != 0) {
+      missing.push_back(parameter);
+    }
+  }
+  return missing;
+}
+
+void GatheredWeights::demand(const ParameterList& parameters, GatheredEntry::Demand demand) {
+  for (const auto& parameter : parameters) {
+    if (GatheredEntry* entry = entry_of(*parameter)) {
+      entry->demand =
+          demand == GatheredEntry::Demand::kNone ? demand : std::max(entry->demand, demand);
+      may_free(parameter);
+    }
+  }
+}
+
+void GatheredWeights::make_own_copies(const Site& site, ParameterList& missing) {
+  std::vector<Bucket> buckets;
+  std::erase_if(missing, [&](const auto& parameter) {
+    if (parameter->spec().is_replicated()) {
+      buckets.push_back(gather_.buckets_for(site, {parameter}, 1)[0]);
+    }
+    return parameter->spec().is_replicated();
+  });
+  if (!buckets.empty()) {
+    gather_.post(site, buckets, std::make_shared<GatherOutcome>());
+  }
 }
 
 void GatheredWeights::all_gather(const Site& site, const ParameterList& needed,
                                  const ParameterList& next) {
+  using Demand = GatheredEntry::Demand;
+  if (!has_entries_) {  // gradients may travel in buckets all the same
+    schedule_.is_followed() ? schedule_.post_what_is_ready(site) : schedule_.ask_for(site, {}, {});
+    return;
+  }
   free_all_but(needed, next);
-  Request request{.needed = requests_for(needed), .next = requests_for(next)};
-  const auto needs_others = [](const GatherRequest& each) { return each.shards > 1; };
-  if (std::ranges::any_of(request.needed, needs_others) ||
-      std::ranges::any_of(request.next, needs_others) || !reducer_.announcement().empty()) {
-    serve(site, std::move(request));
-  } else {
-    gather_.post(site, {{communicator_.rank(), request.needed}});
-    gather_.post(site, {{communicator_.rank(), request.next}});
+  ParameterList missing = missing_of(needed);
+  ParameterList coming = missing_of(next);
+  const auto end_demand = c10::make_scope_exit([&] {
+    demand(needed, Demand::kNone);
+    demand(next, Demand::kNone);
+  });
+  demand(needed, Demand::kNow);
+  make_own_copies(site, missing);
+  // The bucket of `needed` is freed before that of `next` is allocated, unless ranks must ask.
+  if (!schedule_.post_as_planned(site, missing) || !schedule_.is_followed()) {
+    demand(coming, Demand::kNext);
+    make_own_copies(site, coming = missing_of(coming));
+    schedule_.ask_for(site, missing_of(missing), coming);
   }
   for (const auto& parameter : needed) {
-    if (GatheredEntry* entry = entry_of(*parameter)) {
-      gather_.wait(site, *entry);
+    if (const GatheredEntry* entry = entry_of(*parameter)) {
+      gather_.receive(site, *entry);
     }
   }
-  gather_.limit_in_flight();
-}
-
-std::vector<GatheredWeights::Request> GatheredWeights::serve(const Site& site, Request own) {
-  own.reductions = reducer_.announcement();
-  std::vector<Request> requests = communicator_.agree(site, own);
-  // Two transfers, so that a unit need not wait for the one that is prefetched behind it.
-  for (const auto kind : {&Request::needed, &Request::next}) {
-    std::vector<GatherRequests> by_rank;
-    by_rank.reserve(requests.size());
-    for (const Request& request : requests) {
-      by_rank.push_back({static_cast<int>(by_rank.size()), request.*kind});
-    }
-    gather_.post(site, by_rank);
-  }
-  std::vector<MessageReducer::Announcement> announcements;
-  announcements.reserve(requests.size());
-  for (Request& request : requests) {
-    announcements.push_back(std::move(request.reductions));
-  }
-  reducer_.after_agreement(site, announcements);
-  return requests;
-}
-
-std::vector<std::string> GatheredWeights::serve_until_all_are_done(const Site& site,
-                                                                   const std::string& message) {
-  std::vector<std::string> messages;
-  while (std::ssize(messages) < communicator_.size()) {
-    messages.clear();
-    for (Request& request : serve(site, {.closing_message = message})) {
-      if (request.closing_message) {
-        messages.push_back(std::move(*request.closing_message));
-      }
-    }
-  }
-  return messages;
+  demand(coming = missing_of(coming), Demand::kNext);
+  make_own_copies(site, coming);
+  schedule_.post_what_is_ready(site);
 }
 
 void GatheredWeights::keep_partly_sharded(const ParameterList& parameters, int shards) {
@@ -181,11 +226,6 @@ void GatheredWeights::drop_partial_shards() {
       entry->partial_shards = 0;
     }
   }
-}
-
-void GatheredWeights::abandon() {
-  gather_.wait_for_device();
-  drop_partial_shards();  // other ranks may not have got as far
 }
 
 }  // namespace shardine::detail

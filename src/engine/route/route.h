@@ -1,7 +1,8 @@
 #pragma once
 
+#include "engine/route/bucket_reducer.h"
 #include "engine/route/gathered_weights.h"
-#include "engine/route/message_reducer.h"
+#include "engine/route/schedule.h"
 #include "engine/route/shared_weights.h"
 #include "engine/route/staged_reducer.h"
 
@@ -15,7 +16,10 @@ namespace shardine::detail {
 constexpr int kMostStagedReplicas = 4;
 
 /// Chooses how weights and gradients travel between the ranks of a group: through shared memory
-/// where they can, and else as pairwise messages. Passes see only a `WeightStore` and a `Reducer`.
+/// where they can, and else in buckets, by collectives. Passes see only a `WeightStore` and a
+/// `Reducer`.
+///
+/// Its agreements return each rank's message, or one if they are all the same.
 class Route {
  public:
   Route(Communicator& communicator, const Registry& registry);
@@ -23,6 +27,7 @@ class Route {
   [[nodiscard]] WeightStore& weights() { return shared_; }
   /// The one that the latest `open_backward` has chosen.
   [[nodiscard]] Reducer& reducer() { return *reducer_; }
+  [[nodiscard]] Schedule& schedule() { return schedule_; }
   [[nodiscard]] const Streams& streams() const { return streams_; }
 
   /// The agreement that opens a backward, which may reach any of `parameters`.
@@ -31,6 +36,15 @@ class Route {
                                const T& message) {
     return deserialize_each<T>(choose_reducer(site, parameters, serialize(message)));
   }
+  /// Whether that backward reduces a unit's gradients together, so that they must be offered so.
+  [[nodiscard]] bool reduces_in_buckets() const { return reducer_ == &buckets_; }
+  /// After its agreements: the order in which all ranks will offer gradients.
+  void begin_reductions(const ParameterList& order);
+  /// The same for those that are offered after the closing agreement.
+  void expect_latecomers(const ParameterList& order);
+  /// See `ParameterOptions::is_last_backward`.
+  void await_reductions() { buckets_.settle(); }
+
   /// The agreement that closes any pass. All offered reductions are summed when it returns.
   template <typename T>
   std::vector<T> close(const Site& site, const T& message) {
@@ -38,20 +52,27 @@ class Route {
   }
   void close(const Site& site) { finish(site, {}); }
 
+  /// For a rank that has failed: posts the collectives that the others will come to before their
+  /// next agreement. If it cannot, the group is broken.
+  void serve_after_failure(const Site& site) noexcept;
   /// Forgets the transfers of a pass that has failed.
   void abandon();
   void end_backward();
 
  private:
+  [[nodiscard]] bool can_stage(const Parameter& parameter) const;
   std::vector<std::string> choose_reducer(const Site& site, const ParameterList& parameters,
                                           std::string message);
   std::vector<std::string> finish(const Site& site, const std::string& message);
 
   Communicator& communicator_;
   Streams streams_;
-  MessageReducer messages_;
+  BucketGather gather_;
+  BucketReducer buckets_;
+  Schedule schedule_;
   std::optional<StagedReducer> staged_;  ///< if all ranks share memory
-  Reducer* reducer_ = &messages_;
+  Reducer* reducer_ = &buckets_;
+  uint64_t backward_key_ = 0;
   GatheredWeights gathered_;
   SharedWeights shared_;
 };

@@ -28,6 +28,9 @@ class SharedWeights final : public WeightStore {
   void publish(const Parameter& parameter) override;
   void all_gather(const Site& site, const ParameterList& needed,
                   const ParameterList& next) override;
+  uint64_t check_retained(const Site& site, const ParameterList& parameters) override {
+    return others_.check_retained(site, parameters);
+  }
   void may_free(const ParameterList& parameters) override { others_.may_free(parameters); }
   void keep_partly_sharded(const ParameterList& parameters, int shards) override {
     others_.keep_partly_sharded(parameters, shards);

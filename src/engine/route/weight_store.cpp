@@ -2,11 +2,22 @@
 
 namespace shardine::detail {
 
-void WeightStore::invalidate(const ParameterList& parameters) {
+void WeightStore::retain(const ParameterList& parameters, Retention retention) {
+  for (const auto& parameter : parameters) {
+    if (StoreEntry* entry = parameter->storage().entry()) {
+      entry->retention =
+          retention == Retention::kNone ? retention : std::max(entry->retention, retention);
+    }
+  }
+  may_free(parameters);
+}
+
+void WeightStore::invalidate(const ParameterList& parameters, bool keeps_retained) {
   for (const auto& parameter : parameters) {
     if (parameter->unsharded().residency() != Residency::kAcquired) {
       parameter->unsharded().stop_keeping(Residency::kKeptForBackward);
-      if (StoreEntry* entry = parameter->storage().entry()) {
+      if (StoreEntry* entry = parameter->storage().entry();
+          entry != nullptr && !(keeps_retained && entry->retention == Retention::kNextPass)) {
         entry->forget_copy();
       }
     }
@@ -26,6 +37,7 @@ void WeightStore::acquire(const Site& site, const ParameterList& needed,
   }
   for (const auto& parameter : needed) {
     parameter->unsharded().acquire();
+    parameter->storage().entry()->retention = Retention::kNone;
   }
 }
 

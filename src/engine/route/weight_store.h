@@ -21,7 +21,12 @@ class WeightStore {
   /// Before an agreement: lets the other ranks see the values that this shard has now.
   virtual void publish(const Parameter& parameter) = 0;
   /// Their shards may have been written, so those that are not acquired must be all-gathered again.
-  void invalidate(const ParameterList& parameters);
+  void invalidate(const ParameterList& parameters, bool keeps_retained = false);
+  /// Keeps their copies, which are there or about to be prefetched, until they are next acquired.
+  void retain(const ParameterList& parameters, Retention retention);
+  /// Before an opening agreement: stops retaining the copies whose shard this rank has changed.
+  /// Returns a digest of which are left. They are current if all ranks have the same.
+  virtual uint64_t check_retained(const Site& site, const ParameterList& parameters) = 0;
 
   /// Makes `needed` unsharded and readable. Meanwhile it prefetches `next`, and may free what is
   /// sharded. If it throws, none is acquired.

@@ -38,7 +38,7 @@ def on_accelerator(*sizes):
 
 
 def tower(**options):
-    """Sixteen units of 88 kB each."""
+    """Sixteen units of 88 kB each. A weight of five rows is padded when it is all-gathered."""
     with torch.device("cpu"):
         model = Net(
             lambda net, x, _: net.blocks(x), blocks=nn.Sequential(*(Block(2000) for _ in range(16)))
@@ -47,6 +47,7 @@ def tower(**options):
 
 
 UNIT_BYTES = 88_020
+PADDED_BYTES = {2: 96_024, 4: 112_032}
 
 
 def step(model, optimizer, x):
@@ -68,6 +69,8 @@ def test_taking_out_any_one_wait_is_a_race():
                 model(batch(0, 0)).sum().backward()
                 step(model, optimizer, batch(1, 0))
                 model(batch(2, 0))
+                local(model.head.weight).detach().mul_(0.5)
+                model.unshard(async_op=True)
                 local(model.head.weight).detach().mul_(0.5)
         accelerator.library.simulated_synchronize()
         return accelerator.races()
@@ -156,7 +159,7 @@ def test_the_device_holds_what_the_strategy_says_and_few_units_more():
         # At rest: the shards, their gradients and two moments.
         own = sum(local(parameter).nbytes for parameter in model.parameters())
         resting = bytes_in_use()
-        assert resting - before == states * own + unsharded * UNIT_BYTES
+        assert resting - before == states * own + unsharded * PADDED_BYTES[2]
         # Three of these are activations.
         assert counts.peak_bytes - resting < 11 * UNIT_BYTES
         del model, optimizer
@@ -178,7 +181,7 @@ def test_a_number_for_reshard_after_forward_keeps_that_share():
         assert bytes_in_use() == before
     # Five rows do not halve evenly.
     assert 7 < held[2] - held[True] < 9
-    assert round(held[False] - held[True]) == 16
+    assert round((held[False] - held[True]) * UNIT_BYTES / PADDED_BYTES[4]) == 16
 
 
 @on_accelerator(2)

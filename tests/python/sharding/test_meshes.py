@@ -140,7 +140,7 @@ def test_models_on_different_meshes_share_a_backward_and_a_checkpoint():
         assert_close(weights, theirs.model.state_dict())
 
 
-@on_ranks(4, transports=ON_CPU)
+@on_ranks(4, transports=["shared", "gloo"])
 def test_the_order_of_a_mesh_is_the_order_of_every_sum():
     def gradients(mesh, **options):
         torch.manual_seed(0)

@@ -28,9 +28,9 @@ struct SimulatedCounts {
 
 /// Call it before the first backward.
 void simulated_install();
-/// Whether Shardine finds one-pass kernels, and a transport of its own, for this device.
+/// Whether Shardine finds one-pass kernels, and a plugin's backend, for this device.
 void simulated_offer_kernels(bool on);
-void simulated_offer_transport(bool on);
+void simulated_offer_backend(bool on);
 /// Gives a Gloo process group a backend for this device.
 void simulated_attach(const char* group_name);
 

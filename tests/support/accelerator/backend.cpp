@@ -1,18 +1,25 @@
-// A c10d backend that orders its work as NCCL's does: on a stream of its own, which waits for the
-// current one, and which the current one waits for only when it is told to.
+// A c10d backend that orders its work as NCCL's does. A call that is not asynchronous runs on the
+// current stream. Any other runs on a stream of its own, which waits for the current one, and which
+// the current one waits for only when it is told to. Gloo carries the bytes.
 
+#include "comm/c10d/process_group_backend.h"
 #include "comm/communicator.h"
+#include "comm/monitor.h"
+#include "compat/gloo_backend.h"
+#include "compat/process_group.h"
 #include "timeline.h"
 
 #include <ATen/ops/from_blob.h>
 #include <torch/csrc/distributed/c10d/GroupRegistry.hpp>
-#include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
+
+#include <future>
+#include <thread>
 
 namespace simulated {
 namespace {
 
-using shardine::detail::Communicator;
-using shardine::detail::Transfer;
+namespace detail = shardine::detail;
+using WorkPointer = c10::intrusive_ptr<c10d::Work>;
 
 class Work final : public c10d::Work {
  public:
@@ -28,81 +35,122 @@ class Work final : public c10d::Work {
 
 class Backend final : public c10d::Backend {
  public:
-  /// `carry` moves host memory, and returns when it has arrived.
-  Backend(int rank, int size, std::function<void(const Transfer&)> carry)
-      : c10d::Backend(rank, size), carry_(std::move(carry)) {}
+  explicit Backend(const c10::intrusive_ptr<c10d::Backend>& gloo)
+      : c10d::Backend(gloo->getRank(), gloo->getSize()),
+        gloo_(detail::process_group_around(gloo, c10::kCPU)) {}
 
-  const std::string getBackendName() const override {
-    return "simulated";
-  }  // NOLINT(*-const-return-type)
-  bool supportsCoalescing() const override { return true; }
+  // NOLINTNEXTLINE(*-const-return-type)
+  const std::string getBackendName() const override { return "simulated"; }
 
-  void startCoalescing() override {
-    const auto timeline = Timeline::get();
-    timeline->wait(kBackendStream, timeline->now(Timeline::current_stream));
+  WorkPointer _allgather_base(at::Tensor& output, at::Tensor& input,
+                              const c10d::AllgatherOptions& options) override {
+    return run(options.asyncOp, output, input, [&](const at::Tensor& to, const at::Tensor& from) {
+      return detail::all_gather_single(*gloo_, to, from, {});
+    });
   }
-  c10::intrusive_ptr<c10d::Work> send(std::vector<at::Tensor>& tensors, int peer,
-                                      int /*tag*/) override {
-    batch_.sends.push_back({peer, reach(tensors.at(0), /*is_write=*/false)});
-    return {};
+  WorkPointer _reduce_scatter_base(at::Tensor& output, at::Tensor& input,
+                                   const c10d::ReduceScatterOptions& options) override {
+    return run(options.asyncOp, output, input, [&](const at::Tensor& to, const at::Tensor& from) {
+      return detail::reduce_scatter_single(*gloo_, to, from, options);
+    });
   }
-  c10::intrusive_ptr<c10d::Work> recv(std::vector<at::Tensor>& tensors, int peer,
-                                      int /*tag*/) override {
-    batch_.receives.push_back({peer, reach(tensors.at(0), /*is_write=*/true)});
-    return {};
+  WorkPointer alltoall_base(at::Tensor& output, at::Tensor& input, std::vector<int64_t>& /*sizes*/,
+                            std::vector<int64_t>& /*sizes*/,
+                            const c10d::AllToAllOptions& options) override {
+    return run(options.asyncOp, output, input, [&](const at::Tensor& to, const at::Tensor& from) {
+      return detail::all_to_all_single(*gloo_, to, from, {});
+    });
   }
-  c10::intrusive_ptr<c10d::Work> endCoalescing() override {
-    carry_(std::exchange(batch_, {}));
+  WorkPointer allreduce(std::vector<at::Tensor>& tensors,
+                        const c10d::AllreduceOptions& options) override {
+    return run(options.asyncOp, tensors.at(0), tensors[0], [&](const at::Tensor& to, const auto&) {
+      std::vector<at::Tensor> on_host{to};
+      return gloo_->allreduce(on_host, options);
+    });
+  }
+  WorkPointer broadcast(std::vector<at::Tensor>& tensors,
+                        const c10d::BroadcastOptions& options) override {
+    return run(options.asyncOp, tensors.at(0), tensors[0], [&](const at::Tensor& to, const auto&) {
+      std::vector<at::Tensor> on_host{to};
+      return gloo_->broadcast(on_host, options);
+    });
+  }
+
+  void abort() override { is_aborted_ = true; }
+
+ private:
+  static at::Tensor reach(const at::Tensor& tensor, bool is_write) {
+    TORCH_CHECK(tensor.is_privateuseone(), "the backend got a tensor on ", tensor.device());
+    TORCH_CHECK(tensor.is_contiguous(), "the backend got a tensor that is not contiguous");
+    Timeline::get()->touch(tensor.data_ptr(), tensor.nbytes(), is_write);
+    return at::from_blob(tensor.data_ptr(), tensor.sizes(), tensor.scalar_type());
+  }
+
+  WorkPointer run(bool is_async, const at::Tensor& output, const at::Tensor& input,
+                  c10::function_ref<WorkPointer(const at::Tensor&, const at::Tensor&)> carry) {
+    TORCH_CHECK(!is_aborted_, "the communicator was aborted");
+    const int outer = Timeline::current_stream;
+    if (is_async) {
+      const auto timeline = Timeline::get();
+      timeline->wait(kBackendStream, timeline->now(outer));
+      Timeline::current_stream = kBackendStream;
+    }
+    const at::Tensor from = reach(input, /*is_write=*/false);
+    const at::Tensor to = reach(output, /*is_write=*/true);
+    Timeline::current_stream = outer;
+    const at::Tensor result = to.clone();
+    if (arrives(carry(result, input.is_same(output) ? result : from.clone()))) {
+      to.copy_(result);
+    }
+    if (!is_async) {
+      return {};
+    }
     return c10::make_intrusive<Work>(Timeline::get()->now(kBackendStream));
   }
 
- private:
-  static at::Tensor reach(const at::Tensor& bytes, bool is_write) {
-    TORCH_CHECK(bytes.is_privateuseone(), "the backend got a tensor on ", bytes.device());
-    const int outer = std::exchange(Timeline::current_stream, kBackendStream);
-    Timeline::get()->touch(bytes.data_ptr(), bytes.nbytes(), is_write);
-    Timeline::current_stream = outer;
-    return at::from_blob(bytes.data_ptr(), {static_cast<int64_t>(bytes.nbytes())}, at::kByte);
+  /// A GPU reports no error here: a kernel that lacks a peer waits until it is aborted.
+  bool arrives(const WorkPointer& work) {
+    std::packaged_task<void()> wait([work] { work->wait(); });
+    std::future<void> done = wait.get_future();
+    std::thread(std::move(wait)).detach();
+    while (!is_aborted_ &&
+           done.wait_for(std::chrono::milliseconds(20)) != std::future_status::ready) {
+    }
+    try {
+      if (!is_aborted_) {
+        done.get();
+      }
+      return !is_aborted_;
+    } catch (const std::exception&) {
+      return false;
+    }
   }
 
-  std::function<void(const Transfer&)> carry_;
-  Transfer batch_;
+  c10::intrusive_ptr<c10d::ProcessGroup> gloo_;
+  std::atomic<bool> is_aborted_ = false;
 };
 
-std::unique_ptr<shardine::detail::DeviceTransport> make_transport(
-    Communicator& communicator, const shardine::detail::Site& /*site*/, at::Device /*device*/) {
-  return shardine::detail::make_backend_transport(c10::make_intrusive<Backend>(
-      communicator.rank(), communicator.size(), [&communicator](const Transfer& transfer) {
-        auto& transport = communicator.transport();
-        transport.wait(transport.post(transfer),
-                       shardine::detail::Clock::now() + communicator.timeout());
-      }));
+std::unique_ptr<detail::Backend> make_backend(detail::Communicator& communicator,
+                                              const detail::Rendezvous& at) {
+  const detail::GlooOptions options{.rank = at.index,
+                                    .size = at.size,
+                                    .timeout = communicator.timeout(),
+                                    .on_one_host = std::getenv("GLOO_SOCKET_IFNAME") == nullptr};
+  const c10::intrusive_ptr<c10d::Backend> backend =
+      c10::make_intrusive<Backend>(detail::make_gloo_backend(at.store, options));
+  return detail::backend_on(communicator, backend, c10::kPrivateUse1);
 }
 
 }  // namespace
 }  // namespace simulated
 
-void simulated_offer_transport(bool on) {
-  shardine::detail::register_device_transport(c10::kPrivateUse1,
-                                              on ? simulated::make_transport : nullptr);
+void simulated_offer_backend(bool on) {
+  shardine::detail::register_backend(c10::kPrivateUse1, on ? simulated::make_backend : nullptr);
 }
 
 void simulated_attach(const char* group_name) {
   const auto group = c10d::resolve_process_group(group_name);
-  const auto carry = [gloo = group->getBackend(c10::kCPU)](const simulated::Transfer& transfer) {
-    std::vector<c10::intrusive_ptr<c10d::Work>> works;
-    for (const bool is_send : {false, true}) {
-      for (const auto& [peer, bytes] : is_send ? transfer.sends : transfer.receives) {
-        std::vector<at::Tensor> tensors{bytes};
-        works.push_back(is_send ? gloo->send(tensors, peer, 0) : gloo->recv(tensors, peer, 0));
-      }
-    }
-    for (const auto& work : works) {
-      work->wait();
-    }
-  };
-  const auto backend =
-      c10::make_intrusive<simulated::Backend>(group->getRank(), group->getSize(), carry);
+  const auto backend = c10::make_intrusive<simulated::Backend>(group->getBackend(c10::kCPU));
   backend->setGroupUid(group_name);
   group->setBackend(c10::kPrivateUse1, c10d::ProcessGroup::BackendType::CUSTOM, backend);
 }

@@ -1,0 +1,244 @@
+#include "engine/route/bucket_sum.h"
+
+#include "comm/backends.h"
+#include "compat/foreach.h"
+#include "device/memory.h"
+
+#include <algorithm>
+#include <cmath>
+
+namespace shardine::detail {
+namespace {
+
+at::Tensor real_elements_of(const at::Tensor& dense) {
+  return elements_of(dense, c10::toRealValueType(dense.scalar_type()));
+}
+
+}  // namespace
+
+Bucket::Item BucketSum::item_of(const Parameter& parameter) {
+  const Layout& layout = parameter.storage().reduce_layout();
+  std::shared_ptr<const CustomCollectives> custom = parameter.options().custom;
+  if (custom && parameter.spec().mesh() != parameter.policy().mesh) {
+    // A scalar is all-reduced among all ranks, and the user's collectives know other groups.
+    CustomCollectives hook;
+    hook.after_reduction = custom->after_reduction;
+    custom = std::make_shared<CustomCollectives>(std::move(hook));
+  }
+  const bool sums_its_own_way =
+      custom && (custom->reduce_scatter || custom->all_reduce || custom->after_reduction);
+  const bool defers = parameter.defers_all_reduce();
+  return {.kind = {.dtype = c10::toRealValueType(layout.dtype),
+                   .device = layout.device,
+                   .mesh = parameter.spec().mesh(),
+                   .custom = sums_its_own_way ? custom : nullptr,
+                   .scale = defers ? 1 : parameter.gradient_scale(),
+                   .defers_all_reduce = defers},
+          .element_size = c10::elementSize(layout.dtype)};
+}
+
+BucketSum::BucketSum(Communicator& communicator, const Site& site, Bucket bucket,
+                     std::vector<at::Tensor> gradients, std::vector<SumTarget> targets)
+    : communicator_(communicator), bucket_(std::move(bucket)), targets_(std::move(targets)) {
+  const Bucket::Kind& kind = bucket_.kind;
+  if (kind.mesh.replicas() > 1 && !kind.defers_all_reduce) {
+    replicas_ =
+        communicator.backends().of(site, kind.mesh.replica_group(kind.mesh.rank()), kind.device);
+  }
+  if (is_alone()) {
+    gradients_ = std::move(gradients);
+    scale_after_ = kind.scale;
+    return;
+  }
+  split_scale();
+  pack(gradients);
+  allocate_sums();
+}
+
+// The ordered sum scales each term as it adds. A backend's own sum is scaled afterwards, which
+// costs less. In fp16 that could overflow, and scaling first could underflow, so it does half of
+// each.
+void BucketSum::split_scale() {
+  const Bucket::Kind& kind = bucket_.kind;
+  const Collectives* first = kind.mesh.shards() > 1 ? bucket_.shard_group.get() : replicas_.get();
+  if (!custom() && first != nullptr && first->form() == Collectives::Form::kOrdered) {
+    scale_before_ = kind.scale;
+  } else if (kind.dtype == at::kHalf) {
+    scale_before_ = std::exp2(std::floor(std::log2(kind.scale) / 2));
+  }
+  scale_after_ = kind.scale / scale_before_;
+}
+
+at::Tensor BucketSum::allocate(int64_t numel) const {
+  const Bucket::Kind& kind = bucket_.kind;
+  return custom() && custom()->reduce_scatter
+             ? custom()->allocate_for_reduce_scatter(numel, kind.dtype, kind.device)
+             : new_flat(numel, kind.dtype, kind.device);
+}
+
+void BucketSum::pack(const std::vector<at::Tensor>& gradients) {
+  const at::ScalarType dtype = bucket_.kind.dtype;
+  if (gradients.size() == 1 && gradients[0].defined() && !custom() &&
+      gradients[0].nbytes() == bucket_.numel() * c10::elementSize(dtype)) {
+    rows_ = elements_of(gradients[0], dtype);
+    return;
+  }
+  rows_ = allocate(bucket_.numel());
+  if (std::ranges::none_of(gradients, &at::Tensor::defined)) {
+    rows_.zero_();
+    return;
+  }
+  const int64_t ranks = bucket_.shard_group->size();
+  std::vector<at::Tensor> matrices;
+  for (size_t index = 0; index < gradients.size(); ++index) {
+    const at::Tensor& gradient = gradients[index];
+    if (const int64_t size = bucket_.slots[index].elements.size; size > 0 && gradient.defined()) {
+      const int64_t count = gradient.dim() > 0 ? gradient.size(0) : 1;
+      const at::Tensor flat = elements_of(gradient, dtype);
+      matrices.push_back(tensor_on(flat.storage(), {count, flat.numel() / count},
+                                   {flat.numel() / count, 1}, dtype, flat.storage_offset()));
+    } else if (size > 0) {
+      matrices.push_back(new_flat(ranks * size, dtype, rows_.device()).zero_().view({ranks, size}));
+    }
+  }
+  if (!matrices.empty()) {
+    chunk_cat(matrices, rows_.view({ranks, bucket_.row_size}));
+  }
+}
+
+void BucketSum::allocate_sums() {
+  const SumTarget& first = targets_[0];
+  is_in_target_ = targets_.size() == 1 && first.rows.defined() && !first.accumulate && !custom() &&
+                  first.rows.device() == rows_.device() &&
+                  c10::toRealValueType(first.rows.scalar_type()) == rows_.scalar_type() &&
+                  first.rows.nbytes() * bucket_.shard_group->size() == rows_.nbytes();
+  const bool scatters = bucket_.shard_group->size() > 1;
+  // A backend's own all-reduce works in place, but a gradient that was not packed is only read.
+  const bool is_ordered = replicas_ && replicas_->form() == Collectives::Form::kOrdered &&
+                          !(custom() && custom()->all_reduce);
+  const bool is_packed = targets_.size() > 1 || custom();
+  if (is_in_target_) {
+    total_ = real_elements_of(first.rows);
+  } else {
+    total_ = scatters || is_ordered || !is_packed ? allocate(bucket_.row_size) : rows_;
+  }
+  if (scatters) {
+    scattered_ = is_ordered ? allocate(bucket_.row_size) : total_;
+  } else {
+    scattered_ = rows_;
+  }
+}
+
+bool BucketSum::runs_in_background() const {
+  return bucket_.kind.device.is_cpu() && !is_alone() && !custom() &&
+         bucket_.shard_group->form() == Collectives::Form::kOrdered;
+}
+
+void BucketSum::reduce_scatter(const Site& site) {
+  const double scale = std::exchange(scale_before_, 1);
+  if (!custom() || !custom()->reduce_scatter) {
+    work_ = bucket_.shard_group->reduce_scatter(site, scattered_, rows_, scale);
+    return;
+  }
+  communicator_.await(site, [&](Clock::time_point /*deadline*/) {
+    custom()->reduce_scatter(scattered_, scale == 1 ? rows_ : rows_.mul_(scale));
+  });
+}
+
+void BucketSum::all_reduce(const Site& site) {
+  const double scale = std::exchange(scale_before_, 1);
+  if (!custom() || !custom()->all_reduce) {
+    work_ = replicas_->all_reduce(site, total_, scattered_, scale);
+    return;
+  }
+  communicator_.await(site, [&](Clock::time_point /*deadline*/) {
+    custom()->all_reduce(scale == 1 ? total_ : total_.mul_(scale));
+  });
+}
+
+bool BucketSum::advance(const Site& site) {
+  if (work_.relay(site)) {
+    return true;
+  }
+  work_.wait(site);
+  if (stage_ == Stage::kNew && bucket_.shard_group->size() > 1) {
+    stage_ = Stage::kReduceScatter;
+    reduce_scatter(site);
+    return true;
+  }
+  if (stage_ < Stage::kAllReduce && replicas_) {
+    stage_ = Stage::kAllReduce;
+    all_reduce(site);
+    if (rows_.is_cpu()) {
+      rows_.reset();
+    }
+    return true;
+  }
+  if (std::exchange(stage_, Stage::kDone) != Stage::kDone) {
+    communicator_.await(site, [&](Clock::time_point /*deadline*/) { deliver(); });
+  }
+  return false;
+}
+
+void BucketSum::deliver() {
+  const at::ScalarType dtype = bucket_.kind.dtype;
+  const bool has_hook = custom() && custom()->after_reduction && !bucket_.kind.defers_all_reduce;
+  double scale = scale_before_ * scale_after_;
+  if (scale != 1 && total_.defined() && (is_in_target_ || has_hook || !total_.is_cpu())) {
+    total_.mul_(std::exchange(scale, 1));
+  }
+  if (has_hook) {
+    custom()->after_reduction(total_);
+  }
+  // On an accelerator: the targets and their sums, for one copy and one addition.
+  std::array<std::pair<std::vector<at::Tensor>, std::vector<at::Tensor>>, 2> lists;
+  for (size_t index = 0; !is_in_target_ && index < targets_.size(); ++index) {
+    if (!targets_[index].rows.defined() || targets_[index].rows.numel() == 0) {
+      continue;
+    }
+    const SumTarget target{real_elements_of(targets_[index].rows), targets_[index].accumulate};
+    at::Tensor sum = is_alone() ? elements_of(gradients_[index], dtype)
+                                : part_of(total_, {.begin = bucket_.slots[index].elements.begin,
+                                                   .size = target.rows.numel()});
+    if (sum.is_cpu()) {
+      sum_in_tree({sum}, dtype, scale, target);
+      continue;
+    }
+    sum = scale == 1 ? sum : sum.mul(scale);
+    if (target.rows.is_cpu()) {
+      downloads_.emplace_back(target, sum.to(target.rows.scalar_type()));
+    } else {
+      auto& [rows, sums] = lists.at(target.accumulate ? 1 : 0);
+      rows.push_back(target.rows);
+      sums.push_back(target.accumulate ? sum.to(target.rows.scalar_type()) : sum);
+    }
+  }
+  if (const auto& [rows, sums] = lists[0]; !rows.empty()) {
+    foreach_copy_(rows, sums);
+  }
+  if (const auto& [rows, sums] = lists[1]; !rows.empty()) {
+    foreach_add_(rows, sums);
+  }
+}
+
+void BucketSum::download() {
+  for (const auto& [target, sum] : downloads_) {
+    target.rows.copy_(
+        target.accumulate ? sum.add(target.rows.to(sum.device(), /*non_blocking=*/true)) : sum,
+        /*non_blocking=*/true);
+  }
+}
+
+std::vector<at::Tensor> BucketSum::memory() const {
+  std::vector<at::Tensor> memory = gradients_;
+  memory.insert(memory.end(), {rows_, scattered_, total_});
+  for (const SumTarget& target : targets_) {
+    memory.push_back(target.rows);
+  }
+  for (const auto& [target, sum] : downloads_) {
+    memory.push_back(sum);
+  }
+  return memory;
+}
+
+}  // namespace shardine::detail
