@@ -155,7 +155,9 @@ std::vector<std::string> Monitor::share(const std::string& value, Clock::time_po
   if (!shared_) {
     throw Unreachable(Unreachable::kUnknown, Unreachable::Reason::kLate);
   }
-  return *std::exchange(shared_, std::nullopt);
+  std::vector<std::string> values = std::move(*shared_);
+  shared_.reset();
+  return values;
 }
 
 Loss Monitor::blame(const Unreachable& problem) {

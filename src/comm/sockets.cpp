@@ -112,15 +112,14 @@ bool can_open(int count) {
 class NotInherited {
  public:
   static NotInherited& all() {
-    static auto* const instance = [] {  // a fork may come after static objects are destroyed
-      ::pthread_atfork([] { all().mutex_.lock(); }, [] { all().mutex_.unlock(); },
-                       [] { all().close_in_child(); });
-      return new NotInherited;
-    }();
+    static auto* const instance = new NotInherited;  // a fork may come after static objects end
     return *instance;
   }
 
   void add(int descriptor) {
+    [[maybe_unused]] static const int is_registered =
+        ::pthread_atfork([] { all().mutex_.lock(); }, [] { all().mutex_.unlock(); },
+                         [] { all().close_in_child(); });
     const std::scoped_lock lock(mutex_);
     descriptors_.insert(descriptor);
   }

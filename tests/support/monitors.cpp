@@ -63,6 +63,7 @@ TEST_F(Monitors, TheHubAdmitsOnlyWhoBringsItsToken) {
   const auto deadline = Clock::now() + kLong;
   auto other = std::async([&] { return ranks_[1]->share("second", deadline); });
   EXPECT_EQ(ranks_[0]->share("first", deadline), (std::vector<std::string>{"first", "second"}));
+  EXPECT_EQ(other.get().size(), 2);
   EXPECT_FALSE(call()) << "it still listens";
 }
 
