@@ -117,9 +117,8 @@ class NotInherited {
   }
 
   void add(int descriptor) {
-    [[maybe_unused]] static const int is_registered =
-        ::pthread_atfork([] { all().mutex_.lock(); }, [] { all().mutex_.unlock(); },
-                         [] { all().close_in_child(); });
+    [[maybe_unused]] static const int is_registered = ::pthread_atfork(
+        [] { all().mutex_.lock(); }, [] { all().mutex_.unlock(); }, [] { all().close_in_child(); });
     const std::scoped_lock lock(mutex_);
     descriptors_.insert(descriptor);
   }

@@ -50,14 +50,24 @@ def test_the_cpp_tests_pass():
     assert (status, out.count("[  PASSED  ]")) == (0, 4), out + err
 
 
+@pytest.mark.parametrize("form", ["ordered", "native"])
 @pytest.mark.parametrize(
-    ("fault", "each"), [("die", 2), ("die_in_backward", 2), ("die_with_child", 1)]
+    ("fault", "each", "replicas", "says"),
+    [
+        ("die", 2, 1, "ended"),
+        ("die_in_backward", 2, 2, "ended"),
+        ("die_with_child", 1, 1, "ended"),
+        ("late", 2, 2, "missed the deadline"),
+    ],
 )
-def test_a_death_on_one_host_ends_both(fault, each):
-    status, out, err = run(HOSTS, FAULTS, 1, fault, RANKS_PER_HOST=str(each))
+def test_a_fault_on_one_host_is_named_and_ends_both(form, fault, each, replicas, says):
+    variables = {"RANKS_PER_HOST": str(each), "REPLICAS": str(replicas)}
+    if fault == "late":
+        variables["SHARDINE_TIMEOUT"] = "5"
+    status, out, err = run(HOSTS, FAULTS, 1, fault, SHARDINE_COLLECTIVES=form, **variables)
     assert out.count("gloo as") == 2 * each
     assert status != 0
-    assert set(re.findall(r"\] rank (\d) ended", err)) == {str(2 * each - 1)}, err
+    assert set(re.findall(rf"\] rank (\d) {says}", err)) == {str(2 * each - 1)}, err
 
 
 def test_ranks_connect_at_first_use_and_do_not_hang_there_on_a_dead_one():

@@ -14,6 +14,12 @@ from programs import BUILD, TORCHRUN, finish, run, start
 
 FAULTS = BUILD / "tests/cpp/faults"
 both_transports = pytest.mark.parametrize("sharing", ["1", "0"], ids=["shared", "gloo"])
+ROUTES = {
+    "shared": {"SHARDINE_SHARED_MEMORY": "1"},
+    "ordered": {"SHARDINE_SHARED_MEMORY": "0"},
+    "native": {"SHARDINE_SHARED_MEMORY": "0", "SHARDINE_COLLECTIVES": "native"},
+}
+on_every_route = pytest.mark.parametrize("route", ROUTES.values(), ids=ROUTES)
 
 
 def is_running(pid):
@@ -47,28 +53,28 @@ def test_starts_its_own_ranks_and_leaves_no_file(tmp_path):
     assert set(Path("/dev/shm").iterdir()) <= before
 
 
-@both_transports
-def test_shows_an_exception_once_and_ends_all_ranks(sharing):
-    status, out, err = run(FAULTS, 3, "throw", SHARDINE_SHARED_MEMORY=sharing)
+@on_every_route
+def test_shows_an_exception_once_and_ends_all_ranks(route):
+    status, out, err = run(FAULTS, 3, "throw", **route)
     assert status == 1
     assert err.count("the planted fault") == 1
     assert err.startswith("rank 2: the planted fault")
     assert not any(map(is_running, processes_in(out)))
 
 
-@both_transports
+@on_every_route
 @pytest.mark.parametrize("fault", ["die", "die_with_child", "die_in_backward"])
-def test_names_a_rank_that_dies_and_a_unit(sharing, fault):
-    status, out, err = run(FAULTS, 3, fault, SHARDINE_SHARED_MEMORY=sharing)
+def test_names_a_rank_that_dies_and_a_unit(route, fault):
+    status, out, err = run(FAULTS, 3, fault, **route)
     assert status == 128 + signal.SIGKILL
     assert len(re.findall(r"rank 2 ended .*while rank [01] waited .*unit '[abc]'", err)) == 1, err
     assert "rank 2 was ended by signal 9" in err
     assert not any(map(is_running, processes_in(out)))
 
 
-@both_transports
-def test_names_a_rank_that_misses_the_deadline(sharing):
-    status, out, err = run(FAULTS, 3, "stop", SHARDINE_SHARED_MEMORY=sharing, SHARDINE_TIMEOUT="5")
+@on_every_route
+def test_names_a_rank_that_misses_the_deadline(route):
+    status, out, err = run(FAULTS, 3, "stop", **route, SHARDINE_TIMEOUT="5")
     assert status == 1
     assert re.search(r"rank 2 missed the deadline .*unit '[bc]'", err), err
     assert not any(map(is_running, processes_in(out)))
@@ -150,9 +156,9 @@ def test_joins_a_slurm_step_but_not_a_batch_script():
     assert_trained(run(FAULTS, 2, "none", SLURM_PROCID="0", SLURM_NTASKS="4"), 2)
 
 
-@both_transports
-def test_every_survivor_ends_by_itself_when_a_rank_dies(sharing):
-    results = [finish(rank) for rank in start_slurm_step("die", SHARDINE_SHARED_MEMORY=sharing)]
+@on_every_route
+def test_every_survivor_ends_by_itself_when_a_rank_dies(route):
+    results = [finish(rank) for rank in start_slurm_step("die", **route)]
     assert [status for status, _, _ in results] == [1, 1, -signal.SIGKILL]
     assert set(re.findall(r"\] rank (\d) ended", results[0][2] + results[1][2])) == {"2"}
 

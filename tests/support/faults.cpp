@@ -1,7 +1,8 @@
 // usage: faults RANKS FAULT
 // Trains a model of three units. In the third step, inside unit 'b', the last rank commits FAULT.
-// The fault "unconnected" is a job of its own.
+// The fault "unconnected" is a job of its own. The variable REPLICAS makes the mesh hybrid.
 
+#include "base/environment.h"
 #include "comm/communicator.h"
 
 #include <shardine/shardine.h>
@@ -14,6 +15,7 @@
 
 #include <csignal>
 #include <iostream>
+#include <thread>
 
 namespace {
 
@@ -22,6 +24,9 @@ namespace nn = torch::nn;
 void commit(const std::string& fault) {
   if (fault == "throw") {
     throw std::runtime_error("the planted fault");
+  }
+  if (fault == "late") {
+    std::this_thread::sleep_for(std::chrono::seconds(8));
   }
   if (fault == "die_with_child" && ::fork() == 0) {
     // Like a DataLoader worker, it keeps the rank's sockets open. It ends when the test closes
@@ -51,7 +56,9 @@ void train(const shardine::Group& world, const std::string& fault) {
   net->push_back("b", shardine::unit(nn::Sequential(nn::Linear(5, 5), nn::Functional(trap),
                                                     nn::Linear(5, 5))));
   net->push_back("c", shardine::unit(nn::Linear(5, 5)));
-  const auto model = shardine::shard(net, world);
+  const int replicas = std::stoi(shardine::detail::environment("REPLICAS").value_or("1"));
+  const shardine::Mesh mesh{.replicas = replicas, .shards = world.size() / replicas};
+  const auto model = shardine::shard(net, world, {.mesh = mesh});
   shardine::optim::SGD optimizer(model.parameters(), {.lr = 0.01});
   for (int64_t step = 0; step < 5 || fault == "forever"; ++step) {
     is_due = step == 2 && world.rank() == world.size() - 1;

@@ -37,7 +37,8 @@ def step(model):
     model(batch(0, 0)).sum().backward()
 
 
-def trained_model():
-    model = shardine.shard(blocks())
+def trained_model(mesh=None):
+    """Its next step follows a schedule."""
+    model = shardine.shard(blocks(), mesh=mesh)
     step(model)
     return model

@@ -161,7 +161,7 @@ std::unique_ptr<Transport> transport_on(Communicator& communicator,
   return std::make_unique<GlooTransport>(
       GlooMessages{.send = start_with(&c10d::ProcessGroup::send),
                    .receive = start_with(&c10d::ProcessGroup::recv),
- .interfaces = gloo_interfaces_of(*group->getBackend(c10::kCPU))},
+                   .interfaces = gloo_interfaces_of(*group->getBackend(c10::kCPU))},
       communicator.shared_monitor());
 }
 

@@ -18,7 +18,7 @@ import torch.distributed as dist
 import shardine
 from programs import finish, start
 from ranks import ON_ACCELERATOR, ON_CPU, on_ranks, run_alone, run_ranks
-from reference import batch, blocks
+from reference import batch, blocks, mesh_of
 from shardine import _C, _groups
 from waiting import capture_errors, errors_of, step, trained_model, wait_for, wait_until
 
@@ -86,19 +86,21 @@ def test_a_death_is_an_error_while_another_rank_is_busy(transport, victim, busy,
     run_ranks(die_while_one_is_busy, arguments, 4, transport, victim)
 
 
-def die_in_backward():
-    model = trained_model()
+def die_in_a_pass(hook, shape):
+    model = trained_model(mesh_of(*shape))
+    dist.barrier()
     if dist.get_rank() == 2:
-        model.blocks[1].register_full_backward_hook(die_and_leave_a_child)
-    loss = model(batch(0, 0)).sum()
-    with pytest.raises(shardine.PeerError, match="rank 2 ended"):
-        loss.backward()
+        getattr(model.blocks[1], f"register_{hook}_hook")(die_and_leave_a_child)
+    with pytest.raises(shardine.PeerError, match=rf"\.{hook.removeprefix('full_')}\] rank 2 ended"):
+        step(model)
     Path(f"raised-{dist.get_rank()}").touch()
 
 
 @on_every_route
-def test_a_death_in_backward_is_a_peer_error_though_a_child_keeps_the_sockets(transport):
-    run_ranks(die_in_backward, {}, 3, transport, victim=2)
+@pytest.mark.parametrize("hook", ["forward", "full_backward"])
+@pytest.mark.parametrize("shape", [[4], [2, 2]], ids=["full", "hybrid"])
+def test_a_death_in_a_pass_is_a_peer_error_though_a_child_keeps_the_sockets(transport, hook, shape):
+    run_ranks(die_in_a_pass, {"hook": hook, "shape": shape}, 4, transport, victim=2)
 
 
 def die_beside_an_idle_rank():
@@ -146,20 +148,60 @@ except shardine.PeerError as error:
 """
 
 
-def test_a_rank_that_exits_with_an_error_of_its_own_is_missed_only_at_the_next_call():
+def start_two_ranks(program, **variables):
     with socket.create_server(("127.0.0.1", 0)) as server:
         port = str(server.getsockname()[1])
-    job = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
-    ranks = [start(sys.executable, "-c", FINISHES, RANK=rank, **job) for rank in "01"]
+    job = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, **variables}
+    return [start(sys.executable, "-c", program, RANK=rank, **job) for rank in "01"]
+
+
+def test_a_rank_that_exits_with_an_error_of_its_own_is_missed_only_at_the_next_call():
+    ranks = start_two_ranks(FINISHES)
     (first, _, _), (second, out, err) = map(finish, ranks)
     assert (first, second) == (3, 0), err
     assert "[shardine." not in err
     assert "rank 0 ended while rank 1 waited" in out
 
 
-def be_late(late, how):
+LEAVES_A_CHILD = """
+import gc, os, sys, torch, shardine
+model = shardine.shard(torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.Tanh()))
+model(torch.ones(3)).sum().backward()
+
+def die(*_):
+    if os.fork() == 0:
+        sys.stdin.read()
+    os._exit(1)
+
+hidden = []
+model[0].register_forward_hook(lambda _, __, output: hidden.append(output))
+loss = model(torch.ones(3))
+if torch.distributed.get_rank() == 1:
+    hidden[0].register_hook(die)
+try:
+    loss.sum().backward()
+except shardine.PeerError as error:
+    print(error)
+del model, loss, hidden
+torch.distributed.destroy_process_group()
+gc.collect()
+"""
+
+
+@pytest.mark.parametrize("form", ["ordered", "native"])
+def test_a_survivor_exits_though_one_of_its_collectives_never_ends(form):
+    ranks = start_two_ranks(LEAVES_A_CHILD, SHARDINE_SHARED_MEMORY="0", SHARDINE_COLLECTIVES=form)
+    try:
+        status, out, err = finish(ranks[0])
+    finally:
+        ranks[1].communicate()  # which closes the child's input
+    assert status == 0, err
+    assert "[shardine.backward] rank 1 ended" in out
+
+
+def be_late(late, how, shape):
     os.environ["SHARDINE_TIMEOUT"] = "6"
-    model = trained_model()
+    model = trained_model(mesh_of(*shape))
     others = {0, 1, 2, 3} - {late}
 
     def stall(*_):
@@ -168,18 +210,24 @@ def be_late(late, how):
         wait_for(*(f"raised-{each}" for each in others))
 
     if dist.get_rank() == late:
-        model.blocks[1].register_forward_hook(stall)
-    fact = "does not answer" if how == "stopped" else r"last seen in .*unit 'blocks\.1'"
+        block = model.blocks[1]
+        (block.register_forward_hook if len(shape) == 1 else block.register_full_backward_hook)(
+            stall
+        )
+    fact = "does not answer" if how == "stopped" else r"last seen in .*unit 'blocks\.[01]'"
     with pytest.raises(shardine.PeerError, match=f"rank {late} missed the deadline.*{fact}"):
         step(model)
     Path(f"raised-{dist.get_rank()}").touch()
 
 
 @on_every_route
-@pytest.mark.parametrize(("late", "how"), [(0, "stopped"), (3, "stopped"), (2, "busy")])
-def test_every_rank_names_the_one_that_misses_the_deadline(transport, late, how):
+@pytest.mark.parametrize(
+    ("late", "how", "shape"),
+    [(0, "stopped", [4]), (3, "stopped", [2, 2]), (2, "busy", [4]), (1, "busy", [2, 2])],
+)
+def test_every_rank_names_the_one_that_misses_the_deadline(transport, late, how, shape):
     victim = late if how == "stopped" else None
-    run_ranks(be_late, {"late": late, "how": how}, 4, transport, victim)
+    run_ranks(be_late, {"late": late, "how": how, "shape": shape}, 4, transport, victim)
 
 
 def assert_warned_once(rank, missing, place):
@@ -199,6 +247,18 @@ def test_a_rank_that_runs_the_model_alone_says_for_whom_it_waits():
     step(model)
     assert_warned_once(0, missing=1, place="the forward of unit")
     assert not errors_of(1)
+
+
+@on_ranks(2)
+def test_a_rank_that_runs_the_model_while_another_is_in_a_barrier_warns_and_then_raises():
+    os.environ["SHARDINE_TIMEOUT"] = "8"
+    model = trained_model()
+    capture_errors(dist.get_rank())
+    if dist.get_rank() == 0:
+        with pytest.raises(shardine.PeerError, match="rank 1 missed the deadline"):
+            model(batch(0, 0))
+    dist.barrier()
+    assert_warned_once(0, missing=1, place="the forward of unit")
 
 
 @on_ranks(3, transports=["shared"])
