@@ -64,10 +64,14 @@ class ProcessGroupBackend final : public Backend {
   }
 
   void abort() override {
-    if (type_ != c10::kCPU && !is_aborted_.exchange(true)) {
+    if (is_aborted_.exchange(true)) {
+      return;
+    }
+    if (type_ != c10::kCPU) {
       group_->abort();
-    } else if (type_ == c10::kCPU && is_ours_) {
+    } else {
       // Gloo cannot abort a collective, and its destructor would wait for one until the timeout.
+      // That holds for the program's group too, in `destroy_process_group`.
       std::ignore = std::make_unique<decltype(group_)>(group_).release();
     }
   }
