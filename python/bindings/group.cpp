@@ -3,6 +3,7 @@
 #include "comm/c10d/process_group_backend.h"
 #include "comm/communicator.h"
 #include "comm/connect.h"
+#include "comm/monitor.h"
 #include "comm/shared/mapping.h"
 #include "compat/gloo_backend.h"
 #include "frontend/launch/job_store.h"
@@ -90,6 +91,7 @@ void bind_group(py::module_& module) {
           },
           WithoutGil());
   module.def("job_from_environment", &detail::job_from_environment);
+  module.def("leave_groups", &detail::Monitor::leave_all, WithoutGil());
   module.def("can_read_page_map", &detail::can_read_page_map);
   module.def("try_shared_memory", [] {
     const detail::Mapping page(detail::make_memory_file(1), 1, detail::Mapping::Writes::kShared);

@@ -15,6 +15,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from shardine import _C
 from shardine._compat.dispatch import disable_dispatch_modes
 from shardine._compat.distributed import backends_of, default_group, new_backend, timeout_of
+from shardine._exit import finish_at_os_exit
 from shardine._job import start_process_group
 
 _Ranks = tuple[int, ...]
@@ -131,6 +132,8 @@ def _new_group(ranks: _Ranks, process_group: dist.ProcessGroup) -> _C.Group:
     membership = ranks.index(dist.get_rank()), len(ranks), timeout_of(process_group)
     if dist.get_backend(process_group) == "fake":
         return _C.Group.fake(*membership)
+    if len(ranks) > 1:
+        finish_at_os_exit()
     store = dist.PrefixStore(f"shardine/ranks {hash(ranks)}", default_group().get_group_store())
     # Until the group has connections of its own, those of this backend tell if a rank has died.
     witness = backends_of(default_group()).get(torch.device("cpu"))

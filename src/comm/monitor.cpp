@@ -112,8 +112,10 @@ void Monitor::leave() {
     if (std::exchange(is_leaving_, true)) {
       return;
     }
-    const uint64_t done = progress_ - (progress_ == failed_at_ ? 1 : 0);
-    socket_->send(message_about(Subject::kDeparture, Departure{.rank = rank_, .progress = done}));
+    if (!is_in_pass_ && waiting_.depth == 0) {
+      const uint64_t done = progress_ - (progress_ == failed_at_ ? 1 : 0);
+      socket_->send(message_about(Subject::kDeparture, Departure{.rank = rank_, .progress = done}));
+    }
     socket_->shut_down();
   }
   news_.notify_all();
@@ -122,9 +124,12 @@ void Monitor::leave() {
 }
 
 void Monitor::set_whereabouts(std::string_view text) {
-  if (socket_ && !text.empty() && ::getpid() == process_) {
+  if (socket_ && ::getpid() == process_) {
     const Lock lock(mutex_);
-    whereabouts_ = text;
+    is_in_pass_ = !text.empty();
+    if (is_in_pass_) {
+      whereabouts_ = text;
+    }
   }
 }
 

@@ -59,6 +59,7 @@ class Monitor {
   void note_progress() { progress_.fetch_add(1, std::memory_order_relaxed); }
   /// This rank will not wait for the end of the agreement that it has just entered.
   void note_failure() { failed_at_ = progress_.load(); }
+  /// Where in a pass this rank is, or nothing once the pass has ended.
   void set_whereabouts(std::string_view text);
   /// Lets the monitor learn how a process on this host has ended.
   void note_neighbours(std::shared_ptr<const Neighbours> neighbours);
@@ -78,6 +79,9 @@ class Monitor {
   [[nodiscard]] std::string earlier_site();
   /// Gives up after an error of this rank's own.
   void give_up(const std::string& error);
+
+  /// For a process that is about to end: leaves all its groups in good order. `exit` calls it.
+  static void leave_all();
 
   /// Collective, for setting up a group: every rank's `value`. Throws `Unreachable`.
   std::vector<std::string> share(const std::string& value, Clock::time_point deadline);
@@ -108,9 +112,8 @@ class Monitor {
   void announce_death();
 
   void run();
-  /// Says goodbye, and ends the threads.
+  /// Says goodbye, unless this rank is in the middle of a call, and ends the threads.
   void leave();
-  static void leave_all();
 
   int rank_ = 0;
   pid_t process_ = ::getpid();
@@ -133,6 +136,7 @@ class Monitor {
   Straggler straggler_;                        ///< of the last one
   std::optional<Loss> loss_;
   std::optional<Clock::time_point> unreported_since_;  ///< for a death that no error has named
+  bool is_in_pass_ = false;
   bool is_leaving_ = false;
   std::thread thread_;
 };

@@ -5,7 +5,7 @@ import functools
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
@@ -22,6 +22,7 @@ from shardine._checkpoint.model import ModelEntry
 from shardine._checkpoint.ranks import group_for
 from shardine._checkpoint.state import entries_of, reshard_models
 from shardine._checkpoint.weights import load_pretrained as load_pretrained
+from shardine._exit import finish_at_os_exit
 
 _Path = str | os.PathLike[str]
 
@@ -45,16 +46,8 @@ class Saving:
 
 @functools.cache
 def _finish_saving_at_exit() -> None:
-    """A forked process, such as one of `multiprocessing`, ends in `os._exit`, which runs no
-    handler. At any other exit the engine sets the status."""
     atexit.register(_C.PendingSave.has_last_failed)  # before the process groups are destroyed
-    original = os._exit
-
-    @functools.wraps(original)
-    def finish_and_exit(status: int) -> NoReturn:
-        original(status or int(_C.PendingSave.has_last_failed()))
-
-    os._exit = finish_and_exit
+    finish_at_os_exit()
 
 
 def _describing(state: Mapping[str, Any]) -> Callable[[], list["_C.Item"]]:

@@ -134,6 +134,20 @@ def test_ranks_that_have_finished_do_not_disturb_a_slow_one(slow):
         assert all(each.grad is not None for each in model.parameters())
 
 
+@on_ranks(3, transports=["shared"])
+def test_a_forked_rank_that_returns_is_not_taken_for_dead():
+    capture_errors(dist.get_rank())
+    model = trained_model()
+    if dist.get_rank() == 0:
+        with pytest.raises(shardine.PeerError, match="rank 1 ended"):
+            step(model)
+        Path("raised-0").touch()
+    if dist.get_rank() == 2:
+        wait_for("raised-0")
+        time.sleep(1.5)
+        assert not errors_of(2)
+
+
 FINISHES = """
 import sys, time, torch, shardine
 model = shardine.shard(torch.nn.Linear(3, 3))
