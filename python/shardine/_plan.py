@@ -36,6 +36,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--reduce-dtype", choices=_BYTES_OF, default="fp32", help="default: fp32")
     add("--states", type=_count, default=2, help="the optimizer's per weight; default: Adam's 2")
     add("--no-shared-memory", action="store_true", help="as on accelerators")
+    add(
+        "--collectives",
+        choices=("native", "ordered"),
+        help="default: native without shared memory, as on accelerators, and else ordered",
+    )
 
 
 def estimate(flags: argparse.Namespace) -> dict[str, Any]:
@@ -50,6 +55,7 @@ def estimate(flags: argparse.Namespace) -> dict[str, Any]:
         reduce_bytes=_BYTES_OF[flags.reduce_dtype],
         states=flags.states,
         shares_memory=not flags.no_shared_memory,
+        is_native=flags.collectives == "native" if flags.collectives else flags.no_shared_memory,
     )
     try:
         return {"strategies": {row.pop("strategy"): row for row in job.estimate()}}

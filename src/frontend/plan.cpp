@@ -4,6 +4,7 @@
 #include "engine/route/route.h"
 
 #include <algorithm>
+#include <cmath>
 
 namespace shardine::detail {
 namespace {
@@ -40,16 +41,16 @@ class PlannedLayout {
                    replicas_ <= kMostStagedReplicas) {}
 
   [[nodiscard]] Estimate estimate(std::string_view name) const {
-    const double among_shards = ((gathers() * weights_) + gradients_) * (shards_ - 1) / shards_;
-    const double sent = among_shards + among_replicas();
-    const double leaving = job_.hosts == 1 ? 0 : leaving_the_host(sent);
+    const double sent = (((gathers() * weights_) + gradients_) * (shards_ - 1) / shards_) +
+                        among_replicas();
+    const double leaving = job_.hosts == 1 ? 0 : leaving_a_host(sent);
     return {.strategy = std::string(name),
             .shard_bytes =
                 job_.parameters * sizeof(float) * (2 + static_cast<double>(job_.states)) / shards_,
             .buffer_bytes = unsharded_weights() + unreduced_gradients(),
             .sent_bytes = sent,
-            .link_bytes = leaving * neighbours_,
-            .link_seconds = leaving * neighbours_ / job_.bandwidth,
+            .link_bytes = leaving,
+            .link_seconds = leaving / job_.bandwidth,
             .messages = messages()};
   }
 
@@ -66,9 +67,19 @@ class PlannedLayout {
     return reshards_ ? 2 - share_of(1) : 1;
   }
 
-  /// A replica is on one host, or else a rank's bytes go to all other ranks alike.
-  [[nodiscard]] double leaving_the_host(double sent) const {
-    return shards_ == neighbours_ ? among_replicas() : sent * (ranks_ - neighbours_) / (ranks_ - 1);
+  [[nodiscard]] double leaving_a_host(double sent) const {
+    if (shards_ == neighbours_) {  // a replica is on one host
+      return among_replicas() * neighbours_;
+    }
+    if (job_.is_native) {  // a ring passes each host once
+      return sent;
+    }
+    // An all-to-all goes to all ranks alike. An all-gather enters a host once, if it has shared
+    // memory to pass it on.
+    const double to_other_hosts = (ranks_ - neighbours_) / ranks_;
+    const double gathered = shards_ == 1 ? gradients_ : gathers() * weights_;
+    return to_other_hosts *
+           ((gradients_ * neighbours_) + (gathered * (job_.shares_memory ? 1 : neighbours_)));
   }
 
   [[nodiscard]] double among_replicas() const {
@@ -91,18 +102,26 @@ class PlannedLayout {
     if (is_staged_) {
       return (gradients_ * share_of(1)) + std::min<double>(kStagingPerRank, gradients_);
     }
-    // The unit that computes, the one that is being sent, and what arrives of that.
-    return gradients_ * share_of(job_.ranks == 1 ? 1 : 3);
+    // The unit that computes and the one that is being sent. An all-to-all receives as much again.
+    const double units = job_.is_native ? 2 : 3;
+    return gradients_ * share_of(job_.ranks == 1 ? 1 : units);
   }
 
   [[nodiscard]] double messages() const {
-    // Ranks agree at both ends of both passes, and at each unit that sends something.
-    const double busy_passes = (gathers() > 0 ? 1 : 0) + (is_staged_ ? 0 : 1);
-    const double agreements = 4 + (busy_passes * static_cast<double>(job_.units));
-    const double per_tensor = is_staged_ ? 0
-                                         : ((gathers() + 1) * (shards_ - 1)) +
-                                               ((replicas_ > 2 ? 2 : 1) * (replicas_ - 1));
-    return (agreements * (ranks_ - 1)) + (static_cast<double>(job_.tensors) * per_tensor);
+    // Ranks agree at both ends of both passes.
+    const double agreements = 4 * std::ceil(std::log2(ranks_));
+    const auto units = static_cast<double>(job_.units);
+    if (is_staged_) {
+      return agreements;
+    }
+    const double among_shards = shards_ > 1 ? gathers() + 1 : 0;
+    if (job_.is_native) {
+      return agreements + (units * (among_shards + (replicas_ > 1 ? 1 : 0)));
+    }
+    const auto tensors = static_cast<double>(job_.tensors);
+    const double buckets = weights_ / tensors / shards_ >= kSmallestRowAlone ? tensors : units;
+    return agreements + (buckets * ((among_shards * (shards_ - 1)) +
+                                    ((replicas_ > 2 ? 2 : 1) * (replicas_ - 1))));
   }
 
   PlannedJob job_;

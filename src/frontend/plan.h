@@ -20,6 +20,7 @@ struct PlannedJob {
   int reduce_bytes;  ///< of an element of a gradient while it is reduced
   int64_t states;    ///< the optimizer's tensors per parameter
   bool shares_memory;
+  bool is_native;  ///< see Note [Native and ordered]
 };
 
 /// Memory is per rank, and traffic per step.
@@ -30,7 +31,7 @@ struct Estimate {
   double sent_bytes;    ///< by a rank
   double link_bytes;    ///< that leave a host
   double link_seconds;
-  double messages;  ///< from a rank
+  double messages;  ///< that a rank sends; a native collective counts as one
 };
 
 /// For each strategy, and for hybrid with a replica on each host where that differs from them.

@@ -7,9 +7,6 @@
 namespace shardine::detail {
 namespace {
 
-// Copying this much into a bucket and out again takes as long as one more message.
-constexpr int64_t kSmallestRowAlone = 256 << 10;
-
 bool travels_alone(const Bucket& like, int64_t row_bytes) {
   return like.kind.device.is_cpu() && like.shard_group->form() == Collectives::Form::kOrdered &&
          !like.kind.custom && row_bytes >= kSmallestRowAlone;

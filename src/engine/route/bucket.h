@@ -18,6 +18,9 @@
 
 namespace shardine::detail {
 
+/// Copying this much into a bucket and out again takes as long as one more message.
+constexpr int64_t kSmallestRowAlone = 256 << 10;
+
 struct Bucket {
   /// What its parameters have in common.
   struct Kind {

@@ -1,6 +1,7 @@
 """Seeing where time goes: traces, the summary, and the plan."""
 
 import json
+import os
 
 import pytest
 import torch
@@ -100,18 +101,26 @@ def check_traffic(planned):
         if strategy == "hybrid":
             strategy, options = "full", {"mesh": init_device_mesh("cpu", (2, 2))}
         step, before = new_step(strategy, **options), shardine.summary()
-        step()
+        with profile() as trace:
+            step()
         sent = (shardine.summary() - before).bytes_sent
         assert sent == pytest.approx(row["sent_bytes"], rel=0.02), (strategy, sent, row)
+        if os.environ.get("SHARDINE_COLLECTIVES") == "native":
+            calls = [
+                event.name
+                for event in trace.events()
+                if event.name == "gloo:send" or event.name.startswith("c10d::")
+            ]
+            assert len(calls) == row["messages"], (strategy, calls, row)
 
 
 @pytest.mark.parametrize(
     ("ranks", "hosts", "transport"),
-    [(2, 1, "shared"), (4, 1, "shared"), (2, 1, "gloo"), (4, 2, "gloo")],
+    [(2, 1, "shared"), (4, 1, "shared"), (2, 1, "gloo"), (4, 2, "gloo"), (4, 2, "native")],
 )
 def test_the_plan_foretells_the_bytes_of_each_strategy(capsys, ranks, hosts, transport):
     flags = ["--ranks", ranks, "--hosts", hosts, "--units", LAYERS + 1]
-    flags += ["--no-shared-memory"] * (transport == "gloo")
+    flags += ["--no-shared-memory"] * (transport != "shared")
     planned = plan(capsys, (LAYERS + 1) * WIDTH * (WIDTH + 1), *flags)
     assert len(planned) == 3 + hosts
     run_ranks(check_traffic, {"planned": planned}, ranks, transport)
