@@ -9,6 +9,7 @@ from pydoc_data.topics import topics
 
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import shardine
@@ -22,6 +23,7 @@ parser.add_argument(
 )
 parser.add_argument("--text", type=Path, help="a UTF-8 file (default: Python's language reference)")
 parser.add_argument("--steps", type=int, default=20)
+parser.add_argument("--replicas", type=int, default=1, help="for hybrid sharding, such as one a host")
 parser.add_argument("--output", type=Path, help="a folder for the result")
 flags = parser.parse_args()
 
@@ -39,7 +41,12 @@ dist.init_process_group("gloo")
 show = print if dist.get_rank() == 0 else lambda *_: None
 torch.manual_seed(dist.get_rank())
 
-model = shardine.shard(AutoModelForCausalLM.from_pretrained(flags.model).train())
+mesh = None
+if flags.replicas != 1:
+    if flags.replicas < 1 or dist.get_world_size() % flags.replicas:
+        parser.error(f"--replicas must divide the {dist.get_world_size()} ranks")
+    mesh = init_device_mesh("cpu", (flags.replicas, dist.get_world_size() // flags.replicas))
+model = shardine.shard(AutoModelForCausalLM.from_pretrained(flags.model).train(), mesh=mesh)
 optimizer = shardine.optim.AdamW(model.parameters(), lr=1e-4, max_grad_norm=1.0)
 show(shardine.describe(model))
 

@@ -12,12 +12,13 @@
 
 namespace {
 
-constexpr std::array<argp_option, 7> kOptions{{
+constexpr std::array<argp_option, 8> kOptions{{
     {"text", 't', "FILE", 0, "what to learn; its last tenth is held out (required)", 0},
     {"out", 'o', "DIR", 0,
      "for checkpoints and the loss curve; a run resumes from it (default: a new one in runs/)", 0},
     {"ranks", 'r', "N", 0,
      "processes to start (default 2); under torchrun, srun or mpirun, theirs count", 0},
+    {"replicas", 'p', "N", 0, "copies of the model, each sharded over its share of the ranks (default 1)", 0},
     {"steps", 'n', "N", 0, "optimizer steps (default 1000)", 0},
     {"seed", 's', "N", 0, "seed of the weights and batches (default 0)", 0},
     {nullptr, 'h', nullptr, OPTION_HIDDEN, nullptr, 0},
@@ -44,6 +45,9 @@ error_t take_flag(int key, char* value, argp_state* state) {
       break;
     case 'r':
       flags.ranks = number("--ranks", 1, 64);
+      break;
+    case 'p':
+      flags.replicas = number("--replicas", 1, INT_MAX);
       break;
     case 'n':
       flags.steps = number("--steps", 1, 100'000'000);

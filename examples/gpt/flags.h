@@ -6,6 +6,7 @@ struct Flags {
   std::string text;
   std::string out = {};
   int ranks = 2;
+  int replicas = 1;
   int steps = 1000;
   int seed = 0;
 };

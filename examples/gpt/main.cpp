@@ -54,6 +54,7 @@ void run(const shardine::Group& world, const Flags& flags, std::string& text) {
   torch::manual_seed(flags.seed);
   shardine::Trainer trainer(Gpt(kConfig), world,
                             {.steps = flags.steps,
+                             .shard = {.mesh = shardine::Mesh{.replicas = flags.replicas, .shards = world.size() / flags.replicas}},
                              .max_grad_norm = 1.0,
                              .schedule = warmup(flags.steps / 20) * cosine(flags.steps, 0.05),
                              .validate_every = 200,
