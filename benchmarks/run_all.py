@@ -12,6 +12,7 @@ BENCHMARKS = {
     "memory": 9,
     "growth": 13,
     "network": 4,
+    "many_ranks": 1,
     "largest": 60,
     "trainer": 2,
     "optimizers": 3,

@@ -40,6 +40,12 @@ def _allocator(comm: Any) -> Callable[[int, torch.dtype, torch.device], Tensor]:
     return lambda numel, dtype, device: comm.allocate((numel,), dtype=dtype, device=device)
 
 
+def _check_callable(function: Any) -> None:
+    """An error inside a collective would break the group, so this one must come before."""
+    if not (function is None or callable(function)):
+        raise TypeError(f"[shardine.shard] expected a function or None, got {function!r:.100}.")
+
+
 def _wait_for(work: Any) -> None:
     if work is not None:
         work.wait()
@@ -64,6 +70,7 @@ def reduce_scatter_with(comm: Any, options: Options) -> Functions:
 
 
 def all_reduce_with(comm: Any, options: Options) -> Functions:
+    _check_callable(comm)
     group = _replica_group(options)
 
     def all_reduce(tensor: Tensor) -> None:
@@ -73,6 +80,7 @@ def all_reduce_with(comm: Any, options: Options) -> Functions:
 
 
 def hook_with(hook: Callable[[Tensor], None], stream: Any, options: Options) -> Functions:
+    _check_callable(hook)
     if stream is not None and options.mesh.ndim == 2:
         raise ValueError("[shardine.shard] a stream cannot be set for the hook on a 2-D mesh.")
 

@@ -5,8 +5,10 @@ If a test here fails with a new torch, change `shardine/_compat/`, with a branch
 
 import ast
 import datetime
+import re
 import weakref
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -313,6 +315,25 @@ def test_a_process_group_has_backends_and_a_timeout():
     assert group is dist.group.WORLD
     assert distributed.backends_of(group)[torch.device("cpu")].name() == "gloo"
     assert distributed.timeout_of(group) == TIMEOUT
+
+
+def test_a_new_backend_is_of_torchs_class_for_the_device(monkeypatch):
+    def new_backend(device_type):
+        return distributed.new_backend(store, 0, 1, torch.device(device_type), TIMEOUT)
+
+    store = dist.HashStore()
+    assert new_backend("cpu") is new_backend("meta") is None
+    if not dist.is_nccl_available():
+        assert new_backend("cuda") is None
+        return
+    # It cannot be made without a GPU, but its constructor's signature and its options can be read.
+    nccl = dist.ProcessGroupNCCL
+    assert re.search(r"store: .*, rank: .*, size: .*, options: ", nccl.__init__.__doc__)
+    monkeypatch.setattr(dist, "ProcessGroupNCCL", mock.Mock(Options=nccl.Options))
+    assert new_backend("cuda") is dist.ProcessGroupNCCL.return_value
+    *membership, options = dist.ProcessGroupNCCL.call_args.args
+    assert membership == [store, 0, 1]
+    assert options._timeout == TIMEOUT
 
 
 def test_an_optimizer_lists_its_own_and_the_global_step_hooks():

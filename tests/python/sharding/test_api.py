@@ -74,8 +74,12 @@ def test_methods_work_or_raise():
     model.set_modules_to_forward_prefetch([model.first])
     with pytest.raises(TypeError):
         model.set_is_last_backward()
-    with pytest.raises(NotImplementedError, match="set_all_reduce_hook"):
-        model.set_all_reduce_hook(print)
+    for name in TORCHS_METHODS:
+        method = getattr(model, name)
+        if method.__doc__ == "Not supported.":
+            required = [each for each in arguments_of(method) if each[2] is inspect.Parameter.empty]
+            with pytest.raises(NotImplementedError, match=name):
+                method(*[None] * len(required))
     with pytest.raises(TypeError, match="shardine.save"):
         pickle.dumps(model)
     assert (
