@@ -34,7 +34,9 @@ def measure(contender: str, workload: Workload, rounds: int, steps: int) -> dict
     sent, peaks = zip(*(run_watched(body) for _ in range(rounds)), strict=True)
     row = {"peak_mb": {"median": median(peaks), "low": min(peaks), "high": max(peaks)}}
     if name in OURS:
-        plan = planned(workload, no_shared_memory=name != contender, collectives="ordered")[OURS[name]]
+        plan = planned(workload, no_shared_memory=name != contender, collectives="ordered")[
+            OURS[name]
+        ]
         row["planned_mb"] = 2 * (plan["shard_bytes"] + plan["buffer_bytes"]) / 1e6
         row["sent_mb"] = sent[0] / 1e6
         row["planned_sent_mb"] = plan["sent_bytes"] / 1e6

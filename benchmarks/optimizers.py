@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import inspect
+from collections.abc import Callable
 from statistics import geometric_mean, median
 from typing import Any
 
@@ -46,21 +47,22 @@ SHAPES = {
 }
 
 
-def fence() -> None:
-    if torch.get_default_device().type != "cpu":
-        torch.accelerator.synchronize()
+def fence_for(device: torch.device) -> Callable[[], object]:
+    return (lambda: None) if device.type == "cpu" else torch.accelerator.synchronize
 
 
-def rated_bandwidth() -> float | None:
+def rated_bandwidth(device: torch.device) -> float | None:
     """A card's bytes per second: its memory moves the bus's width twice per clock."""
-    if torch.get_default_device().type != "cuda":
+    if device.type != "cuda":
         return None
-    card = torch.cuda.get_device_properties()
+    card = torch.cuda.get_device_properties(device)
     return 2 * card.memory_clock_rate * 1e3 * card.memory_bus_width / 8
 
 
-def new_parameters(workload: str) -> list[Tensor]:
-    parameters = [torch.nn.Parameter(torch.randn(shape)) for shape in SHAPES[workload]]
+def new_parameters(shapes: list[tuple[int, ...]], device: str, dtype: torch.dtype) -> list[Tensor]:
+    parameters = [
+        torch.nn.Parameter(torch.randn(shape, device=device, dtype=dtype)) for shape in shapes
+    ]
     for parameter in parameters:
         parameter.grad = torch.randn_like(parameter) / 100
     return parameters
@@ -79,7 +81,8 @@ def compare(name: str, workload: str, parameters: list[Tensor]) -> dict[str, Any
     modes = {"loop": {"foreach": False}, "foreach": {"foreach": True}}
     if "fused" in inspect.signature(getattr(torch.optim, name)).parameters:
         modes["fused"] = {"fused": True}
-    repeats = 1 if workload == "large" and parameters[0].is_cpu else 5
+    device = parameters[0].device
+    repeats, fence = 1 if workload == "large" and device.type == "cpu" else 5, fence_for(device)
 
     def torchs(mode: str) -> torch.optim.Optimizer:
         return getattr(torch.optim, name)(parameters, **options, **modes[mode])
@@ -92,7 +95,7 @@ def compare(name: str, workload: str, parameters: list[Tensor]) -> dict[str, Any
     best = min(trials, key=lambda mode: min(trials[mode]))
     optimizer = getattr(shardine.optim, name)(parameters, **options)
     # The memory's bandwidth: one array is read and written in place, as most of a step's are.
-    probe = torch.ones(2**27 if workload == "large" else 1)
+    probe = torch.ones(2**27 if sum(map(torch.numel, parameters)) > 2**24 else 1, device=device)
     times = take_turns(
         {
             "torch": torchs(best).step,
@@ -113,8 +116,10 @@ def compare(name: str, workload: str, parameters: list[Tensor]) -> dict[str, Any
         share = ratio(times["probe"], times["ours"]) * moved / (2 * probe.nbytes)
         row["bandwidth_share"] = share
         line += f"{moved / median(times['ours']) / 1e6:8.1f}{share:10.0%}"
-        if rated := rated_bandwidth():
-            line += f"{moved / median(times['ours']) * 1e3 / rated:6.0%} of the card's (aim: 85%)"
+        rated = rated_bandwidth(device)
+        row["rated_share"] = rated and moved / median(times["ours"]) * 1e3 / rated
+        if rated:
+            line += f"{row['rated_share']:6.0%} of the card's (aim: 85%)"
     if optimizer.implementation != "fused":
         line += f"  (Shardine ran {optimizer.implementation})"
     print(line, flush=True)
@@ -129,7 +134,7 @@ def compare_scaled_steps(parameters: list[Tensor]) -> dict[str, Any]:
     }
     device = parameters[0].device.type
     scalers = {"torch": torch.amp.GradScaler(device), "ours": shardine.GradScaler(device)}
-    scalers["torch"].scale(torch.ones(()))
+    scalers["torch"].scale(torch.ones((), device=device))
     scaled = [parameter.grad * 65536 for parameter in parameters]
     gradients = [parameter.grad for parameter in parameters]
 
@@ -144,7 +149,7 @@ def compare_scaled_steps(parameters: list[Tensor]) -> dict[str, Any]:
     for name in optimizers:
         contenders[f"refill for {name}"] = lambda: torch._foreach_copy_(gradients, scaled)
         contenders[name] = lambda name=name: step(name)
-    times = take_turns(contenders, 21, fence=fence)
+    times = take_turns(contenders, 21, fence=fence_for(parameters[0].device))
     print(
         f"  unscale, check, clip and AdamW: torch {median(times['torch']):.1f} ms, "
         f"Shardine {median(times['ours']):.1f} ms, {ratio(times['torch'], times['ours']):.2f}x"
@@ -158,14 +163,12 @@ def main() -> None:
     parser.add_argument("--optimizers", nargs="+", choices=NAMES, default=NAMES)
     parser.add_argument("--device", default="cpu")
     flags = parser.parse_args()
-    if flags.device != "cpu":
-        torch.set_default_device(flags.device)
     torch.set_num_threads(2)
     torch.manual_seed(0)
     print(f"torch {torch.__version__}, {shardine._C.instruction_set()}")
     figures: dict[str, Any] = {}
     for workload in flags.workloads:
-        parameters = new_parameters(workload)
+        parameters = new_parameters(SHAPES[workload], flags.device, torch.float32)
         print(
             f"{workload:11}torch's   torch ms  Shardine speed-up"
             + ("    GB/s  of probe" if workload == "large" else "")

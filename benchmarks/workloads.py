@@ -69,7 +69,7 @@ class Gpt(nn.Module):
         self.head = nn.Linear(workload.width, workload.vocabulary, bias=False)
 
     def forward(self, tokens: Tensor) -> Tensor:
-        x = self.tokens(tokens) + self.positions(torch.arange(tokens.size(1)))
+        x = self.tokens(tokens) + self.positions(torch.arange(tokens.size(1), device=tokens.device))
         return self.head(self.norm(self.blocks(x)))
 
 

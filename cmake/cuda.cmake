@@ -10,7 +10,13 @@ else()
     set(missing "a working nvcc")
   else()
     if(NOT CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
+      execute_process(COMMAND "${CMAKE_CUDA_COMPILER}" --list-gpu-code OUTPUT_VARIABLE known)
       set(CMAKE_CUDA_ARCHITECTURES 75) # with PTX, which the driver compiles for any later GPU
+      foreach(architecture 80 90 100 120)
+        if(known MATCHES "sm_${architecture}(\n|$)")
+          list(APPEND CMAKE_CUDA_ARCHITECTURES ${architecture}-real)
+        endif()
+      endforeach()
     endif()
     enable_language(CUDA)
     if(NOT "cuda_std_20" IN_LIST CMAKE_CUDA_COMPILE_FEATURES)
@@ -32,7 +38,7 @@ target_include_directories(shardine_cuda SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INC
 target_link_libraries(shardine_cuda PRIVATE shardine shardine_internals shardine::torch_cuda)
 # The first lets kernels call the rules, which are constexpr; the second keeps the CPU's bits. A
 # call of host code from a kernel is only a warning by default, and leaves a kernel that does nothing.
-set(nvcc_flags --expt-relaxed-constexpr -fmad=false --diag-error=20011,20014)
+set(nvcc_flags --expt-relaxed-constexpr -fmad=false --diag-error=20011,20014 --threads=0)
 target_compile_options(shardine_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${nvcc_flags}>")
 install(TARGETS shardine_cuda LIBRARY DESTINATION lib)
 

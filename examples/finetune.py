@@ -23,7 +23,9 @@ parser.add_argument(
 )
 parser.add_argument("--text", type=Path, help="a UTF-8 file (default: Python's language reference)")
 parser.add_argument("--steps", type=int, default=20)
-parser.add_argument("--replicas", type=int, default=1, help="for hybrid sharding, such as one a host")
+parser.add_argument(
+    "--replicas", type=int, default=1, help="for hybrid sharding, such as one a host"
+)
 parser.add_argument("--output", type=Path, help="a folder for the result")
 flags = parser.parse_args()
 

@@ -52,16 +52,18 @@ void run(const shardine::Group& world, const Flags& flags, std::string& text) {
 
   const std::string folder = flags.out.empty() ? new_run_folder(world) : flags.out;
   torch::manual_seed(flags.seed);
-  shardine::Trainer trainer(Gpt(kConfig), world,
-                            {.steps = flags.steps,
-                             .shard = {.mesh = shardine::Mesh{.replicas = flags.replicas, .shards = world.size() / flags.replicas}},
-                             .max_grad_norm = 1.0,
-                             .schedule = warmup(flags.steps / 20) * cosine(flags.steps, 0.05),
-                             .validate_every = 200,
-                             .folder = folder,
-                             .checkpoint_every = 100,
-                             .log_every = std::clamp(flags.steps / 20, 1, 100),
-                             .count_name = "tokens"});
+  shardine::Trainer trainer(
+      Gpt(kConfig), world,
+      {.steps = flags.steps,
+       .shard = {.mesh = shardine::Mesh{.replicas = flags.replicas,
+                                        .shards = world.size() / flags.replicas}},
+       .max_grad_norm = 1.0,
+       .schedule = warmup(flags.steps / 20) * cosine(flags.steps, 0.05),
+       .validate_every = 200,
+       .folder = folder,
+       .checkpoint_every = 100,
+       .log_every = std::clamp(flags.steps / 20, 1, 100),
+       .count_name = "tokens"});
   shardine::optim::AdamW optimizer(trainer.parameters(),
                                    {.lr = 3e-3, .betas = {0.9, 0.99}, .weight_decay = 0.1});
 

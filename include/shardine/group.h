@@ -24,6 +24,8 @@ class Group {
 
   [[nodiscard]] int rank() const;
   [[nodiscard]] int size() const;
+  /// This rank's index on its host. A model gets the accelerator with that index by default.
+  [[nodiscard]] int local_rank() const;
   /// "solo", "shared memory", "gloo" or "shared memory and gloo".
   [[nodiscard]] std::string_view transport() const;
 

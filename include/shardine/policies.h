@@ -67,7 +67,8 @@ struct ShardOptions {
   MixedPrecisionPolicy mp_policy = {};
   std::optional<CPUOffloadPolicy> offload_policy = {};
   /// Where the model computes. The module may be there already, or on the CPU. Without an index,
-  /// it is the current device of that type.
+  /// it is the current device of that type. If no rank has chosen one, each first makes the device
+  /// of its local rank current.
   c10::Device device = c10::kCPU;
 };
 

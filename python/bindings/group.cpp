@@ -19,9 +19,11 @@ namespace {
 Group connect_through(const c10::intrusive_ptr<c10d::Store>& store, int rank, int size,
                       std::chrono::milliseconds timeout,
                       const std::optional<c10::intrusive_ptr<c10d::Backend>>& witness,
-                      const std::vector<int>& ranks_in_witness) {
-  const detail::Membership membership{
-      .rank = rank, .size = size, .timeout = detail::timeout_from_environment(timeout)};
+                      const std::vector<int>& ranks_in_witness, std::optional<int> local_rank) {
+  const detail::Membership membership{.rank = rank,
+                                      .size = size,
+                                      .timeout = detail::timeout_from_environment(timeout),
+                                      .local_rank = local_rank};
   return detail::connect(store, membership, [&](int peer) {
     return witness && detail::has_gloo_lost(**witness, ranks_in_witness[peer]);
   });
@@ -91,6 +93,7 @@ void bind_group(py::module_& module) {
           },
           WithoutGil());
   module.def("job_from_environment", &detail::job_from_environment);
+  module.def("local_rank_from_launcher", &detail::local_rank_from_launcher);
   module.def("leave_groups", &detail::Monitor::leave_all, WithoutGil());
   module.def("can_read_page_map", &detail::can_read_page_map);
   module.def("try_shared_memory", [] {

@@ -40,13 +40,17 @@ class ModuleBinding final : public detail::Binding {
     return rows ? tensor_of(rows) : at::Tensor();
   }
 
+  [[nodiscard]] at::Tensor gradient_on(const at::Tensor& local) const override {
+    const py::gil_scoped_acquire gil;
+    return tensor_of(wrapped(local));
+  }
+
   [[nodiscard]] at::Tensor new_gradient() override {
     const py::gil_scoped_acquire gil;
+    const c10::InferenceMode no_inference(false);
     const at::Tensor shard = local_of(handle());
     if (!last_gradient_ || !is_free(last_gradient_, shard)) {
-      const c10::InferenceMode no_inference(false);
-      last_gradient_ = dtensor_helpers().attr("wrap_like")(
-          detail::new_like(shard, shard.scalar_type()), handle_);
+      last_gradient_ = wrapped(detail::new_like(shard, shard.scalar_type()));
     }
     return tensor_of(last_gradient_);
   }
@@ -107,6 +111,10 @@ class ModuleBinding final : public detail::Binding {
     }
   };
   using Objects = std::tuple<py::object, py::object, py::object, py::object, std::vector<Slot>>;
+
+  [[nodiscard]] py::object wrapped(const at::Tensor& local) const {
+    return dtensor_helpers().attr("wrap_like")(local, handle_);
+  }
 
   Objects take_objects() {
     return {std::move(handle_), std::move(unsharded_), std::move(guard_), std::move(last_gradient_),

@@ -1,6 +1,7 @@
 #include "bindings.h"
 #include "frontend/choose_units.h"
 #include "frontend/distribute.h"
+#include "frontend/pick_accelerator.h"
 
 #include <pybind11/functional.h>
 
@@ -57,6 +58,12 @@ void bind_sharding(py::module_& module) {
   module.def("fail_sharding", [](const Group& group, const std::string& cause) {
     group.communicator().fail(detail::sharding_site(), cause);
   });
+  module.def(
+      "pick_accelerator",
+      [](const Group& group, at::Device wanted, const std::vector<at::Device>& hints) {
+        detail::pick_accelerator(group, wanted, hints);
+      },
+      WithoutGil());
   module.def(
       "check_model", [](const ModelTuple& model) { return check_model(model_outline(model)); },
       WithoutGil());

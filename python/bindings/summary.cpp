@@ -47,10 +47,12 @@ void bind_summary(py::module_& module) {
              "Where this rank's time, traffic and memory have gone since the process began.");
 
   py::class_<detail::PlannedJob>(module, "PlannedJob")
-      .def(py::init<double, int64_t, int64_t, int64_t, int64_t, double, int, int, int64_t, bool, bool>(),
+      .def(py::init<double, int64_t, int64_t, int64_t, int64_t, double, int, int, int64_t, bool,
+                    bool>(),
            py::kw_only(), py::arg("parameters"), py::arg("units"), py::arg("tensors"),
            py::arg("hosts"), py::arg("ranks"), py::arg("bandwidth"), py::arg("param_bytes"),
-           py::arg("reduce_bytes"), py::arg("states"), py::arg("shares_memory"), py::arg("is_native"))
+           py::arg("reduce_bytes"), py::arg("states"), py::arg("shares_memory"),
+           py::arg("is_native"))
       .def("estimate", &estimate);
 }
 

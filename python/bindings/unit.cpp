@@ -212,8 +212,13 @@ void bind_unit(py::module_& module) {
       .def_property_readonly("awaits_unshard",
                              [](const PythonUnit& self) { return self.unit->awaits_unshard; })
       .def(
-          "await_reductions", [](const PythonUnit& self) { self.unit->engine->await_reductions(); },
+          "await_streams", [](const PythonUnit& self) { self.unit->engine->await_streams(); },
           WithoutGil())
+      .def(
+          "check_edits", [](const PythonUnit& self) { self.unit->engine->check_edits(); },
+          WithoutGil())
+      .def_property_readonly("streams",
+                             [](const PythonUnit& self) { return self.unit->engine->streams(); })
       .def_property_readonly(
           "controls", [](const PythonUnit& self) -> UnitControls& { return self.unit->controls; })
       .def("discard_unreduced",

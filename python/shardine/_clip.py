@@ -6,9 +6,11 @@ from torch import Tensor
 
 from shardine import _C
 from shardine._former import all_current
+from shardine._reductions import await_reductions
 
 
 def _listed(parameters: Tensor | Iterable[Tensor]) -> list[Tensor]:
+    await_reductions()
     return all_current([parameters] if isinstance(parameters, Tensor) else list(parameters))
 
 

@@ -192,6 +192,7 @@ class FSDPModule(torch_fsdp.FSDPModule):
 
     def _apply(self, fn: Conversion, *args: Any, **kwargs: Any) -> Any:
         self.reshard()
+        self._shardine.core.await_streams()
         module = cast("nn.Module", self)
         # Not the unit's, or each module of a list would go over those of all.
         parameters = list(filter(None, map(ShardedParameter.find, module.parameters())))
@@ -210,6 +211,7 @@ class FSDPModule(torch_fsdp.FSDPModule):
 
     def _save_to_state_dict(self, *args: Any, **kwargs: Any) -> None:
         self.reshard()
+        self._shardine.core.check_edits()
         self._as_plain_module()._save_to_state_dict(*args, **kwargs)
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from shardine import _C
+from shardine._reductions import await_reductions
 from shardine.optim._base import Optimizer, distinct_parameters
 
 _KEYS = ("scale", "growth_factor", "backoff_factor", "growth_interval", "_growth_tracker")
@@ -52,6 +53,7 @@ class GradScaler(torch.amp.GradScaler):
     def unscale_(self, optimizer: torch.optim.Optimizer) -> None:
         """Unscales the gradients in place, for code that reads them before the step."""
         if self._enabled:
+            await_reductions()
             self._core.unscale(optimizer, distinct_parameters(optimizer.param_groups))
 
     def step(self, optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> Any:
@@ -64,6 +66,7 @@ class GradScaler(torch.amp.GradScaler):
             optimizer if isinstance(optimizer, Optimizer) and optimizer._can_unscale() else None
         )
         parameters = distinct_parameters(optimizer.param_groups)
+        await_reductions()
         unscaling = self._core.prepare_step(optimizer, parameters, folding is not None)
         try:
             if unscaling is None:

@@ -16,7 +16,7 @@ from shardine import _C
 from shardine._compat.dispatch import disable_dispatch_modes
 from shardine._compat.distributed import backends_of, default_group, new_backend, timeout_of
 from shardine._exit import finish_at_os_exit
-from shardine._job import start_process_group
+from shardine._job import backends_for, start_process_group
 
 _Ranks = tuple[int, ...]
 
@@ -32,6 +32,7 @@ class _Layout(NamedTuple):
     ranks: _Ranks
     rank_mesh: _C.RankMesh
     has_sorted_rows: bool
+    has_backend: bool
 
 
 def _layout_of(mesh: DeviceMesh) -> _Layout:
@@ -51,13 +52,23 @@ def _layout_of(mesh: DeviceMesh) -> _Layout:
             shards=mesh.shape[-1],
         )
         is_sorted = all(row == sorted(row) for row in rows)
-        layout = _layouts[mesh] = _Layout(tuple(numbers), rank_mesh, is_sorted)
+        layout = _layouts[mesh] = _Layout(tuple(numbers), rank_mesh, is_sorted, _has_backend(mesh))
     return cast("_Layout", layout)
 
 
+def _has_backend(mesh: DeviceMesh) -> bool:
+    backend = backends_of(mesh.get_group(mesh.ndim - 1)).get(torch.device(mesh.device_type))
+    return mesh.device_type == "cpu" or (backend is not None and backend.name() != "gloo")
+
+
 def has_sorted_rows(mesh: DeviceMesh) -> bool:
-    """If not, DTensor all-gathers shards in the wrong order: a process group sorts its ranks."""
+    """If not, its process groups all-gather shards in the wrong order: they sort their ranks."""
     return _layout_of(mesh).has_sorted_rows
+
+
+def suits_dtensor(mesh: DeviceMesh) -> bool:
+    """Whether DTensor can all-gather on it. Gloo's all-gather crashes on an accelerator."""
+    return has_sorted_rows(mesh) and _layout_of(mesh).has_backend
 
 
 def rank_mesh_of(mesh: DeviceMesh) -> _C.RankMesh:
@@ -86,10 +97,10 @@ def _lend(group: _C.Group, ranks: _Ranks, process_group: dist.ProcessGroup) -> N
         group.lend([bisect.bisect_left(ranks, rank) for rank in members], process_group)
 
 
-def world() -> _C.Group:
+def world(device_type: str = "cpu") -> _C.Group:
     """All ranks. As FSDP2 does, it starts the default process group if the program has not."""
     if not dist.is_initialized():
-        start_process_group()
+        start_process_group(backend=backends_for(device_type))
     ranks = tuple(range(dist.get_world_size()))
     return _groups.get(default_group(), {}).get(ranks) or _connect(ranks, default_group())
 
@@ -137,7 +148,8 @@ def _new_group(ranks: _Ranks, process_group: dist.ProcessGroup) -> _C.Group:
     store = dist.PrefixStore(f"shardine/ranks {hash(ranks)}", default_group().get_group_store())
     # Until the group has connections of its own, those of this backend tell if a rank has died.
     witness = backends_of(default_group()).get(torch.device("cpu"))
-    return _C.Group(store, *membership, witness, ranks)
+    local_rank = _C.local_rank_from_launcher(dist.get_rank(), dist.get_world_size())
+    return _C.Group(store, *membership, witness, ranks, local_rank)
 
 
 def _connect(ranks: _Ranks, process_group: dist.ProcessGroup) -> _C.Group:

@@ -59,7 +59,7 @@ class Sharding:
     def _mesh(self, root: nn.Module, device: torch.device) -> DeviceMesh:
         if own := next(filter(None, map(state_of, root.modules())), None):
             return own.options.mesh  # that of the units which the user has made
-        _groups.world()
+        _groups.world(device.type)
         size = dist.get_world_size()
         if self.shards is None:
             return _groups.world_mesh(device.type)

@@ -9,6 +9,14 @@ import torch.distributed as dist
 from shardine import _C
 
 
+def backends_for(device_type: str) -> str:
+    """Gloo for the host, and for an accelerator torch's own too: "cpu:gloo,cuda:nccl"."""
+    name = dist.Backend.default_device_backend_map.get(device_type, "gloo")
+    if name == "gloo" or not dist.is_backend_available(name):
+        return "gloo"
+    return f"cpu:gloo,{device_type}:{name}"
+
+
 def start_process_group(
     job: _C.Job | None = None,
     backend: str = "gloo",

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -32,28 +33,42 @@ def unsupported(what: str) -> NotImplementedError:
 
 
 def checked_mesh(mesh: DeviceMesh | None, module: object) -> DeviceMesh:
-    """Collective the first time. The default is all ranks, on the model's device."""
-    if not isinstance(mesh, DeviceMesh):
-        with failing_together(world()):
+    """Collective. The default is all ranks, on the model's device. It picks this rank's too."""
+    devices = _accelerators_of(module)
+    if isinstance(mesh, DeviceMesh):
+        with failing_together(group_of(mesh)):
+            if mesh.ndim > 2:
+                raise ValueError(
+                    f"[shardine.shard] expected a 1-D mesh, or a 2-D one of (replicas, shards), "
+                    f"got one of shape {tuple(mesh.shape)}. Slice it."
+                )
+    else:
+        with failing_together(world(devices[0].type if devices else "cpu")):
             if mesh is not None:
                 _check_type(mesh, DeviceMesh)
-            return world_mesh(_device_type_for(module))
-    with failing_together(group_of(mesh)):
-        if mesh.ndim > 2:
-            raise ValueError(
-                f"[shardine.shard] expected a 1-D mesh, or a 2-D one of (replicas, shards), got "
-                f"one of shape {tuple(mesh.shape)}. Slice it."
-            )
+            mesh = world_mesh(_device_type_for(module))
+    if bound := default_group().bound_device_id:
+        devices.append(bound)
+    _C.pick_accelerator(group_of(mesh), torch.device(mesh.device_type), devices)
     return mesh
+
+
+def _parameters_of(module: object) -> Iterator[nn.Parameter]:
+    for each in module if isinstance(module, list | tuple) else [module]:
+        yield from each.parameters() if isinstance(each, nn.Module) else ()
+
+
+def _accelerators_of(module: object) -> list[torch.device]:
+    devices = dict.fromkeys(parameter.device for parameter in _parameters_of(module))
+    return [device for device in devices if device.type not in {"cpu", "meta"}]
 
 
 def _device_type_for(module: object) -> str:
     """The parameters' accelerator; else the one that the process group was made for; else none."""
-    for each in module if isinstance(module, list | tuple) else [module]:
-        for parameter in each.parameters() if isinstance(each, nn.Module) else ():
-            mesh = getattr(parameter, "device_mesh", None)
-            if mesh is not None or parameter.device.type not in {"cpu", "meta"}:
-                return str(mesh.device_type if mesh is not None else parameter.device.type)
+    for parameter in _parameters_of(module):
+        mesh = getattr(parameter, "device_mesh", None)
+        if mesh is not None or parameter.device.type not in {"cpu", "meta"}:
+            return str(mesh.device_type if mesh is not None else parameter.device.type)
     backends = accelerator_backends(default_group())
     return next((device.type for device in backends), "cpu")
 

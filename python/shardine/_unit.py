@@ -22,7 +22,8 @@ from shardine._first_weights import check_filled, compute_missing_buffers
 from shardine._nests import replace_members, tensors_in
 from shardine._options import Options
 from shardine._parameters import ShardedParameter, is_sharded_with
-from shardine._unreduced import await_before_steps, watch_steps
+from shardine._reductions import note_unfinished
+from shardine._unreduced import watch_steps
 
 _IGNORED = "_shardine_ignored"
 # Each parameter keeps its unit's name for its errors, so a name must not grow with a list.
@@ -128,7 +129,7 @@ class UnitState:
         ):
             watch_steps()
         if not self._gradient_options["is_last_backward"]:
-            await_before_steps(self.core)
+            note_unfinished(self.group, self.core)
         for parameter in self.parameters:
             for name, value in self._gradient_options.items():
                 setattr(parameter.core.options, name, value)

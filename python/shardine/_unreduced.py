@@ -1,14 +1,12 @@
 """Keeps optimizers from stepping with a gradient that is not reduced yet."""
 
 import functools
-import weakref
 from typing import Any
 
 import torch
 from torch.distributed.tensor import DTensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from shardine import _C
 from shardine._parameters import ShardedParameter
 from shardine.optim._base import Optimizer, parameters_of
 
@@ -47,21 +45,3 @@ def watch_steps() -> None:
     """Only programs that turn gradient sync off pay for it."""
     vars(_before_step)["reads_no_gradient_values"] = True
     register_optimizer_step_pre_hook(_before_step)
-
-
-@functools.cache
-def _units_to_await() -> "weakref.WeakSet[_C.Unit]":
-    units: weakref.WeakSet[_C.Unit] = weakref.WeakSet()
-
-    def await_reductions(*_: object) -> None:
-        for unit in units:
-            unit.await_reductions()
-
-    vars(await_reductions)["reads_no_gradient_values"] = True
-    register_optimizer_step_pre_hook(await_reductions)
-    return units
-
-
-def await_before_steps(unit: _C.Unit) -> None:
-    """For a unit whose backward may return while its reductions are still on their stream."""
-    _units_to_await().add(unit)

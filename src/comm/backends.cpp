@@ -159,7 +159,8 @@ Backends::Choice Backends::choose_for_host(const std::vector<int>& ranks,
   const Form form = settings.form.value_or(Form::kOrdered);
   const auto group = lent({ranks, c10::kCPU});
   if (group && (form == Form::kNative || !communicator_.has_shared_memory())) {
-    if (form == Form::kOrdered && group->hasBackends() && backend_name(*group, c10::kCPU) == "gloo") {
+    if (form == Form::kOrdered && group->hasBackends() &&
+        backend_name(*group, c10::kCPU) == "gloo") {
       return {form, std::make_shared<SendBackend>(communicator_, ranks,
                                                   transport_on(communicator_, group, ranks))};
     }

@@ -102,6 +102,10 @@ class Communicator {
   /// Runs local work that the next agreement depends on. If it throws, the other ranks hear of it.
   void prepare(const Site& site, c10::function_ref<void()> work);
 
+  /// See `Group::local_rank`. It is set when the group connects.
+  int local_rank = 0;
+  /// Whether the ranks have settled on their accelerators. See `pick_accelerator`.
+  bool has_picked_accelerators = false;
   /// Collective the first time: the same ranks on another connection, for another thread. `launch`
   /// sets it.
   std::function<Group()> twin;

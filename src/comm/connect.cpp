@@ -114,6 +114,9 @@ class Connection {
     const bool may_share = may_share_memory(settings);
     find_hosts(token);
     on_one_host_ = std::ranges::count(hosts_, 0) == membership_.size;
+    const int rank = membership_.rank;
+    const auto earlier =
+        static_cast<int>(std::count(hosts_.begin(), hosts_.begin() + rank, hosts_[rank]));
     if (!may_share) {
       std::iota(hosts_.begin(), hosts_.end(), 0);
     }
@@ -124,8 +127,10 @@ class Connection {
                                                                neighbours_->ranks(), std::move(far))
                             : std::move(far);
     }
-    return Group(std::make_shared<Communicator>(membership_.rank, hosts_, std::move(transport),
-                                                neighbours_, monitor_, membership_.timeout));
+    Group group(std::make_shared<Communicator>(rank, hosts_, std::move(transport), neighbours_,
+                                               monitor_, membership_.timeout));
+    group.communicator().local_rank = membership_.local_rank.value_or(earlier);
+    return group;
   }
 
   [[nodiscard]] bool is_on_one_host() const { return on_one_host_; }

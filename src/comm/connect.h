@@ -6,6 +6,7 @@
 
 #include <chrono>
 #include <functional>
+#include <optional>
 
 namespace c10d {
 class Store;
@@ -17,6 +18,8 @@ struct Membership {
   int rank;
   int size;
   std::chrono::milliseconds timeout;
+  /// As a launcher tells it. Unset, ranks count those that they find on their host.
+  std::optional<int> local_rank = {};
 };
 
 /// Tells without waiting that a rank is known to have ended, before there is a connection to it.

@@ -24,6 +24,8 @@ int Group::rank() const { return communicator_->rank(); }
 
 int Group::size() const { return communicator_->size(); }
 
+int Group::local_rank() const { return communicator_->local_rank; }
+
 std::string_view Group::transport() const { return communicator_->transport().name(); }
 
 std::chrono::milliseconds Group::timeout() const { return communicator_->timeout(); }

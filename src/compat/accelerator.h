@@ -15,6 +15,15 @@ inline c10::Device current_device(c10::DeviceType type) {
   return c10::impl::VirtualGuardImpl(type).getDevice();
 }
 
+inline void set_current_device(c10::Device device) {
+  c10::impl::VirtualGuardImpl(device.type()).setDevice(device);
+}
+
+/// Once this memory is freed, its allocator waits for that stream before it uses it again.
+inline void record_stream(const c10::DataPtr& memory, const c10::Stream& stream) {
+  c10::impl::VirtualGuardImpl(stream.device_type()).recordDataPtrOnStream(memory, stream);
+}
+
 inline c10::Stream current_stream(c10::Device device) {
   return c10::impl::VirtualGuardImpl(device.type()).getStream(device);
 }

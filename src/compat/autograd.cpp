@@ -1,6 +1,7 @@
 #include "compat/autograd.h"
 
 #include "base/text.h"
+#include "compat/accelerator.h"
 #include "compat/hook_errors.h"
 
 #include <shardine/error.h>
@@ -13,6 +14,7 @@
 #include <torch/csrc/autograd/graph_task.h>
 
 #include <algorithm>
+#include <atomic>
 #include <cstddef>
 #include <limits>
 #include <thread>
@@ -61,6 +63,29 @@ class BeforeNode final : public autograd::FunctionPreHook {
  private:
   std::function<void()> action_;
   uint64_t label_;
+};
+
+/// The last of several hooks runs the action.
+class AfterNode final : public autograd::FunctionPostHook {
+ public:
+  struct Countdown {
+    std::atomic<int> left = 0;
+    std::function<void()> action;
+  };
+
+  explicit AfterNode(std::shared_ptr<Countdown> countdown) : countdown_(std::move(countdown)) {
+    ++countdown_->left;
+  }
+  variable_list operator()(const variable_list& outputs, const variable_list& /*inputs*/) override {
+    if (const auto countdown = std::exchange(countdown_, nullptr);
+        countdown && --countdown->left == 0) {
+      run_hook(countdown->action);
+    }
+    return outputs;
+  }
+
+ private:
+  std::shared_ptr<Countdown> countdown_;
 };
 
 class AfterGradient final : public autograd::PostAccumulateGradHook {
@@ -199,6 +224,22 @@ bool before_backward_of(const at::Tensor& output, uint64_t first_node, uint64_t 
   return found;
 }
 
+void after_nodes(uint64_t first, uint64_t end, std::function<void()> done) {
+  const auto is_inside = [&](const autograd::Node* node) {
+    return node != nullptr && first <= node->sequence_nr() && node->sequence_nr() < end;
+  };
+  const auto leads_inside = [&](const autograd::Edge& edge) {
+    return is_inside(edge.function.get());
+  };
+  const auto countdown = std::make_shared<AfterNode::Countdown>();
+  countdown->action = std::move(done);
+  for (autograd::Node* node : running_backward().nodes_in_graph_) {
+    if (is_inside(node) && std::ranges::none_of(node->next_edges(), leads_inside)) {
+      node->add_post_hook(std::make_unique<AfterNode>(countdown));
+    }
+  }
+}
+
 void after_gradient_of(const at::Tensor& leaf, std::function<void()> arrived) {
   autograd::impl::set_post_acc_grad_hooks(leaf,
                                           std::make_unique<AfterGradient>(std::move(arrived)));
@@ -325,6 +366,14 @@ std::shared_ptr<void> add_edge_to_handle(const at::Tensor& unsharded, const at::
     accumulator->next_edges()[0] = autograd::impl::gradient_edge(handle);
   }
   return std::make_shared<NodePointer>(std::move(accumulator));
+}
+
+void accumulate_on_current_stream(const at::Tensor& leaf) {
+  if (const NodePointer accumulator = autograd::impl::try_get_grad_accumulator(leaf);
+      accumulator && accumulator->stream() != current_stream(leaf.device())) {
+    accumulator->clear_input_metadata();
+    accumulator->add_input_metadata(leaf);
+  }
 }
 
 void remove_stale_edge(const at::Tensor& unsharded, const at::Tensor& handle) {

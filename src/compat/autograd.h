@@ -33,6 +33,10 @@ bool before_backward_of(const at::Tensor& output, uint64_t first_node, uint64_t 
 /// shows them.
 uint64_t foresee_labels();
 
+/// Calls `done` once the running backward has run its nodes with sequence numbers from `first` to
+/// before `end`, if it has any. The gradients that the last one returns are still on their way.
+void after_nodes(uint64_t first, uint64_t end, std::function<void()> done);
+
 /// Calls `arrived` whenever a gradient has been added to this leaf.
 void after_gradient_of(const at::Tensor& leaf, std::function<void()> arrived);
 
@@ -63,6 +67,10 @@ bool has_hidden_graph(const at::Tensor& output);
 /// `title`.
 std::shared_ptr<void> add_edge_to_handle(const at::Tensor& unsharded, const at::Tensor& handle,
                                          const std::string& title);
+
+/// The leaf's gradient will be added up on the current stream, as it would be if this were its
+/// first use.
+void accumulate_on_current_stream(const at::Tensor& leaf);
 
 /// Removes that edge if the handle's contents were swapped since, as `Module.to` does.
 void remove_stale_edge(const at::Tensor& unsharded, const at::Tensor& handle);

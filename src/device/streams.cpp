@@ -45,6 +45,32 @@ at::Device accelerator_in_use() { return last_accelerator(); }
 
 const Caller* current_wait() { return waiting_caller; }
 
+ProgramStream stream_of(at::Device device) {
+  return device.is_cpu() ? ProgramStream() : current_stream(device);
+}
+
+void share_memory_of(const ProgramStream& owner, at::TensorList memory) {
+  if (const ProgramStream current = owner ? stream_of(owner->device()) : owner;
+      current && current != owner) {
+    for (const at::Tensor& tensor : memory) {
+      if (tensor.defined() && tensor.has_storage() && tensor.device() == current->device()) {
+        record_stream(tensor.storage().data_ptr(), *current);
+      }
+    }
+  }
+}
+
+void take_over(ProgramStream& last, at::TensorList memory, const Caller& caller) {
+  if (!last || current_stream(last->device()) == *last) {
+    return;
+  }
+  c10::Event used(last->device_type());
+  used.record(*last);
+  wait_as(caller, [&] { used.block(current_stream(last->device())); });
+  share_memory_of(last, memory);
+  last = current_stream(last->device());
+}
+
 Streams::Scope::Scope(Streams& streams, Role role) : streams_(streams), outer_(streams.compute_) {
   if (!streams.own_.empty()) {
     streams.compute_ = streams.stream(Role::kCompute);
@@ -74,6 +100,10 @@ c10::Stream Streams::stream(Role role) const {
   return compute_ ? *compute_ : current_stream(own_[0].device());
 }
 
+ProgramStream Streams::of_program() const {
+  return own_.empty() ? ProgramStream() : stream(Role::kCompute);
+}
+
 Mark Streams::mark(Role role) const {
   if (own_.empty()) {
     return nullptr;
@@ -95,18 +125,18 @@ void Streams::wait_on_host(const Mark& mark, const Caller& caller) {
   }
 }
 
-uint64_t InFlight::add(Mark end, std::vector<at::Tensor> memory) {
+void InFlight::add(Mark end, std::vector<at::Tensor> memory) {
   if (end) {
-    works_.emplace_back(std::move(end), std::move(memory));
-    ++added_;
+    entries_.push_back({std::move(end), streams_.of_program(), std::move(memory)});
   }
-  return added_;
 }
 
-void InFlight::finish(uint64_t number) {
-  for (; added_ - works_.size() < number; works_.pop_front()) {
-    streams_.wait(Role::kCompute, works_.front().first);
+void InFlight::finish(const Caller& caller) {
+  for (const Entry& entry : entries_) {
+    streams_.wait(Role::kCompute, entry.end, caller);
+    share_memory_of(entry.owner, entry.memory);
   }
+  entries_.clear();
 }
 
 }  // namespace shardine::detail

@@ -1,11 +1,14 @@
 #pragma once
 
 // Note [Streams]
-// The program computes on its current stream. All-gathers, reductions and copies to or from the
-// host each have a stream beside it. Memory that two streams use is always allocated on the
-// program's: the other stream waits for the program's before it starts, and the program's waits for
-// the other before the memory is freed. So the allocator needs no `record_stream`, and what it
-// holds does not depend on timing.
+// The program computes on its current stream. All-gathers, reductions, and uploads with checks,
+// each have a stream beside it. Memory that two streams use is always allocated on the program's:
+// the other stream waits for the program's before it starts, and the program's waits for the other
+// before the memory is freed. So the allocator needs no `record_stream`, and what it holds does not
+// depend on timing.
+//
+// A program may run units on several streams. So whatever one unit's call leaves for another's
+// remembers its stream, and is shared or taken over if the current one differs.
 //
 // On the CPU all of this does nothing.
 
@@ -15,7 +18,6 @@
 
 #include <array>
 #include <cstdint>
-#include <deque>
 #include <memory>
 #include <optional>
 #include <vector>
@@ -47,6 +49,16 @@ enum class Role : uint8_t { kGather, kReduce, kCopy, kCompute };
 /// A point in a stream's work. Null on the CPU.
 using Mark = std::shared_ptr<c10::Event>;
 
+/// A stream that was current at some time. Unset on the CPU.
+using ProgramStream = std::optional<c10::Stream>;
+ProgramStream stream_of(at::Device device);
+
+/// The current stream is about to use memory of the stream `owner`, which must not reuse it early.
+/// Undefined tensors, and those on other devices, are passed over.
+void share_memory_of(const ProgramStream& owner, at::TensorList memory);
+/// The same, and the current stream waits for `last`, which has used it so far, and replaces it.
+void take_over(ProgramStream& last, at::TensorList memory, const Caller& caller = Caller::here());
+
 class Streams {
  public:
   /// Makes one of the streams the current one.
@@ -65,6 +77,10 @@ class Streams {
 
   /// From now on these are streams of `device`, if it is an accelerator. Throws for a second one.
   void use(at::Device device);
+
+  /// Shardine's own, by role. Empty on the CPU.
+  [[nodiscard]] const std::vector<c10::Stream>& own() const { return own_; }
+  [[nodiscard]] ProgramStream of_program() const;
 
   /// The end of what has been queued so far.
   [[nodiscard]] Mark mark(Role role) const;
@@ -85,16 +101,19 @@ class InFlight {
  public:
   explicit InFlight(const Streams& streams) : streams_(streams) {}
 
-  /// Returns its number.
-  uint64_t add(Mark end, std::vector<at::Tensor> memory);
-  /// Makes the program's stream wait for that work and all before it, and lets go of their memory.
-  void finish(uint64_t number);
-  void finish_all_but(uint64_t latest) { finish(added_ - std::min(latest, added_)); }
+  void add(Mark end, std::vector<at::Tensor> memory);
+  /// Makes the program's stream wait for all that work, and lets go of its memory.
+  void finish(const Caller& caller = Caller::here());
 
  private:
+  struct Entry {
+    Mark end;
+    ProgramStream owner;
+    std::vector<at::Tensor> memory;
+  };
+
   const Streams& streams_;
-  std::deque<std::pair<Mark, std::vector<at::Tensor>>> works_;
-  uint64_t added_ = 0;
+  std::vector<Entry> entries_;
 };
 
 }  // namespace shardine::detail

@@ -3,8 +3,8 @@
 #include "comm/backends.h"
 #include "comm/exchanges.h"
 #include "compat/tensor.h"
+#include "device/checksum.h"
 #include "device/host_memory.h"
-#include "engine/edits/checksum.h"
 
 #include <algorithm>
 #include <set>
@@ -98,7 +98,7 @@ ModelReport report_on_model(WeightStore& weights, const ParameterList& parameter
       weights.publish(parameter);
       if (const at::Tensor& bytes = parameter.storage().shard_bytes();
           parameter.spec().shape().empty() && bytes.is_cpu()) {
-        report.scalars.push_back(checksum_of(bytes).item<int64_t>());
+        report.scalars.push_back(checksum_of(bytes));
       }
     }
     parameter.unsharded().follow_handle();

@@ -2,8 +2,8 @@
 
 #include "comm/backends.h"
 #include "comm/exchanges.h"
+#include "device/checksum.h"
 #include "device/memory.h"
-#include "engine/edits/checksum.h"
 
 #include <algorithm>
 #include <map>
@@ -53,10 +53,9 @@ BufferReports report_on(const Buffers& due) {
   BufferReports reports;
   reports.reserve(due.size());
   for (const Buffer& buffer : due) {
-    reports.push_back({.key = key_of(buffer),
-                       .checksum = buffer.tensor.is_cpu()
-                                       ? checksum_of(bytes_of(buffer.tensor)).item<int64_t>()
-                                       : 0});
+    reports.push_back(
+        {.key = key_of(buffer),
+         .checksum = buffer.tensor.is_cpu() ? checksum_of(bytes_of(buffer.tensor)) : 0});
   }
   return reports;
 }

@@ -232,10 +232,18 @@ void Engine::reshard(const Units& units) {
   }
 }
 
-void Engine::await_reductions() {
+void Engine::await_streams() {
   const Lock lock(turns_);
   if (!pass_) {
     context_.route.await_reductions();
+    context_.edits.late().await_reads();
+  }
+}
+
+void Engine::check_edits() {
+  const Lock lock(turns_);
+  if (!pass_) {
+    context_.edits.late().check(/*waits=*/true);
   }
 }
 
@@ -276,7 +284,16 @@ void Engine::reach(const std::shared_ptr<Call>& call, std::thread::id origin) {
   if (!pass_) {
     begin_backward(origin);
   }
-  if (pass_->reach(call) && call->kind == Call::Kind::kRecomputation) {
+  if (!pass_->reach(call)) {
+    return;
+  }
+  if (auto* backward = dynamic_cast<BackwardPass*>(pass_.get());
+      backward != nullptr && backward->awaits_end_of(*call)) {
+    after_nodes(call->first_node, call->end_node, [call, origin, number = backward->number()] {
+      call->unit->engine->note_end_of(call, origin, number);
+    });
+  }
+  if (call->kind == Call::Kind::kRecomputation) {
     // A reentrant checkpoint runs a backward of its own, whose calls are later than all others.
     const auto release = [self = shared_from_this(), call] {
       const Lock later_lock(self->turns_);
@@ -288,8 +305,16 @@ void Engine::reach(const std::shared_ptr<Call>& call, std::thread::id origin) {
   }
 }
 
+void Engine::note_end_of(const std::shared_ptr<Call>& call, std::thread::id origin, uint64_t pass) {
+  const Lock lock = join(origin);
+  if (pass_ && pass_->number() == pass) {
+    dynamic_cast<BackwardPass&>(*pass_).note_end_of(call);
+  }
+}
+
 void Engine::note_gradient(Parameter& parameter) {
   const Lock lock = join();
+  parameter.gradient().note_arrival();
   if (!pass_) {
     // A backward usually begins at an output, but this one has come another way.
     hide_stand_ins({parameter.shared_from_this()}, /*has_grown=*/true);

@@ -44,8 +44,12 @@ class Engine : public std::enable_shared_from_this<Engine> {
   void start_unshard(const std::shared_ptr<Unit>& unit, Refresh refresh);
   /// Also frees the copies that were retained for the next forward.
   void reshard(const Units& units);
-  /// See `ParameterOptions::is_last_backward`.
-  void await_reductions();
+  /// Makes the program's stream wait for what earlier passes have left on other streams. See
+  /// `ParameterOptions::is_last_backward`.
+  void await_streams();
+  /// Before weights are saved: waits for an accelerator, and throws if a forward has lost an edit.
+  void check_edits();
+  [[nodiscard]] const std::vector<c10::Stream>& streams() { return context_.route.streams().own(); }
 
  private:
   using Lock = std::unique_lock<Turns>;
@@ -68,6 +72,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
   // What autograd reports.
   void follow_gradients(const std::shared_ptr<Parameter>& parameter);
   void reach(const std::shared_ptr<Call>& call, std::thread::id origin);
+  void note_end_of(const std::shared_ptr<Call>& call, std::thread::id origin, uint64_t pass);
   void note_gradient(Parameter& parameter);
   void begin_backward(std::thread::id origin);
   void finish_backward(BackwardPass& backward);

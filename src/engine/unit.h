@@ -20,10 +20,13 @@ struct Unit;
 
 /// What passes remember of a unit. Times are on the engine's clock.
 struct UnitHistory {
-  uint64_t number = 0;              ///< orders units alike on all ranks; 0 until it is first opened
-  uint64_t opened_in = 0;           ///< when the last pass began whose opening covered it
-  uint64_t last_end = 0;            ///< when its latest forward ended
-  std::thread::id trained_on = {};  ///< the thread of its latest forward with gradients
+  uint64_t number = 0;     ///< orders units alike on all ranks; 0 until it is first opened
+  uint64_t opened_in = 0;  ///< when the last pass began whose opening covered it
+  uint64_t last_end = 0;   ///< when its latest forward ended
+  /// When the first forward began that keeps it for the next backward; 0 if that ran on an inner
+  /// thread, whose nodes autograd orders apart from the others.
+  uint64_t kept_since = 0;
+  std::thread::id trained_on = {};            ///< the thread of its latest forward with gradients
   std::weak_ptr<Unit> next_in_forward = {};   ///< what to prefetch
   std::weak_ptr<Call> call_in_backward = {};  ///< the latest that a backward has acquired
 };

@@ -96,6 +96,10 @@ void distribute_model(const ModelOutline& model, const ParameterSteps& steps) {
   Communicator& communicator = model.group.communicator();
   communicator.backends().prepare(sharding_site(), model.policy.device);
   communicator.backends().prepare(sharding_site(), model.policy.home());
+  if (const RankMesh& mesh = model.policy.mesh; !model.policy.device.is_cpu()) {
+    // Now, so that `describe` can name it, and a failure to connect changes nothing.
+    communicator.backends().of(sharding_site(), mesh.shard_group(mesh.rank()), model.policy.device);
+  }
   share_buffers(model.group, model.buffers, model.policy.device);
   std::unordered_set<const c10::TensorImpl*> done;
   // One at a time, so that no more than one parameter exists twice.
@@ -122,7 +126,7 @@ void share_buffers(const Group& group, const std::vector<NamedTensor>& buffers, 
     }
   }
   for (const auto& [name, buffer] : buffers) {
-    if (buffer.is_cpu()) {
+    if (is_on_default_device(buffer, device)) {
       move_in_place(buffer, device);
     }
   }

@@ -1,8 +1,8 @@
 #include "frontend/input_copy.h"
 
 #include "compat/tensor.h"
+#include "device/checksum.h"
 #include "device/memory.h"
-#include "engine/edits/checksum.h"
 
 #include <torch/csrc/autograd/function.h>
 
@@ -16,7 +16,7 @@ bool has_own_memory(const at::Tensor& tensor) {
 
 std::optional<int64_t> checksum_on_host(const at::Tensor& tensor) {
   return tensor.is_cpu() && has_own_memory(tensor) && tensor.is_non_overlapping_and_dense()
-             ? std::optional(checksum_of(bytes_of(tensor)).item<int64_t>())
+             ? std::optional(checksum_of(bytes_of(tensor)))
              : std::nullopt;
 }
 

@@ -17,7 +17,8 @@ namespace {
 void check_new_parameter(const ParameterOutline& parameter) {
   const at::Tensor& tensor = parameter.tensor;
   check_shardable(parameter.name, tensor);
-  if (!tensor.is_cpu() && !tensor.is_meta() && tensor.device() != parameter.policy.device) {
+  if (!is_on_default_device(tensor, parameter.policy.device) && !tensor.is_meta() &&
+      tensor.device() != parameter.policy.device) {
     refuse_parameter(parameter.name, "is on ", tensor.device(), ", but the model is to compute on ",
                      parameter.policy.device,
                      ". Name its device in the options or the mesh, or move it to the CPU.");
@@ -127,6 +128,10 @@ void check_same_summaries(Communicator& communicator, const std::vector<ModelSum
 const Site& sharding_site() {
   static const Site site{"shard", "the sharding of a model", {}, Site::Kind::kIndependent};
   return site;
+}
+
+bool is_on_default_device(const at::Tensor& tensor, at::Device computing) {
+  return tensor.is_cpu() || tensor.device() == at::Device(computing.type(), 0);
 }
 
 Origin::Origin(const at::Tensor& tensor)

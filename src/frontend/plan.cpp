@@ -41,8 +41,8 @@ class PlannedLayout {
                    replicas_ <= kMostStagedReplicas) {}
 
   [[nodiscard]] Estimate estimate(std::string_view name) const {
-    const double sent = (((gathers() * weights_) + gradients_) * (shards_ - 1) / shards_) +
-                        among_replicas();
+    const double sent =
+        (((gathers() * weights_) + gradients_) * (shards_ - 1) / shards_) + among_replicas();
     const double leaving = job_.hosts == 1 ? 0 : leaving_a_host(sent);
     return {.strategy = std::string(name),
             .shard_bytes =

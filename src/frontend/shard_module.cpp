@@ -5,6 +5,7 @@
 #include "engine/engine.h"
 #include "engine/parameter/unfilled.h"
 #include "frontend/distribute.h"
+#include "frontend/pick_accelerator.h"
 #include "frontend/tensor_binding.h"
 #include "sharding/random_fills.h"
 
@@ -125,6 +126,11 @@ class ModuleSharder {
   ShardedModule shard(const Module& module, const UnitOutline& root) {
     auto list_buffers = buffer_lister(module);
     const std::vector<NamedTensor> buffers = listed(module.named_buffers());
+    std::vector<at::Device> devices;
+    for (const auto& [name, tensor] : listed(module.named_parameters())) {
+      devices.push_back(tensor.device());
+    }
+    pick_accelerator(group_, options_.device, devices);
     distribute(root, buffers);
     ShardedModule sharded{.group = group_,
                           .root = make_unit(root),

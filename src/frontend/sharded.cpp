@@ -30,6 +30,7 @@ std::vector<std::pair<std::string, Shard>> ShardedModel::named_parameters() cons
 }
 
 std::vector<std::pair<std::string, Shard>> ShardedModel::state_dict() const {
+  root()->engine->check_edits();
   auto state = state_->shards;
   state.insert(state.end(), state_->ties.begin(), state_->ties.end());
   for (const auto& [name, buffer] : state_->buffers) {
@@ -65,6 +66,7 @@ void ShardedModel::to(at::ScalarType dtype) const {
         detail::error_text("to", "expected a floating-point dtype, got ", dtype, "."));
   }
   reshard();
+  root()->engine->await_streams();
   const c10::NoGradGuard no_grad;
   const auto cast = [&](const at::Tensor& tensor) {
     if (tensor.defined() && tensor.is_floating_point() && tensor.scalar_type() != dtype) {
@@ -85,6 +87,7 @@ void ShardedModel::to(at::ScalarType dtype) const {
 void ShardedModel::to(at::Device device) const {
   device = detail::resolve_device(device);
   reshard();
+  root()->engine->await_streams();
   if (!state_->is_offloaded) {
     detail::with_reduced_gradients(detail::parameters_of(detail::tree_of(root())), [&] {
       for (const auto& [name, shard] : state_->shards) {

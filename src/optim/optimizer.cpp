@@ -272,6 +272,9 @@ std::function<void()> Optimizer::prepare_load(const StateDict& dict, bool keeps_
 }
 
 void Optimizer::move_state_to_host() {
+  if (impl_->grad_norm.defined()) {
+    impl_->grad_norm = impl_->grad_norm.cpu();
+  }
   for (Impl::Member& member : impl_->members) {
     for (at::Tensor& tensor : member.state) {
       tensor = tensor.defined() ? tensor.cpu() : tensor;

@@ -5,12 +5,6 @@ FetchContent_Declare(
   FIND_PACKAGE_ARGS NAMES GTest)
 FetchContent_MakeAvailable(googletest)
 
-file(GLOB sources CONFIGURE_DEPENDS ../support/accelerator/*.cpp)
-add_library(simulated SHARED ${sources})
-set_target_properties(simulated PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
-target_compile_options(simulated PRIVATE -O1)
-target_link_libraries(simulated PRIVATE shardine::shardine shardine_internals)
-
 function(shardine_test_program name)
   add_executable(${name} ${ARGN})
   set_target_properties(${name} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)

@@ -15,11 +15,13 @@ void set_up_accelerator() {
   if (name == nullptr) {
     simulated_install();
     simulated_offer_backend(true);
+    simulated_set_device(world().local_rank() + 1);  // so that nothing is right by default
     return;
   }
   const c10::impl::VirtualGuardImpl backend(at::Device(name).type());
   const int count = std::max<int>(backend.deviceCount(), 1);
-  accelerator() = at::Device(backend.type(), static_cast<at::DeviceIndex>(world().rank() % count));
+  accelerator() =
+      at::Device(backend.type(), static_cast<at::DeviceIndex>(world().local_rank() % count));
   backend.setDevice(accelerator());
   ::setenv("SHARDINE_THROUGH_HOST", world().size() > count ? "1" : "0", /*overwrite=*/1);
 }

@@ -33,8 +33,9 @@ TEST(Models, GetTheBitsOfScalingAndThenSummingAsATree) {
     const auto term = [&](int rank) {
       return terms[rank][i] * (rank < world().size() ? 1.0 / world().size() : 0);
     };
-    EXPECT_TRUE(
-        trainee.parameters[i].grad().whole().equal((term(0) + term(1)) + (term(2) + term(3))));
+    EXPECT_TRUE(is_close(trainee.parameters[i].grad().whole(),
+                         (term(0) + term(1)) + (term(2) + term(3)),
+                         sums_in_order(at::kCPU) ? 0 : 1e-7));
   }
 }
 

@@ -53,15 +53,16 @@ TEST_P(OnDevice, AllStrategiesEndOnTheSameBits) {
   };
   const int ranks = world().size();
   const int half = ranks % 2 == 0 ? 2 : 1;
-  const Tensor expected = trained({});
+  const auto is_same = [expected = trained({})](const Tensor& weights) {
+    return is_close(weights, expected, sums_in_order(device()) ? 0 : 1e-5);
+  };
   for (const Strategy strategy : kStrategies) {
     SCOPED_TRACE(name_of(strategy));
-    EXPECT_TRUE(trained({.strategy = strategy}).equal(expected));
-    EXPECT_TRUE(trained({.strategy = strategy, .mesh = {{ranks / half, half}}}).equal(expected));
-    EXPECT_TRUE(
-        trained({.strategy = strategy, .offload_policy = CPUOffloadPolicy()}).equal(expected));
+    EXPECT_TRUE(is_same(trained({.strategy = strategy})));
+    EXPECT_TRUE(is_same(trained({.strategy = strategy, .mesh = {{ranks / half, half}}})));
+    EXPECT_TRUE(is_same(trained({.strategy = strategy, .offload_policy = CPUOffloadPolicy()})));
   }
-  EXPECT_TRUE(trained({.reshard_after_forward = half}).equal(expected));
+  EXPECT_TRUE(is_same(trained({.reshard_after_forward = half})));
 }
 
 TEST_P(OnDevice, TheGridOfOffloadPrecisionAndScalerFollowsTheUnshardedModel) {

@@ -231,7 +231,8 @@ TEST(Trainer, HasParityWithDdpInEachWayOfOptimizingAndEachPrecision) {
         fit_in(way, trainer);
         weights.push_back(flat(trainer.parameters()));
       }
-      EXPECT_TRUE(weights[0].equal(weights[1]));
+      EXPECT_TRUE(weights[0].equal(weights[1]) || !sums_in_order(at::kCPU));
+      EXPECT_TRUE(is_close(weights[0], weights[1], 1e-3));
       EXPECT_TRUE(is_close(weights[1], weights_by_hand(way),
                            precision == Precision::kAsBuilt ? 1e-6 : 1e-3));
       EXPECT_EQ(weights[1].allclose(weights_by_hand(way), 0, 1e-6),

@@ -18,3 +18,9 @@ _support = str(Path(__file__).parent.parent / "support")
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [_support, os.environ.get("PYTHONPATH")]))
 if os.environ.get("SHARDINE_TEST_PRETRAINED") != "1":
     os.environ["HF_HUB_OFFLINE"] = "1"
+
+
+def pytest_runtest_logreport(report):
+    """scripts/gpu-check may stop pytest before its summary."""
+    if report.failed and "SHARDINE_TEST_SECONDS" in os.environ:
+        print(f"\n{report.nodeid}\n{report.longreprtext}", flush=True)

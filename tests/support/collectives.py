@@ -58,7 +58,9 @@ def collectives_of(call, marks=()):
         if name in marks:
             found.append(name)
         elif name.startswith("c10d::"):
-            kind = next((kind for word, kind in _KINDS.items() if word in name.replace("_", "")), name)
+            kind = next(
+                (kind for word, kind in _KINDS.items() if word in name.replace("_", "")), name
+            )
             shapes = event.structured_input_shapes()
             shapes = shapes[0] if event.dtypes()[0] == "TensorList" else shapes[:2]
             found.append(Collective(kind, max(map(math.prod, shapes)), event.dtypes()[0]))

@@ -1,5 +1,6 @@
 """What the server of `ranks` imports, once, for all the ranks that it forks."""
 
+import contextlib
 import gc
 import importlib
 
@@ -14,7 +15,8 @@ for name in (
     "transformers.generation.utils",
     "transformers.trainer",
 ):
-    importlib.import_module(name)
+    with contextlib.suppress(ModuleNotFoundError):  # scripts/gpu-check does without the frameworks
+        importlib.import_module(name)
 
 # Or each rank would copy all these pages in its first collection, and walk them in every later one.
 gc.freeze()

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent.parent
-BUILD = ROOT / "build"
+BUILD = Path(os.environ.get("SHARDINE_TEST_BUILD", ROOT / "build"))
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
 
 

@@ -1,16 +1,20 @@
 """Runs a test's body on several ranks, each a fresh process."""
 
+import faulthandler
 import functools
 import importlib
 import inspect
 import multiprocessing
 import os
+import signal
 import tempfile
+import time
 import traceback
 import types
 from datetime import timedelta
 from multiprocessing import forkserver
 from multiprocessing.connection import wait
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -25,6 +29,8 @@ ON_CPU = ("shared", "gloo", "native")
 #: There it is torch's default device.
 ON_ACCELERATOR = ("accelerator",)
 
+_SECONDS = int(os.environ.get("SHARDINE_TEST_SECONDS", "600"))
+_HANGS = "a rank hangs"
 _PLAIN = int | float | str | list | tuple | dict | types.SimpleNamespace
 
 # Forking a server that has done the imports starts a rank in milliseconds.
@@ -46,6 +52,8 @@ def _rank_main(target, rank, size, transport, folder, report):
         if transport == "native":
             os.environ["SHARDINE_COLLECTIVES"] = "native"
         os.chdir(folder)
+        stacks = os.open(f"{folder}/stacks {rank}", os.O_WRONLY | os.O_CREAT)
+        faulthandler.register(signal.SIGRTMIN, stacks)
         torch.set_num_threads(1)
         if transport:
             store = dist.FileStore(f"{folder}/store", size)
@@ -59,7 +67,7 @@ def _rank_main(target, rank, size, transport, folder, report):
             torch.set_default_device(accelerator.DEVICE)
         body(**arguments)
         races = accelerator.races()
-        assert not races, races[:2000]
+        assert not races, "\n".join(dict.fromkeys(races.splitlines()))[:1000]
         report.send(None)
     except BaseException as error:
         *_, (frame, _) = traceback.walk_tb(error.__traceback__)
@@ -88,6 +96,8 @@ def run_ranks(body, arguments, size, transport="shared", victim=None):
         try:
             others = [rank for rank in range(size) if rank != victim]
             failures = _collect([pipes[rank][0] for rank in others])
+            if failures == [_HANGS]:
+                failures += _stacks_of(processes, folder)
             finishers = [processes[rank] for rank in others]
             for process in finishers:
                 process.join(0 if failures else 30)
@@ -107,16 +117,24 @@ def run_alone(body, arguments):
     run_ranks(body, arguments, 1, transport=None)
 
 
+def _stacks_of(processes, folder):
+    for process in processes:
+        if process.is_alive():
+            os.kill(process.pid, signal.SIGRTMIN)
+    time.sleep(1)
+    return [f"{path.name}: {path.read_text()}" for path in sorted(Path(folder).glob("stacks *"))]
+
+
 def _collect(readers):
     failures = []
-    while readers and (ready := wait(readers, timeout=2 if failures else 600)):
+    while readers and (ready := wait(readers, timeout=2 if failures else _SECONDS)):
         for reader in ready:
             readers.remove(reader)
             try:
                 failures += filter(None, [reader.recv()])
             except EOFError:
                 failures.append("a rank died")
-    return failures or (["a rank hangs"] if readers else [])
+    return failures or ([_HANGS] if readers else [])
 
 
 def on_ranks(*sizes, transports=ON_CPU + ON_ACCELERATOR):

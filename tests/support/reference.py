@@ -83,7 +83,7 @@ def full_of(tensor):
         return tensor
     if tensor.device_mesh.device_type == "cpu":
         return tensor.full_tensor()
-    # The process group has no collectives for the accelerator.
+    # Through the host, since a mesh's process groups may have no collectives for the accelerator.
     rows = tensor._local_tensor.detach().cpu()
     mesh, last = tensor.device_mesh, tensor.device_mesh.ndim - 1
     if tensor.placements[last].is_shard():

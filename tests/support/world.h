@@ -20,6 +20,13 @@ inline at::Device& accelerator() {
   return device;
 }
 
+/// Whether gradients on that device are summed as a fixed tree, and not in the backend's order.
+inline bool sums_in_order(at::Device device) {
+  const char* form = std::getenv("SHARDINE_COLLECTIVES");
+  return world().size() <= 2 ||
+         (form != nullptr ? std::string_view(form) == "ordered" : device.is_cpu());
+}
+
 /// Whether `action` throws an error whose text has all the `parts`.
 testing::AssertionResult throws_with(const auto& action,
                                      std::initializer_list<std::string_view> parts) {

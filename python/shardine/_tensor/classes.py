@@ -16,7 +16,8 @@ from shardine._compat.dynamo import skip_frame_and_callees
 from shardine._compat.optim import allow_foreach
 from shardine._compat.tensors import PARAMETER_FLAG
 from shardine._former import FormerParameter
-from shardine._groups import has_sorted_rows
+from shardine._groups import suits_dtensor
+from shardine._reductions import await_reductions, units_by_group
 from shardine._tensor.arguments import Args, Function, Kwargs, Rule, mapped
 from shardine._tensor.local_gradient import LocalGradient, refuse_local_gradient
 
@@ -100,6 +101,8 @@ class ShardedTensor(DTensor):
 
     @property
     def grad(self) -> Any:
+        if not is_compiling() and units_by_group:
+            await_reductions()
         with DisableTorchFunctionSubclass():
             gradient = _GRAD.__get__(self)
         if type(gradient) is Tensor:  # the engine shows it while gradient sync is off
@@ -123,7 +126,7 @@ class ShardedTensor(DTensor):
         return full
 
     def redistribute(self, *args: Any, **kwargs: Any) -> DTensor:
-        if has_sorted_rows(self.device_mesh):
+        if suits_dtensor(self.device_mesh):
             return super().redistribute(*args, **kwargs)
         if is_compiling():
             break_graph(DTensor.redistribute)

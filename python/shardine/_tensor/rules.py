@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from shardine._groups import has_sorted_rows
+from shardine._groups import suits_dtensor
 from shardine._tensor import attributes, copies, elementwise, full, reductions, views
 from shardine._tensor.arguments import Args, Function, Kwargs, Rule, tensors_in
 from shardine._tensor.classes import ShardedTensor, break_graph
@@ -136,9 +136,9 @@ _LOCAL = {
 }
 
 
-def _trace_on_sorted_mesh(func: Function, args: Args, kwargs: Kwargs) -> Any:
+def _trace_if_dtensor_can(func: Function, args: Args, kwargs: Kwargs) -> Any:
     for tensor in tensors_in(args, kwargs):
-        if isinstance(tensor, ShardedTensor) and not has_sorted_rows(tensor.device_mesh):
+        if isinstance(tensor, ShardedTensor) and not suits_dtensor(tensor.device_mesh):
             break_graph(func)
     return attributes.unchanged(func, args, kwargs)
 
@@ -148,4 +148,4 @@ def traced_rule_for(func: Function) -> Rule:
     rule = rule_for(func)
     if rule in _NOT_TRACED:
         return break_graph
-    return attributes.unchanged if rule in _LOCAL else _trace_on_sorted_mesh
+    return attributes.unchanged if rule in _LOCAL else _trace_if_dtensor_can

@@ -175,7 +175,9 @@ class Optimizer(torch.optim.Optimizer):
         return is_unhooked and _is_our_step(vars(self).get("step", type(self).step))
 
     def move_state_to_host(self) -> None:
-        """Frees device memory, for teardown. The next step brings the state back."""
+        """Frees its device memory. The next step brings the state back."""
+        if self._grad_norm is not None:
+            self._grad_norm = self._grad_norm.cpu()
         for state in self.state.values():
             for key, value in state.items():
                 if isinstance(value, Tensor):

@@ -15,6 +15,7 @@
 #include <atomic>
 #include <condition_variable>
 #include <deque>
+#include <future>
 #include <mutex>
 #include <thread>
 
@@ -23,6 +24,7 @@ namespace {
 
 constexpr std::chrono::milliseconds kNcclWatchInterval{200};
 constexpr std::chrono::milliseconds kNcclPollInterval{1};
+constexpr std::chrono::seconds kNcclFlushTime{10};
 
 std::string nccl_error_text(ncclResult_t status, const char* action, const char* remedy = "") {
   if (status == ncclInProgress) {
@@ -73,7 +75,8 @@ class NcclBackend final : public Backend {
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
     config.blocking = 0;
     finish(ncclCommInitRankConfig(&nccl_, at.size, id, at.index, &config), "connect the GPUs",
-           " Ranks that share a GPU need SHARDINE_THROUGH_HOST=1.");
+           " Each rank needs a GPU of its own, such as that of its local_rank(). Ranks that must "
+           "share one need SHARDINE_THROUGH_HOST=1.");
     watcher_ = std::thread([this] { watch(); });
   }
 
@@ -88,7 +91,11 @@ class NcclBackend final : public Backend {
     while (!is_aborted_ && !has_failed() && !pending_.empty()) {
       std::this_thread::sleep_for(kNcclPollInterval);
     }
-    end();  // ncclCommDestroy would wait for the other ranks of this host, with no deadline
+    if (!pending_.empty() || communicator_.monitor().is_lost()) {
+      end();
+    } else if (!is_aborted_) {
+      destroy();
+    }
   }
 
   [[nodiscard]] std::string name() const override { return "NCCL"; }
@@ -161,6 +168,16 @@ class NcclBackend final : public Backend {
     pending_.emplace_back(c10::Event(c10::kCUDA), Clock::now() + communicator_.timeout())
         .first.record(stream);
     return {};
+  }
+
+  /// After this rank's kernels have ended, NCCL's proxy thread may still be sending their bytes.
+  /// Only ncclCommDestroy lets it finish. That also waits for the other ranks of this host, with no
+  /// deadline, so it runs on a thread that can be left behind.
+  void destroy() {
+    std::packaged_task<void()> task([nccl = nccl_] { ncclCommDestroy(nccl); });
+    const std::future<void> done = task.get_future();
+    std::thread(std::move(task)).detach();
+    done.wait_for(kNcclFlushTime);
   }
 
   void end() {

@@ -1,6 +1,6 @@
 #include "engine/edits/edit_guard.h"
 
-#include "engine/edits/checksum.h"
+#include "device/checksum.h"
 #include "engine/edits/renorm.h"
 
 #include <algorithm>
@@ -10,36 +10,60 @@ namespace {
 
 /// It makes the host wait for the device.
 Edit edit_of(const Parameter& parameter) {
-  return {.title = parameter.title(),
-          .checksum = checksum_of(parameter.storage().full_bytes()).item<int64_t>()};
+  return {.title = parameter.title(), .checksum = checksum_of(parameter.storage().full_bytes())};
 }
 
 }  // namespace
 
-void EditGuard::watch(const ParameterList& parameters, Editor editor) {
+void EditGuard::watch(const ParameterList& parameters) {
+  late_.await_reads_of(parameters);
+  std::vector<StoreEntry*> on_device;
+  std::vector<ByteRows> rows;
   for (const auto& parameter : parameters) {
     StoreEntry& entry = *parameter->storage().entry();
-    if (entry.is_current_copy && !entry.checksum.defined() &&
-        (parameter->device().is_cpu() || editor != Editor::kRecomputation)) {
-      entry.checksum = checksum_of(entry.memory);
+    if (!entry.is_current_copy || entry.checksum) {
+      continue;
     }
+    if (parameter->device().is_cpu()) {
+      entry.checksum.emplace(checksum_of(entry.memory));
+    } else {
+      entry.is_checked_in_backward = true;
+      on_device.push_back(&entry);
+      rows.push_back(ByteRows::of(entry.memory));
+    }
+  }
+  const std::vector<Checksum> checksums = start_checksums(rows);
+  for (size_t index = 0; index < checksums.size(); ++index) {
+    on_device[index]->checksum = checksums[index];
   }
 }
 
 void EditGuard::inspect(const ParameterList& parameters, Editor editor) {
   weights_.expect_writes(parameters);
+  ParameterList later;
   for (const auto& parameter : parameters) {
     parameter->unsharded().absorb_assignment();
     const StoreEntry* entry = parameter->storage().entry();
-    if (entry == nullptr || !entry->checksum.defined()) {
+    if (entry == nullptr || !entry->checksum) {
       continue;
     }
-    if (parameter->device().is_cpu() || editor == Editor::kUser ||
-        parameter->unsharded().shows_an_edit()) {
-      set_edited(parameter, !checksum_of(entry->memory).equal(entry->checksum));
-    } else if (editor == Editor::kForward) {
-      late_.add(parameter->title(), entry->checksum, checksum_of(entry->memory));
+    std::optional<bool>& hides_edits =
+        parameter->use().hides_edits.at(c10::GradMode::is_enabled() ? 1 : 0);
+    const bool is_expected = editor == Editor::kUser || parameter->unsharded().shows_an_edit();
+    if (!parameter->device().is_cpu() && !is_expected && hides_edits == false) {
+      later.push_back(parameter);
+      continue;
     }
+    const bool is_edited = checksum_of(entry->memory) != entry->checksum->get();
+    if (!is_expected) {
+      hides_edits = is_edited || hides_edits == true;
+    }
+    set_edited(parameter, is_edited);
+  }
+  late_.add(later);
+  const auto is_shared = [](const auto& each) { return each->unsharded().acquisitions() > 1; };
+  if (editor == Editor::kForward && std::ranges::any_of(later, is_shared)) {
+    late_.await_reads();  // the forward around this one may edit it next
   }
 }
 
@@ -84,8 +108,9 @@ void EditGuard::refuse_differences(const Site& site, const std::vector<Edits>& b
   }
 }
 
-bool EditGuard::has_edits(bool may_postpone) {
-  late_.check(may_postpone);
+bool EditGuard::has_edits() {
+  late_.await_reads_unless_kept();
+  late_.check(/*waits=*/false);
   std::ranges::copy(weights_.written(), std::back_inserter(edited_in_place_));
   return !edited_copies_.empty() || !edited_in_place_.empty();
 }

@@ -7,7 +7,8 @@
 // all ranks throw, unless it is an embedding that has renormed the rows that it looked up.
 //
 // In shared memory the kernel's page map shows which weights were written. An all-gathered copy has
-// its checksum taken before and after the code that might edit it.
+// its checksum taken before and after the code that might edit it. On an accelerator the host waits
+// for those only in a weight's first forward, or if there is a sign of an edit. See `LateEdits`.
 
 #include "comm/communicator.h"
 #include "engine/edits/late_edits.h"
@@ -37,11 +38,11 @@ using Edits = std::vector<Edit>;
 class EditGuard {
  public:
   EditGuard(Communicator& communicator, const Registry& registry, WeightStore& weights,
-            const Streams& streams)
+            Streams& streams)
       : communicator_(communicator), registry_(registry), weights_(weights), late_(streams) {}
 
   /// Around code that might edit these acquired parameters.
-  static void watch(const ParameterList& parameters, Editor editor);
+  void watch(const ParameterList& parameters);
   void inspect(const ParameterList& parameters, Editor editor);
 
   /// At the end of a forward that has shown these parameters. An edit of one whose shard is the
@@ -52,8 +53,9 @@ class EditGuard {
   void refuse_differences(const Site& site, const std::vector<Edits>& by_rank) const;
 
   /// Before the closing agreement of a pass: whether this rank has edits to settle. Throws for an
-  /// edit on an accelerator that was seen too late, unless that check may wait for the next pass.
-  bool has_edits(bool may_postpone);
+  /// edit on an accelerator that was seen too late.
+  bool has_edits();
+  [[nodiscard]] LateEdits& late() { return late_; }
   /// Collective, if any rank has edits. `merges_renorms` is false where no embedding has run.
   void settle(const Site& site, bool merges_renorms);
   /// Drops the edits that were not settled.

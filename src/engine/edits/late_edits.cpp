@@ -1,46 +1,105 @@
 #include "engine/edits/late_edits.h"
 
 #include "base/text.h"
-#include "device/memory.h"
+#include "compat/autograd.h"
 
 #include <shardine/error.h>
 
-#include <ATen/ops/stack.h>
+#include <algorithm>
+#include <iostream>
 
 namespace shardine::detail {
 
-void LateEdits::add(const std::string& title, at::Tensor before, at::Tensor after) {
-  titles_.push_back(title);
-  checksums_.push_back(std::move(before));
-  checksums_.push_back(std::move(after));
+LateEdits::~LateEdits() {
+  try {
+    await_reads();
+    check(/*waits=*/true);
+  } catch (const Error& error) {
+    std::cerr << c10::str(error.what(), "\n");
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
+    // The device is gone already, as it may be at exit.
+  }
 }
 
-void LateEdits::check(bool may_postpone) {
-  std::vector<std::string> titles = std::exchange(titles_, {});
-  const std::vector<at::Tensor> checksums = std::exchange(checksums_, {});
-  check_sent();
-  if (titles.empty()) {
+void LateEdits::add(const ParameterList& parameters) {
+  if (parameters.empty()) {
     return;
   }
-  const PlainTensorScope plain;
-  sent_ = at::stack(checksums).to(at::kCPU, /*non_blocking=*/true);
-  sent_titles_ = std::move(titles);
-  arrived_ = streams_.mark(Role::kCompute);
-  if (!may_postpone) {
-    check_sent();
+  await_reads();
+  std::vector<at::Tensor> copies;
+  std::vector<ByteRows> rows;
+  int64_t trained_minus_other_bytes = 0;
+  for (const auto& parameter : parameters) {
+    const bool gets_new_gradient = parameter->unsharded().tensor().requires_grad() &&
+                                   parameter->syncs() && !parameter->gradient().has_unreduced() &&
+                                   !parameter->spec().is_replicated();
+    trained_minus_other_bytes +=
+        parameter->storage().full_bytes().numel() * (gets_new_gradient ? 1 : -1);
+    rows.push_back(ByteRows::of(copies.emplace_back(parameter->storage().full_bytes())));
+    being_read_.insert(parameter);
+  }
+  // A gradient is there twice, once in its bucket.
+  has_room_ = trained_minus_other_bytes > 0 && c10::GradMode::is_enabled() && !in_backward();
+  streams_.wait(Role::kCopy, streams_.mark(Role::kCompute));
+  const Streams::Scope scope(streams_, Role::kCopy);
+  const std::vector<Checksum> after = start_checksums(rows);
+  reads_.add(streams_.mark(Role::kCopy), std::move(copies));
+  for (size_t index = 0; index < parameters.size(); ++index) {
+    const auto& parameter = parameters[index];
+    if (const std::optional<Checksum>& before = parameter->storage().entry()->checksum) {
+      pending_.push_back({parameter, parameter->title(), *before, after[index]});
+    }
   }
 }
 
-void LateEdits::check_sent() {
-  Streams::wait_on_host(std::exchange(arrived_, nullptr));
-  const std::vector<std::string> titles = std::exchange(sent_titles_, {});
-  for (size_t i = 0; i < titles.size(); ++i) {
-    if (const int64_t* pair = sent_.const_data_ptr<int64_t>() + (2 * i); pair[0] != pair[1]) {
-      throw Error(error_text(
-          "forward", "the weight ", titles[i], " was edited through `.data` in a forward, which ",
-          "on an accelerator shows too late to keep the edit. Edit the weight itself under ",
-          "no_grad, or edit the shard between steps."));
+void LateEdits::await_reads() {
+  reads_.finish();
+  being_read_.clear();
+}
+
+void LateEdits::make_room() {
+  if (!has_room_) {
+    await_reads();
+  }
+}
+
+void LateEdits::await_reads_of(const ParameterList& parameters) {
+  if (std::ranges::any_of(parameters,
+                          [&](const auto& each) { return being_read_.contains(each); })) {
+    await_reads();
+  }
+}
+
+void LateEdits::await_reads_unless_kept() {
+  if (!std::ranges::all_of(being_read_, [](const std::weak_ptr<Parameter>& each) {
+        const auto parameter = each.lock();
+        return parameter && parameter->unsharded().is_kept();
+      })) {
+    await_reads();
+  }
+}
+
+void LateEdits::check(bool waits) {
+  std::string edited;
+  // Once there is one, it finds all, so that each is refused once.
+  for (; !pending_.empty(); pending_.pop_front()) {
+    const auto& [member, title, before, after] = pending_.front();
+    if (!waits && edited.empty() && !(after.has_arrived() && before.has_arrived())) {
+      break;
     }
+    if (before.get() == after.get()) {
+      continue;
+    }
+    edited = edited.empty() ? title : edited;
+    if (const auto parameter = member.lock()) {
+      parameter->use().hides_edits = {true, true};
+    }
+  }
+  if (!edited.empty()) {
+    throw Error(error_text(
+        "forward", "the weight ", edited, " was edited through `.data` in a recent forward, which ",
+        "on an accelerator shows too late to keep the edit. Edit the weight itself under ",
+        "no_grad, or edit the shard between steps."));
   }
 }
 

@@ -1,35 +1,55 @@
 #pragma once
 
-#include "device/streams.h"
+#include "engine/parameter/parameter.h"
 
+#include <deque>
+#include <memory>
+#include <set>
 #include <string>
-#include <vector>
 
 namespace shardine::detail {
 
 /// Edits on an accelerator that only a checksum can show: those made through `.data`.
 ///
-/// To read each checksum at once would stall the device at every unit. So they are read when the
-/// backward has been queued. By then the unsharded parameter is gone, and the edit can only be
-/// refused.
+/// Both checksums are taken beside the program's stream: the first by the all-gather, and the
+/// second here, while the next unit computes. The host compares them once it finds that they have
+/// arrived. By then the unsharded parameter is gone, and the edit can only be refused.
 class LateEdits {
  public:
-  explicit LateEdits(const Streams& streams) : streams_(streams) {}
+  explicit LateEdits(Streams& streams) : streams_(streams), reads_(streams) {}
+  LateEdits(const LateEdits&) = delete;
+  LateEdits& operator=(const LateEdits&) = delete;
+  /// Prints what nobody has been told of.
+  ~LateEdits();
 
-  void add(const std::string& title, at::Tensor before, at::Tensor after);
-  /// At the end of a pass: throws if a weight has changed. What this pass added may wait for the
-  /// next.
-  void check(bool may_postpone);
+  /// After a forward that has had these acquired. It keeps their memory while it reads them.
+  void add(const ParameterList& parameters);
+  /// Before the next unit is all-gathered. Memory beside that unit's raises no peak if a backward
+  /// will need as much for new gradients. Otherwise the program's stream waits, and it is freed.
+  void make_room();
+  /// Makes the program's stream wait until their copies have been read, and lets go of those.
+  void await_reads();
+  /// The same, if one of these is still being read. They may then be written.
+  void await_reads_of(const ParameterList& parameters);
+  /// The same, unless that would free no memory.
+  void await_reads_unless_kept();
+
+  /// Throws if a weight has changed. Unless it `waits`, it looks only at what has arrived.
+  void check(bool waits);
 
  private:
-  void check_sent();
+  struct Pending {
+    std::weak_ptr<Parameter> parameter;
+    std::string title;
+    Checksum before;
+    Checksum after;
+  };
 
-  const Streams& streams_;
-  std::vector<std::string> titles_;
-  std::vector<at::Tensor> checksums_;  ///< before and after, for each title
-  std::vector<std::string> sent_titles_;
-  at::Tensor sent_;  ///< on its way to the host
-  Mark arrived_;
+  Streams& streams_;
+  InFlight reads_;
+  std::set<std::weak_ptr<Parameter>, std::owner_less<>> being_read_;
+  bool has_room_ = false;
+  std::deque<Pending> pending_;
 };
 
 }  // namespace shardine::detail

@@ -17,8 +17,11 @@ class Binding {
   [[nodiscard]] virtual const at::Tensor& handle() const = 0;
   /// The local shard of the handle, or of a gradient of it.
   [[nodiscard]] virtual at::Tensor local_of(const at::Tensor& tensor) const = 0;
-  /// A gradient for the handle, uninitialized and laid out as the shard. Nothing else may refer to
-  /// it: users keep gradients across `zero_grad`.
+  /// A gradient for the handle that has this local tensor.
+  [[nodiscard]] virtual at::Tensor gradient_on(const at::Tensor& local) const = 0;
+  /// One for a shard on the host, uninitialized and laid out as the shard. New pages are slow
+  /// there, so it may be the last one again. But nothing else may refer to that: users keep
+  /// gradients across `zero_grad`.
   [[nodiscard]] virtual at::Tensor new_gradient() = 0;
   /// Frees what `new_gradient` keeps to use again.
   virtual void forget_last_gradient() = 0;

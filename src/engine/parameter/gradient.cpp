@@ -1,6 +1,7 @@
 #include "engine/parameter/gradient.h"
 
 #include "base/text.h"
+#include "compat/accelerator.h"
 #include "compat/autograd.h"
 #include "compat/tensor.h"
 #include "device/memory.h"
@@ -10,6 +11,15 @@
 #include <ATen/ops/empty_strided.h>
 
 namespace shardine::detail {
+
+void GradientState::note_arrival() {
+  stream_ = stream_of(storage_.full_layout().device);
+  // It may have been made on any stream, and is freed long before the backward ends.
+  if (const at::Tensor& gradient = unsharded_.grad();
+      stream_ && gradient.defined() && gradient.has_storage() && !is_wrapper(gradient)) {
+    record_stream(gradient.storage().data_ptr(), *stream_);
+  }
+}
 
 at::Tensor GradientState::take_unreduced() {
   const Layout& layout = storage_.reduce_layout();
@@ -26,6 +36,25 @@ at::Tensor GradientState::take_unreduced() {
                                              at::device(layout.device).dtype(layout.dtype));
   dense.copy_(earlier.defined() ? earlier : gradient.to_dense());
   return earlier.defined() && gradient.defined() ? dense.add_(gradient) : dense;
+}
+
+at::Tensor GradientState::take_unreduced_as_it_is() {
+  const at::Tensor& gradient = unsharded_.grad();
+  const bool widens = storage_.reduce_layout().dtype == at::kFloat &&
+                      at::isReducedFloatingType(storage_.full_layout().dtype);
+  if (widens && !set_aside_.defined() && gradient.defined() &&
+      storage_.full_layout().describes(gradient)) {
+    return std::exchange(unsharded_.mutable_grad(), {});
+  }
+  return take_unreduced();
+}
+
+void GradientState::move_unreduced_to_host() {
+  restore_partial();
+  if (has_unreduced()) {
+    const PlainTensorScope plain;
+    set_aside_ = take_unreduced().cpu();
+  }
 }
 
 void GradientState::restore_partial() {
@@ -78,15 +107,34 @@ SumTarget GradientState::reduced_target() {
       return {std::move(local), /*accumulate=*/true};
     }
   }
-  at::Tensor gradient = binding_.new_gradient();
+  const PlainTensorScope plain;
+  const at::Tensor shard = storage_.shard();
+  at::Tensor gradient = shard.is_cpu() ? binding_.new_gradient()
+                                       : binding_.gradient_on(new_like(shard, shard.scalar_type()));
   at::Tensor local = binding_.local_of(gradient);
+  check_fit(local);
+  reduced_ = std::move(gradient);
+  return {std::move(local), /*accumulate=*/false};
+}
+
+void GradientState::check_fit(const at::Tensor& local) const {
   if (!fits_shard(local)) {
     throw Error(error_text("backward", "the weight ", title_,
                            " changed its dtype, device or layout between forward and backward. "
                            "Cast the model before the forward."));
   }
-  reduced_ = std::move(gradient);
-  return {std::move(local), /*accumulate=*/false};
+}
+
+bool GradientState::takes_any_memory() const {
+  return !storage_.shard_layout().device.is_cpu() && !reduced_.defined() &&
+         !binding_.handle().grad().defined();
+}
+
+void GradientState::keep_as_reduced(const at::Tensor& memory) {
+  const at::Tensor shard = storage_.shard();
+  check_fit(shard);
+  reduced_ = binding_.gradient_on(tensor_on(memory.storage(), shard.sizes(), shard.strides(),
+                                            memory.scalar_type(), memory.storage_offset()));
 }
 
 void GradientState::deliver() {

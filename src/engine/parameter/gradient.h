@@ -25,10 +25,18 @@ class GradientState {
   [[nodiscard]] bool has_unreduced() const {
     return unsharded_.grad().defined() || set_aside_.defined();
   }
+  /// Autograd has just added to it, on the current stream.
+  void note_arrival();
+  /// Lets the current stream use it.
+  void take_over() { detail::take_over(stream_, {unsharded_.grad(), set_aside_}); }
   /// For a gradient that stays on this rank: moves it into the dtype that it will be reduced in.
   void set_aside();
+  [[nodiscard]] bool has_set_aside() const { return set_aside_.defined(); }
   /// The unreduced gradient in the layout of the reduction, or undefined if there is none.
   at::Tensor take_unreduced();
+  /// The same, but one that the reduction can widen exactly as it reads may keep its own dtype.
+  at::Tensor take_unreduced_as_it_is();
+  void move_unreduced_to_host();
 
   /// Adds the partial shard to this rank's rows of the unreduced gradient. The next reduction then
   /// counts it once, on any route.
@@ -39,6 +47,10 @@ class GradientState {
 
   /// Where the reduce-scatter puts its sum.
   SumTarget reduced_target();
+  /// Whether that would be new memory on an accelerator. The sum's own will then do.
+  [[nodiscard]] bool takes_any_memory() const;
+  /// In the place of `reduced_target`: the sum is stored at the start of this tensor.
+  void keep_as_reduced(const at::Tensor& memory);
   [[nodiscard]] bool has_reduced() const { return reduced_.defined(); }
   /// Hands the reduced gradient to the handle, and runs the user's hooks.
   void deliver();
@@ -59,12 +71,14 @@ class GradientState {
 
  private:
   [[nodiscard]] bool fits_shard(const at::Tensor& local) const;
+  void check_fit(const at::Tensor& local) const;
 
   const at::Tensor& unsharded_;
   const ParameterStorage& storage_;
   Binding& binding_;
   const std::string& title_;
   at::Tensor set_aside_;
+  ProgramStream stream_;  ///< that has last used the unreduced gradient
   at::Tensor partial_;
   at::Tensor reduced_;
   std::optional<GradientStandIn> stand_in_;

@@ -2,8 +2,8 @@
 
 #include "base/text.h"
 #include "compat/storage.h"
+#include "device/checksum.h"
 #include "device/memory.h"
-#include "engine/edits/checksum.h"
 
 #include <utility>
 
@@ -25,7 +25,7 @@ OldViews::OldViews(const at::Tensor& original, const at::Tensor& shard)
   if (original.storage().nbytes() == original.nbytes() || original.storage().resizable()) {
     bytes_ = {.begin = original.storage_offset() * original.element_size(),
               .size = static_cast<int64_t>(original.nbytes())};
-    checksum_ = checksum_of(bytes_in(original.storage(), bytes_)).item<int64_t>();
+    checksum_ = checksum_of(bytes_in(original.storage(), bytes_));
     storage_ = original.storage().getWeakStorageImpl();
   }
 }
@@ -39,7 +39,7 @@ void OldViews::check(const at::Tensor& shard, const std::string& title) {
     return;  // its owner has freed it
   }
   const at::Tensor bytes = bytes_in(storage, bytes_);
-  const int64_t checksum = is_locked(bytes) ? checksum_ : checksum_of(bytes).item<int64_t>();
+  const int64_t checksum = is_locked(bytes) ? checksum_ : checksum_of(bytes);
   const bool is_written = std::exchange(checksum_, checksum) != checksum;
   if (is_written || version_of(shard) != shard_version_) {
     lock(title);

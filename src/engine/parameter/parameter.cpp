@@ -29,6 +29,7 @@ void Parameter::rename(std::string name, std::string unit) {
 }
 
 void Parameter::set_layout(at::MemoryFormat format) {
+  binding_->forget_last_gradient();
   storage_.set_layout(format);
   unsharded_.follow_layout();
 }
@@ -40,15 +41,21 @@ void Parameter::free_device_memory() {
   }
   if (!storage_.is_placed(storage_.shard())) {  // the next forward places it anew
     binding_->expect_gradients();
-    binding_->forget_last_gradient();
-    gradient_.discard();
+    move_unreduced_to_host();
     unsharded_.stop_keeping(Residency::kKeptReadable);
     set_layout(at::MemoryFormat::Contiguous);
   } else if (storage_.is_offloaded() && residency != Residency::kKeptReadable) {
+    binding_->expect_gradients();
+    move_unreduced_to_host();
+    binding_->expect_no_gradients();
     unsharded_.stop_keeping(Residency::kKeptForBackward);
     storage_.entry()->forget_copy();
     storage_.entry()->memory.reset();
   }
+}
+
+void Parameter::move_unreduced_to_host() {
+  with_reduced_gradients({shared_from_this()}, [&] { gradient_.move_unreduced_to_host(); });
 }
 
 void Parameter::check_values() {

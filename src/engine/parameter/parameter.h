@@ -10,6 +10,7 @@
 
 #include <c10/util/FunctionRef.h>
 
+#include <array>
 #include <memory>
 #include <optional>
 #include <string>
@@ -37,12 +38,14 @@ struct ParameterOptions {
   uint64_t sharded_at = 0;
 };
 
-/// What a backward needs to know of the forwards before it.
+/// What a pass needs to know of the forwards before it.
 struct ParameterUse {
   /// When the latest outermost forward first needed the parameter, on the engine's clock.
   uint64_t first = 0;
   /// The thread of the latest forward with gradients.
   std::thread::id thread = {};
+  /// Whether forwards without and with gradients edit it through `.data`; unset before the first.
+  std::array<std::optional<bool>, 2> hides_edits = {};
 };
 
 /// One parameter of a sharded model. It is two tensors: the shard, which the optimizer updates, and
@@ -114,6 +117,8 @@ class Parameter : public std::enable_shared_from_this<Parameter> {
   [[nodiscard]] ParameterUse& use() { return use_; }
 
  private:
+  void move_unreduced_to_host();
+
   uint64_t id_ = 0;
   std::string name_;
   std::string unit_name_;

@@ -1,10 +1,12 @@
 #pragma once
 
+#include "device/checksum.h"
 #include "engine/parameter/binding.h"
 #include "engine/policy.h"
 #include "sharding/shard_spec.h"
 
 #include <memory>
+#include <optional>
 #include <vector>
 
 namespace shardine::detail {
@@ -52,8 +54,10 @@ struct StoreEntry {
   at::Tensor memory;
   /// They are an up-to-date copy of this rank's own, in which only a checksum can show an edit.
   bool is_current_copy = false;
-  /// Of that copy as it arrived, once `EditGuard` has taken it.
-  at::Tensor checksum;
+  /// Of that copy as it arrived, if it has been taken.
+  std::optional<Checksum> checksum;
+  /// A copy from a backward's all-gather has needed one.
+  bool is_checked_in_backward = false;
   Retention retention = Retention::kNone;
   /// The parameter had a custom all-gather when it was placed.
   bool is_for_custom = false;

@@ -48,6 +48,7 @@ class UnshardedParameter {
   [[nodiscard]] Residency residency() const {
     return acquisitions_ > 0 ? Residency::kAcquired : after_release_;
   }
+  [[nodiscard]] int acquisitions() const { return acquisitions_; }
   /// These two nest. The store must have its memory at the first.
   void acquire();
   void release();

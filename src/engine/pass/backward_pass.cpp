@@ -80,7 +80,7 @@ void BackwardPass::take_part_if_foreign(const ParameterList& parameters) {
   }
 }
 
-// Acquired throughout, these also serve tensors that left their forward as no output. None is
+// Acquired from the start, these also serve tensors that left their forward as no output. None is
 // all-gathered for that: it may be of a model that another rank has freed by now.
 void BackwardPass::acquire_kept_units() {
   const auto is_foreign = [&](const auto& parameter) { return foreign_.contains(parameter->id()); };
@@ -91,10 +91,48 @@ void BackwardPass::acquire_kept_units() {
       acquire(*call, {});
     }
   }
+  std::ranges::sort(kept_, {}, [](const auto& call) { return call->unit->history.kept_since; });
+}
+
+void BackwardPass::release_kept_since(uint64_t time) {
+  for (; !kept_.empty() && kept_.back()->unit->history.kept_since >= time; kept_.pop_back()) {
+    Call& call = *kept_.back();
+    inspect_borrowed(call);
+    release(call);
+    context().weights.stop_keeping(call.parameters, Residency::kKeptForBackward);
+  }
+}
+
+bool BackwardPass::awaits_end_of(const Call& call) const {
+  return context().route.reduces_in_buckets() && call.kind == Call::Kind::kInner &&
+         call.unit->modules == 1 && call.next_in_backward.expired() &&
+         call.thread == threads().origin() && !c10::GradMode::is_enabled();
+}
+
+void BackwardPass::note_end_of(const std::shared_ptr<Call>& call) {
+  ended_ = call;
+  finish_ended_call();
+}
+
+void BackwardPass::finish_ended_call() {
+  if (!ended_ || std::ranges::any_of(ended_->parameters,
+                                     [&](const auto& each) { return order_.awaits(*each); })) {
+    return;
+  }
+  const std::shared_ptr<Call> call = std::exchange(ended_, nullptr);
+  inspect_borrowed(*call);
+  release(*call);
+  release_kept_since(call->begin);
+  offer_complete(call->begin);
+  Call nothing(call->unit, call->kind, call);
+  acquire(nothing, {});  // frees and posts
 }
 
 void BackwardPass::before_reaching(const Call& call) {
   take_part_if_foreign(call.parameters);
+  if (context().route.reduces_in_buckets() && call.thread == threads().origin()) {
+    release_kept_since(call.end);
+  }
   offer_complete(call.unit->history.last_end);
 }
 
@@ -117,7 +155,7 @@ std::shared_ptr<Call> BackwardPass::lender_for(const Unit& unit) {
     return nullptr;
   }
   if (!std::exchange(lender->has_lent, true)) {
-    EditGuard::watch(lender->parameters, Editor::kRecomputation);
+    context().edits.watch(lender->parameters);
   }
   return lender;
 }
@@ -127,11 +165,15 @@ void BackwardPass::note_gradient(Parameter& parameter) {
     Pass::note_gradient(parameter);
     take_part_if_foreign({parameter.shared_from_this()});
   }
+  order_.note_arrival(parameter);
+  if (!parameter.syncs() || parameter.gradient().has_set_aside()) {
+    parameter.gradient().set_aside();  // or the whole model's would exist in two dtypes
+  }
   if (order_.is_foreseen()) {
-    order_.note_arrival(parameter);
     offer_complete(std::numeric_limits<uint64_t>::max());
     context().route.reducer().poll(site());
   }
+  finish_ended_call();
 }
 
 void BackwardPass::offer_complete(uint64_t time) {
@@ -142,24 +184,29 @@ void BackwardPass::offer_complete(uint64_t time) {
 
 void BackwardPass::offer(Parameter& parameter) {
   const Layout& layout = parameter.storage().reduce_layout();
+  GradientState& gradient = parameter.gradient();
+  gradient.take_over();
   if (!parameter.defers_all_reduce()) {
-    parameter.gradient().restore_partial();
+    gradient.restore_partial();
   }
   context().route.reducer().offer(
       {.spec = parameter.spec(),
        .dtype = layout.dtype,
        .device = layout.device,
        .scale = parameter.gradient_scale(),
-       .gradient = parameter.gradient().take_unreduced(),
+       .gradient = context().route.reduces_in_buckets() ? gradient.take_unreduced_as_it_is()
+                                                        : gradient.take_unreduced(),
        .target = [of = parameter.shared_from_this()] { return of->gradient().reduced_target(); },
        .unit = parameter.unit_name()});
 }
 
 ParameterList BackwardPass::finish() {
   inspect_borrowed();
-  for (const auto& call : kept_) {
-    inspect_borrowed(*call);
-  }
+  release_kept_since(0);
+  // The root's weights make room for the bucket of its gradients.
+  release_all();
+  context().edits.late().await_reads();
+  context().route.free_unused();
   offer_complete(0);
   close_with_latecomers();
   show_stand_ins(living_);

@@ -23,6 +23,12 @@ class BackwardPass final : public Pass {
   /// deliver.
   ParameterList finish();
 
+  /// No other call is reached after the model's first, so only `note_end_of` would tell that this
+  /// one is done before the root's last gradients are made.
+  [[nodiscard]] bool awaits_end_of(const Call& call) const;
+  /// Autograd has run all nodes of the call.
+  void note_end_of(const std::shared_ptr<Call>& call);
+
   [[nodiscard]] bool is_abandoned() const override { return is_over_ && is_over_(); }
 
   /// A recomputation begins.
@@ -45,8 +51,12 @@ class BackwardPass final : public Pass {
   void take_part(const ParameterList& parameters);
   void take_part_if_foreign(const ParameterList& parameters);
   void acquire_kept_units();
+  /// Releases those whose forwards all began at this time or later, so that their memory is freed.
+  void release_kept_since(uint64_t time);
+  /// Releases and reduces the call that has ended, once its gradients have arrived too.
+  void finish_ended_call();
   /// The call that a recomputation of this unit borrows from, if any.
-  static std::shared_ptr<Call> lender_for(const Unit& unit);
+  std::shared_ptr<Call> lender_for(const Unit& unit);
   void offer(Parameter& parameter);
   /// See `ReductionOrder::take_complete`.
   void offer_complete(uint64_t time);
@@ -62,7 +72,8 @@ class BackwardPass final : public Pass {
   std::map<uint64_t, std::shared_ptr<Parameter>> foreign_;
   bool has_accumulated_ = false;  ///< earlier backwards have left unreduced gradients
   ReductionOrder order_;
-  Calls kept_;  ///< acquired throughout
+  Calls kept_;  ///< acquired from the start, in the order of `kept_since`
+  std::shared_ptr<Call> ended_;
 };
 
 }  // namespace shardine::detail

@@ -49,6 +49,7 @@ struct Call {
   uint64_t end = 0;
   /// Autograd's sequence number when the running module began: nodes before it are not its own.
   uint64_t first_node = 0;
+  uint64_t end_node = 0;  ///< and when it ended
   /// The forwards that it still waits for, the running one included.
   size_t runs_left = 1;
 

@@ -97,6 +97,9 @@ std::shared_ptr<Call> ForwardPass::enter(const std::shared_ptr<Unit>& unit, Refr
   for (const auto& parameter : call->parameters) {
     if (parameter->use().first < number()) {
       parameter->use().first = call->begin;
+      if (!parameter->device().is_cpu() && c10::GradMode::is_enabled()) {
+        accumulate_on_current_stream(parameter->unsharded().tensor());
+      }
     }
   }
   if (const auto previous = std::exchange(last_entered_, unit).lock()) {
@@ -126,7 +129,7 @@ void ForwardPass::prepare_backward(Call& call) {
   if (shards > 1) {
     context().weights.keep_partly_sharded(call.parameters, shards.value_or(1));
   } else if (shards || call.kind == Call::Kind::kOutermost) {
-    context().kept.keep_for_backward(call);
+    context().kept.keep_for_backward(call, call.thread != threads().origin());
   }
   if (call.has_backward) {
     call.next_in_backward = last_left_;

@@ -4,8 +4,10 @@
 
 namespace shardine::detail {
 
-void KeptUnits::keep_for_backward(const Call& call) {
-  for_backward_[call.unit->history.number] = call.unit;
+void KeptUnits::keep_for_backward(const Call& call, bool is_on_inner_thread) {
+  if (for_backward_.emplace(call.unit->history.number, call.unit).second || is_on_inner_thread) {
+    call.unit->history.kept_since = is_on_inner_thread ? 0 : call.begin;
+  }
   for (const auto& parameter : call.parameters) {
     parameter->unsharded().keep(Residency::kKeptForBackward);
   }

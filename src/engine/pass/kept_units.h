@@ -12,7 +12,7 @@ class KeptUnits {
   KeptUnits(WeightStore& weights, Registry& registry) : weights_(weights), registry_(registry) {}
 
   /// The call's unit is not resharded after its forward.
-  void keep_for_backward(const Call& call);
+  void keep_for_backward(const Call& call, bool is_on_inner_thread);
   /// Those whose memory is still there, in an order that all ranks share.
   [[nodiscard]] Units kept_for_backward() const;
   void end_backward(const ParameterList& living);

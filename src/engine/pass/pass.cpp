@@ -27,6 +27,7 @@ Pass::Pass(PassContext& context, Kind kind, Site site, std::thread::id origin)
       site_(std::move(site)),
       shared_errors_(context.communicator.shared_errors()),
       threads_(std::make_shared<PassThreads>(origin)) {
+  context_.edits.late().await_reads();
   context_.communicator.threads().begin_pass(site_,
                                              [threads = threads_] { return threads->admits(); });
 }
@@ -105,11 +106,8 @@ void Pass::open(const std::shared_ptr<Unit>& root, Refresh refresh) {
 
 std::vector<std::string> Pass::close_and_settle(std::string message) {
   site_.position = "at its end";
-  // A backward is about to follow, and the host need not wait for the device before that.
-  const bool may_postpone = kind_ == Kind::kForward && c10::GradMode::is_enabled();
   std::vector<Closing> closings = context_.route.close(
-      site_,
-      Closing{.has_edits = context_.edits.has_edits(may_postpone), .message = std::move(message)});
+      site_, Closing{.has_edits = context_.edits.has_edits(), .message = std::move(message)});
   if (std::ranges::any_of(closings, &Closing::has_edits)) {
     context_.edits.settle(site_, /*merges_renorms=*/kind_ != Kind::kUnshard);
   }
@@ -164,6 +162,7 @@ void Pass::acquire(Call& call, const ParameterList& next) {
   const ActivityScope gathering(Activity::kGather, call.unit->name);
   move_to(*call.unit);
   context_.route.reducer().advance(site_);
+  context_.edits.late().make_room();
   context_.weights.acquire(site_, call.parameters, next);
   call.is_acquired = true;
 }
@@ -194,7 +193,7 @@ void Pass::start(const std::shared_ptr<Call>& call, const ParameterList& next) {
   acquire(*call, next);
   auto undo = c10::make_scope_exit([&] { release(*call); });
   const ActivityScope checking(Activity::kCheck, call->unit->name);
-  EditGuard::watch(call->parameters, call->editor());
+  context_.edits.watch(call->parameters);
   resume(call);
   undo.release();
 }
@@ -212,6 +211,7 @@ void Pass::leave(const std::shared_ptr<Call>& call, std::span<at::Tensor> output
   if (call->runs_left == 1) {
     context_.edits.inspect(call->parameters, call->editor());
   }
+  call->end_node = next_node_number();
   call->ran_with_grad = call->ran_with_grad || c10::GradMode::is_enabled();
   for (at::Tensor& output : outputs) {
     if (call->shares_storage_with(output)) {
@@ -326,7 +326,7 @@ ParameterList Pass::acquire_for_user(const std::shared_ptr<Unit>& root, const Un
   context_.route.reducer().advance(site_);
   context_.weights.acquire(site_, parameters, {});
   auto undo = c10::make_scope_exit([&] { context_.weights.release(parameters); });
-  EditGuard::watch(parameters, Editor::kUser);
+  context_.edits.watch(parameters);
   undo.release();
   return parameters;
 }

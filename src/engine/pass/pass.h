@@ -119,6 +119,8 @@ class Pass {
 
   /// Before `reach` acquires a call, and after it has released the later ones.
   virtual void before_reaching(const Call& /*call*/) {}
+  /// Releases the calls that are running, and those that a backward has reached.
+  void release_all();
   /// Looks for edits by the recomputations that have borrowed from a reached call.
   void inspect_borrowed();
   void inspect_borrowed(const Call& call);
@@ -137,7 +139,6 @@ class Pass {
 
  private:
   ParameterList next_in_backward(const Call& reached, const Call& innermost);
-  void release_all();
   std::vector<std::string> close_and_settle(std::string message);
 
   PassContext& context_;

@@ -8,7 +8,8 @@
 //
 // Most graphs tell more: when each gradient arrives. If all ranks foresee the same, gradients are
 // reduced in that order, each as it arrives. It is then still in the cache, and so is its memory
-// when autograd takes it for the next. Buckets keep the first order, and each goes once it is full.
+// when autograd takes it for the next. Buckets keep the first order, since each is allocated only
+// once its unit has been released.
 
 #include "engine/parameter/registry.h"
 #include "engine/route/route.h"
@@ -26,6 +27,9 @@ class ReductionOrder {
              const ParameterList& living);
 
   [[nodiscard]] bool is_foreseen() const { return is_foreseen_; }
+  [[nodiscard]] bool awaits(const Parameter& parameter) const {
+    return awaited_.contains(&parameter);
+  }
   void note_arrival(const Parameter& parameter) { awaited_.erase(&parameter); }
   /// Takes the next parameter if its gradient is complete: it was foreseen and has arrived, or the
   /// parameter was first used at `time` or later. Otherwise null.

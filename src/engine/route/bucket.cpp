@@ -12,6 +12,16 @@ bool travels_alone(const Bucket& like, int64_t row_bytes) {
          !like.kind.custom && row_bytes >= kSmallestRowAlone;
 }
 
+/// Slots of whole vectors come first, so that kernels find them aligned.
+void lay_out(Bucket& bucket) {
+  std::ranges::stable_partition(bucket.slots, [&](const Bucket::Slot& slot) {
+    return slot.elements.size * c10::elementSize(bucket.kind.dtype) % 16 == 0;
+  });
+  for (Bucket::Slot& slot : bucket.slots) {
+    slot.elements.begin = std::exchange(bucket.row_size, bucket.row_size + slot.elements.size);
+  }
+}
+
 }  // namespace
 
 std::vector<Bucket> buckets_of(Communicator& communicator, const Site& site,
@@ -35,13 +45,12 @@ std::vector<Bucket> buckets_of(Communicator& communicator, const Site& site,
             ? alone.emplace_back(Bucket{.kind = kind, .shard_group = bucket->shard_group})
             : *bucket;
     const int64_t size = bytes / static_cast<int64_t>(c10::elementSize(kind.dtype));
-    home.slots.push_back({.parameter = parameters[index],
-                          .index = index,
-                          .elements = {.begin = home.row_size, .size = size}});
-    home.row_size += size;
+    home.slots.push_back(
+        {.parameter = parameters[index], .index = index, .elements = {.size = size}});
   }
   std::erase_if(buckets, [](const Bucket& bucket) { return bucket.slots.empty(); });
   std::ranges::move(alone, std::back_inserter(buckets));
+  std::ranges::for_each(buckets, lay_out);
   return buckets;
 }
 

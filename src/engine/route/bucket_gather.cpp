@@ -1,5 +1,6 @@
 #include "engine/route/bucket_gather.h"
 
+#include "compat/autograd.h"
 #include "compat/foreach.h"
 #include "compat/tensor.h"
 #include "device/memory.h"
@@ -14,6 +15,7 @@ namespace shardine::detail {
 struct Arrival {
   Bucket bucket;
   at::Tensor rows;
+  ProgramStream owner;  ///< of `rows`
   /// `rows` becomes the copy of the bucket's only parameter.
   bool is_in_place = false;
   std::vector<at::Tensor> sources = {};
@@ -54,9 +56,39 @@ bool is_wanted(const Bucket& bucket, const Bucket::Slot& slot) {
 at::Tensor memory_for(GatheredEntry& entry, const Bucket& bucket, const Bucket::Slot& slot) {
   const int64_t numel = slot.elements.size * bucket.shard_group->size();
   const at::Tensor kept = std::exchange(entry.memory, {});
-  return kept.defined() && kept.storage().nbytes() >= numel * c10::elementSize(bucket.kind.dtype)
-             ? tensor_on(kept.storage(), {numel}, {1}, bucket.kind.dtype)
-             : new_flat(numel, bucket.kind.dtype, bucket.kind.device);
+  if (!kept.defined() || kept.use_count() > 1 || entry.stream != stream_of(bucket.kind.device) ||
+      kept.storage().nbytes() < numel * c10::elementSize(bucket.kind.dtype)) {
+    return new_flat(numel, bucket.kind.dtype, bucket.kind.device);
+  }
+  return tensor_on(kept.storage(), {numel}, {1}, bucket.kind.dtype);
+}
+
+/// On an accelerator, for `EditGuard`: queues the checksums of what arrives, on the current stream.
+void take_checksums(const std::vector<std::shared_ptr<Arrival>>& arrivals) {
+  std::vector<GatheredEntry*> entries;
+  std::vector<ByteRows> all;
+  for (const auto& arrival : arrivals) {
+    const Bucket& bucket = arrival->bucket;
+    const int64_t width = arrival->rows.element_size();
+    for (const Bucket::Slot& slot : bucket.slots) {
+      GatheredEntry* entry = entry_in(slot);
+      if (entry == nullptr || entry->arrival != arrival || bucket.kind.device.is_cpu() ||
+          (in_backward() && !entry->is_checked_in_backward)) {
+        continue;
+      }
+      entries.push_back(entry);
+      all.push_back(
+          {.matrix = tensor_on(arrival->rows.storage(),
+                               {bucket.shard_group->size(), slot.elements.size * width},
+                               {bucket.row_size * width, 1}, at::kByte,
+                               (arrival->rows.storage_offset() + slot.elements.begin) * width),
+           .size = static_cast<int64_t>(slot.parameter.lock()->storage().full_size())});
+    }
+  }
+  const std::vector<Checksum> checksums = start_checksums(all);
+  for (size_t index = 0; index < entries.size(); ++index) {
+    entries[index]->checksum = checksums[index];
+  }
 }
 
 bool is_offloaded(const Bucket::Slot& slot) {
@@ -77,6 +109,14 @@ int shards_to_gather(const Parameter& parameter) {
   return entry.partial.defined() ? entry.partial_shards : parameter.spec().mesh().shards();
 }
 
+BucketGather::~BucketGather() {
+  try {
+    abandon();
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
+    // The device is gone already, as it may be at exit.
+  }
+}
+
 std::vector<Bucket> BucketGather::buckets_for(const Site& site, const ParameterList& parameters,
                                               int shards) {
   return buckets_of(communicator_, site, parameters,
@@ -91,7 +131,8 @@ bool BucketGather::wants(const std::vector<Bucket>& buckets) {
 }
 
 std::shared_ptr<Arrival> BucketGather::allocate(const Bucket& bucket) const {
-  auto arrival = std::make_shared<Arrival>(Arrival{.bucket = bucket, .rows = {}});
+  auto arrival = std::make_shared<Arrival>(
+      Arrival{.bucket = bucket, .rows = {}, .owner = stream_of(bucket.kind.device)});
   const Bucket::Slot& first = bucket.slots[0];
   auto& custom = arrival->bucket.kind.custom;
   if (const auto parameter = custom ? first.parameter.lock() : nullptr;
@@ -139,10 +180,14 @@ void BucketGather::post(const Site& site, const std::vector<Bucket>& buckets,
     for (const Bucket::Slot& slot : arrival->bucket.slots) {
       if (is_wanted(arrival->bucket, slot)) {
         entry_in(slot)->arrival = arrival;
+        entry_in(slot)->checksum.reset();
         entry_in(slot)->version = version_of(slot.parameter.lock()->binding().handle());
       }
     }
   }
+  communicator_.await(site, [&](Clock::time_point /*deadline*/) { take_checksums(arrivals); });
+  const Mark end = streams_.mark(Role::kGather);
+  std::ranges::for_each(arrivals, [&](const auto& arrival) { arrival->end = end; });
 }
 
 void BucketGather::copy_in(Arrival& arrival) const {
@@ -181,7 +226,7 @@ void BucketGather::copy_in(Arrival& arrival) const {
   }
 }
 
-void BucketGather::start(const Site& site, Arrival& arrival) {
+void BucketGather::start(const Site& site, Arrival& arrival) const {
   const Bucket& bucket = arrival.bucket;
   if (bucket.kind.custom) {
     communicator_.await(site, [&](Clock::time_point /*deadline*/) {
@@ -190,7 +235,6 @@ void BucketGather::start(const Site& site, Arrival& arrival) {
   } else {
     arrival.work = bucket.shard_group->all_gather(site, arrival.rows);
   }
-  arrival.end = streams_.mark(Role::kGather);
 }
 
 void BucketGather::relay(const Site& site) {
@@ -206,12 +250,15 @@ void BucketGather::complete(const Site& site, Arrival& arrival) const {
   }
   arrival.work.wait(site);
   streams_.wait(Role::kCompute, std::exchange(arrival.end, nullptr));
+  share_memory_of(arrival.owner, arrival.rows);
+  share_memory_of(arrival.owner, arrival.sources);
 }
 
-void BucketGather::receive(const Site& site, const GatheredEntry& entry) {
+void BucketGather::receive(const Site& site, GatheredEntry& entry) {
   if (entry.arrival) {
     copy_out(site, std::shared_ptr(entry.arrival));
   }
+  take_over(entry.stream, entry.memory);
 }
 
 void BucketGather::copy_out(const Site& site, const std::shared_ptr<Arrival>& arrival) {
@@ -248,6 +295,7 @@ void BucketGather::copy_out(const Site& site, const std::shared_ptr<Arrival>& ar
       const auto bytes = bucket.slots[index].parameter.lock()->storage().full_size();
       entry->memory = part_of(bytes_of(copies[index]), {.size = static_cast<int64_t>(bytes)});
       entry->is_current_copy = true;
+      entry->stream = stream_of(bucket.kind.device);
       entry->arrival.reset();
     }
   }

@@ -27,6 +27,8 @@ struct GatheredEntry final : StoreEntry {
   std::shared_ptr<Arrival> arrival;
   /// An all-gather that is posted keeps only what is in demand. The rest is for other ranks.
   Demand demand = Demand::kNone;
+  /// The one that has last used the copy's memory.
+  ProgramStream stream;
   /// The shard's version when it was all-gathered.
   int64_t version = 0;
   /// After a forward: this rank's part of the full tensor, sharded over `partial_shards` ranks.
@@ -55,6 +57,9 @@ class BucketGather {
  public:
   BucketGather(Communicator& communicator, Streams& streams)
       : communicator_(communicator), streams_(streams) {}
+  BucketGather(const BucketGather&) = delete;
+  BucketGather& operator=(const BucketGather&) = delete;
+  ~BucketGather();
 
   /// For parameters of one unit, among shard groups of this size.
   std::vector<Bucket> buckets_for(const Site& site, const ParameterList& parameters, int shards);
@@ -67,7 +72,7 @@ class BucketGather {
   /// Posts the second stages of what is in flight. See `Work::relay`.
   void relay(const Site& site);
   /// Returns once the program's stream may read this one's copy, if it has one on its way.
-  void receive(const Site& site, const GatheredEntry& entry);
+  void receive(const Site& site, GatheredEntry& entry);
 
   /// Returns once nothing reads the shards, and only retained copies are on their way.
   void finish(const Site& site);
@@ -77,7 +82,7 @@ class BucketGather {
  private:
   std::shared_ptr<Arrival> allocate(const Bucket& bucket) const;
   void copy_in(Arrival& arrival) const;
-  void start(const Site& site, Arrival& arrival);
+  void start(const Site& site, Arrival& arrival) const;
   void complete(const Site& site, Arrival& arrival) const;
   void copy_out(const Site& site, const std::shared_ptr<Arrival>& arrival);
   /// Frees the buckets of all but the latest all-gather, where it can.

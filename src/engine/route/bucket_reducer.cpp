@@ -80,6 +80,16 @@ BucketReducer::Announcement BucketReducer::announce() {
   return announcement;
 }
 
+void BucketReducer::note_target(size_t index, bool is_new, bool accumulates) {
+  const Parameter& parameter = *expected_[index];
+  const at::Tensor& handle = parameter.binding().handle();
+  has_new_target_[index] = has_new_target_[index] || is_new;
+  must_settle_ = must_settle_ || parameter.options().is_last_backward ||
+                 parameter.storage().is_offloaded() || has_gradient_hooks(handle) ||
+                 has_post_accumulate_hooks(handle) ||
+                 (!parameter.defers_all_reduce() && !accumulates && handle.grad().defined());
+}
+
 SumTarget BucketReducer::target_of(size_t index, bool has_gradient) {
   Parameter& parameter = *expected_[index];
   if (has_given_up_ || (!has_gradient && communicator_.size() == 1)) {
@@ -89,13 +99,54 @@ SumTarget BucketReducer::target_of(size_t index, bool has_gradient) {
   const bool had_target = !defers && parameter.gradient().has_reduced();
   SumTarget target =
       defers ? parameter.gradient().partial_target() : parameter.gradient().reduced_target();
-  has_new_target_[index] = has_new_target_[index] || (defers ? !target.accumulate : !had_target);
-  const at::Tensor& handle = parameter.binding().handle();
-  must_settle_ = must_settle_ || parameter.options().is_last_backward ||
-                 parameter.storage().is_offloaded() || has_gradient_hooks(handle) ||
-                 has_post_accumulate_hooks(handle) ||
-                 (!defers && !target.accumulate && handle.grad().defined());
+  note_target(index, defers ? !target.accumulate : !had_target, target.accumulate);
   return target;
+}
+
+void BucketReducer::choose_targets(BucketSum& sum, size_t first,
+                                   const std::vector<bool>& has_gradient) {
+  const Bucket& bucket = sum.bucket();
+  const auto takes_the_sum = [&](const Bucket::Slot& slot) {
+    Parameter& parameter = *expected_[first + slot.index];
+    return parameter.gradient().takes_any_memory() &&
+           parameter.storage().shard_layout().dtype == bucket.kind.dtype;
+  };
+  if (!has_given_up_ && !bucket.kind.custom && !bucket.kind.defers_all_reduce &&
+      std::ranges::all_of(bucket.slots, takes_the_sum)) {
+    const at::Tensor sums = sum.keep_sums(streams_);
+    for (const Bucket::Slot& slot : bucket.slots) {
+      expected_[first + slot.index]->gradient().keep_as_reduced(part_of(sums, slot.elements));
+      note_target(first + slot.index, /*is_new=*/true, /*accumulates=*/false);
+    }
+    return;
+  }
+  std::vector<SumTarget> targets;
+  for (size_t slot = 0; slot < bucket.slots.size(); ++slot) {
+    targets.push_back(target_of(first + bucket.slots[slot].index, has_gradient[slot]));
+  }
+  sum.deliver_to(std::move(targets), streams_);
+}
+
+void BucketReducer::keep_own(size_t index) {
+  Parameter& parameter = *expected_[index];
+  at::Tensor sum = std::exchange(gradients_[index], {});
+  if (!sum.defined()) {
+    return;
+  }
+  if (parameter.gradient_scale() != 1) {
+    sum = sum.to(parameter.storage().reduce_layout().dtype).mul(parameter.gradient_scale());
+  }
+  const at::ScalarType dtype = parameter.storage().shard_layout().dtype;
+  if (parameter.gradient().takes_any_memory()) {
+    parameter.gradient().keep_as_reduced(sum = sum.to(dtype));
+    note_target(index, /*is_new=*/true, /*accumulates=*/false);
+  } else if (const SumTarget target = target_of(index, /*has_gradient=*/true); target.accumulate) {
+    sum = target.rows.add_(c10::promoteTypes(sum.scalar_type(), dtype) == dtype ? sum
+                                                                                : sum.to(dtype));
+  } else {
+    sum = target.rows.copy_(sum);
+  }
+  outputs_.add(streams_.mark(Role::kCompute), {std::move(sum)});
 }
 
 void BucketReducer::post(const Site& site, size_t unit) {
@@ -107,33 +158,67 @@ void BucketReducer::post(const Site& site, size_t unit) {
   if (!std::exchange(has_advanced_, true)) {
     advance_earlier(site);
   }
-  in_flight_.finish_all_but(0);  // so that one unit's buckets are in use at a time
+  inputs_.finish();  // so that one unit's buckets are in use at a time
 
   std::vector<BucketSum> sums;
   for (Bucket& bucket : buckets_of(communicator_, site, parameters, BucketSum::item_of)) {
-    std::vector<at::Tensor> gradients;
-    std::vector<SumTarget> targets;
-    for (const Bucket::Slot& slot : bucket.slots) {
-      const size_t index = range.begin + slot.index;
-      gradients.push_back(std::exchange(gradients_[index], {}));
-      targets.push_back(target_of(index, gradients.back().defined()));
+    const auto is_on_device = [&](const Bucket::Slot& slot) {
+      return !parameters[slot.index]->storage().shard_layout().device.is_cpu();
+    };
+    if (bucket.kind.mesh.size() == 1 && !bucket.kind.custom &&
+        std::ranges::all_of(bucket.slots, is_on_device)) {
+      std::ranges::for_each(bucket.slots,
+                            [&](const auto& slot) { keep_own(range.begin + slot.index); });
+      continue;
     }
-    sums.emplace_back(communicator_, site, std::move(bucket), std::move(gradients),
-                      std::move(targets));
+    std::vector<at::Tensor> gradients;
+    std::vector<bool> has_gradient;
+    for (const Bucket::Slot& slot : bucket.slots) {
+      gradients.push_back(std::exchange(gradients_[range.begin + slot.index], {}));
+      has_gradient.push_back(gradients.back().defined());
+    }
+    sums.emplace_back(communicator_, site, std::move(bucket), std::move(gradients));
+    choose_targets(sums.back(), range.begin, has_gradient);
   }
   has_advanced_ = false;
 
-  streams_.wait(Role::kReduce, streams_.mark(Role::kCompute));
+  if (!sums.empty()) {
+    streams_.wait(Role::kReduce, streams_.mark(Role::kCompute));
+  }
   const Streams::Scope scope(streams_, Role::kReduce);
   for (BucketSum& sum : sums) {
-    while (sum.advance(site) && !sum.runs_in_background()) {
-    }
-    if (sum.runs_in_background()) {
-      sums_.push_back(std::move(sum));
-    } else {
-      retire(sum);
-    }
+    start(site, std::move(sum));
   }
+  if (std::ranges::any_of(parameters,
+                          [](const auto& each) { return each->storage().is_offloaded(); })) {
+    downloaded_ = streams_.mark(Role::kReduce);
+  }
+}
+
+void BucketReducer::start(const Site& site, BucketSum sum) {
+  if (sum.runs_in_background()) {
+    sum.advance(site);
+    sums_.push_back(std::move(sum));
+    return;
+  }
+  const auto retire = [&] {
+    const Mark end = streams_.mark(Role::kReduce);
+    if (std::vector<at::Tensor> input = sum.take_input(); !input.empty()) {
+      inputs_.add(end, std::move(input));
+    }
+    outputs_.add(end, sum.outputs());
+  };
+  try {
+    if (sum.advance(site) && sum.is_done_with_input()) {
+      inputs_.add(streams_.mark(Role::kReduce), sum.take_input());
+    }
+    while (sum.advance(site)) {
+    }
+  } catch (...) {
+    retire();
+    throw;
+  }
+  retire();
 }
 
 void BucketReducer::advance_earlier(const Site& site) {
@@ -142,17 +227,6 @@ void BucketReducer::advance_earlier(const Site& site) {
       sums_.push_back(std::move(sums_.front()));
     }
   }
-}
-
-void BucketReducer::retire(BucketSum& sum) {
-  Mark end = streams_.mark(Role::kReduce);
-  if (sum.has_downloads()) {
-    streams_.wait(Role::kCopy, end);
-    const Streams::Scope scope(streams_, Role::kCopy);
-    sum.download();
-    end = downloaded_ = streams_.mark(Role::kCopy);
-  }
-  in_flight_.add(std::move(end), sum.memory());
 }
 
 void BucketReducer::note_used_elsewhere(const std::vector<bool>& used) {
@@ -192,12 +266,13 @@ void BucketReducer::give_up() {
 void BucketReducer::abandon() {
   sums_.clear();  // a backend keeps its memory for as long as it needs it
   forget();
-  in_flight_.add(streams_.mark(Role::kReduce), {});
+  outputs_.add(streams_.mark(Role::kReduce), {});
   settle();
 }
 
 void BucketReducer::settle() {
-  in_flight_.finish_all_but(0);
+  inputs_.finish();
+  outputs_.finish();
   Streams::wait_on_host(std::exchange(downloaded_, nullptr));
 }
 

@@ -10,7 +10,6 @@
 #include "engine/route/reducer.h"
 
 #include <deque>
-#include <functional>
 #include <vector>
 
 namespace shardine::detail {
@@ -27,13 +26,8 @@ class BucketReducer final : public Reducer {
     static auto fields(auto& self) { return std::tie(self.settings, self.offered, self.held); }
   };
 
-  /// `post_ready` posts the reductions whose turn has come.
-  BucketReducer(Communicator& communicator, Streams& streams,
-                std::function<void(const Site&)> post_ready)
-      : communicator_(communicator),
-        streams_(streams),
-        post_ready_(std::move(post_ready)),
-        in_flight_(streams) {}
+  BucketReducer(Communicator& communicator, Streams& streams)
+      : communicator_(communicator), streams_(streams), inputs_(streams), outputs_(streams) {}
   ~BucketReducer() override;
 
   /// Of the options that decide which collectives reduce these.
@@ -42,7 +36,6 @@ class BucketReducer final : public Reducer {
   /// The gradients that will be offered next, in this order.
   void expect(ParameterList order);
   void offer(Reduction reduction) override;
-  void poll(const Site& site) override { post_ready_(site); }
   void finish(const Site& site, c10::function_ref<void()> agree) override;
   void abandon() override;
   /// Makes the program's stream wait for the reductions of earlier backwards.
@@ -64,15 +57,21 @@ class BucketReducer final : public Reducer {
   void give_up();
 
  private:
+  /// Notes what the end of the backward must do for a parameter that is about to get a sum.
+  void note_target(size_t index, bool is_new, bool accumulates);
   [[nodiscard]] SumTarget target_of(size_t index, bool has_gradient);
+  /// `first` is the index of the first parameter of its unit.
+  void choose_targets(BucketSum& sum, size_t first, const std::vector<bool>& has_gradient);
+  /// On a single rank, an accelerator's gradient needs no reduction and no other stream.
+  void keep_own(size_t index);
   /// Advances the sums of earlier units by one stage.
   void advance_earlier(const Site& site);
-  void retire(BucketSum& sum);
+  /// Queues its stages, or the first if the others run in the background.
+  void start(const Site& site, BucketSum sum);
   void forget();
 
   Communicator& communicator_;
   Streams& streams_;
-  std::function<void(const Site&)> post_ready_;
 
   // By expected parameter.
   ParameterList expected_;
@@ -92,7 +91,8 @@ class BucketReducer final : public Reducer {
   bool has_advanced_ = false;   ///< them, for a `post` that has thrown and will be repeated
   /// A parameter that was reduced must be ready when the backward returns.
   bool must_settle_ = false;
-  InFlight in_flight_;
+  InFlight inputs_;
+  InFlight outputs_;
   Mark downloaded_;
 };
 

@@ -14,6 +14,11 @@ at::Tensor real_elements_of(const at::Tensor& dense) {
   return elements_of(dense, c10::toRealValueType(dense.scalar_type()));
 }
 
+/// For an addition to a target of this dtype. The sum is rounded to that first, as on the host.
+at::Tensor as_term_for(const at::Tensor& sum, at::ScalarType dtype) {
+  return c10::promoteTypes(sum.scalar_type(), dtype) == dtype ? sum : sum.to(dtype);
+}
+
 }  // namespace
 
 Bucket::Item BucketSum::item_of(const Parameter& parameter) {
@@ -38,12 +43,22 @@ Bucket::Item BucketSum::item_of(const Parameter& parameter) {
 }
 
 BucketSum::BucketSum(Communicator& communicator, const Site& site, Bucket bucket,
-                     std::vector<at::Tensor> gradients, std::vector<SumTarget> targets)
-    : communicator_(communicator), bucket_(std::move(bucket)), targets_(std::move(targets)) {
+                     std::vector<at::Tensor> gradients)
+    : communicator_(communicator), bucket_(std::move(bucket)) {
   const Bucket::Kind& kind = bucket_.kind;
   if (kind.mesh.replicas() > 1 && !kind.defers_all_reduce) {
     replicas_ =
         communicator.backends().of(site, kind.mesh.replica_group(kind.mesh.rank()), kind.device);
+  }
+  // The copy into the bucket can widen them, if all have one dtype.
+  const auto first = std::ranges::find_if(gradients, &at::Tensor::defined);
+  const bool are_alike = std::ranges::all_of(gradients, [&](const at::Tensor& gradient) {
+    return !gradient.defined() || gradient.dtype() == first->dtype();
+  });
+  for (at::Tensor& gradient : gradients) {
+    if ((is_alone() || !are_alike) && gradient.defined() && !gradient.is_complex()) {
+      gradient = gradient.to(kind.dtype);
+    }
   }
   if (is_alone()) {
     gradients_ = std::move(gradients);
@@ -52,7 +67,6 @@ BucketSum::BucketSum(Communicator& communicator, const Site& site, Bucket bucket
   }
   split_scale();
   pack(gradients);
-  allocate_sums();
 }
 
 // The ordered sum scales each term as it adds. A backend's own sum is scaled afterwards, which
@@ -77,14 +91,17 @@ at::Tensor BucketSum::allocate(int64_t numel) const {
 }
 
 void BucketSum::pack(const std::vector<at::Tensor>& gradients) {
-  const at::ScalarType dtype = bucket_.kind.dtype;
-  if (gradients.size() == 1 && gradients[0].defined() && !custom() &&
+  const auto first = std::ranges::find_if(gradients, &at::Tensor::defined);
+  const at::ScalarType dtype =
+      first != gradients.end() ? c10::toRealValueType(first->scalar_type()) : bucket_.kind.dtype;
+  if (gradients.size() == 1 && gradients[0].defined() && !custom() && dtype == bucket_.kind.dtype &&
       gradients[0].nbytes() == bucket_.numel() * c10::elementSize(dtype)) {
     rows_ = elements_of(gradients[0], dtype);
     return;
   }
+  is_packed_ = true;
   rows_ = allocate(bucket_.numel());
-  if (std::ranges::none_of(gradients, &at::Tensor::defined)) {
+  if (first == gradients.end()) {
     rows_.zero_();
     return;
   }
@@ -106,24 +123,48 @@ void BucketSum::pack(const std::vector<at::Tensor>& gradients) {
   }
 }
 
-void BucketSum::allocate_sums() {
+bool BucketSum::has_ordered_all_reduce() const {
+  return replicas_ && replicas_->form() == Collectives::Form::kOrdered &&
+         !(custom() && custom()->all_reduce);
+}
+
+bool BucketSum::sums_in_place() const {
+  return is_packed_ && bucket_.shard_group->size() == 1 && !has_ordered_all_reduce();
+}
+
+at::Tensor BucketSum::keep_sums(Streams& streams) {
+  is_in_target_ = true;
+  total_ = sums_in_place() ? rows_ : allocate(bucket_.row_size);
+  allocate_scratch(streams);
+  return total_;
+}
+
+void BucketSum::deliver_to(std::vector<SumTarget> targets, Streams& streams) {
+  targets_ = std::move(targets);
+  if (is_alone()) {
+    return;
+  }
   const SumTarget& first = targets_[0];
   is_in_target_ = targets_.size() == 1 && first.rows.defined() && !first.accumulate && !custom() &&
                   first.rows.device() == rows_.device() &&
                   c10::toRealValueType(first.rows.scalar_type()) == rows_.scalar_type() &&
                   first.rows.nbytes() * bucket_.shard_group->size() == rows_.nbytes();
-  const bool scatters = bucket_.shard_group->size() > 1;
-  // A backend's own all-reduce works in place, but a gradient that was not packed is only read.
-  const bool is_ordered = replicas_ && replicas_->form() == Collectives::Form::kOrdered &&
-                          !(custom() && custom()->all_reduce);
-  const bool is_packed = targets_.size() > 1 || custom();
   if (is_in_target_) {
     total_ = real_elements_of(first.rows);
-  } else {
-    total_ = scatters || is_ordered || !is_packed ? allocate(bucket_.row_size) : rows_;
+  } else if (sums_in_place()) {
+    total_ = rows_;
   }
-  if (scatters) {
-    scattered_ = is_ordered ? allocate(bucket_.row_size) : total_;
+  allocate_scratch(streams);
+}
+
+// No other stream uses it, so it is free again as soon as the last stage is queued.
+void BucketSum::allocate_scratch(Streams& streams) {
+  const Streams::Scope scope(streams, Role::kReduce);
+  if (!total_.defined()) {
+    total_ = allocate(bucket_.row_size);
+  }
+  if (bucket_.shard_group->size() > 1) {
+    scattered_ = has_ordered_all_reduce() ? allocate(bucket_.row_size) : total_;
   } else {
     scattered_ = rows_;
   }
@@ -206,11 +247,11 @@ void BucketSum::deliver() {
     }
     sum = scale == 1 ? sum : sum.mul(scale);
     if (target.rows.is_cpu()) {
-      downloads_.emplace_back(target, sum.to(target.rows.scalar_type()));
+      download(sum, target);
     } else {
       auto& [rows, sums] = lists.at(target.accumulate ? 1 : 0);
       rows.push_back(target.rows);
-      sums.push_back(target.accumulate ? sum.to(target.rows.scalar_type()) : sum);
+      sums.push_back(target.accumulate ? as_term_for(sum, target.rows.scalar_type()) : sum);
     }
   }
   if (const auto& [rows, sums] = lists[0]; !rows.empty()) {
@@ -221,24 +262,48 @@ void BucketSum::deliver() {
   }
 }
 
-void BucketSum::download() {
-  for (const auto& [target, sum] : downloads_) {
-    target.rows.copy_(
-        target.accumulate ? sum.add(target.rows.to(sum.device(), /*non_blocking=*/true)) : sum,
-        /*non_blocking=*/true);
+void BucketSum::download(const at::Tensor& sum, const SumTarget& target) const {
+  const at::ScalarType dtype = target.rows.scalar_type();
+  if (!target.accumulate) {
+    target.rows.copy_(sum.to(dtype), /*non_blocking=*/true);
+    return;
   }
+  // The input is spent, and has room for the addition.
+  const bool has_room =
+      is_packed_ && bucket_.shard_group->size() > 1 && rows_.nbytes() >= target.rows.nbytes();
+  const at::Tensor total = has_room ? part_of(elements_of(rows_, dtype), {.size = sum.numel()})
+                                    : new_flat(sum.numel(), dtype, sum.device());
+  total.copy_(target.rows, /*non_blocking=*/true).add_(as_term_for(sum, dtype));
+  target.rows.copy_(total, /*non_blocking=*/true);
 }
 
-std::vector<at::Tensor> BucketSum::memory() const {
-  std::vector<at::Tensor> memory = gradients_;
-  memory.insert(memory.end(), {rows_, scattered_, total_});
+bool BucketSum::is_done_with_input() const {
+  return stage_ == Stage::kReduceScatter &&
+         std::ranges::none_of(targets_, [](const SumTarget& target) {
+           return target.accumulate && target.rows.is_cpu();
+         });
+}
+
+std::vector<at::Tensor> BucketSum::take_input() {
+  if (bucket_.kind.device.is_cpu()) {
+    return {};
+  }
+  std::vector<at::Tensor> input = std::exchange(gradients_, {});
+  if (rows_.defined()) {
+    input.push_back(std::exchange(rows_, {}));
+  }
+  return input;
+}
+
+std::vector<at::Tensor> BucketSum::outputs() const {
+  std::vector<at::Tensor> outputs;
+  if (is_in_target_) {
+    outputs.push_back(total_);
+  }
   for (const SumTarget& target : targets_) {
-    memory.push_back(target.rows);
+    outputs.push_back(target.rows);
   }
-  for (const auto& [target, sum] : downloads_) {
-    memory.push_back(sum);
-  }
-  return memory;
+  return outputs;
 }
 
 }  // namespace shardine::detail

@@ -9,26 +9,34 @@ namespace shardine::detail {
 
 /// The reduction of one bucket of gradients: a reduce-scatter in the shard group, an all-reduce
 /// among replicas, and the copy of each parameter's part into its target.
+///
+/// All its memory is allocated before its first stage, so that a lack of memory posts nothing.
 class BucketSum {
  public:
   /// How the parameter's gradient travels.
   static Bucket::Item item_of(const Parameter& parameter);
 
-  /// Allocates all its memory and packs the gradients, on the program's stream. Both lists are by
-  /// slot. A gradient that is undefined counts as zeros, and a target that is gets nothing.
+  /// Packs the gradients, by slot, on the program's stream. One that is undefined counts as zeros.
   BucketSum(Communicator& communicator, const Site& site, Bucket bucket,
-            std::vector<at::Tensor> gradients, std::vector<SumTarget> targets);
+            std::vector<at::Tensor> gradients);
+  [[nodiscard]] const Bucket& bucket() const { return bucket_; }
+
+  // One of these two follows.
+  /// The sums stay where they are made, in a row of the bucket, which this returns.
+  at::Tensor keep_sums(Streams& streams);
+  /// They are copied or added to these, by slot. A target that is undefined gets nothing.
+  void deliver_to(std::vector<SumTarget> targets, Streams& streams);
 
   /// Waits for the stage that is in flight, and posts the next, on the current stream. Returns
   /// false once there is none.
   bool advance(const Site& site);
   /// Whether the host should go on computing between two stages, and not wait for them at once.
   [[nodiscard]] bool runs_in_background() const;
-  /// After the last stage: whether there are sums for targets in host memory, and their copy.
-  [[nodiscard]] bool has_downloads() const { return !downloads_.empty(); }
-  void download();
-  /// What other streams may still be using.
-  [[nodiscard]] std::vector<at::Tensor> memory() const;
+
+  // On an accelerator, the memory of the program's stream that its stages use.
+  [[nodiscard]] bool is_done_with_input() const;
+  std::vector<at::Tensor> take_input();
+  [[nodiscard]] std::vector<at::Tensor> outputs() const;
 
  private:
   enum class Stage : uint8_t { kNew, kReduceScatter, kAllReduce, kDone };
@@ -38,10 +46,15 @@ class BucketSum {
   [[nodiscard]] at::Tensor allocate(int64_t numel) const;
   void split_scale();
   void pack(const std::vector<at::Tensor>& gradients);
-  void allocate_sums();
+  /// Whether the all-reduce is the only stage, and may overwrite `rows_`.
+  [[nodiscard]] bool sums_in_place() const;
+  [[nodiscard]] bool has_ordered_all_reduce() const;
+  void allocate_scratch(Streams& streams);
   void reduce_scatter(const Site& site);
   void all_reduce(const Site& site);
   void deliver();
+  /// Queues the copy or the addition of a sum to a target in host memory.
+  void download(const at::Tensor& sum, const SumTarget& target) const;
 
   Communicator& communicator_;
   Bucket bucket_;
@@ -51,10 +64,10 @@ class BucketSum {
   double scale_before_ = 1;
   double scale_after_ = 1;
   at::Tensor rows_;
-  at::Tensor scattered_;  ///< this rank's row, summed over the shard group
-  at::Tensor total_;      ///< and over the replicas
+  bool is_packed_ = false;  ///< or else `rows_` is the only gradient, and is only read
+  at::Tensor scattered_;    ///< this rank's row, summed over the shard group
+  at::Tensor total_;        ///< and over the replicas
   bool is_in_target_ = false;
-  std::vector<std::pair<SumTarget, at::Tensor>> downloads_;
   Stage stage_ = Stage::kNew;
   Work work_;
 };

@@ -1,6 +1,7 @@
 #include "engine/route/gathered_weights.h"
 
 #include "comm/backends.h"
+#include "compat/autograd.h"
 #include "compat/tensor.h"
 #include "device/memory.h"
 
@@ -28,6 +29,17 @@ bool copy_has_own_shard(const Parameter& parameter, const GatheredEntry& entry) 
   }
   return own.nbytes() == 0 ||
          std::memcmp(own.const_data_ptr(), now.const_data_ptr(), own.nbytes()) == 0;
+}
+
+/// A cast has no transfer to hide. An upload has, but a single rank has no buckets, so there it
+/// would raise the peak, unless that is still to come with the gradients.
+bool is_worth_prefetching(Parameter& parameter) {
+  if (!parameter.spec().is_replicated()) {
+    return true;
+  }
+  return parameter.storage().is_offloaded() &&
+         (parameter.spec().mesh().size() > 1 ||
+          !(in_backward() || parameter.gradient().has_unreduced()));
 }
 
 }  // namespace
@@ -118,7 +130,7 @@ void GatheredWeights::free_all_but(const ParameterList& needed, const ParameterL
     entry->checksum.reset();
     // The other strategies all-gather into the same memory again.
     if (parameter->policy().strategy == Strategy::kFull) {
-      entry->memory.reset();
+      share_memory_of(entry->stream, std::exchange(entry->memory, {}));
     }
     return true;
   });
@@ -181,6 +193,7 @@ void GatheredWeights::all_gather(const Site& site, const ParameterList& needed,
   free_all_but(needed, next);
   ParameterList missing = missing_of(needed);
   ParameterList coming = missing_of(next);
+  std::erase_if(coming, [](const auto& parameter) { return !is_worth_prefetching(*parameter); });
   const auto end_demand = c10::make_scope_exit([&] {
     demand(needed, Demand::kNone);
     demand(next, Demand::kNone);
@@ -194,7 +207,7 @@ void GatheredWeights::all_gather(const Site& site, const ParameterList& needed,
     schedule_.ask_for(site, missing_of(missing), coming);
   }
   for (const auto& parameter : needed) {
-    if (const GatheredEntry* entry = entry_of(*parameter)) {
+    if (GatheredEntry* entry = entry_of(*parameter)) {
       gather_.receive(site, *entry);
     }
   }

@@ -30,8 +30,7 @@ uint64_t digest_of_needs(const ParameterList& parameters) {
 Route::Route(Communicator& communicator, const Registry& registry)
     : communicator_(communicator),
       gather_(communicator, streams_),
-      buckets_(communicator, streams_,
-               [this](const Site& site) { schedule_.post_what_is_ready(site); }),
+      buckets_(communicator, streams_),
       schedule_(communicator, registry, gather_, buckets_),
       gathered_(communicator, streams_, gather_, schedule_),
       shared_(communicator, gathered_) {
@@ -40,11 +39,13 @@ Route::Route(Communicator& communicator, const Registry& registry)
   }
 }
 
-bool Route::can_stage(const Parameter& parameter) const {
-  const ShardSpec& spec = parameter.spec();
-  return parameter.device().is_cpu() && !gathered_.needs_others_for(parameter) &&
-         !parameter.options().custom && !parameter.defers_all_reduce() &&
-         (spec.shape().empty() || spec.mesh().replicas() <= kMostStagedReplicas);
+bool Route::can_stage(const ParameterList& parameters) const {
+  return staged_ && std::ranges::all_of(parameters, [&](const auto& parameter) {
+           const ShardSpec& spec = parameter->spec();
+           return parameter->device().is_cpu() && !gathered_.needs_others_for(*parameter) &&
+                  !parameter->options().custom && !parameter->defers_all_reduce() &&
+                  (spec.shape().empty() || spec.mesh().replicas() <= kMostStagedReplicas);
+         });
 }
 
 // A rank that waits for staging space cannot come to an agreement or post a collective, so one
@@ -56,8 +57,7 @@ std::vector<std::string> Route::choose_reducer(const Site& site, const Parameter
     staged_->before_opening();
   }
   BackwardOpening own{.message = std::move(message)};
-  own.can_stage = staged_ && std::ranges::all_of(
-                                 parameters, [&](const auto& each) { return can_stage(*each); });
+  own.can_stage = can_stage(parameters);
   own.needs = own.can_stage || communicator_.size() == 1 ? 0 : digest_of_needs(parameters);
   std::vector<BackwardOpening> openings = communicator_.compare(site, own);
   if (staged_) {

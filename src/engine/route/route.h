@@ -28,7 +28,11 @@ class Route {
   /// The one that the latest `open_backward` has chosen.
   [[nodiscard]] Reducer& reducer() { return *reducer_; }
   [[nodiscard]] Schedule& schedule() { return schedule_; }
-  [[nodiscard]] const Streams& streams() const { return streams_; }
+  [[nodiscard]] Streams& streams() { return streams_; }
+  /// Frees the all-gathered copies that nothing needs.
+  void free_unused() { gathered_.free_unused(); }
+  /// Whether this rank could reduce their gradients through shared memory.
+  [[nodiscard]] bool can_stage(const ParameterList& parameters) const;
 
   /// The agreement that opens a backward, which may reach any of `parameters`.
   template <typename T>
@@ -60,7 +64,6 @@ class Route {
   void end_backward();
 
  private:
-  [[nodiscard]] bool can_stage(const Parameter& parameter) const;
   std::vector<std::string> choose_reducer(const Site& site, const ParameterList& parameters,
                                           std::string message);
   std::vector<std::string> finish(const Site& site, const std::string& message);

@@ -50,7 +50,9 @@ struct Variables {
 Job job_of(const Variables& variables) {
   Job job{.size = number_from_environment(variables.size, 1, kMostRanks)};
   job.rank = number_from_environment(variables.rank, 0, job.size - 1);
-  job.local_rank = first_number(variables.local_rank, 0, kMostRanks).value_or(job.rank);
+  const std::optional<int> local_rank = first_number(variables.local_rank, 0, kMostRanks);
+  job.local_rank = local_rank.value_or(job.rank);
+  job.tells_local_rank = local_rank.has_value();
   const std::optional<int> local_size = first_number(variables.local_size, 1, kMostRanks);
   job.local_size = local_size.value_or(job.size);
   job.is_on_one_host = job.size == 1 || local_size == job.size;
@@ -218,6 +220,16 @@ std::optional<Job> job_from_environment() {
     refuse_unknown_launcher();
   }
   return job;
+}
+
+std::optional<int> local_rank_from_launcher(int rank, int size) {
+  try {
+    const std::optional<Job> job = job_from_environment();
+    const bool tells = job && job->tells_local_rank && job->rank == rank && job->size == size;
+    return tells ? std::optional(job->local_rank) : std::nullopt;
+  } catch (const Error&) {
+    return std::nullopt;  // the program has connected its ranks in a way of its own
+  }
 }
 
 }  // namespace shardine::detail

@@ -15,6 +15,7 @@ struct Job {
   /// they are those of a job on one host.
   int local_rank = 0;
   int local_size = 1;
+  bool tells_local_rank = false;
   /// What tells it from other jobs, if anything does.
   std::string name = {};
   /// The store is this file if it is not empty, else a server at `host` and `port`.
@@ -32,6 +33,10 @@ struct Job {
 /// (MPICH, Intel MPI, Cray): of the first that is there, and of that one alone. The order matters,
 /// since each may run inside the next. Throws for a task of a job that it cannot join.
 std::optional<Job> job_from_environment();
+
+/// What the launcher says, if there is one and it has started this process as that rank of a job of
+/// that size.
+std::optional<int> local_rank_from_launcher(int rank, int size);
 
 /// The first host of a SLURM node list: "gpu01" for "gpu[01-04,07],login".
 std::string first_host(const std::string& node_list);

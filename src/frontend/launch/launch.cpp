@@ -41,7 +41,10 @@ int run_rank(const Job& job, std::chrono::milliseconds timeout,
   c10::intrusive_ptr<c10d::Store> store;
   Group world;  // outlives the report, so that no rank can take this one's leaving for the cause
   try {
-    const Membership membership{.rank = job.rank, .size = job.size, .timeout = timeout};
+    const Membership membership{.rank = job.rank,
+                                .size = job.size,
+                                .timeout = timeout,
+                                .local_rank = local_rank_from_launcher(job.rank, job.size)};
     store = open_store(job, timeout);
     world = connect(store, membership);
     world.communicator().twin = [=, twin = std::optional<Group>()]() mutable {

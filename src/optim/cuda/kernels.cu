@@ -1,70 +1,109 @@
 #include "optim/cuda/kernels.h"
 
+#include "optim/grid/grid.h"
+
 #include <shardine/optim/rules.h>
 
 #include <algorithm>
+#include <utility>
 
 namespace shardine::detail::cuda {
 namespace {
 
 constexpr int kWarp = 32;
 
-/// A table may have more blocks than a launch can.
-unsigned int blocks_to_launch(const grid::Table& table) {
-  return static_cast<unsigned int>(std::min<int64_t>(table.blocks, INT32_MAX));
+template <typename T>
+__device__ T sum_over_warp(T sum) {
+  for (int distance = kWarp / 2; distance > 0; distance /= 2) {
+    sum += __shfl_down_sync(0xffffffffU, sum, distance);
+  }
+  return sum;
 }
 
-template <typename Rule, typename T>
-__global__ void __launch_bounds__(grid::kThreads) update(const grid::Table table) {
-  for (int64_t block = blockIdx.x; block < table.blocks; block += gridDim.x) {
-    grid::update_share<Rule, T>(table, block, static_cast<int>(threadIdx.x));
-  }
+/// Left to itself (0), ptxas may spill a double to fit one more block on a multiprocessor.
+template <typename Format>
+constexpr int kLeastBlocks =
+    std::is_same_v<typename Format::Weights::Values::value_type, double> ? 3 : 0;
+
+// A launch has up to 2^31 blocks, which cover more elements than any device holds.
+template <typename Rule, typename Format>
+__global__ void __launch_bounds__(grid::kThreads, kLeastBlocks<Format>)
+    update(const grid::Table table) {
+  grid::update_share<Rule, Format>(table, blockIdx.x, static_cast<int>(threadIdx.x));
 }
 
 // No atomics, so that the same gradients always give the same bits.
 __global__ void __launch_bounds__(grid::kThreads) squares(const grid::Table table, double* sums) {
   __shared__ double by_warp[grid::kThreads / kWarp];
-  for (int64_t block = blockIdx.x; block < table.blocks; block += gridDim.x) {
-    double sum = grid::squares_of_share(table, block, static_cast<int>(threadIdx.x));
-    for (int distance = kWarp / 2; distance > 0; distance /= 2) {
-      sum += __shfl_down_sync(0xffffffffU, sum, distance);
+  double sum =
+      sum_over_warp(grid::squares_of_share(table, blockIdx.x, static_cast<int>(threadIdx.x)));
+  if (threadIdx.x % kWarp == 0) {
+    by_warp[threadIdx.x / kWarp] = sum;
+  }
+  __syncthreads();
+  if (threadIdx.x == 0) {
+    for (int warp = 1; warp < grid::kThreads / kWarp; ++warp) {
+      sum += by_warp[warp];
     }
-    if (threadIdx.x % kWarp == 0) {
-      by_warp[threadIdx.x / kWarp] = sum;
-    }
-    __syncthreads();
-    if (threadIdx.x == 0) {
-      for (int warp = 1; warp < grid::kThreads / kWarp; ++warp) {
-        sum += by_warp[warp];
-      }
-      sums[block] = sum;
-    }
-    __syncthreads();
+    sums[blockIdx.x] = sum;
   }
 }
 
-template <typename Rule>
-void launch_rule(bool on_doubles, const grid::Table& table, cudaStream_t stream) {
-  if (on_doubles) {
-    update<Rule, double><<<blocks_to_launch(table), grid::kThreads, 0, stream>>>(table);
-  } else {
-    update<Rule, float><<<blocks_to_launch(table), grid::kThreads, 0, stream>>>(table);
+__global__ void __launch_bounds__(checksums::kThreads)
+    checksum(const __grid_constant__ checksums::Regions regions, unsigned long long* sums) {
+  const checksums::Region region = regions.each[blockIdx.y];
+  unsigned long long sum = 0;
+  for (int64_t tile = blockIdx.x; tile < checksums::tiles_of(region); tile += gridDim.x) {
+    sum += checksums::sum_of_share(region, tile, static_cast<int>(threadIdx.x));
   }
+  sum = sum_over_warp(sum);
+  if (threadIdx.x % kWarp == 0 && sum != 0) {
+    atomicAdd(&sums[blockIdx.y], sum);
+  }
+}
+
+using Kernel = void (*)(grid::Table);
+
+template <typename Rule, size_t... kFormat>
+std::array<Kernel, grid::kFormats> kernels_of(std::index_sequence<kFormat...> /*formats*/) {
+  return {update<Rule, grid::OperandsOf<kFormat>>...};
 }
 
 }  // namespace
 
-cudaError_t launch_update(size_t rule, bool on_doubles, const grid::Table& table,
+cudaError_t probe_kernels() {
+  cudaFuncAttributes attributes{};
+  const cudaError_t status = cudaFuncGetAttributes(&attributes, squares);
+  cudaGetLastError();  // clears it
+  return status;
+}
+
+cudaError_t launch_update(size_t rule, grid::Format format, const grid::Table& table,
                           cudaStream_t stream) {
-#define SHARDINE_LAUNCH(Name) launch_rule<optim::rules::Name<double>>,
-  static const std::array launches{SHARDINE_RULES(SHARDINE_LAUNCH)};
-#undef SHARDINE_LAUNCH
-  launches.at(rule)(on_doubles, table, stream);
+#define SHARDINE_KERNELS(Name) \
+  kernels_of<optim::rules::Name<double>>(std::make_index_sequence<grid::kFormats>()),
+  static const std::array kernels{SHARDINE_RULES(SHARDINE_KERNELS)};
+#undef SHARDINE_KERNELS
+  const Kernel kernel = kernels.at(rule).at(static_cast<size_t>(format));
+  kernel<<<static_cast<unsigned int>(table.blocks), grid::kThreads, 0, stream>>>(table);
   return cudaGetLastError();
 }
 
 cudaError_t launch_squares(const grid::Table& table, double* sums, cudaStream_t stream) {
-  squares<<<blocks_to_launch(table), grid::kThreads, 0, stream>>>(table, sums);
+  squares<<<static_cast<unsigned int>(table.blocks), grid::kThreads, 0, stream>>>(table, sums);
+  return cudaGetLastError();
+}
+
+cudaError_t launch_checksums(const checksums::Regions& regions, uint64_t* sums,
+                             cudaStream_t stream) {
+  constexpr int64_t kMostBlocks = 512;  // of one region; a few for each multiprocessor
+  int64_t tiles = 1;
+  for (int index = 0; index < regions.count; ++index) {
+    tiles = std::max(tiles, checksums::tiles_of(regions.each.at(index)));
+  }
+  const dim3 blocks(static_cast<unsigned int>(std::min(tiles, kMostBlocks)), regions.count);
+  checksum<<<blocks, checksums::kThreads, 0, stream>>>(regions,
+                                                       reinterpret_cast<unsigned long long*>(sums));
   return cudaGetLastError();
 }
 

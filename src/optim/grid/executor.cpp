@@ -8,7 +8,6 @@
 
 #include <algorithm>
 #include <cstring>
-#include <map>
 
 namespace shardine::detail {
 namespace grid {
@@ -33,32 +32,81 @@ Element element_of(at::ScalarType dtype) {
 }
 
 Row row_for(const at::Tensor& tensor) {
-  return {.size = tensor.numel() * (tensor.is_complex() ? 2 : 1), .is_aligned = true};
+  return {.size = tensor.numel() * (tensor.is_complex() ? 2 : 1)};
 }
 
-Array array_in(Row& row, const at::Tensor& tensor, const void* data) {
-  const size_t pack =
-      std::min<size_t>(kWidth * c10::elementSize(c10::toRealValueType(tensor.scalar_type())), 16);
-  row.is_aligned = row.is_aligned && reinterpret_cast<uintptr_t>(data) % pack == 0;
-  return {.data = const_cast<void*>(data),
-          .element = element_of(tensor.scalar_type())};  // NOLINT(*-const-cast)
+Array array_of(const at::Tensor& tensor, const void* data) {
+  return {.data = const_cast<void*>(data),  // NOLINT(*-const-cast)
+          .element = element_of(tensor.scalar_type())};
 }
 
 Row row_for(const Update& update, const at::Tensor& clip) {
   const Entry& entry = *update.entry;
   Row row = row_for(*entry.param);
-  const auto to_write = [&](const Borrowed& tensor) {
-    return tensor->defined() ? array_in(row, *tensor, tensor->mutable_data_ptr()) : Array();
+  const auto to_write = [](const Borrowed& tensor) {
+    return tensor->defined() ? array_of(*tensor, tensor->mutable_data_ptr()) : Array();
   };
   row.param = to_write(entry.param);
   row.master = to_write(entry.master);
   std::ranges::transform(entry.state, row.state.begin(), to_write);
-  row.grad = array_in(row, *entry.grad, entry.grad->const_data_ptr());
+  row.grad = array_of(*entry.grad, entry.grad->const_data_ptr());
   row.unscale = update.unscale;
   row.clip = update.clip;
   row.clip_on_device = update.clip_on_device != nullptr ? clip.const_data_ptr<double>() : nullptr;
   row.coefficients = update.coefficients;
   return row;
+}
+
+std::array<Array*, 3 + kMostState> arrays_of(Row& row) {
+  return {&row.param, &row.grad, &row.master, row.state.data(), &row.state[1], &row.state[2]};
+}
+
+/// The format of a row's whole vectors, and their width.
+std::pair<Format, int> format_of(Row& row) {
+  const Element weights = row.param.element;
+  if (weights == Element::kDouble) {
+    return {Format::kLooseDouble, 1};
+  }
+  const bool has_master = row.master.data != nullptr;
+  const Element state = has_master ? Element::kFloat : weights;
+  const int width = kVectorBytes / size_of(state);
+  const bool fits = std::ranges::all_of(arrays_of(row), [&](const Array* array) {
+    const Element expected = array == &row.param || array == &row.grad ? weights : state;
+    return array->data == nullptr ||
+           (array->element == expected &&
+            reinterpret_cast<uintptr_t>(array->data) % (size_t{1} * width * size_of(expected)) ==
+                0);
+  });
+  if (fits && weights == Element::kBFloat16) {
+    return {has_master ? Format::kBFloat16WithMaster : Format::kBFloat16, width};
+  }
+  if (fits && weights == Element::kHalf) {
+    return {has_master ? Format::kHalfWithMaster : Format::kHalf, width};
+  }
+  return fits && !has_master ? std::pair(Format::kFloat, width) : std::pair(Format::kLoose, 1);
+}
+
+/// The elements after a row's last whole vector become a loose row.
+std::array<std::vector<Row>, kFormats> by_format(std::span<const Row> rows) {
+  std::array<std::vector<Row>, kFormats> sorted;
+  for (Row row : rows) {
+    const auto [format, width] = format_of(row);
+    const int64_t left_over = row.size % width;
+    row.size -= left_over;
+    if (row.size > 0) {
+      sorted.at(static_cast<size_t>(format)).push_back(row);
+    }
+    if (left_over > 0) {
+      for (Array* array : arrays_of(row)) {
+        if (array->data != nullptr) {
+          array->data = static_cast<std::byte*>(array->data) + (row.size * size_of(array->element));
+        }
+      }
+      row.size = left_over;
+      sorted.at(static_cast<size_t>(Format::kLoose)).push_back(row);
+    }
+  }
+  return sorted;
 }
 
 /// Numbers the blocks, and copies the rows to the device without waiting for it.
@@ -81,13 +129,20 @@ bool share_memory(std::span<const Row> rows) {
   std::vector<std::pair<const char*, const char*>> spans;
   for (const Row& row : rows) {
     const auto* begin = static_cast<const char*>(row.param.data);
-    with_element<float>(row.param.element, [&](auto type) {
-      spans.emplace_back(
-          begin, begin + (row.size *
-                          (row.param.element == Element::kDouble ? sizeof(double) : sizeof(type))));
-    });
+    spans.emplace_back(begin, begin + (row.size * size_of(row.param.element)));
   }
   return any_overlap(spans);
+}
+
+void launch(const RuleRow& rule, at::Device device, std::span<const Row> rows) {
+  std::array<std::vector<Row>, kFormats> sorted = by_format(rows);
+  for (size_t format = 0; format < kFormats; ++format) {
+    if (!sorted.at(format).empty()) {
+      with_table(sorted.at(format), device, [&](const Table& table) {
+        launchers_for(device)->update(rule.index, static_cast<Format>(format), table);
+      });
+    }
+  }
 }
 
 }  // namespace
@@ -97,9 +152,8 @@ void register_launchers(c10::DeviceType type, const Launchers& launchers) {
 }
 
 const Launchers* launchers_for(c10::Device device) {
-  load_plugin(device.type());
   const Launchers& launchers = slot_of(device.type());
-  return launchers.update != nullptr ? &launchers : nullptr;
+  return can_run_kernels(device) && launchers.update != nullptr ? &launchers : nullptr;
 }
 
 }  // namespace grid
@@ -121,7 +175,6 @@ bool have_same_layout(const at::Tensor& a, const at::Tensor& b) {
 void run_on_grid(const RuleRow& rule, std::span<const Update> updates) {
   struct Launch {
     at::Device device;
-    bool on_doubles;
     std::vector<grid::Row> rows = {};
     at::Tensor clip = {};
   };
@@ -133,13 +186,9 @@ void run_on_grid(const RuleRow& rule, std::span<const Update> updates) {
     if (param.numel() == 0) {
       continue;
     }
-    const bool on_doubles = c10::toRealValueType(param.scalar_type()) == at::kDouble;
-    const auto found = std::ranges::find_if(launches, [&](const Launch& launch) {
-      return launch.device == param.device() && launch.on_doubles == on_doubles;
-    });
-    Launch& launch = found != launches.end()
-                         ? *found
-                         : launches.emplace_back(Launch{param.device(), on_doubles});
+    const auto found = std::ranges::find(launches, param.device(), &Launch::device);
+    Launch& launch =
+        found != launches.end() ? *found : launches.emplace_back(Launch{param.device()});
     if (update.clip_on_device != nullptr && !launch.clip.defined()) {
       launch.clip = update.clip_on_device->to(launch.device);
     }
@@ -150,11 +199,7 @@ void run_on_grid(const RuleRow& rule, std::span<const Update> updates) {
     // Parameters in one memory must be updated one after the other.
     const size_t at_once = grid::share_memory(launch.rows) ? 1 : launch.rows.size();
     for (size_t first = 0; first < launch.rows.size(); first += at_once) {
-      grid::with_table(
-          std::span(launch.rows).subspan(first, at_once), launch.device,
-          [&](const grid::Table& table) {
-            grid::launchers_for(launch.device)->update(rule.index, launch.on_doubles, table);
-          });
+      grid::launch(rule, launch.device, std::span(launch.rows).subspan(first, at_once));
     }
   }
 }
@@ -166,7 +211,7 @@ at::Tensor squares_on_grid(std::span<const at::Tensor* const> tensors) {
   std::vector<grid::Row> rows;
   for (const at::Tensor* tensor : tensors) {
     grid::Row& row = rows.emplace_back(grid::row_for(*tensor));
-    row.grad = grid::array_in(row, *tensor, tensor->const_data_ptr());
+    row.grad = grid::array_of(*tensor, tensor->const_data_ptr());
   }
   at::Tensor sums;
   grid::with_table(rows, device, [&](const grid::Table& table) {

@@ -13,7 +13,7 @@ bool has_grid_kernel(const at::Tensor& tensor);
 /// Whether two dense tensors of one shape have their elements in the same order.
 bool have_same_layout(const at::Tensor& a, const at::Tensor& b);
 
-/// Runs the updates as one kernel for each device, or two if some are in double. All tensors of an
+/// Runs the updates as one kernel for each device and `grid::Format`. All tensors of an
 /// update must have the same layout.
 void run_on_grid(const RuleRow& rule, std::span<const Update> updates);
 

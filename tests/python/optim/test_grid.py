@@ -1,5 +1,8 @@
 """The accelerator's kernels give the bits of the CPU's."""
 
+import os
+from pathlib import Path
+
 import pytest
 import torch
 from torch.testing import assert_close
@@ -50,6 +53,8 @@ def results(name, device, dtype, **options):
         (torch.float64, {}),
         (torch.complex64, {}),
         (torch.bfloat16, {"master_weights": True}),
+        (torch.bfloat16, {}),
+        (torch.float16, {"master_weights": True}),
         (torch.float16, {}),
     ],
     ids=str,
@@ -103,3 +108,17 @@ def test_the_norm_kernel_sums_in_double():
     expected = torch.cat([parameter.grad.cpu().double() for parameter in parameters]).norm()
     assert_close(shardine.clip_grad_norm_(parameters, 1.0).cpu(), expected, rtol=1e-13, atol=0)
     assert_close(shardine.clip_grad_norm_(parameters, 2.0).item(), 1.0, rtol=1e-2, atol=0)
+
+
+@accelerator.only_simulated
+@on_ranks(1, transports=ON_ACCELERATOR)
+def test_a_device_that_cannot_run_the_kernels_takes_atens_path_and_says_so_once():
+    accelerator.library.simulated_refuse_kernels(b"the driver is too old.")
+    with Path("errors").open("w") as file:
+        os.dup2(file.fileno(), 2)
+    implementation, *actual = results("AdamW", accelerator.DEVICE, torch.float32, max_grad_norm=0.5)
+    assert implementation == "foreach"
+    assert_close(actual, results("AdamW", "cpu", torch.float32, max_grad_norm=0.5)[1:])
+    (line,) = Path("errors").read_text().splitlines()
+    assert "simulated:1 cannot run Shardine's kernels" in line
+    assert line.endswith("the driver is too old.")

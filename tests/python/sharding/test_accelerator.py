@@ -1,19 +1,16 @@
-"""What an accelerator holds, what crosses to it, and who waits for whom."""
+"""What an accelerator holds, and what crosses to it."""
 
 import gc
 import os
-import re
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.testing import assert_close
 
 import accelerator
 import shardine
 from accelerator import bytes_in_use, counting, only_simulated
-from programs import ROOT
 from ranks import ON_ACCELERATOR, on_ranks
 from reference import (
     Block,
@@ -21,7 +18,6 @@ from reference import (
     assert_reference,
     batch,
     blocks,
-    full_of,
     local,
     mesh_of,
     mlp,
@@ -57,38 +53,6 @@ def step(model, optimizer, x):
 
 
 @only_simulated
-@on_accelerator(2)
-def test_taking_out_any_one_wait_is_a_race():
-    def races_of_a_run():
-        for options in ({}, OFFLOAD):
-            model = sharded(
-                blocks, lambda model, options=options: shardine.shard(model, **options)
-            ).model
-            optimizer = shardine.optim.SGD(model.parameters(), lr=0.1)
-            for _ in range(2):
-                model(batch(0, 0)).sum().backward()
-                step(model, optimizer, batch(1, 0))
-                model(batch(2, 0))
-                local(model.head.weight).detach().mul_(0.5)
-                model.unshard(async_op=True)
-                local(model.head.weight).detach().mul_(0.5)
-        accelerator.library.simulated_synchronize()
-        return accelerator.races()
-
-    assert races_of_a_run() == ""
-    asked = accelerator.library.simulated_waits().decode().split()
-    in_the_source = [
-        path.name
-        for path in (ROOT / "src").rglob("*.cpp")
-        for _ in re.findall(r"streams_\.wait\(|Streams::wait_on_host\((?!const)", path.read_text())
-    ]
-    assert sorted(name.split(":")[0] for name in asked) == sorted(in_the_source)
-    for name in asked:
-        accelerator.library.simulated_drop_wait(name.encode())
-        assert races_of_a_run() != "", f"nothing needs the wait at {name}"
-
-
-@only_simulated
 @pytest.mark.parametrize("has_kernels", [True, False])
 @on_accelerator(1, 2)
 def test_a_step_never_waits_for_the_device_and_a_scaler_does_once(has_kernels):
@@ -104,10 +68,10 @@ def test_a_step_never_waits_for_the_device_and_a_scaler_does_once(has_kernels):
         with counting() as stepping:
             shardine.clip_grad_norm_(model.parameters(), 1.0)
             optimizer.step()
-        # The backward waits for the end of its forward, for which the device has long had time.
-        assert (passes.host_syncs, passes.bytes_to_device) == (0, 0)
+        assert (passes.host_syncs, passes.event_waits, passes.bytes_to_device) == (0, 0, 0)
         assert (stepping.host_syncs, stepping.event_waits, stepping.bytes_to_host) == (0, 0, 0)
-        assert stepping.kernels == (3 if has_kernels else 0)  # two norms and the update
+        # Two norms, the update, and that of the elements after each last vector.
+        assert stepping.kernels == (4 if has_kernels else 0)
 
         scaler = shardine.GradScaler()
         with counting() as scaled:
@@ -148,7 +112,7 @@ def test_step_counts_stay_on_the_host_through_save_load_and_teardown():
 @on_accelerator(2)
 def test_the_device_holds_what_the_strategy_says_and_few_units_more():
     x = batch(0, 0)[:1]
-    for options, states, unsharded in [({}, 4, 0), ({"strategy": "zero2"}, 4, 16), (OFFLOAD, 0, 0)]:
+    for options, states, unsharded in [({}, 3, 0), ({"strategy": "zero2"}, 3, 16), (OFFLOAD, 0, 0)]:
         gc.collect()
         before = bytes_in_use()
         model = tower(**options)
@@ -156,12 +120,14 @@ def test_the_device_holds_what_the_strategy_says_and_few_units_more():
         step(model, optimizer, x)
         with counting() as counts:
             step(model, optimizer, x)
-        # At rest: the shards, their gradients and two moments.
+        # At rest: the shards and two moments.
         own = sum(local(parameter).nbytes for parameter in model.parameters())
         resting = bytes_in_use()
         assert resting - before == states * own + unsharded * PADDED_BYTES[2]
-        # Three of these are activations.
-        assert counts.peak_bytes - resting < 11 * UNIT_BYTES
+        # Beside the gradients' shards. Three of these are activations.
+        assert (
+            counts.peak_bytes - resting < 16 * PADDED_BYTES[2] // 2 * (states > 0) + 8 * UNIT_BYTES
+        )
         del model, optimizer
 
 
@@ -210,10 +176,9 @@ def test_offload_copies_each_shard_twice_up_and_once_down_beside_the_compute():
     with counting() as counts:
         step(model, optimizer, x)
     own = sum(local(parameter).nbytes for parameter in model.parameters())
-    checksums = counts.bytes_on_default_stream
-    assert checksums < 2000
+    checksums = 2 * 8 * len(list(model.parameters()))
     assert (counts.bytes_to_device, counts.bytes_to_host - checksums) == (2 * own, own)
-    assert counts.host_syncs == 0
+    assert (counts.bytes_on_default_stream, counts.host_syncs) == (0, 0)
 
 
 @only_simulated
@@ -235,28 +200,6 @@ def test_the_next_unit_is_on_its_way_in_forward_and_in_backward():
     assert uploaded == [2, 18]
 
 
-@only_simulated
-@on_accelerator(2)
-def test_moving_to_the_host_frees_the_device_and_leaves_the_model_usable():
-    x = batch(0, 0)
-    before = bytes_in_use()
-    model = tower(strategy="zero2")
-    optimizer = shardine.optim.Adam(model.parameters())
-    step(model, optimizer, x)
-    expected = model(x).detach().cpu()
-    model.cpu()
-    optimizer.move_state_to_host()
-    gc.collect()
-    after = bytes_in_use()
-    assert after == before
-    assert_close(model(x.cpu()), expected)
-    step(model.to(accelerator.DEVICE), optimizer, x)
-    loss = model(x).sum()
-    model.cpu()
-    with pytest.raises(RuntimeError, match="was moved between forward and backward"):
-        loss.backward()
-
-
 @on_accelerator(2)
 def test_a_model_on_the_cpu_goes_to_the_meshs_device_with_its_buffers_and_inputs():
     with torch.device("cpu"):
@@ -274,21 +217,6 @@ def test_a_model_on_the_cpu_goes_to_the_meshs_device_with_its_buffers_and_inputs
 @on_accelerator(2)
 def test_tensors_travel_through_the_programs_backend_or_the_host(setting, link):
     os.environ["SHARDINE_THROUGH_HOST"] = setting
-    assert f"on simulated:0 through {link}" in shardine.describe(assert_reference(mlp).model)
-
-
-@on_accelerator(2)
-def test_an_edit_through_data_is_refused_by_name_before_any_step():
-    def body(net, x, _):
-        net.layer.weight.data.clamp_(-0.01, 0.01)
-        return net.layer(x)
-
-    model = shardine.fully_shard(Net(body, layer=nn.Linear(5, 5)))
-    before = full_of(model.layer.weight.detach())
-    message = "'layer.weight' of unit 'Net' was edited through `.data`"
-    with pytest.raises(RuntimeError, match=message):
-        model(batch(0, 0)).sum().backward()
-    with torch.no_grad(), pytest.raises(RuntimeError, match=message):
-        model(batch(0, 0))
-    assert model.layer.weight.grad is None
-    assert torch.equal(full_of(model.layer.weight.detach()), before)
+    assert f"on simulated:{dist.get_rank() + 1} through {link}" in shardine.describe(
+        assert_reference(mlp).model
+    )

@@ -19,6 +19,7 @@ from torch.utils.checkpoint import checkpoint
 
 import accelerator
 import shardine
+import simulated
 from collectives import LIBRARIES, collectives_of, count, gloo_calls, sharded_by, tower
 from ranks import ON_ACCELERATOR, on_ranks, run_ranks
 from reference import (
@@ -27,12 +28,10 @@ from reference import (
     assert_reference,
     batch,
     full_of,
-    local,
     mesh_of,
     mlp,
     shard_marked,
     unit,
-    weights_and_gradients,
 )
 from shardine import MixedPrecisionPolicy
 from shardine._groups import world
@@ -78,7 +77,9 @@ def test_a_step_calls_the_backend_about_as_often_as_fsdp2s():
     def calls(library, recomputes=False, clips=False, has_unused=False):
         model = sharded_by(library, functools.partial(ten_blocks, recomputes), mesh=mesh)
         model.blocks[3].is_gated = not has_unused or dist.get_rank() % 2 == 0
-        optim, utils = (shardine.optim, shardine) if library is shardine else (torch.optim, nn.utils)
+        optim, utils = (
+            (shardine.optim, shardine) if library is shardine else (torch.optim, nn.utils)
+        )
         optimizer = optim.SGD(model.parameters(), lr=0.001)
 
         def step():
@@ -293,7 +294,9 @@ def survives_disturbances(output):
                 if not fails:
                     trainee.loss(len(counts)).backward()
                 elif trainee.is_sharded:
-                    with pytest.raises(PlannedError if dist.get_rank() == 1 else shardine.PeerError):
+                    with pytest.raises(
+                        PlannedError if dist.get_rank() == 1 else shardine.PeerError
+                    ):
                         trainee.loss(len(counts)).backward()
             if not fails:
                 optimizer.step()
@@ -318,7 +321,9 @@ def survives_disturbances(output):
     assert_reference(build, loop, wrap=wrap)
 
 
-@pytest.mark.parametrize("transports", [("shared", "gloo"), ("native",), ON_ACCELERATOR], ids="-".join)
+@pytest.mark.parametrize(
+    "transports", [("shared", "gloo"), ("native",), ON_ACCELERATOR], ids="-".join
+)
 def test_a_pass_may_leave_the_schedule_and_later_ones_follow_it_again(transports, tmp_path):
     for transport in transports:
         run_ranks(survives_disturbances, {"output": tmp_path / transport}, 3, transport)
@@ -349,7 +354,10 @@ def test_a_bad_choice_of_collectives_is_refused_on_every_rank_and_changes_nothin
     for settings, message in [
         (["fast", "fast"], "SHARDINE_COLLECTIVES must be native or ordered, got 'fast'"),
         (["native", "Native"], "SHARDINE_COLLECTIVES must be native or ordered, got 'Native'"),
-        (["native", "ordered"], "rank 0 has SHARDINE_COLLECTIVES native, and rank 1 has .* ordered"),
+        (
+            ["native", "ordered"],
+            "rank 0 has SHARDINE_COLLECTIVES native, and rank 1 has .* ordered",
+        ),
     ]:
         os.environ["SHARDINE_COLLECTIVES"] = settings[dist.get_rank()]
         for shard in (shardine.fully_shard, shardine.shard):
@@ -368,14 +376,8 @@ def test_an_accelerator_gets_torchs_backend_where_the_programs_groups_have_only_
 
     def stand_in(store, rank, size, options):
         """What the class `ProcessGroupNCCL` is to CUDA."""
-        name = f"made {len(made)}"
-        group = dist.ProcessGroup(store, rank, size)
-        gloo = dist.ProcessGroupGloo(store, rank, size, options._timeout)
-        group._register_backend(torch.device("cpu"), group.BackendType.GLOO, gloo)
-        torch._C._distributed_c10d._register_process_group(name, group)
-        accelerator.library.simulated_attach(name.encode())
-        made.append((group, (rank, size, options._timeout)))
-        return group._get_backend(torch.device(accelerator.DEVICE))
+        made.append((rank, size, options._timeout))
+        return simulated.new_backend(accelerator.library, store, *made[-1])
 
     stand_in.Options = types.SimpleNamespace
     dist.ProcessGroupSTANDIN = stand_in
@@ -388,7 +390,7 @@ def test_an_accelerator_gets_torchs_backend_where_the_programs_groups_have_only_
     assert "through simulated (native)" in shardine.describe(model)
     # One for the shard group and one for the replicas, which the second model uses too.
     expected = [(index, 2, timedelta(seconds=120)) for index in mesh.get_coordinate()]
-    assert sorted(arguments for _, arguments in made) == sorted(expected)
+    assert sorted(made) == sorted(expected)
     step = passes(model)
     step()
     with accelerator.counting() as counts:

@@ -137,7 +137,9 @@ def test_controls_save_the_collectives_that_they_save_in_fsdp2():
         for is_on, gathers in [(True, 7), (False, 6), (True, 7)]:
             model.tokens.set_unshard_in_backward(is_on)
             backward(model)
-            assert count(collectives_of(functools.partial(backward, model)), "all-gather") == gathers
+            assert (
+                count(collectives_of(functools.partial(backward, model)), "all-gather") == gathers
+            )
     assert counts(nothing, three_micro_batches(last=False)) == [27, 15, 15]
     assert counts(nothing, three_micro_batches(all_reduce=False)) == [27, 15, 5]
     assert counts(nothing, three_micro_batches(reshard=False)) == [17, 15, 15]
@@ -440,12 +442,16 @@ def test_whatever_reads_the_gradients_after_a_backward_that_is_not_the_last_sees
 
 @accelerator.only_simulated
 @on_ranks(2, transports=ON_ACCELERATOR)
-def test_only_the_last_backward_waits_for_its_reductions():
+def test_only_the_last_backward_waits_for_its_reductions_and_so_does_a_read_of_grad():
     model = sharded(tower).model
     for is_last in (True, False):
         model.set_is_last_backward(is_last)
         backward(model)
-        local(model.stem.weight.grad).clone()
+        kept = local(model.stem.weight.grad)
+        kept.clone()
+        assert accelerator.races() == ""
+        backward(model)
+        kept.clone()
         accelerator.library.simulated_synchronize()
         assert (accelerator.races() == "") == is_last
 

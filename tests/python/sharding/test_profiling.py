@@ -100,7 +100,9 @@ def check_traffic(planned):
         options = {}
         if strategy == "hybrid":
             strategy, options = "full", {"mesh": init_device_mesh("cpu", (2, 2))}
-        step, before = new_step(strategy, **options), shardine.summary()
+        step = new_step(strategy, **options)
+        step()  # without the last model, it learns another schedule
+        before = shardine.summary()
         with profile() as trace:
             step()
         sent = (shardine.summary() - before).bytes_sent

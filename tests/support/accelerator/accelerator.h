@@ -1,12 +1,14 @@
 #pragma once
 
-// A simulated accelerator, registered as PrivateUse1 under the name "simulated".
+// A simulated accelerator of eight devices, registered as PrivateUse1 under the name "simulated".
 //
 // Its memory is the host's and its operations run at once, so results never show a missing wait.
 // Instead it follows what happens before what, and reports two accesses to the same bytes that
 // nothing orders as a race. Allocating and freeing count as writes by the allocating stream, as
 // they must under a caching allocator. Pinned memory is protected while a copy may still use it, so
-// the host's accesses are checked too.
+// the host's accesses are checked too. A kernel or a collective that is queued on one device and
+// uses the memory of another is reported as well. An event is done only once the host has waited
+// for it, or for something after it.
 //
 // The functions have C names, so that Python can call them.
 
@@ -24,6 +26,9 @@ struct SimulatedCounts {
   int64_t kernels;  ///< launches of Shardine's own
   /// Of the bytes copied to or from the host, those that went on the program's stream.
   int64_t bytes_on_default_stream;
+  /// What Shardine's checksum kernel has read on the program's stream, and on others.
+  int64_t bytes_checked_on_default_stream;
+  int64_t bytes_checked_elsewhere;
 };
 
 /// Call it before the first backward.
@@ -31,6 +36,11 @@ void simulated_install();
 /// Whether Shardine finds one-pass kernels, and a plugin's backend, for this device.
 void simulated_offer_kernels(bool on);
 void simulated_offer_backend(bool on);
+/// Its devices can no longer run those kernels, for this reason.
+void simulated_refuse_kernels(const char* reason);
+/// This thread's current device.
+int simulated_device();
+void simulated_set_device(int index);
 /// Gives a Gloo process group a backend for this device.
 void simulated_attach(const char* group_name);
 

@@ -1,6 +1,7 @@
 // A c10d backend that orders its work as NCCL's does. A call that is not asynchronous runs on the
 // current stream. Any other runs on a stream of its own, which waits for the current one, and which
-// the current one waits for only when it is told to. Gloo carries the bytes.
+// the current one waits for only when it is told to. It serves one device, and refuses ranks that
+// have the same. Gloo carries the bytes.
 
 #include "comm/c10d/process_group_backend.h"
 #include "comm/communicator.h"
@@ -10,6 +11,9 @@
 #include "timeline.h"
 
 #include <ATen/ops/from_blob.h>
+#include <ATen/ops/full.h>
+#include <ATen/ops/zeros.h>
+#include <c10/core/DeviceGuard.h>
 #include <torch/csrc/distributed/c10d/GroupRegistry.hpp>
 
 #include <future>
@@ -23,14 +27,18 @@ using WorkPointer = c10::intrusive_ptr<c10d::Work>;
 
 class Work final : public c10d::Work {
  public:
-  explicit Work(const Clock& end) : end_(end) {}
+  Work(c10::Device device, const Clock& end, std::vector<at::Tensor> in_use)
+      : device_(device), end_(end), in_use_(std::move(in_use)) {}
   bool wait(std::chrono::milliseconds /*timeout*/) override {
-    Timeline::get()->wait(Timeline::current_stream, end_);
+    const c10::DeviceGuard guard(device_);
+    Timeline::get()->wait(Current::stream(), end_);
     return true;
   }
 
  private:
+  c10::Device device_;
   Clock end_;
+  std::vector<at::Tensor> in_use_;
 };
 
 class Backend final : public c10d::Backend {
@@ -53,6 +61,13 @@ class Backend final : public c10d::Backend {
     return run(options.asyncOp, output, input, [&](const at::Tensor& to, const at::Tensor& from) {
       return detail::reduce_scatter_single(*gloo_, to, from, options);
     });
+  }
+  // DTensor's all-gather.
+  WorkPointer allgather_into_tensor_coalesced(std::vector<at::Tensor>& outputs,
+                                              std::vector<at::Tensor>& inputs,
+                                              const c10d::AllgatherOptions& options) override {
+    TORCH_CHECK(inputs.size() == 1, "the backend coalesces nothing");
+    return _allgather_base(outputs[0], inputs[0], options);
   }
   WorkPointer alltoall_base(at::Tensor& output, at::Tensor& input, std::vector<int64_t>& /*sizes*/,
                             std::vector<int64_t>& /*sizes*/,
@@ -82,30 +97,48 @@ class Backend final : public c10d::Backend {
   static at::Tensor reach(const at::Tensor& tensor, bool is_write) {
     TORCH_CHECK(tensor.is_privateuseone(), "the backend got a tensor on ", tensor.device());
     TORCH_CHECK(tensor.is_contiguous(), "the backend got a tensor that is not contiguous");
-    Timeline::get()->touch(tensor.data_ptr(), tensor.nbytes(), is_write);
+    Timeline::get()->touch_here(tensor.data_ptr(), tensor.nbytes(), is_write);
     return at::from_blob(tensor.data_ptr(), tensor.sizes(), tensor.scalar_type());
   }
 
   WorkPointer run(bool is_async, const at::Tensor& output, const at::Tensor& input,
                   c10::function_ref<WorkPointer(const at::Tensor&, const at::Tensor&)> carry) {
     TORCH_CHECK(!is_aborted_, "the communicator was aborted");
-    const int outer = Timeline::current_stream;
+    connect(output.device());
+    const c10::DeviceGuard guard(*device_);
+    int& stream = Current::streams.at(Current::device);
+    const int outer = stream;
     if (is_async) {
       const auto timeline = Timeline::get();
-      timeline->wait(kBackendStream, timeline->now(outer));
-      Timeline::current_stream = kBackendStream;
+      const Clock queued = timeline->now(Current::stream());
+      stream = kBackendStream;
+      timeline->wait(Current::stream(), queued);
     }
     const at::Tensor from = reach(input, /*is_write=*/false);
     const at::Tensor to = reach(output, /*is_write=*/true);
-    Timeline::current_stream = outer;
-    const at::Tensor result = to.clone();
-    if (arrives(carry(result, input.is_same(output) ? result : from.clone()))) {
-      to.copy_(result);
+    const Clock end = Timeline::get()->now(Current::stream());
+    stream = outer;
+    const at::Tensor result = to.clone().view(-1);
+    if (arrives(carry(result, input.is_same(output) ? result : from.clone().view(-1)))) {
+      to.view(-1).copy_(result);
     }
     if (!is_async) {
       return {};
     }
-    return c10::make_intrusive<Work>(Timeline::get()->now(kBackendStream));
+    return c10::make_intrusive<Work>(*device_, end, std::vector{input, output});
+  }
+
+  void connect(c10::Device device) {
+    if (!device_) {
+      const at::Tensor all = at::zeros({getSize()}, at::kLong);
+      const int64_t own = device.index();
+      const bool has_all =
+          arrives(detail::all_gather_single(*gloo_, all, at::full({1}, own, at::kLong), {}));
+      TORCH_CHECK(!has_all || getSize() > kDevices || all.eq(own).sum().item<int64_t>() == 1,
+                  "two ranks have the device ", device);
+    }
+    device_ = device_.value_or(device);
+    TORCH_CHECK(device == device_, "the backend of ", *device_, " got a tensor on ", device);
   }
 
   /// A GPU reports no error here: a kernel that lacks a peer waits until it is aborted.
@@ -127,6 +160,7 @@ class Backend final : public c10d::Backend {
   }
 
   c10::intrusive_ptr<c10d::ProcessGroup> gloo_;
+  std::optional<c10::Device> device_;
   std::atomic<bool> is_aborted_ = false;
 };
 

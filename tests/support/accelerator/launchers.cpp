@@ -2,6 +2,9 @@
 
 #include "optim/grid/launchers.h"
 
+#include "device/checksum.h"
+#include "device/plugin.h"
+#include "optim/grid/grid.h"
 #include "timeline.h"
 
 #include <shardine/optim/rules.h>
@@ -11,25 +14,24 @@
 namespace simulated {
 namespace {
 
+namespace checksums = shardine::detail::checksums;
 namespace grid = shardine::detail::grid;
 
-void touch_table(const grid::Table& table) {
+/// `width` is in elements.
+void touch_table(const grid::Table& table, int width) {
   const auto timeline = Timeline::get();
   ++timeline->counts.kernels;
-  timeline->touch(table.rows, table.row_count * sizeof(grid::Row), /*is_write=*/false);
+  timeline->touch_here(table.rows, table.row_count * sizeof(grid::Row), /*is_write=*/false);
   for (const grid::Row& row : std::span(table.rows, table.row_count)) {
     const auto touch = [&](const grid::Array& array, bool is_write) {
-      constexpr std::array<size_t, 4> kWidths{4, 8, 2, 2};
-      const size_t width = kWidths.at(static_cast<size_t>(array.element));
-      timeline->touch(array.data, row.size * width, is_write);
-      if (row.is_aligned &&
-          reinterpret_cast<uintptr_t>(array.data) % std::min<size_t>(grid::kWidth * width, 16) !=
-              0) {
-        timeline->races += "a vector load is not aligned\n";
+      const size_t size = grid::size_of(array.element);
+      timeline->touch_here(array.data, row.size * size, is_write);
+      if (reinterpret_cast<uintptr_t>(array.data) % (width * size) != 0 || row.size % width != 0) {
+        timeline->races += "a vector is not aligned, or not whole\n";
       }
     };
     touch(row.grad, false);
-    timeline->touch(row.clip_on_device, sizeof(double), /*is_write=*/false);
+    timeline->touch_here(row.clip_on_device, sizeof(double), /*is_write=*/false);
     for (const grid::Array& array :
          {row.param, row.master, row.state[0], row.state[1], row.state[2]}) {
       touch(array, true);
@@ -37,22 +39,31 @@ void touch_table(const grid::Table& table) {
   }
 }
 
-void update(size_t rule, bool on_doubles, const grid::Table& table) {
-#define SHARDINE_SHARES(Name)                                                 \
-  std::array{grid::update_share<shardine::optim::rules::Name<double>, float>, \
-             grid::update_share<shardine::optim::rules::Name<double>, double>},
-  constexpr std::array kShares{SHARDINE_RULES(SHARDINE_SHARES)};
-  touch_table(table);
+template <typename Rule, typename Format>
+void run_threads(const grid::Table& table) {
+  touch_table(table, Format::kWidth);
   for (int64_t block = 0; block < table.blocks; ++block) {
     for (int thread = 0; thread < grid::kThreads; ++thread) {
-      kShares.at(rule).at(on_doubles ? 1 : 0)(table, block, thread);
+      grid::update_share<Rule, Format>(table, block, thread);
     }
   }
 }
 
+template <typename Rule, size_t... kFormat>
+constexpr auto kernels_of(std::index_sequence<kFormat...> /*formats*/) {
+  return std::array{run_threads<Rule, grid::OperandsOf<kFormat>>...};
+}
+
+void update(size_t rule, grid::Format format, const grid::Table& table) {
+#define SHARDINE_KERNELS(Name) \
+  kernels_of<shardine::optim::rules::Name<double>>(std::make_index_sequence<grid::kFormats>()),
+  constexpr std::array kKernels{SHARDINE_RULES(SHARDINE_KERNELS)};
+  kKernels.at(rule).at(static_cast<size_t>(format))(table);
+}
+
 void squares(const grid::Table& table, double* sums) {
-  touch_table(table);
-  Timeline::get()->touch(sums, table.blocks * sizeof(double), /*is_write=*/true);
+  touch_table(table, 1);
+  Timeline::get()->touch_here(sums, table.blocks * sizeof(double), /*is_write=*/true);
   for (int64_t block = 0; block < table.blocks; ++block) {
     sums[block] = 0;
     for (int thread = 0; thread < grid::kThreads; ++thread) {
@@ -61,11 +72,40 @@ void squares(const grid::Table& table, double* sums) {
   }
 }
 
+void add_checksums(const checksums::Regions& regions, uint64_t* sums) {
+  const auto timeline = Timeline::get();
+  timeline->touch_here(sums, regions.count * sizeof(uint64_t), /*is_write=*/true);
+  for (const checksums::Region& region : std::span(regions.each).first(regions.count)) {
+    for (int64_t run = 0; run * region.run < region.size; ++run) {
+      timeline->touch_here(region.data + (run * region.pitch),
+                           std::min(region.run, region.size - (run * region.run)),
+                           /*is_write=*/false);
+    }
+    (Current::is_default_stream() ? timeline->counts.bytes_checked_on_default_stream
+                                  : timeline->counts.bytes_checked_elsewhere) += region.size;
+    for (int64_t tile = 0; tile < checksums::tiles_of(region); ++tile) {
+      for (int thread = 0; thread < checksums::kThreads; ++thread) {
+        *sums += checksums::sum_of_share(region, tile, thread);
+      }
+    }
+    ++sums;
+  }
+}
+
 }  // namespace
 }  // namespace simulated
 
 void simulated_offer_kernels(bool on) {
-  using shardine::detail::grid::Launchers;
-  register_launchers(c10::kPrivateUse1,
-                     on ? Launchers{simulated::update, simulated::squares} : Launchers{});
+  using namespace shardine::detail;  // NOLINT(*-using-namespace)
+  register_launchers(c10::kPrivateUse1, grid::Launchers{simulated::update, simulated::squares});
+  register_checksum_kernel(c10::kPrivateUse1, simulated::add_checksums);
+  const KernelProbe finds_no_problem = [](c10::Device /*device*/) { return std::string(); };
+  register_kernel_probe(c10::kPrivateUse1, on ? finds_no_problem : nullptr);
+}
+
+void simulated_refuse_kernels(const char* reason) {
+  static std::string kept;
+  kept = reason;
+  shardine::detail::register_kernel_probe(c10::kPrivateUse1,
+                                          [](c10::Device /*device*/) { return kept; });
 }

@@ -31,7 +31,7 @@ void* Timeline::allocate(size_t bytes, bool is_pinned) {
       is_pinned ? ::mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0)
                 : std::aligned_alloc(64, (bytes + 63) / 64 * 64);
   std::memset(data, 0xff, bytes);  // NaN in every dtype
-  blocks_.emplace(reinterpret_cast<uintptr_t>(data), Block{bytes, is_pinned, current_stream});
+  blocks_.emplace(reinterpret_cast<uintptr_t>(data), Block{bytes, is_pinned, Current::stream()});
   if (!is_pinned) {
     counts.bytes_in_use += static_cast<int64_t>(bytes);
     counts.peak_bytes = std::max(counts.peak_bytes, counts.bytes_in_use);
@@ -51,7 +51,10 @@ void Timeline::free(void* data) {
     ::munmap(data, block.bytes);
     return;
   }
-  const Clock clock = now(block.stream);
+  Clock clock = now(block.stream);
+  for (const int stream : block.recorded) {
+    join(clock, now(stream));
+  }
   for (const Access& access : block.accesses) {
     if (clock.at(access.stream) < access.time) {
       report(block, "stream " + std::to_string(block.stream) + " frees", access);
@@ -87,6 +90,7 @@ void Timeline::touch(const void* data, size_t bytes, bool is_write) {
   if (found == blocks_.end()) {
     return;
   }
+  const int current_stream = Current::stream();
   Clock& clock = clocks_.at(current_stream);
   join(clock, host_);
   const auto begin = reinterpret_cast<uintptr_t>(data);
@@ -105,6 +109,25 @@ void Timeline::touch(const void* data, size_t bytes, bool is_write) {
   block.accesses.push_back(access);
   if (block.is_pinned) {
     busy_pinned_.insert(found->first);
+  }
+}
+
+void Timeline::touch_here(const void* data, size_t bytes, bool is_write) {
+  if (data == nullptr || bytes == 0) {
+    return;
+  }
+  const auto found = find(data);
+  if (found == blocks_.end() || found->second.is_pinned ||
+      found->second.stream / kStreamsPerDevice != Current::device ||
+      reinterpret_cast<uintptr_t>(data) + bytes > found->first + found->second.bytes) {
+    races += "device " + std::to_string(Current::device) + " uses memory that is not its own\n";
+  }
+  touch(data, bytes, is_write);
+}
+
+void Timeline::record_stream(const void* data, int stream) {
+  if (const auto found = find(data); found != blocks_.end()) {
+    found->second.recorded.insert(stream);
   }
 }
 
@@ -149,6 +172,10 @@ void Timeline::wait(int stream, const Clock& event) { join(clocks_.at(stream), e
 void Timeline::wait_on_host(const Clock& event) {
   join(host_, event);
   protect_pinned();
+}
+
+bool Timeline::is_done(const Clock& event) const {
+  return std::ranges::equal(host_, event, std::greater_equal());
 }
 
 void Timeline::drain(int stream) {
@@ -197,7 +224,13 @@ const char* simulated_waits() {
 void simulated_drop_wait(const char* name) { Timeline::get()->dropped_wait = name; }
 
 void simulated_synchronize() {
-  for (int stream = 0; stream < simulated::kStreams; ++stream) {
-    Timeline::get()->drain(stream);
+  const auto timeline = Timeline::get();
+  for (int stream = 1; stream < simulated::kStreams; ++stream) {
+    timeline->wait_on_host(timeline->now(stream));
   }
+  timeline->drain(0);
 }
+
+int simulated_device() { return simulated::Current::device; }
+
+void simulated_set_device(int index) { simulated::Current::device = index; }

@@ -13,8 +13,20 @@
 
 namespace simulated {
 
-inline constexpr int kStreams = 16;
-inline constexpr int kBackendStream = kStreams - 1;
+inline constexpr int kDevices = 8;
+/// Streams are numbered through all devices. Each one's first is its default stream.
+inline constexpr int kStreamsPerDevice = 16;
+inline constexpr int kStreams = kDevices * kStreamsPerDevice;
+inline constexpr int kBackendStream = kStreamsPerDevice - 1;
+
+/// This thread's current device, and its current stream on each.
+struct Current {
+  static inline thread_local int device = 0;
+  static inline thread_local std::array<int, kDevices> streams{};
+
+  static int stream() { return (device * kStreamsPerDevice) + streams.at(device); }
+  static bool is_default_stream() { return streams.at(device) == 0; }
+};
 
 /// For each stream, how much of its work is known to be done.
 using Clock = std::array<uint64_t, kStreams>;
@@ -39,6 +51,10 @@ class Timeline {
 
   /// Queues an access on the current stream. Memory that it does not know is passed over.
   void touch(const void* data, size_t bytes, bool is_write);
+  /// The same for a kernel, which can reach only the current device.
+  void touch_here(const void* data, size_t bytes, bool is_write);
+  /// That memory is reused only after what the stream has queued when it is freed.
+  void record_stream(const void* data, int stream);
   /// Lets the simulation reach pinned memory, and locks again what copies may still use.
   void open_pinned();
   void protect_pinned();
@@ -48,12 +64,12 @@ class Timeline {
   Clock now(int stream);
   void wait(int stream, const Clock& event);
   void wait_on_host(const Clock& event);
+  [[nodiscard]] bool is_done(const Clock& event) const;
   /// A host sync.
   void drain(int stream);
   /// Notes the wait that Shardine is asking for, if any, and says whether to leave it out.
   bool drops_this_wait();
 
-  static inline thread_local int current_stream = 0;
   SimulatedCounts counts{};
   std::string races;
   std::set<std::string> waits;
@@ -72,6 +88,7 @@ class Timeline {
     bool is_pinned;
     int stream;
     std::vector<Access> accesses = {};
+    std::set<int> recorded = {};
   };
   using Blocks = std::map<uintptr_t, Block>;
 

@@ -1,0 +1,7 @@
+add_executable(train train.cpp)
+target_compile_options(train PRIVATE -O0)
+target_include_directories(train PRIVATE ../support)
+target_link_libraries(train PRIVATE shardine::shardine simulated)
+if(TARGET shardine::torch_cuda)
+  target_link_libraries(train PRIVATE shardine::torch_cuda)
+endif()

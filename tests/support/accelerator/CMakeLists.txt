@@ -1,0 +1,5 @@
+file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+add_library(simulated SHARED ${sources})
+set_target_properties(simulated PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+target_compile_options(simulated PRIVATE -O1)
+target_link_libraries(simulated PRIVATE shardine::shardine shardine_internals)
