@@ -118,9 +118,14 @@ def _show_doctor(report: _Report, _: argparse.Namespace) -> None:
     )
 
 
-def _show_plan(report: _Report, _: argparse.Namespace) -> None:
-    print("A model, not a measurement. Memory leaves out activations; traffic is per step.\n")
-    rows = [("", "memory/rank", "of it shards", "sent/rank", "messages", "leaves a host", "in")]
+def _show_plan(report: _Report, flags: argparse.Namespace) -> None:
+    print("A model, not a measurement. Memory leaves out activations; traffic is per step.")
+    if not flags.no_shared_memory:
+        print("It is for CPU ranks, which share memory. For GPUs, pass --no-shared-memory.")
+    print()
+    rows = [
+        ("", "memory/rank", "of it shards", "sent/rank", "messages", "leaves a host", "link busy")
+    ]
     for name, each in report["strategies"].items():
         rows.append(
             (
@@ -162,7 +167,7 @@ def _parser() -> argparse.ArgumentParser:
         own.add_argument(
             "--json", action="store_true", default=argparse.SUPPRESS, help="print one JSON object"
         )
-        own.set_defaults(run=run, show=show)
+        own.set_defaults(run=run, show=show, refuse=own.error)
         return own
 
     inspect = command("inspect", "list what a checkpoint holds", _inspect, _show_inspection)
@@ -191,7 +196,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         report, has_run = flags.run(flags), True
     except argparse.ArgumentError as error:
-        parser.error(str(error))
+        flags.refuse(str(error))
+        raise
     except (RuntimeError, ValueError, OSError) as error:
         report, has_run = {"faults": [str(error)]}, False
     except KeyboardInterrupt:

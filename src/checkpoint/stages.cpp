@@ -38,7 +38,13 @@ std::string spelled_alike(const Path& path) {
 Stages::Stages(Group group, const char* operation, const Path& path, std::string outcome)
     : group_(std::move(group)),
       site_{operation, c10::str("the ", operation, " of '", spelled_alike(path), "'")},
-      outcome_(std::move(outcome)) {}
+      outcome_(std::move(outcome)) {
+  if (size() > 1 && !group_.communicator().has_peers()) {
+    throw Error(error_text(operation,
+                           "the `fake` backend has no other ranks to read or write their ",
+                           "shards. Leave out checkpoints and exports in such a run."));
+  }
+}
 
 Stages Stages::of_load(Group group, const Path& path) {
   Stages stages(std::move(group), "load", path, "Nothing was loaded.");

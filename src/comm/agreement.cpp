@@ -126,10 +126,12 @@ void Communicator::check_agreement(const Site& site, std::span<const Header> hea
   if (const auto other = std::ranges::find_if(
           headers, [&](const Header& header) { return header.topic != headers[0].topic; });
       other != headers.end()) {
-    refuse(error_text(site.operation, "ranks disagree: rank 0 is in ", headers[0].site.data(),
-                      "; rank ", other - headers.begin(), " is in ", other->site.data(),
-                      ". Every rank must make the same collective calls in the same order.",
-                      lost_batch_->note_failure(headers, rank_).value_or("")));
+    const std::optional<std::string> cause = lost_batch_->note_failure(headers, rank_);
+    const std::string text = error_text(
+        site.operation, "ranks disagree: rank 0 is in ", headers[0].site.data(), "; rank ",
+        other - headers.begin(), " is in ", other->site.data(),
+        ". Every rank must make the same collective calls in the same order.", cause.value_or(""));
+    cause ? refuse_after_lost_batch(text) : refuse(text);
   }
   if (const std::optional<std::string> apart =
           steps_->compare(headers, headers.size() > 1 ? rank_ : 0);
@@ -149,7 +151,7 @@ std::vector<std::string> Communicator::exchange_bodies(const Site& site, std::st
     lost_batch_->note_failure(await_headers(site), rank_);
   }
   if (const std::optional<std::string> error = lost_batch_->take(site)) {
-    refuse(*error);
+    refuse_after_lost_batch(*error);
   }
   if (before_agreement) {
     before_agreement(site);
@@ -209,6 +211,11 @@ void Communicator::fail(const Site& site, std::string_view cause) noexcept {
 void Communicator::refuse(const std::string& text) {
   ++shared_errors_;
   throw Error(text + threads_->hint());
+}
+
+void Communicator::refuse_after_lost_batch(const std::string& text) {
+  ++shared_errors_;
+  throw PeerError(text + threads_->hint());
 }
 
 void Communicator::prepare(const Site& site, c10::function_ref<void()> work) {

@@ -130,6 +130,8 @@ class Communicator {
   void post_headers(const Site& site, const Header& own);
   std::vector<Header> await_headers(const Site& site);
   void check_agreement(const Site& site, std::span<const Header> headers);
+  /// As `refuse`, for what follows from one rank's error: a loop catches it as a `PeerError`.
+  [[noreturn]] void refuse_after_lost_batch(const std::string& text);
   [[noreturn]] void give_up(const Site& site, const Unreachable& problem);
   void break_off(const std::string& cause);
 

@@ -57,6 +57,12 @@ int64_t allocated_on(at::Device device) {
              : 0;
 }
 
+void empty_cache_of(c10::DeviceType type) {
+  if (auto* allocator = dynamic_cast<c10::DeviceAllocator*>(c10::GetAllocator(type))) {
+    allocator->emptyCache();
+  }
+}
+
 bool can_reuse_like(const at::Tensor& tensor, const at::Tensor& model) {
   return tensor.storage().use_count() == 1 && tensor.storage().resizable() &&
          !tensor.requires_grad() && tensor.dtype() == model.dtype() &&

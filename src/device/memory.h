@@ -54,6 +54,9 @@ at::DataPtr pinned_memory(size_t bytes, at::Device device);
 /// The bytes of the tensors on an accelerator, if its allocator counts them; else 0.
 int64_t allocated_on(at::Device device);
 
+/// Gives back to the driver what the allocator of that type of device keeps of freed tensors.
+void empty_cache_of(c10::DeviceType type);
+
 /// Whether no other tensor sees this one's memory, and it is laid out as `model`.
 bool can_reuse_like(const at::Tensor& tensor, const at::Tensor& model);
 

@@ -235,7 +235,7 @@ void Engine::reshard(const Units& units) {
 void Engine::await_streams() {
   const Lock lock(turns_);
   if (!pass_) {
-    context_.route.await_reductions();
+    context_.route.await_streams();
     context_.edits.late().await_reads();
   }
 }
@@ -243,7 +243,7 @@ void Engine::await_streams() {
 void Engine::check_edits() {
   const Lock lock(turns_);
   if (!pass_) {
-    context_.edits.late().check(/*waits=*/true);
+    context_.edits.late().refuse_alone();
   }
 }
 

@@ -41,7 +41,9 @@ std::string settings_of(const ParameterList& parameters, const Group& group) {
     }
     line += c10::str(", on ", parameter->device());
     if (const std::string route = group.communicator().backends().text(parameter->device());
-        !route.empty() && !(parameter->device().is_cpu() && group.transport() == "shared memory")) {
+        parameter->device().is_cpu() && group.transport() == "shared memory") {
+      line += " through shared memory";
+    } else if (!route.empty()) {
       line += " " + route;
     }
     if (policy.precision.param_dtype) {

@@ -12,6 +12,7 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_strided.h>
 
+#include <algorithm>
 #include <unordered_set>
 
 namespace shardine::detail {
@@ -96,11 +97,15 @@ void distribute_model(const ModelOutline& model, const ParameterSteps& steps) {
   Communicator& communicator = model.group.communicator();
   communicator.backends().prepare(sharding_site(), model.policy.device);
   communicator.backends().prepare(sharding_site(), model.policy.home());
-  if (const RankMesh& mesh = model.policy.mesh; !model.policy.device.is_cpu()) {
-    // Now, so that `describe` can name it, and a failure to connect changes nothing.
-    communicator.backends().of(sharding_site(), mesh.shard_group(mesh.rank()), model.policy.device);
-  }
+  // Now, so that `describe` can name it, and a failure to connect changes nothing.
+  const RankMesh& mesh = model.policy.mesh;
+  communicator.backends().of(sharding_site(), mesh.shard_group(mesh.rank()), model.policy.device);
   share_buffers(model.group, model.buffers, model.policy.device);
+  const at::Device device = model.policy.device;
+  const bool leaves_a_device = std::ranges::any_of(model.parameters, [&](const auto& each) {
+    return !each.earlier && each.tensor.device().type() == device.type() &&
+           each.tensor.device() != device;
+  });
   std::unordered_set<const c10::TensorImpl*> done;
   // One at a time, so that no more than one parameter exists twice.
   for (const ParameterOutline& parameter : model.parameters) {
@@ -110,6 +115,9 @@ void distribute_model(const ModelOutline& model, const ParameterSteps& steps) {
     at::Tensor full;
     communicator.prepare(sharding_site(), [&] { full = steps.first_value(parameter.tensor); });
     steps.take_over(parameter, scatter(communicator, parameter.policy, full));
+  }
+  if (leaves_a_device) {
+    empty_cache_of(device.type());  // that device is another rank's
   }
 }
 

@@ -7,12 +7,14 @@
 #include "compat/foreach.h"
 #include "compat/gloo_backend.h"
 #include "compat/module.h"
+#include "compat/process_group.h"
 #include "compat/storage.h"
 #include "compat/tensor.h"
 #include "reference.h"
 #include "sharding/random_fills.h"
 
 #include <ATen/FunctionalTensorWrapper.h>
+#include <c10/core/StreamGuard.h>
 #include <torch/csrc/distributed/c10d/HashStore.hpp>
 
 #include <set>
@@ -271,6 +273,74 @@ TEST(Compat, TheGraphOfABackwardShowsWhenEachGradientArrives) {
   EXPECT_GT(arrivals.at(early.unsafeGetTensorImpl()), arrivals.at(late.unsafeGetTensorImpl()));
   EXPECT_TRUE(foreseen((late + early).sum(), {late}).empty());
   EXPECT_TRUE(foreseen(Opaque::apply(late).sum()).empty());
+}
+
+TEST(Compat, TheGraphOfABackwardShowsWhichHooksItWillCall) {
+  const at::Tensor first = leaf();
+  const at::Tensor second = leaf();
+  const auto foreseen = [&](const std::vector<at::Tensor>& inputs) {
+    const std::array terms{first * 2, second * 2};
+    const at::Tensor loss = (terms[0] + terms[1]).sum();
+    uint64_t labels = 0;
+    compat::before_backward_of(terms[0], 0, 1, [] {});
+    compat::before_backward_of(terms[1], 0, 10, [] {});
+    compat::before_backward_of(loss, 0, 100, [&] { labels = compat::foresee_labels(); });
+    torch::autograd::backward({loss}, {}, false, false, inputs);
+    return labels;
+  };
+  EXPECT_EQ(foreseen({}), 111);
+  EXPECT_EQ(foreseen({second}), 110);
+}
+
+TEST(Compat, ARunningBackwardTellsWhenARangeOfItsNodesIsDone) {
+  std::string order;
+  const auto noting = [&](const at::Tensor& tensor, char name) {
+    compat::before_backward_of(tensor, 0, 0, [&order, name] { order += name; });
+    return tensor;
+  };
+  const at::Tensor before = noting(leaf() * 2, 'a');
+  const uint64_t first = compat::next_node_number();
+  const at::Tensor left = noting(before * 2, 'b');
+  const at::Tensor inside = left + noting(before.exp(), 'c');
+  const uint64_t end = compat::next_node_number();
+  compat::before_backward_of(inside, 0, 0,
+                             [&] { compat::after_nodes(first, end, [&] { order += '!'; }); });
+  inside.sum().backward();
+  EXPECT_EQ(order, "cb!a");
+}
+
+TEST(Compat, ALeafsGradientCanBeAddedUpOnAnotherStream) {
+  const at::Tensor weight = torch::ones(2, accelerator()).requires_grad_();
+  const auto edge = compat::add_edge_to_handle(weight, leaf(), "'w'");
+  const c10::Stream side = compat::high_priority_stream(weight.device());
+  std::optional<c10::Stream> seen;
+  compat::after_gradient_of(weight, [&] { seen = compat::current_stream(weight.device()); });
+  EXPECT_TRUE(compat::has_post_accumulate_hooks(weight));
+  const c10::StreamGuard guard(side);
+  compat::accumulate_on_current_stream(weight);
+  weight.sum().backward();
+  EXPECT_EQ(seen, side);
+}
+
+TEST(Compat, ChunkCatPadsAndWidens) {
+  const at::Tensor rows = torch::empty({2, 3});
+  compat::chunk_cat({torch::arange(1, 4, at::kBFloat16), torch::arange(4, 6, at::kBFloat16)}, rows);
+  EXPECT_TRUE(rows.equal(torch::tensor({{1.F, 2.F, 4.F}, {3.F, 0.F, 5.F}})));
+}
+
+TEST(Compat, AProcessGroupCanBeMadeAroundABackend) {
+  const auto gloo = compat::make_gloo_backend(
+      c10::make_intrusive<c10d::HashStore>(),
+      {.rank = 0, .size = 1, .timeout = std::chrono::seconds(60), .on_one_host = true});
+  const auto group = compat::process_group_around(gloo, c10::kCPU);
+  EXPECT_EQ(compat::backend_name(*group, c10::kCPU), "gloo");
+  EXPECT_EQ(compat::backend_name(*group, c10::kCUDA), "");
+  const at::Tensor input = torch::arange(3.);
+  const at::Tensor outputs = torch::zeros({3, 3});
+  compat::all_gather_single(*group, outputs[0], input, {})->wait();
+  compat::reduce_scatter_single(*group, outputs[1], input, {})->wait();
+  compat::all_to_all_single(*group, outputs[2], input, {})->wait();
+  EXPECT_TRUE(outputs.equal(input.expand({3, 3})));
 }
 
 TEST(Compat, ATangentIsAHiddenGraph) {

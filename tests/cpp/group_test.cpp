@@ -26,6 +26,13 @@ TEST(Group, UsesTheTransportThatWasAskedFor) {
   EXPECT_EQ(world().transport(), world().size() == 1 ? "solo" : remote);
 }
 
+TEST(Group, KnowsItsLocalRank) {
+  // tests/support/two_hosts runs two ranks on each host, and does not tell them.
+  const bool has_two_hosts = std::getenv("IS_FIRST_HOST") != nullptr;
+  EXPECT_EQ(world().local_rank(), has_two_hosts ? world().rank() % 2 : world().rank());
+  EXPECT_EQ(shardine::Group().local_rank(), 0);
+}
+
 TEST(Group, SumsAsAFixedTree) {
   const auto term = [](int rank) {
     return at::randn({700'001}, at::make_generator<at::CPUGeneratorImpl>(rank));

@@ -15,7 +15,7 @@ void set_up_accelerator() {
   if (name == nullptr) {
     simulated_install();
     simulated_offer_backend(true);
-    simulated_set_device(world().local_rank() + 1);  // so that nothing is right by default
+    simulated_set_device(world().rank() + 1);  // so that nothing is right by default
     return;
   }
   const c10::impl::VirtualGuardImpl backend(at::Device(name).type());

@@ -34,14 +34,17 @@ def capacity():
     return torch.cuda.get_device_properties().total_memory if IS_REAL else 0
 
 
-def delay_current_stream():
-    """For a few milliseconds, in which the host queues much else."""
+def delay_current_stream(cycles=5_000_000):
+    """By default for a few milliseconds, in which the host queues much else."""
     if IS_REAL:
-        torch.cuda._sleep(5_000_000)
+        torch.cuda._sleep(cycles)
+    else:
+        torch.ones(1, device=DEVICE)  # it is not done until the host waits for it
 
 
 @contextlib.contextmanager
 def forbidding_host_syncs():
+    """torch's debug mode, which does not see a wait for an event."""
     if IS_REAL:
         torch.cuda.set_sync_debug_mode("error")
         yield

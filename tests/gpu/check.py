@@ -12,6 +12,7 @@ packages nlohmann-json, pytest, pytest-xdist and Hypothesis.
 """
 
 import argparse
+import importlib.util
 import json
 import os
 import shutil
@@ -29,6 +30,7 @@ ROOT = HERE.parent.parent
 #: For a stage that has to build first.
 MOST_SECONDS = 570
 
+TEST_PACKAGES = {"pytest": "pytest", "xdist": "pytest-xdist", "hypothesis": "hypothesis"}
 ASK_TORCH = """
 import json, torch
 cards = [torch.cuda.get_device_properties(i) for i in range(torch.cuda.device_count())]
@@ -61,6 +63,21 @@ def machine():
         ).partition("\n")[0],
         "commit": output_of("git", "describe", "--always", "--dirty"),
     }
+
+
+def check_tools():
+    """Before minutes go into a build."""
+    missing = [name for name in ("cmake", "ninja") if not shutil.which(name)]
+    if not (importlib.util.find_spec("nlohmann_json") or Path("/usr/include/nlohmann").exists()):
+        missing.append("nlohmann-json")
+    missing += [
+        name for module, name in TEST_PACKAGES.items() if not importlib.util.find_spec(module)
+    ]
+    if missing:
+        sys.exit(
+            f"These are not installed: {' '.join(missing)}. `pip install` them. Without a network, "
+            "`pip install --target DIR` them elsewhere, copy that folder, and put it on PYTHONPATH."
+        )
 
 
 def build(folder, is_rehearsal, logs):
@@ -137,6 +154,7 @@ def main():
         sys.exit(
             f"torch {facts['torch']} sees no GPU. To try this script on the CPU, pass --rehearse."
         )
+    check_tools()
     folder = ROOT / ("build" if flags.no_build else "build/gpu")
     site = ROOT / "python" if flags.no_build else folder / "site"
     paths = [

@@ -20,6 +20,20 @@ def no_host_sync():
         step()
         with card.forbidding_host_syncs():
             step()
+        # The first time, the allocators grow for a host that is so far ahead.
+        runs_ahead = [_runs_ahead(model, tokens) for _ in range(2)]
+        assert runs_ahead[-1], "the host waited for the device in a forward or backward"
+
+
+def _runs_ahead(model, tokens):
+    """Of a device that is busy for a second or two."""
+    card.delay_current_stream(3_000_000_000)
+    woken = torch.accelerator.current_stream().record_event()
+    loss_of(model, tokens).backward()
+    is_ahead = not woken.query()
+    model.zero_grad()
+    card.module.synchronize()
+    return is_ahead
 
 
 def _step(model, optimizer, tokens):

@@ -115,8 +115,8 @@ def edits():
         module.weight.data[:2] = module.weight.data[:2].flip(0)
 
     for width in (5, 1024):
-        model = shardine.fully_shard(nn.Linear(width, width).to(card.DEVICE), **BFLOAT16)
-        x = torch.ones(width, device=card.DEVICE)
+        model = shardine.fully_shard(nn.Embedding(width, width).to(card.DEVICE), **BFLOAT16)
+        x = torch.arange(2, device=card.DEVICE)
         for _ in range(3):
             model(x).sum().backward()
         before = weights_of(model)["weight"]
@@ -124,7 +124,8 @@ def edits():
         model.register_forward_pre_hook(swap_rows)
         with pytest.raises(RuntimeError, match="was edited through"):  # noqa: PT012
             model(x)
-            model.state_dict()
+            card.module.synchronize()
+            model(x)
         model(x)
         assert_close(weights_of(model)["weight"][:2], before[:2].flip(0), rtol=0.01, atol=0)
 

@@ -111,7 +111,10 @@ def checks_for(cards, is_rehearsal, build):
     def sanitized(tool, function):
         # Without the caching allocator, the sanitizer sees the bounds of each tensor.
         check = job(
-            f"compute-sanitizer's {tool}", function, variables={"PYTORCH_NO_CUDA_MEMORY_CACHING": 1}
+            f"compute-sanitizer's {tool}",
+            function,
+            seconds=120,
+            variables={"PYTORCH_NO_CUDA_MEMORY_CACHING": 1},
         )
         options = [
             "--tool",

@@ -3,18 +3,24 @@
 import contextlib
 import gc
 import importlib
+import os
 
-for name in (
+names = [
     "hypothesis.strategies",
-    "lightning",
-    "peft",
     "pytest",
     "shardine._shard",
     "torch.distributed.checkpoint.state_dict",
-    "transformers.modeling_utils",
-    "transformers.generation.utils",
-    "transformers.trainer",
-):
+]
+# Some of these start CUDA, which a forked rank could then not use.
+if os.environ.get("SHARDINE_TEST_DEVICE", "simulated") == "simulated":
+    names += [
+        "lightning",
+        "peft",
+        "transformers.modeling_utils",
+        "transformers.generation.utils",
+        "transformers.trainer",
+    ]
+for name in names:
     with contextlib.suppress(ModuleNotFoundError):  # scripts/gpu-check does without the frameworks
         importlib.import_module(name)
 

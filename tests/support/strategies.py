@@ -2,6 +2,7 @@
 
 import os
 
+import torch
 import torch.distributed as dist
 from torch.testing import assert_close
 
@@ -29,11 +30,15 @@ def assert_same_bits(settings):
 
     The model is wide enough for replicas to split its largest gradients into pieces.
     """
-    tolerance = 0 if os.environ.setdefault("SHARDINE_COLLECTIVES", "ordered") == "ordered" else 2e-3
+    is_ordered = os.environ.setdefault("SHARDINE_COLLECTIVES", "ordered") == "ordered"
     first, *others = (
         trained(sharded(lambda: blocks(7001), lambda model, o=o: shardine.shard(model, **o)).model)
         for o in settings
     )
     for options, weights in zip(settings[1:], others, strict=True):
-        assert_close(weights, first, rtol=0, atol=tolerance, msg=lambda m, o=options: f"{o}: {m}")
+        if is_ordered:
+            assert_close(weights, first, rtol=0, atol=0, msg=lambda m, o=options: f"{o}: {m}")
+        else:  # Adam makes a full step of a gradient that is only rounding
+            gaps = torch.cat([(a - b).abs().flatten() for a, b in zip(weights, first, strict=True)])
+            assert gaps.mean() < 1e-4, (options, gaps.mean())
     return first

@@ -38,12 +38,57 @@ void EditGuard::watch(const ParameterList& parameters) {
   }
 }
 
+void EditGuard::watch_shards(const ParameterList& parameters) {
+  std::vector<StoreEntry*> on_device;
+  std::vector<ByteRows> rows;
+  for (const auto& parameter : parameters) {
+    const ParameterStorage& storage = parameter->storage();
+    if (storage.is_alias() || storage.entry()->shard_checksum) {
+      continue;
+    }
+    if (storage.shard_bytes().is_cpu()) {
+      storage.entry()->shard_checksum.emplace(checksum_of(storage.shard_bytes()));
+    } else {
+      on_device.push_back(storage.entry());
+      rows.push_back(ByteRows::of(storage.shard_bytes()));
+    }
+  }
+  const std::vector<Checksum> checksums = start_checksums(rows);
+  for (size_t index = 0; index < checksums.size(); ++index) {
+    on_device[index]->shard_checksum = checksums[index];
+  }
+}
+
+void EditGuard::refuse_written_shards(const Site& site, const ParameterList& edited) {
+  std::string written;
+  for (const auto& parameter : edited) {
+    const auto before = shards_at_unshard_.find(parameter->id());
+    if (written.empty() && before != shards_at_unshard_.end() &&
+        before->second.get() != checksum_of(parameter->storage().shard_bytes())) {
+      written = parameter->title();
+    }
+  }
+  for (const std::string& title : communicator_.compare(site, written)) {
+    if (!title.empty()) {
+      communicator_.refuse(error_text(
+          site.operation, "the weight ", title, " was edited after unshard(), and its shard was ",
+          "written too, as by an optimizer step. The edit is dropped, since it would undo that. ",
+          "Call reshard() before the step, and unshard() after it."));
+    }
+  }
+}
+
 void EditGuard::inspect(const ParameterList& parameters, Editor editor) {
   weights_.expect_writes(parameters);
   ParameterList later;
   for (const auto& parameter : parameters) {
     parameter->unsharded().absorb_assignment();
-    const StoreEntry* entry = parameter->storage().entry();
+    StoreEntry* entry = parameter->storage().entry();
+    if (entry != nullptr && editor == Editor::kUser) {
+      if (std::optional<Checksum> before = std::exchange(entry->shard_checksum, std::nullopt)) {
+        shards_at_unshard_.insert_or_assign(parameter->id(), std::move(*before));
+      }
+    }
     if (entry == nullptr || !entry->checksum) {
       continue;
     }
@@ -110,7 +155,6 @@ void EditGuard::refuse_differences(const Site& site, const std::vector<Edits>& b
 
 bool EditGuard::has_edits() {
   late_.await_reads_unless_kept();
-  late_.check(/*waits=*/false);
   std::ranges::copy(weights_.written(), std::back_inserter(edited_in_place_));
   return !edited_copies_.empty() || !edited_in_place_.empty();
 }
@@ -121,6 +165,7 @@ void EditGuard::settle(const Site& site, bool merges_renorms) {
     edited.push_back(parameter);
   }
   std::ranges::sort(edited, {}, &Parameter::id);
+  refuse_written_shards(site, edited);
   if (merges_renorms) {
     for (const auto& parameter : merge_renormed_rows(communicator_, site, registry_, edited)) {
       set_edited(parameter, false);
@@ -144,6 +189,7 @@ void EditGuard::settle(const Site& site, bool merges_renorms) {
 
 void EditGuard::end_pass() {
   edited_in_place_.clear();
+  shards_at_unshard_.clear();
   for (const auto& [id, parameter] : std::exchange(edited_copies_, {})) {
     weights_.release({parameter});
     weights_.invalidate({parameter});

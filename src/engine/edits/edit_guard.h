@@ -44,6 +44,9 @@ class EditGuard {
   /// Around code that might edit these acquired parameters.
   void watch(const ParameterList& parameters);
   void inspect(const ParameterList& parameters, Editor editor);
+  /// When the user's `unshard` returns. The user may then write the shards too, as a step does, and
+  /// an edit of the unsharded parameter would undo that.
+  static void watch_shards(const ParameterList& parameters);
 
   /// At the end of a forward that has shown these parameters. An edit of one whose shard is the
   /// full tensor needs no copying, but would make the replicas diverge for good. So this returns
@@ -52,8 +55,7 @@ class EditGuard {
   /// Throws, naming the weight, unless all ranks have brought the same edits.
   void refuse_differences(const Site& site, const std::vector<Edits>& by_rank) const;
 
-  /// Before the closing agreement of a pass: whether this rank has edits to settle. Throws for an
-  /// edit on an accelerator that was seen too late.
+  /// Before the closing agreement of a pass: whether this rank has edits to settle.
   bool has_edits();
   [[nodiscard]] LateEdits& late() { return late_; }
   /// Collective, if any rank has edits. `merges_renorms` is false where no embedding has run.
@@ -69,11 +71,15 @@ class EditGuard {
   /// It stays acquired for as long as it has an edit, so that the store does not free it.
   void set_edited(const std::shared_ptr<Parameter>& parameter, bool is_edited);
 
+  void refuse_written_shards(const Site& site, const ParameterList& edited);
+
   Communicator& communicator_;
   const Registry& registry_;
   WeightStore& weights_;
   LateEdits late_;
   std::map<uint64_t, std::shared_ptr<Parameter>> edited_copies_;  ///< by id
+  /// By id, for those that this pass reshards: the checksums of `watch_shards`.
+  std::map<uint64_t, Checksum> shards_at_unshard_;
   /// Edited in shared memory, or renormed replicas. Their memory stays anyway.
   ParameterList edited_in_place_;
 };

@@ -9,11 +9,20 @@
 #include <iostream>
 
 namespace shardine::detail {
+namespace {
+
+std::string lost_edit_error(const std::string& title) {
+  return error_text("forward", "the weight ", title, " was edited through `.data` in a recent ",
+                    "forward, which on an accelerator shows too late to keep the edit. Edit the ",
+                    "weight itself under no_grad, or edit the shard between steps.");
+}
+
+}  // namespace
 
 LateEdits::~LateEdits() {
   try {
     await_reads();
-    check(/*waits=*/true);
+    refuse_alone();
   } catch (const Error& error) {
     std::cerr << c10::str(error.what(), "\n");
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
@@ -47,7 +56,7 @@ void LateEdits::add(const ParameterList& parameters) {
   for (size_t index = 0; index < parameters.size(); ++index) {
     const auto& parameter = parameters[index];
     if (const std::optional<Checksum>& before = parameter->storage().entry()->checksum) {
-      pending_.push_back({parameter, parameter->title(), *before, after[index]});
+      pending_.push_back({parameter->id(), parameter->title(), *before, after[index]});
     }
   }
 }
@@ -79,27 +88,46 @@ void LateEdits::await_reads_unless_kept() {
   }
 }
 
-void LateEdits::check(bool waits) {
-  std::string edited;
-  // Once there is one, it finds all, so that each is refused once.
+void LateEdits::compare(bool waits) {
   for (; !pending_.empty(); pending_.pop_front()) {
-    const auto& [member, title, before, after] = pending_.front();
-    if (!waits && edited.empty() && !(after.has_arrived() && before.has_arrived())) {
-      break;
+    const auto& [id, title, before, after] = pending_.front();
+    if (!waits && !(after.has_arrived() && before.has_arrived())) {
+      return;
     }
-    if (before.get() == after.get()) {
-      continue;
+    if (before.get() != after.get()) {
+      found_.ids.push_back(id);
+      found_.untold = found_.untold.empty() ? title : found_.untold;
     }
-    edited = edited.empty() ? title : edited;
-    if (const auto parameter = member.lock()) {
+  }
+}
+
+bool LateEdits::has_found_any() {
+  compare(/*waits=*/false);
+  return !found_.ids.empty();
+}
+
+void LateEdits::settle(Communicator& communicator, const Site& site, Registry& registry) {
+  compare(/*waits=*/true);
+  std::set<uint64_t> ids;
+  std::string untold;
+  for (const Findings& theirs : communicator.compare(site, std::exchange(found_, {}))) {
+    ids.insert(theirs.ids.begin(), theirs.ids.end());
+    untold = untold.empty() ? theirs.untold : untold;
+  }
+  for (const auto& parameter : registry.living()) {
+    if (ids.contains(parameter->id())) {
       parameter->use().hides_edits = {true, true};
     }
   }
-  if (!edited.empty()) {
-    throw Error(error_text(
-        "forward", "the weight ", edited, " was edited through `.data` in a recent forward, which ",
-        "on an accelerator shows too late to keep the edit. Edit the weight itself under ",
-        "no_grad, or edit the shard between steps."));
+  if (!untold.empty()) {
+    communicator.refuse(lost_edit_error(untold));
+  }
+}
+
+void LateEdits::refuse_alone() {
+  compare(/*waits=*/true);
+  if (!found_.untold.empty()) {
+    throw Error(lost_edit_error(std::exchange(found_.untold, {})));
   }
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
-#include "engine/parameter/parameter.h"
+#include "comm/communicator.h"
+#include "engine/parameter/registry.h"
 
 #include <deque>
 #include <memory>
@@ -34,22 +35,38 @@ class LateEdits {
   /// The same, unless that would free no memory.
   void await_reads_unless_kept();
 
-  /// Throws if a weight has changed. Unless it `waits`, it looks only at what has arrived.
-  void check(bool waits);
+  /// Whether this rank knows of an edit that the ranks have not settled. It waits for nothing.
+  bool has_found_any();
+  /// Collective, if any has: from now on all keep the edits of those weights. Throws on all,
+  /// unless `refuse_alone` has told the program already.
+  void settle(Communicator& communicator, const Site& site, Registry& registry);
+  /// Waits for all checksums, and throws for an edit that the program has not been told of.
+  void refuse_alone();
 
  private:
   struct Pending {
-    std::weak_ptr<Parameter> parameter;
+    uint64_t id;
     std::string title;
     Checksum before;
     Checksum after;
   };
+
+  struct Findings {
+    std::vector<uint64_t> ids = {};
+    std::string untold = {};  ///< the title of one of them
+
+    static auto fields(auto& self) { return std::tie(self.ids, self.untold); }
+  };
+
+  /// Unless it `waits`, it compares only the checksums that have arrived.
+  void compare(bool waits);
 
   Streams& streams_;
   InFlight reads_;
   std::set<std::weak_ptr<Parameter>, std::owner_less<>> being_read_;
   bool has_room_ = false;
   std::deque<Pending> pending_;
+  Findings found_;
 };
 
 }  // namespace shardine::detail

@@ -27,8 +27,12 @@ class GradientState {
   }
   /// Autograd has just added to it, on the current stream.
   void note_arrival();
-  /// Lets the current stream use it.
-  void take_over() { detail::take_over(stream_, {unsharded_.grad(), set_aside_}); }
+  /// Makes the current stream wait for it, and lets that use it.
+  void take_over() {
+    if (stream_) {
+      detail::take_over(stream_, {unsharded_.grad(), set_aside_});
+    }
+  }
   /// For a gradient that stays on this rank: moves it into the dtype that it will be reduced in.
   void set_aside();
   [[nodiscard]] bool has_set_aside() const { return set_aside_.defined(); }

@@ -56,6 +56,8 @@ struct StoreEntry {
   bool is_current_copy = false;
   /// Of that copy as it arrived, if it has been taken.
   std::optional<Checksum> checksum;
+  /// Of the shard, while the user has the parameter unsharded.
+  std::optional<Checksum> shard_checksum;
   /// A copy from a backward's all-gather has needed one.
   bool is_checked_in_backward = false;
   Retention retention = Retention::kNone;

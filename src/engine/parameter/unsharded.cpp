@@ -22,7 +22,7 @@ std::string UnshardedParameter::locked_error() const {
                     " was read while it is sharded. It is unsharded in that unit's forward, and in "
                     "the backward of what that forward returns. Call the unit itself, return from "
                     "it every tensor that the loss depends on, or put the read between unshard() "
-                    "and reshard().");
+                    "and reshard(). If set_unshard_in_backward is off for that unit, turn it on.");
 }
 
 void UnshardedParameter::follow_title() { lockable_->set_error(locked_error()); }

@@ -202,6 +202,10 @@ void BackwardPass::offer(Parameter& parameter) {
 
 ParameterList BackwardPass::finish() {
   inspect_borrowed();
+  // Autograd joins the streams of leaves, but an unsharded parameter has an edge to its handle.
+  for (const auto& parameter : living_) {
+    parameter->gradient().take_over();
+  }
   release_kept_since(0);
   // The root's weights make room for the bucket of its gradients.
   release_all();

@@ -13,9 +13,12 @@ namespace {
 
 struct Closing {
   bool has_edits = false;
+  bool has_lost_edits = false;
   std::string message = {};
 
-  static auto fields(auto& self) { return std::tie(self.has_edits, self.message); }
+  static auto fields(auto& self) {
+    return std::tie(self.has_edits, self.has_lost_edits, self.message);
+  }
 };
 
 }  // namespace
@@ -106,8 +109,13 @@ void Pass::open(const std::shared_ptr<Unit>& root, Refresh refresh) {
 
 std::vector<std::string> Pass::close_and_settle(std::string message) {
   site_.position = "at its end";
-  std::vector<Closing> closings = context_.route.close(
-      site_, Closing{.has_edits = context_.edits.has_edits(), .message = std::move(message)});
+  std::vector<Closing> closings =
+      context_.route.close(site_, Closing{.has_edits = context_.edits.has_edits(),
+                                          .has_lost_edits = context_.edits.late().has_found_any(),
+                                          .message = std::move(message)});
+  if (std::ranges::any_of(closings, &Closing::has_lost_edits)) {
+    context_.edits.late().settle(context_.communicator, site_, context_.registry);
+  }
   if (std::ranges::any_of(closings, &Closing::has_edits)) {
     context_.edits.settle(site_, /*merges_renorms=*/kind_ != Kind::kUnshard);
   }

@@ -13,6 +13,7 @@ void UnshardPass::unshard(const std::shared_ptr<Unit>& root, const Units& units,
   const ParameterList parameters = acquire_for_user(root, units, refresh);
   const auto release = c10::make_scope_exit([&] { context().weights.release(parameters); });
   close();
+  EditGuard::watch_shards(parameters);
   for (const auto& unit : units) {
     context().kept.unshard(unit);
   }

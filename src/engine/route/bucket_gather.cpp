@@ -249,6 +249,10 @@ void BucketGather::complete(const Site& site, Arrival& arrival) const {
     in_flight_[index]->work.relay(site);
   }
   arrival.work.wait(site);
+  await_on_stream(arrival);
+}
+
+void BucketGather::await_on_stream(Arrival& arrival) const {
   streams_.wait(Role::kCompute, std::exchange(arrival.end, nullptr));
   share_memory_of(arrival.owner, arrival.rows);
   share_memory_of(arrival.owner, arrival.sources);
@@ -343,6 +347,16 @@ void BucketGather::finish(const Site& site) {
   }
   streams_.wait(Role::kCompute, in_flight_.empty() ? nullptr : copied_in_);
   Streams::wait_on_host(std::exchange(uploaded_, nullptr));
+}
+
+void BucketGather::drop_unwanted() {
+  std::erase_if(in_flight_, [&](const std::shared_ptr<Arrival>& arrival) {
+    const bool is_unwanted = arrival.use_count() == 1 && !arrival->rows.is_cpu();
+    if (is_unwanted) {
+      await_on_stream(*arrival);
+    }
+    return is_unwanted;
+  });
 }
 
 void BucketGather::abandon() {

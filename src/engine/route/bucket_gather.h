@@ -76,7 +76,9 @@ class BucketGather {
 
   /// Returns once nothing reads the shards, and only retained copies are on their way.
   void finish(const Site& site);
-  /// The same after a failure, without waiting for other ranks.
+  /// Frees the buckets on an accelerator that nothing waits for any more.
+  void drop_unwanted();
+  /// The same as `finish` after a failure, without waiting for other ranks.
   void abandon();
 
  private:
@@ -84,6 +86,7 @@ class BucketGather {
   void copy_in(Arrival& arrival) const;
   void start(const Site& site, Arrival& arrival) const;
   void complete(const Site& site, Arrival& arrival) const;
+  void await_on_stream(Arrival& arrival) const;
   void copy_out(const Site& site, const std::shared_ptr<Arrival>& arrival);
   /// Frees the buckets of all but the latest all-gather, where it can.
   void make_room(const Site& site);

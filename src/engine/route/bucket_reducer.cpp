@@ -34,6 +34,7 @@ void BucketReducer::expect(ParameterList order) {
   forget();
   expected_ = std::move(order);
   gradients_.resize(expected_.size());
+  offered_on_.assign(expected_.size(), std::nullopt);
   used_.resize(expected_.size());
   has_new_target_.resize(expected_.size());
   settings_ = digest_of_settings(expected_);
@@ -57,6 +58,7 @@ void BucketReducer::forget() {
 
 void BucketReducer::offer(Reduction reduction) {
   used_.at(offered_) = reduction.gradient.defined();
+  offered_on_[offered_] = stream_of(reduction.device);
   gradients_[offered_++] = std::move(reduction.gradient);
   if (const Range unit = units_[offered_units_]; std::cmp_equal(unit.begin + unit.size, offered_)) {
     ++offered_units_;
@@ -78,6 +80,11 @@ BucketReducer::Announcement BucketReducer::announce() {
   }
   first_held_ = announcement.held.empty() ? offered_units_ : announcement.held[0];
   return announcement;
+}
+
+at::Tensor BucketReducer::take_gradient(size_t index) {
+  take_over(offered_on_[index], gradients_[index]);
+  return std::exchange(gradients_[index], {});
 }
 
 void BucketReducer::note_target(size_t index, bool is_new, bool accumulates) {
@@ -129,7 +136,7 @@ void BucketReducer::choose_targets(BucketSum& sum, size_t first,
 
 void BucketReducer::keep_own(size_t index) {
   Parameter& parameter = *expected_[index];
-  at::Tensor sum = std::exchange(gradients_[index], {});
+  at::Tensor sum = take_gradient(index);
   if (!sum.defined()) {
     return;
   }
@@ -174,7 +181,7 @@ void BucketReducer::post(const Site& site, size_t unit) {
     std::vector<at::Tensor> gradients;
     std::vector<bool> has_gradient;
     for (const Bucket::Slot& slot : bucket.slots) {
-      gradients.push_back(std::exchange(gradients_[range.begin + slot.index], {}));
+      gradients.push_back(take_gradient(range.begin + slot.index));
       has_gradient.push_back(gradients.back().defined());
     }
     sums.emplace_back(communicator_, site, std::move(bucket), std::move(gradients));

@@ -57,6 +57,8 @@ class BucketReducer final : public Reducer {
   void give_up();
 
  private:
+  /// For the current stream, which need not be the one that offered it.
+  at::Tensor take_gradient(size_t index);
   /// Notes what the end of the backward must do for a parameter that is about to get a sum.
   void note_target(size_t index, bool is_new, bool accumulates);
   [[nodiscard]] SumTarget target_of(size_t index, bool has_gradient);
@@ -76,6 +78,7 @@ class BucketReducer final : public Reducer {
   // By expected parameter.
   ParameterList expected_;
   std::vector<at::Tensor> gradients_;
+  std::vector<ProgramStream> offered_on_;
   std::vector<bool> used_;
   std::vector<bool> has_new_target_;
   size_t offered_ = 0;

@@ -46,8 +46,11 @@ class Route {
   void begin_reductions(const ParameterList& order);
   /// The same for those that are offered after the closing agreement.
   void expect_latecomers(const ParameterList& order);
-  /// See `ParameterOptions::is_last_backward`.
-  void await_reductions() { buckets_.settle(); }
+  /// Between passes. See `Engine::await_streams`.
+  void await_streams() {
+    buckets_.settle();
+    gather_.drop_unwanted();
+  }
 
   /// The agreement that closes any pass. All offered reductions are summed when it returns.
   template <typename T>

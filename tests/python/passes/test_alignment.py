@@ -250,7 +250,7 @@ def catching_loop(trainee, batches, fails, *, retries):
                 fail_on_rank_1()
             shardine.clip_grad_norm_(trainee.model.parameters(), 1e9)
             optimizer.step()
-        except (OutOfMemoryError, RuntimeError) as error:
+        except (OutOfMemoryError, shardine.PeerError) as error:
             errors.append(str(error))
             if retries:
                 waiting.insert(0, step)

@@ -98,16 +98,9 @@ def compare_with_fsdp2(shape, offloads):
                 (policy, vocabulary, syncs, reshards, ours.peak_bytes, theirs.peak_bytes, syncs_of)
             )
         if dist.get_rank() == 0:
+            case = f"{shape} {offloads=} {policy} {vocabulary=} {syncs=} {reshards=}"
             print(
-                shape,
-                offloads,
-                policy,
-                vocabulary,
-                syncs,
-                reshards,
-                ours.peak_bytes,
-                theirs.peak_bytes,
-                syncs_of,
+                f"{case}: {ours.peak_bytes / theirs.peak_bytes:.3f} of the peak, syncs {syncs_of}"
             )
     assert not above, "\n".join(map(str, above))
 
@@ -122,6 +115,7 @@ def test_a_program_gives_all_memory_back_between_steps_and_goes_on():
 
         def make_room():
             if trainee.is_sharded:
+                model.unshard(async_op=True)
                 model.cpu()
                 optimizer.move_state_to_host()
                 assert bytes_in_use() == before

@@ -58,6 +58,8 @@ def compare_steps(rank, form):
         assert len(our_collectives) == len(their_collectives) == 9 + 5 * mesh.ndim
         if form == "native":
             assert our_collectives == their_collectives
+    with pytest.raises(RuntimeError, match="has no other ranks"):
+        shardine.save("checkpoint", {"model": ours})
 
 
 @pytest.mark.parametrize(("rank", "form"), [(0, "native"), (1003, "native"), (1003, None)])

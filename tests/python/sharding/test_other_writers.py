@@ -1,5 +1,6 @@
 """Weights that something other than the optimizer writes, or still sees."""
 
+import functools
 import os
 
 import pytest
@@ -212,3 +213,22 @@ def test_two_parameters_in_one_memory_are_refused_across_units(other):
     getattr(model, other).weight.data = model.first.weight.data
     with pytest.raises(ValueError, match="two parameters in one memory"):
         shard_marked(model)
+
+
+@on_ranks(2)
+def test_an_edit_after_unshard_never_undoes_a_step():
+    def loop(trainee):
+        model, optimizer = trainee.model, trainee.sgd()
+        for edits_first in (False, True):
+            trainee.loss(0).backward()
+            if not trainee.is_sharded:
+                optimizer.step()
+                continue
+            model.first.unshard()
+            actions = [optimizer.step, functools.partial(model.first.weight.data[0].fill_, 0.5)]
+            for action in actions[:: -1 if edits_first else 1]:
+                action()
+            with pytest.raises(RuntimeError, match="'first.weight' .* its shard was written too"):
+                model.first.reshard()
+
+    assert_reference(mlp, loop)

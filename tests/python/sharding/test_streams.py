@@ -69,6 +69,62 @@ def towers():
     )
 
 
+def branches():
+    """Four units on four streams read the input. The loss of rank 1 leaves two of them out, so
+    reductions are posted later than they are offered."""
+    own = [torch.Stream(accelerator.DEVICE) for _ in range(4)]
+
+    def body(net, x, rank):
+        main, outputs = torch.accelerator.current_stream(), []
+        streams = own if isinstance(net, shardine.FSDPModule) else [main] * 4
+        for stream, branch in zip(streams, net.blocks, strict=True):
+            stream.wait_stream(main)
+            with stream:
+                outputs.append(branch(x))
+        for stream, output in zip(streams, outputs, strict=True):
+            main.wait_stream(stream)
+            output.record_stream(main)
+        return sum(output.tanh() for output in (outputs[::3] if rank == 1 else outputs))
+
+    return Net(body, blocks=nn.ModuleList(unit(nn.Linear(5, 5)) for _ in own))
+
+
+@on_accelerator(1, 2)
+def test_a_backward_joins_the_streams_that_end_in_a_weight():
+    def loop(trainee):
+        optimizer, x = trainee.sgd(), torch.empty(3, 5)
+        for step in range(6):
+            trainee.set_sync(step % 2 == 1)
+            for rank in trainee.ranks:  # each backward reads the buffer that the next batch fills
+                loss = trainee.model(x.copy_(batch(step, rank)), rank).square().mean()
+                (loss / len(trainee.ranks)).backward()
+            if step % 2 == 1:
+                optimizer.step()
+                optimizer.zero_grad()
+
+    for options in ({}, {"reshard_after_forward": False}):
+        assert_reference(branches, loop, wrap=functools.partial(shard_marked, **options))
+
+
+def one_unit_on_two_streams():
+    own = [torch.Stream(accelerator.DEVICE) for _ in range(2)]
+
+    def body(net, x, _):
+        main = torch.accelerator.current_stream()
+        for stream in own:
+            stream.wait_stream(main)
+        with own[0]:
+            first = net.other(net.shared(x))
+        with own[1]:
+            second = net.shared(x)
+        for stream, output in zip(own, (first, second), strict=True):
+            main.wait_stream(stream)
+            output.record_stream(main)
+        return first * second
+
+    return Net(body, shared=unit(nn.Linear(5, 5)), other=unit(nn.Linear(5, 5)))
+
+
 def accumulating(trainee):
     optimizer = torch.optim.SGD(trainee.model.parameters(), lr=0.01)
     for step in range(9):
@@ -96,7 +152,8 @@ def test_a_model_may_run_its_units_on_streams_of_its_own():
 @on_accelerator(2)
 def test_taking_out_any_one_wait_is_a_race():
     def step(model, optimizer):
-        model(batch(1, 0)).sum().backward()
+        x = batch(1, 0)
+        model(x, dist.get_rank()).sum().backward()
         optimizer.step()
         optimizer.zero_grad()
 
@@ -111,12 +168,21 @@ def test_taking_out_any_one_wait_is_a_race():
             model.unshard(async_op=True)
             local(model.head.weight).detach().mul_(0.5)
 
-    def on_streams():
-        model = sharded(towers, functools.partial(shardine.shard, strategy="zero2")).model
+    def on_streams(build, wrap):
+        model = sharded(build, wrap).model
         for _ in range(3):
             step(model, shardine.optim.SGD(model.parameters(), lr=0.01))
 
-    runs = [*(functools.partial(writes_between_passes, each) for each in ({}, OFFLOAD)), on_streams]
+    runs = [
+        *(functools.partial(writes_between_passes, each) for each in ({}, OFFLOAD)),
+        functools.partial(on_streams, towers, functools.partial(shardine.shard, strategy="zero2")),
+        functools.partial(on_streams, branches, shard_marked),
+        functools.partial(
+            on_streams,
+            one_unit_on_two_streams,
+            functools.partial(shard_marked, reshard_after_forward=False),
+        ),
+    ]
 
     def races_of(run):
         run()
@@ -127,7 +193,7 @@ def test_taking_out_any_one_wait_is_a_race():
     for run in runs:
         assert not (races := races_of(run)), f"{run}: {races}"
     asked = accelerator.library.simulated_waits().decode().split()
-    waits = r"streams_\.wait\((?!Role::kCompute, entry)|wait_on_host\((?!const)|s_\.finish\(\)|take_over\(\w+[_.]"
+    waits = r"streams_\.wait\((?!Role::kCompute, entry)|wait_on_host\((?!const)|s_\.finish\(\)|take_over\((?!Prog)\w"
     in_the_source = [
         path.name
         for folder in ("device", "engine")
@@ -241,7 +307,9 @@ def test_a_later_edit_through_data_is_refused_by_name_and_kept_from_then_on(has_
         model.layer.edit = edit
         with pytest.raises(RuntimeError, match=message):  # noqa: PT012
             model(batch(0, 0))
-            model.state_dict()
+            if dist.get_rank() == 0:  # so that it is the first to know
+                torch.accelerator.synchronize()
+            model(batch(0, 0))
         assert torch.equal(full_of(model.layer.weight.detach()), before)
         model(batch(0, 0))
         edit(before)
