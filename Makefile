@@ -37,7 +37,7 @@ test: build
 	@echo "== Running the C++ tests"
 	@$(BIN)/ctest --test-dir build -j $(JOBS) --output-on-failure --timeout 600
 	@echo "== Running the Python tests"
-	@$(BIN)/python -m pytest -n $(JOBS) --dist worksteal
+	@$(BIN)/python -m pytest -n $$(($(JOBS) + 1)) --dist worksteal # some tests mostly wait
 
 check: build
 	@scripts/setup test check

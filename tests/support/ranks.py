@@ -11,6 +11,7 @@ import tempfile
 import time
 import traceback
 import types
+import zlib
 from datetime import timedelta
 from multiprocessing import forkserver
 from multiprocessing.connection import wait
@@ -46,13 +47,13 @@ def _start_server():
         forkserver.ensure_running()
 
 
-def _rank_main(target, rank, size, transport, folder, report):
+def _rank_main(target, rank, size, transport, folder, stacks_folder, report):
     try:
         os.environ["SHARDINE_SHARED_MEMORY"] = "0" if transport in ("gloo", "native") else "1"
         if transport == "native":
             os.environ["SHARDINE_COLLECTIVES"] = "native"
         os.chdir(folder)
-        stacks = os.open(f"{folder}/stacks {rank}", os.O_WRONLY | os.O_CREAT)
+        stacks = os.open(f"{stacks_folder}/rank {rank}", os.O_WRONLY | os.O_CREAT)
         faulthandler.register(signal.SIGRTMIN, stacks)
         torch.set_num_threads(1)
         if transport:
@@ -82,11 +83,11 @@ def run_ranks(body, arguments, size, transport="shared", victim=None):
     """The `victim` is a rank that will not finish."""
     _start_server()
     target = (body.__module__, body.__name__, arguments)
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryDirectory() as stacks:
         pipes = [_context.Pipe(duplex=False) for _ in range(size)]
         processes = [
             _context.Process(
-                target=_rank_main, args=(target, rank, size, transport, folder, pipes[rank][1])
+                target=_rank_main, args=(target, rank, size, transport, folder, stacks, pipes[rank][1])
             )
             for rank in range(size)
         ]
@@ -97,7 +98,7 @@ def run_ranks(body, arguments, size, transport="shared", victim=None):
             others = [rank for rank in range(size) if rank != victim]
             failures = _collect([pipes[rank][0] for rank in others])
             if failures == [_HANGS]:
-                failures += _stacks_of(processes, folder)
+                failures += _stacks_of(processes, stacks)
             finishers = [processes[rank] for rank in others]
             for process in finishers:
                 process.join(0 if failures else 30)
@@ -122,7 +123,7 @@ def _stacks_of(processes, folder):
         if process.is_alive():
             os.kill(process.pid, signal.SIGRTMIN)
     time.sleep(1)
-    return [f"{path.name}: {path.read_text()}" for path in sorted(Path(folder).glob("stacks *"))]
+    return [f"{path.name}: {path.read_text()}" for path in sorted(Path(folder).iterdir())]
 
 
 def _collect(readers):
@@ -135,6 +136,14 @@ def _collect(readers):
             except EOFError:
                 failures.append("a rank died")
     return failures or ([_HANGS] if readers else [])
+
+
+def _is_sampled(body, size, transport, transports):
+    """The accelerator runs `native` too, so the CPU does for only a third of those tests."""
+    if transport != "native" or "accelerator" not in transports:
+        return True
+    is_long = os.environ.get("SHARDINE_TEST_LONG") == "1"
+    return is_long or (zlib.crc32(body.__name__.encode()) + size) % 3 == 0
 
 
 def on_ranks(*sizes, transports=ON_CPU + ON_ACCELERATOR):
@@ -153,7 +162,7 @@ def on_ranks(*sizes, transports=ON_CPU + ON_ACCELERATOR):
             (size, transport)
             for size in sizes
             for transport in transports
-            if size > 1 or transport not in ("gloo", "native")
+            if (size > 1 or transport not in ("gloo", "native")) and _is_sampled(body, size, transport, transports)
         ]
         return pytest.mark.parametrize(("size", "transport"), cases)(test)
 

@@ -13,50 +13,50 @@ Edit edit_of(const Parameter& parameter) {
   return {.title = parameter.title(), .checksum = checksum_of(parameter.storage().full_bytes())};
 }
 
+/// Where the checksum of each tensor of bytes goes.
+using ChecksumOrders = std::vector<std::pair<std::optional<Checksum>*, at::Tensor>>;
+
+void fill_checksums(const ChecksumOrders& orders) {
+  std::vector<std::optional<Checksum>*> on_device;
+  std::vector<ByteRows> rows;
+  for (const auto& [checksum, bytes] : orders) {
+    if (bytes.is_cpu()) {
+      checksum->emplace(checksum_of(bytes));
+    } else {
+      on_device.push_back(checksum);
+      rows.push_back(ByteRows::of(bytes));
+    }
+  }
+  const std::vector<Checksum> checksums = start_checksums(rows);
+  for (size_t index = 0; index < checksums.size(); ++index) {
+    *on_device[index] = checksums[index];
+  }
+}
+
 }  // namespace
 
 void EditGuard::watch(const ParameterList& parameters) {
   late_.await_reads_of(parameters);
-  std::vector<StoreEntry*> on_device;
-  std::vector<ByteRows> rows;
+  ChecksumOrders orders;
   for (const auto& parameter : parameters) {
-    StoreEntry& entry = *parameter->storage().entry();
-    if (!entry.is_current_copy || entry.checksum) {
-      continue;
-    }
-    if (parameter->device().is_cpu()) {
-      entry.checksum.emplace(checksum_of(entry.memory));
-    } else {
+    if (StoreEntry& entry = *parameter->storage().entry();
+        entry.is_current_copy && !entry.checksum) {
       entry.is_checked_in_backward = true;
-      on_device.push_back(&entry);
-      rows.push_back(ByteRows::of(entry.memory));
+      orders.emplace_back(&entry.checksum, entry.memory);
     }
   }
-  const std::vector<Checksum> checksums = start_checksums(rows);
-  for (size_t index = 0; index < checksums.size(); ++index) {
-    on_device[index]->checksum = checksums[index];
-  }
+  fill_checksums(orders);
 }
 
 void EditGuard::watch_shards(const ParameterList& parameters) {
-  std::vector<StoreEntry*> on_device;
-  std::vector<ByteRows> rows;
+  ChecksumOrders orders;
   for (const auto& parameter : parameters) {
-    const ParameterStorage& storage = parameter->storage();
-    if (storage.is_alias() || storage.entry()->shard_checksum) {
-      continue;
-    }
-    if (storage.shard_bytes().is_cpu()) {
-      storage.entry()->shard_checksum.emplace(checksum_of(storage.shard_bytes()));
-    } else {
-      on_device.push_back(storage.entry());
-      rows.push_back(ByteRows::of(storage.shard_bytes()));
+    if (const ParameterStorage& storage = parameter->storage();
+        !storage.is_alias() && !storage.entry()->shard_checksum) {
+      orders.emplace_back(&storage.entry()->shard_checksum, storage.shard_bytes());
     }
   }
-  const std::vector<Checksum> checksums = start_checksums(rows);
-  for (size_t index = 0; index < checksums.size(); ++index) {
-    on_device[index]->shard_checksum = checksums[index];
-  }
+  fill_checksums(orders);
 }
 
 void EditGuard::refuse_written_shards(const Site& site, const ParameterList& edited) {
@@ -94,7 +94,8 @@ void EditGuard::inspect(const ParameterList& parameters, Editor editor) {
     }
     std::optional<bool>& hides_edits =
         parameter->use().hides_edits.at(c10::GradMode::is_enabled() ? 1 : 0);
-    const bool is_expected = editor == Editor::kUser || parameter->unsharded().shows_an_edit();
+    const bool is_expected = editor == Editor::kUser || parameter->unsharded().shows_an_edit() ||
+                             edited_copies_.contains(parameter->id());
     if (!parameter->device().is_cpu() && !is_expected && hides_edits == false) {
       later.push_back(parameter);
       continue;

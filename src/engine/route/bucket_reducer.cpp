@@ -148,8 +148,7 @@ void BucketReducer::keep_own(size_t index) {
     parameter.gradient().keep_as_reduced(sum = sum.to(dtype));
     note_target(index, /*is_new=*/true, /*accumulates=*/false);
   } else if (const SumTarget target = target_of(index, /*has_gradient=*/true); target.accumulate) {
-    sum = target.rows.add_(c10::promoteTypes(sum.scalar_type(), dtype) == dtype ? sum
-                                                                                : sum.to(dtype));
+    sum = target.rows.add_(as_term_for(sum, dtype));
   } else {
     sum = target.rows.copy_(sum);
   }

@@ -14,12 +14,11 @@ at::Tensor real_elements_of(const at::Tensor& dense) {
   return elements_of(dense, c10::toRealValueType(dense.scalar_type()));
 }
 
-/// For an addition to a target of this dtype. The sum is rounded to that first, as on the host.
+}  // namespace
+
 at::Tensor as_term_for(const at::Tensor& sum, at::ScalarType dtype) {
   return c10::promoteTypes(sum.scalar_type(), dtype) == dtype ? sum : sum.to(dtype);
 }
-
-}  // namespace
 
 Bucket::Item BucketSum::item_of(const Parameter& parameter) {
   const Layout& layout = parameter.storage().reduce_layout();

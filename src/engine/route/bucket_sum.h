@@ -7,6 +7,9 @@
 
 namespace shardine::detail {
 
+/// For an addition to a target of this dtype. The sum is rounded to that first, as on the host.
+at::Tensor as_term_for(const at::Tensor& sum, at::ScalarType dtype);
+
 /// The reduction of one bucket of gradients: a reduce-scatter in the shard group, an all-reduce
 /// among replicas, and the copy of each parameter's part into its target.
 ///

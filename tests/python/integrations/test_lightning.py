@@ -246,7 +246,7 @@ class OnAccelerator(CPUAccelerator):
 
     @staticmethod
     def get_parallel_devices(count):
-        return [torch.device(accelerator.DEVICE, 0)] * count
+        return [torch.device(accelerator.DEVICE, rank + 1) for rank in range(count)]
 
 
 class WithoutCollectives(ShardineStrategy):

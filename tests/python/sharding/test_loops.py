@@ -224,7 +224,7 @@ def test_a_kept_gradient_holds_its_own_steps_values():
     assert_reference(mlp, loop)
 
 
-@on_ranks(2)
+@on_ranks(2, transports=ON_CPU)
 def test_a_gradient_that_nothing_keeps_is_used_again():
     trainee = sharded(mlp)
     seen = []

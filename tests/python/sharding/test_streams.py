@@ -168,6 +168,12 @@ def test_taking_out_any_one_wait_is_a_race():
             model.unshard(async_op=True)
             local(model.head.weight).detach().mul_(0.5)
 
+    def past_a_frozen_unit():
+        model = sharded(branches).model
+        model.blocks[2].requires_grad_(False)
+        for _ in range(3):
+            model(batch(0, 0).requires_grad_(), dist.get_rank()).sum().backward()
+
     def on_streams(build, wrap):
         model = sharded(build, wrap).model
         for _ in range(3):
@@ -177,6 +183,7 @@ def test_taking_out_any_one_wait_is_a_race():
         *(functools.partial(writes_between_passes, each) for each in ({}, OFFLOAD)),
         functools.partial(on_streams, towers, functools.partial(shardine.shard, strategy="zero2")),
         functools.partial(on_streams, branches, shard_marked),
+        past_a_frozen_unit,
         functools.partial(
             on_streams,
             one_unit_on_two_streams,
