@@ -10,7 +10,7 @@ from shardine import _C
 
 @functools.cache
 def finish_at_os_exit() -> None:
-    """Makes it wait for an asynchronous save, and tell the other ranks that this one has finished."""
+    """Makes it wait for an asynchronous save, and tell the others that this rank has finished."""
     original = os._exit
 
     @functools.wraps(original)

@@ -86,7 +86,7 @@ def group_of(mesh: DeviceMesh) -> _C.Group:
 
 
 def lend_process_groups(mesh: DeviceMesh) -> None:
-    """On all ranks of the mesh: its collectives run on the mesh's own process groups from now on."""
+    """On all ranks of the mesh: its collectives run on its own process groups from now on."""
     for dim in range(mesh.ndim):
         _lend(group_of(mesh), _layout_of(mesh).ranks, mesh.get_group(dim))
 

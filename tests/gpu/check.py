@@ -34,10 +34,11 @@ TEST_PACKAGES = {"pytest": "pytest", "xdist": "pytest-xdist", "hypothesis": "hyp
 ASK_TORCH = """
 import json, torch
 cards = [torch.cuda.get_device_properties(i) for i in range(torch.cuda.device_count())]
+has_nccl = torch.distributed.is_nccl_available()
 print(json.dumps({
     "torch": torch.__version__,
-    "cards": [f"{card.name} (sm_{card.major}{card.minor}, {card.total_memory >> 30} GiB)" for card in cards],
-    "nccl": ".".join(map(str, torch.cuda.nccl.version())) if torch.distributed.is_nccl_available() else None,
+    "cards": [f"{c.name} (sm_{c.major}{c.minor}, {c.total_memory >> 30} GiB)" for c in cards],
+    "nccl": ".".join(map(str, torch.cuda.nccl.version())) if has_nccl else None,
 }))
 """
 

@@ -27,8 +27,9 @@ constexpr shardine::optim::SGD::Options kOptions{.lr = 0.1, .momentum = 0.9, .ma
 
 nn::Sequential new_net() {
   torch::manual_seed(0);
-  return nn::Sequential(shardine::unit(nn::Linear(16, 37)), nn::Tanh(),
-                        shardine::unit(nn::Linear(37, 16)), nn::Linear(16, 3));
+  nn::Sequential net(shardine::unit(nn::Linear(16, 37)), nn::Tanh(),
+                     shardine::unit(nn::Linear(37, 16)), nn::Linear(16, 3));
+  return net;
 }
 
 at::Tensor batch_of(int step, int rank) {

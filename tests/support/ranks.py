@@ -87,7 +87,8 @@ def run_ranks(body, arguments, size, transport="shared", victim=None):
         pipes = [_context.Pipe(duplex=False) for _ in range(size)]
         processes = [
             _context.Process(
-                target=_rank_main, args=(target, rank, size, transport, folder, stacks, pipes[rank][1])
+                target=_rank_main,
+                args=(target, rank, size, transport, folder, stacks, pipes[rank][1]),
             )
             for rank in range(size)
         ]
@@ -162,7 +163,8 @@ def on_ranks(*sizes, transports=ON_CPU + ON_ACCELERATOR):
             (size, transport)
             for size in sizes
             for transport in transports
-            if (size > 1 or transport not in ("gloo", "native")) and _is_sampled(body, size, transport, transports)
+            if (size > 1 or transport not in ("gloo", "native"))
+            and _is_sampled(body, size, transport, transports)
         ]
         return pytest.mark.parametrize(("size", "transport"), cases)(test)
 

@@ -130,7 +130,7 @@ bool BucketGather::wants(const std::vector<Bucket>& buckets) {
   });
 }
 
-std::shared_ptr<Arrival> BucketGather::allocate(const Bucket& bucket) const {
+std::shared_ptr<Arrival> BucketGather::allocate(const Bucket& bucket) {
   auto arrival = std::make_shared<Arrival>(
       Arrival{.bucket = bucket, .rows = {}, .owner = stream_of(bucket.kind.device)});
   const Bucket::Slot& first = bucket.slots[0];
@@ -190,7 +190,7 @@ void BucketGather::post(const Site& site, const std::vector<Bucket>& buckets,
   std::ranges::for_each(arrivals, [&](const auto& arrival) { arrival->end = end; });
 }
 
-void BucketGather::copy_in(Arrival& arrival) const {
+void BucketGather::copy_in(Arrival& arrival) {
   const Bucket& bucket = arrival.bucket;
   const at::Tensor own = bucket.shard_group->own_row(arrival.rows);
   std::vector<at::Tensor> targets;

@@ -82,8 +82,8 @@ class BucketGather {
   void abandon();
 
  private:
-  std::shared_ptr<Arrival> allocate(const Bucket& bucket) const;
-  void copy_in(Arrival& arrival) const;
+  static std::shared_ptr<Arrival> allocate(const Bucket& bucket);
+  static void copy_in(Arrival& arrival);
   void start(const Site& site, Arrival& arrival) const;
   void complete(const Site& site, Arrival& arrival) const;
   void await_on_stream(Arrival& arrival) const;

@@ -128,6 +128,7 @@ void BucketReducer::choose_targets(BucketSum& sum, size_t first,
     return;
   }
   std::vector<SumTarget> targets;
+  targets.reserve(bucket.slots.size());
   for (size_t slot = 0; slot < bucket.slots.size(); ++slot) {
     targets.push_back(target_of(first + bucket.slots[slot].index, has_gradient[slot]));
   }

@@ -221,7 +221,6 @@ bool BucketSum::advance(const Site& site) {
 }
 
 void BucketSum::deliver() {
-  const at::ScalarType dtype = bucket_.kind.dtype;
   const bool has_hook = custom() && custom()->after_reduction && !bucket_.kind.defers_all_reduce;
   double scale = scale_before_ * scale_after_;
   if (scale != 1 && total_.defined() && (is_in_target_ || has_hook || !total_.is_cpu())) {
@@ -230,9 +229,16 @@ void BucketSum::deliver() {
   if (has_hook) {
     custom()->after_reduction(total_);
   }
+  if (!is_in_target_) {
+    copy_to_targets(scale);
+  }
+}
+
+void BucketSum::copy_to_targets(double scale) {
+  const at::ScalarType dtype = bucket_.kind.dtype;
   // On an accelerator: the targets and their sums, for one copy and one addition.
   std::array<std::pair<std::vector<at::Tensor>, std::vector<at::Tensor>>, 2> lists;
-  for (size_t index = 0; !is_in_target_ && index < targets_.size(); ++index) {
+  for (size_t index = 0; index < targets_.size(); ++index) {
     if (!targets_[index].rows.defined() || targets_[index].rows.numel() == 0) {
       continue;
     }

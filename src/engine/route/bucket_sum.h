@@ -44,8 +44,8 @@ class BucketSum {
  private:
   enum class Stage : uint8_t { kNew, kReduceScatter, kAllReduce, kDone };
 
+  [[nodiscard]] const auto& custom() const { return bucket_.kind.custom; }
   [[nodiscard]] bool is_alone() const { return bucket_.kind.mesh.size() == 1 && !custom(); }
-  [[nodiscard]] const CustomCollectives* custom() const { return bucket_.kind.custom.get(); }
   [[nodiscard]] at::Tensor allocate(int64_t numel) const;
   void split_scale();
   void pack(const std::vector<at::Tensor>& gradients);
@@ -56,6 +56,7 @@ class BucketSum {
   void reduce_scatter(const Site& site);
   void all_reduce(const Site& site);
   void deliver();
+  void copy_to_targets(double scale);
   /// Queues the copy or the addition of a sum to a target in host memory.
   void download(const at::Tensor& sum, const SumTarget& target) const;
 

@@ -10,7 +10,7 @@
 namespace shardine::detail {
 
 /// A rank asks for the all-gather of some parameters of one unit, among shard groups of this size.
-struct GatherRequest {
+struct GatherRequest {  // NOLINT(misc-use-internal-linkage): `Schedule::Request` holds it
   std::vector<uint64_t> ids = {};
   int shards = 0;
 
@@ -263,16 +263,16 @@ Schedule::Closing Schedule::closing(const std::string& message) const {
   return closing;
 }
 
-std::vector<bool> Schedule::compare(const Site& site, const std::vector<Request>& requests) {
-  std::vector<bool> used(requests[0].closing->used_steps.size());
-  for (const Request& request : requests) {
+std::vector<bool> Schedule::compare(const Site& site, const std::vector<Closing>& closings) {
+  std::vector<bool> used(closings[0].used_steps.size());
+  for (const Closing& closing : closings) {
     for (size_t step = 0; step < used.size(); ++step) {
-      used[step] = used[step] || request.closing->used_steps.at(step);
+      used[step] = used[step] || closing.used_steps.at(step);
     }
-    reducer_.note_used_elsewhere(request.closing->used_gradients);
+    reducer_.note_used_elsewhere(closing.used_gradients);
   }
-  for (size_t rank = 0; rank < requests.size(); ++rank) {
-    for (const auto& [step, title] : requests[rank].closing->lacking) {
+  for (size_t rank = 0; rank < closings.size(); ++rank) {
+    for (const auto& [step, title] : closings[rank].lacking) {
       if (used[step]) {
         communicator_.refuse(error_text(site.operation, "another rank needs ", title, ", but rank ",
                                         rank, " has moved or ",
@@ -286,13 +286,19 @@ std::vector<bool> Schedule::compare(const Site& site, const std::vector<Request>
 }
 
 std::vector<std::string> Schedule::close(const Site& site, const std::string& message) {
-  const auto is_done = [](const Request& request) { return request.closing.has_value(); };
-  std::vector<Request> requests;
-  do {
-    requests = serve(site, {.closing = Closing{.message = message}});
-  } while (!std::ranges::all_of(requests, is_done));
+  std::vector<Closing> closings;  // by rank, once all have come to the end
+  for (bool is_over = false; !is_over;) {
+    std::vector<Request> requests = serve(site, {.closing = Closing{.message = message}});
+    closings.clear();
+    for (Request& request : requests) {
+      if (request.closing) {
+        closings.push_back(std::move(*request.closing));
+      }
+    }
+    is_over = closings.size() == requests.size();
+  }
 
-  const std::vector<bool> used = compare(site, requests);
+  const std::vector<bool> used = compare(site, closings);
   if (state_ == State::kLeft) {
     known_.forget(key_);  // its order is no pass's own, so the next one learns anew
   } else if (state_ != State::kAsking) {
@@ -306,9 +312,9 @@ std::vector<std::string> Schedule::close(const Site& site, const std::string& me
   }
   abandon();
   std::vector<std::string> messages;
-  messages.reserve(requests.size());
-  for (Request& request : requests) {
-    messages.push_back(std::move(request.closing->message));
+  messages.reserve(closings.size());
+  for (Closing& closing : closings) {
+    messages.push_back(std::move(closing.message));
   }
   return messages;
 }

@@ -73,7 +73,7 @@ class Schedule {
   [[nodiscard]] Closing closing(const std::string& message) const;
   /// Throws if one rank has used an all-gather that another could not serve. Returns, for each
   /// step, whether any rank has.
-  std::vector<bool> compare(const Site& site, const std::vector<Request>& requests);
+  std::vector<bool> compare(const Site& site, const std::vector<Closing>& closings);
 
   Communicator& communicator_;
   const Registry& registry_;

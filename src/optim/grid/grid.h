@@ -7,6 +7,29 @@
 
 namespace shardine::detail::grid {
 
+/// Applies the rule to each element of a vector.
+template <typename Rule, typename Values, typename V>
+C10_HOST_DEVICE void update_vector(const Rule& rule, Values& weights, const Values& gradients,
+                                   std::array<Values, optim::rules::kMostState>& kept, V unscale,
+                                   V clip) {
+  constexpr size_t kStates = optim::rules::kStateCount<Rule>;
+#ifdef __CUDA_ARCH__
+#pragma unroll
+#endif
+  for (size_t i = 0; i < std::tuple_size_v<Values>; ++i) {
+    V weight = V::of(weights[i]);
+    optim::rules::State<V> own;
+    for (size_t s = 0; s != kStates; ++s) {
+      own[s] = V::of(kept[s][i]);
+    }
+    rule.update(weight, V::of(gradients[i]) * unscale * clip, own);
+    weights[i] = weight.value;
+    for (size_t s = 0; s != kStates; ++s) {
+      kept[s][i] = own[s].value;
+    }
+  }
+}
+
 /// One thread's part of a step. `Rule` is a `Rule<double>`. Neighbouring threads take neighbouring
 /// vectors, so that their accesses join.
 template <typename Rule, typename Format>
@@ -45,21 +68,7 @@ C10_HOST_DEVICE void update_share(const Table& table, int64_t block, int thread)
         weights[i] = param.rounded(masters[i]) == weights[i] ? masters[i] : weights[i];
       }
     }
-#ifdef __CUDA_ARCH__
-#pragma unroll
-#endif
-    for (int i = 0; i < kWidth; ++i) {
-      V weight = V::of(weights[i]);
-      optim::rules::State<V> own;
-      for (size_t s = 0; s != kStates; ++s) {
-        own[s] = V::of(kept[s][i]);
-      }
-      rule.update(weight, V::of(gradients[i]) * unscale * clip, own);
-      weights[i] = weight.value;
-      for (size_t s = 0; s != kStates; ++s) {
-        kept[s][i] = own[s].value;
-      }
-    }
+    update_vector(rule, weights, gradients, kept, unscale, clip);
     param.store(at, weights);
     if (master.is_kept()) {
       master.store(at, weights);

@@ -356,7 +356,9 @@ def count_requests(sharing):
         stores = [CountingStore(shared) for _ in range(size)]
         with ThreadPoolExecutor(size) as threads:
             groups = threads.map(
-                lambda rank: _C.Group(stores[rank], rank, size, timedelta(minutes=1), None, [], None),
+                lambda rank: _C.Group(
+                    stores[rank], rank, size, timedelta(minutes=1), None, [], None
+                ),
                 range(size),
             )
             assert [group.rank for group in list(groups)] == list(range(size))

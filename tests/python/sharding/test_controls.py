@@ -186,7 +186,7 @@ def test_an_asynchronous_unshard_is_the_all_gather_of_the_next_forward():
 
 
 class Custom:
-    """FSDP2's three custom collectives. They go through the host, where every group has a backend."""
+    """FSDP2's three custom collectives. They use the host, where every group has a backend."""
 
     def __init__(self):
         self.calls, self.allocations = [], []

@@ -200,7 +200,10 @@ def test_taking_out_any_one_wait_is_a_race():
     for run in runs:
         assert not (races := races_of(run)), f"{run}: {races}"
     asked = accelerator.library.simulated_waits().decode().split()
-    waits = r"streams_\.wait\((?!Role::kCompute, entry)|wait_on_host\((?!const)|s_\.finish\(\)|take_over\((?!Prog)\w"
+    waits = (
+        r"streams_\.wait\((?!Role::kCompute, entry)|wait_on_host\((?!const)"
+        r"|s_\.finish\(\)|take_over\((?!Prog)\w"
+    )
     in_the_source = [
         path.name
         for folder in ("device", "engine")

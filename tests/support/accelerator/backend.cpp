@@ -105,7 +105,7 @@ class Backend final : public c10d::Backend {
                   c10::function_ref<WorkPointer(const at::Tensor&, const at::Tensor&)> carry) {
     TORCH_CHECK(!is_aborted_, "the communicator was aborted");
     connect(output.device());
-    const c10::DeviceGuard guard(*device_);
+    const c10::DeviceGuard guard(output.device());
     int& stream = Current::streams.at(Current::device);
     const int outer = stream;
     if (is_async) {
@@ -125,13 +125,13 @@ class Backend final : public c10d::Backend {
     if (!is_async) {
       return {};
     }
-    return c10::make_intrusive<Work>(*device_, end, std::vector{input, output});
+    return c10::make_intrusive<Work>(output.device(), end, std::vector{input, output});
   }
 
   void connect(c10::Device device) {
     if (!device_) {
       const at::Tensor all = at::zeros({getSize()}, at::kLong);
-      const int64_t own = device.index();
+      const int64_t own = static_cast<uint8_t>(device.index());
       const bool has_all =
           arrives(detail::all_gather_single(*gloo_, all, at::full({1}, own, at::kLong), {}));
       TORCH_CHECK(!has_all || getSize() > kDevices || all.eq(own).sum().item<int64_t>() == 1,
