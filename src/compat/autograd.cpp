@@ -97,21 +97,24 @@ class AfterGradient final : public autograd::PostAccumulateGradHook {
   std::function<void()> action_;
 };
 
-/// A backward that fails runs no callbacks, but it does destroy them.
+/// A backward that fails runs no callbacks, but it does destroy them. An accelerator's thread may
+/// do that long after `backward()` has returned, while Python exits, so what they own goes first.
 class Outcome {
  public:
   Outcome(std::function<void()> done, std::function<void()> failed)
       : done_(std::move(done)), failed_(std::move(failed)) {}
   Outcome(const Outcome&) = delete;
   Outcome& operator=(const Outcome&) = delete;
-  ~Outcome() {
-    if (failed_) {
-      failed_();
-    }
-  }
+  ~Outcome() { fail(); }
   void succeed() {
-    run_hook(done_);
+    run_hook(std::exchange(done_, nullptr));
     failed_ = nullptr;
+  }
+  void fail() {
+    done_ = nullptr;
+    if (const auto failed = std::exchange(failed_, nullptr)) {
+      failed();
+    }
   }
 
  private:
@@ -282,19 +285,17 @@ void run_post_accumulate_hooks(const at::Tensor& leaf) {
 void at_end_of_backward(std::function<void()> done, std::function<void()> failed) {
   // An accelerator's thread lets go of a failed backward only after its caller has gone on, but it
   // reports the error before. Any other thread may fail while this one still runs a node.
-  if (failed) {
-    running_backward().future_result_->addCallback(
-        [failed, thread = std::this_thread::get_id()](c10::ivalue::Future& result) {
-          if (result.hasError() && thread == std::this_thread::get_id()) {
-            failed();
-          }
-        },
-        /*uses_future=*/true);
-  }
-  autograd::Engine::get_default_engine().queue_callback(
-      [outcome = std::make_shared<Outcome>(std::move(done), std::move(failed))] {
-        outcome->succeed();
-      });
+  const auto outcome = std::make_shared<Outcome>(std::move(done), std::move(failed));
+  running_backward().future_result_->addCallback(
+      [weak = std::weak_ptr(outcome),
+       thread = std::this_thread::get_id()](c10::ivalue::Future& result) {
+        if (const auto living = weak.lock();
+            living && result.hasError() && thread == std::this_thread::get_id()) {
+          living->fail();
+        }
+      },
+      /*uses_future=*/true);
+  autograd::Engine::get_default_engine().queue_callback([outcome] { outcome->succeed(); });
 }
 
 std::unordered_map<const c10::TensorImpl*, uint64_t> foresee_gradients() {

@@ -49,7 +49,8 @@ bool has_post_accumulate_hooks(const at::Tensor& leaf);
 at::Tensor run_gradient_hooks(const at::Tensor& leaf, at::Tensor gradient);
 void run_post_accumulate_hooks(const at::Tensor& leaf);
 
-/// Calls `done` when the running backward ends, or `failed`, perhaps twice, if it or `done` throws.
+/// Calls `done` when the running backward ends, or `failed` if it or `done` throws. It then
+/// destroys both.
 void at_end_of_backward(std::function<void()> done, std::function<void()> failed);
 
 /// For each leaf of the running backward, the sequence number of the node after which its gradient

@@ -202,6 +202,18 @@ TEST(Compat, HooksRunInTheOrderOfABackward) {
   EXPECT_FALSE(compat::in_backward());
 }
 
+TEST(Compat, WhatEndsABackwardIsDestroyedBeforeThatReturns) {
+  const at::Tensor loss = torch::ones(2, accelerator()).requires_grad_().sum();
+  const auto owned = std::make_shared<int>();
+  int64_t owners = 0;
+  compat::before_backward_of(loss, 0, 0, [&] {
+    compat::at_end_of_backward([owned] {}, [owned] {});
+    compat::at_end_of_backward([&] { owners = owned.use_count(); }, nullptr);
+  });
+  loss.backward();
+  EXPECT_EQ(owners, 1);
+}
+
 TEST(Compat, AFailedBackwardSaysSoBeforeItThrows) {
   const at::Tensor weight = leaf();
   const at::Tensor loss = weight.sum();
@@ -316,9 +328,11 @@ TEST(Compat, ALeafsGradientCanBeAddedUpOnAnotherStream) {
   std::optional<c10::Stream> seen;
   compat::after_gradient_of(weight, [&] { seen = compat::current_stream(weight.device()); });
   EXPECT_TRUE(compat::has_post_accumulate_hooks(weight));
+  compat::current_stream(weight.device()).synchronize();
   const c10::StreamGuard guard(side);
   compat::accumulate_on_current_stream(weight);
   weight.sum().backward();
+  side.synchronize();
   EXPECT_EQ(seen, side);
 }
 
