@@ -97,6 +97,9 @@ void Hub::admit_callers() {
       if (loss_) {
         socket.send(message_about(Subject::kLoss, *loss_));
       }
+      if (!askers_.empty()) {  // or it would count as silent
+        socket.send(message_about(Subject::kRollCall));
+      }
       hear(greeting->rank, messages);
     }
     caller = callers_.erase(caller);

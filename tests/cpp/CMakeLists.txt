@@ -51,5 +51,3 @@ target_link_libraries(protocol_tests PRIVATE shardine_base shardine_compat shard
                                              ${CMAKE_DL_LIBS})
 target_link_options(protocol_tests PRIVATE LINKER:--wrap=mmap,--wrap=munmap)
 add_test(NAME protocol COMMAND protocol_tests)
-# A thousand threads must answer a roll call in time.
-set_tests_properties(protocol PROPERTIES RUN_SERIAL ON)

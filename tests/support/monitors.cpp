@@ -67,6 +67,19 @@ TEST_F(Monitors, TheHubAdmitsOnlyWhoBringsItsToken) {
   EXPECT_FALSE(call()) << "it still listens";
 }
 
+TEST_F(Monitors, ARankThatJoinsDuringARollCallAnswersIt) {
+  open_hub(2);
+  ranks_[0]->note_progress();
+  Monitor& first = *ranks_[0];
+  const Monitor::Wait wait(first, Site{"test", "a test"}, kLong);
+  auto loss = std::async(std::launch::async, [&] { return first.blame({1, Reason::kLate}); });
+  std::this_thread::sleep_for(std::chrono::milliseconds(100));
+  join(1);
+  const Straggler culprit = loss.get().culprit;
+  EXPECT_EQ(culprit.rank, 1);
+  EXPECT_FALSE(culprit.is_silent);
+}
+
 TEST_F(Monitors, AThousandRanksAllLearnWhichIsLate) {
   constexpr int kRanks = 1024;
   constexpr int kLate = 777;
