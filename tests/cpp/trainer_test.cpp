@@ -259,10 +259,12 @@ TEST(Parity, FindsEqualRunsEqualAndWhereAPlantedDifferenceStarts) {
             after_step();
           }
         });
-    EXPECT_EQ(parity.equal, !is_planted) << parity;
-    EXPECT_EQ(parity.first_step, is_planted ? std::optional(2) : std::nullopt);
-    EXPECT_EQ(parity.first_parameter, is_planted ? "second.weight" : "");
-    EXPECT_NEAR(parity.max_difference, is_planted ? 1e-3 : 0, 3e-4);
+    EXPECT_NEAR(parity.max_difference, is_planted ? 1e-3 : 0, is_planted ? 3e-4 : 1e-6);
+    if (sums_in_order(at::kCPU)) {  // or else the last bits may differ from the first step on
+      EXPECT_EQ(parity.equal, !is_planted) << parity;
+      EXPECT_EQ(parity.first_step, is_planted ? std::optional(2) : std::nullopt);
+      EXPECT_EQ(parity.first_parameter, is_planted ? "second.weight" : "");
+    }
   }
 }
 
