@@ -2,6 +2,7 @@
 
 #include "device/host_memory.h"
 #include "device/memory.h"
+#include "device/uploads.h"
 #include "engine/parameter/unfilled.h"
 #include "tensors.h"
 
@@ -167,9 +168,11 @@ void bind_parameter(py::module_& module) {
   py::class_<Parameter, std::shared_ptr<Parameter>>(module, "Parameter")
       .def(py::init([](const detail::Policy& policy, const py::object& handle,
                        const py::object& unsharded, const py::object& guard) {
-        return std::make_shared<Parameter>(
+        auto parameter = std::make_shared<Parameter>(
             "", tensor_of(handle).sizes(), policy, tensor_of(unsharded),
             std::make_unique<ModuleBinding>(handle, unsharded, guard));
+        parameter->options().awaits_uploads = true;
+        return parameter;
       }))
       .def("rename", &Parameter::rename)
       .def("add_slot",
@@ -184,6 +187,7 @@ void bind_parameter(py::module_& module) {
       .def_property_readonly("options",
                              [](Parameter& self) -> ParameterOptions& { return self.options(); });
   module.def("return_freed_memory", &detail::return_freed_memory, WithoutGil());
+  module.def("await_uploads", &detail::await_uploads);
   module.def("mark_unfilled", &detail::mark_unfilled);
   module.def("is_unfilled", &detail::is_unfilled);
 }

@@ -1,11 +1,14 @@
 #include "checkpoint/load_transaction.h"
 
+#include "device/uploads.h"
+
 #include <ranges>
 
 namespace shardine::detail {
 
 void LoadTransaction::run(const Stages& stages, const Path& path,
                           c10::function_ref<void(LoadTransaction&)> prepare) {
+  await_uploads();
   LoadTransaction transaction;
   std::exception_ptr interrupt;
   try {

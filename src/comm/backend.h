@@ -47,7 +47,7 @@ class Backend {
 
   [[nodiscard]] virtual std::string name() const = 0;
 
-  /// On the CPU these two may leave this rank's own row of the output as it is.
+  /// In these two, `SendBackend` leaves this rank's own row of the output as it is.
   virtual Unfinished all_gather(const at::Tensor& rows, const at::Tensor& own) = 0;
   virtual Unfinished all_to_all(const at::Tensor& received_rows, const at::Tensor& sent_rows) = 0;
   virtual Unfinished broadcast(const at::Tensor& tensor, int from) = 0;

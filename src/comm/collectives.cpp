@@ -1,5 +1,6 @@
 #include "comm/collectives.h"
 
+#include "comm/send_backend.h"
 #include "comm/sum.h"
 #include "device/activity.h"
 #include "device/memory.h"
@@ -87,41 +88,50 @@ Work Collectives::all_reduce(const Site& site, const at::Tensor& sum, const at::
   });
 }
 
+// The first term to arrive is received in the sum's own memory, so two ranks need no other.
+Unfinished Collectives::sum_messages(SendBackend& messages, const at::Tensor& sum,
+                                     const std::vector<at::Tensor>& sent, double scale) const {
+  const at::Tensor spare = new_flat(sum.numel() * (size_ - 2), sum.scalar_type(), at::kCPU);
+  std::vector<at::Tensor> terms{sum};
+  for (int64_t begin = 0; begin < spare.numel(); begin += sum.numel()) {
+    terms.push_back(part_of(spare, {.begin = begin, .size = sum.numel()}));
+  }
+  terms.insert(terms.begin() + index_, sent[index_]);
+  return {.finish = [=, arrival = messages.exchange(terms, sent)](Clock::time_point deadline) {
+    arrival.complete(deadline);
+    const ActivityScope reducing(Activity::kReduce);
+    sum_in_tree(terms, sum.scalar_type(), scale, {.rows = sum});
+  }};
+}
+
 Unfinished Collectives::then_add(Unfinished arrival, const at::Tensor& sum, const at::Tensor& rows,
-                                 const at::Tensor& own, double scale) {
+                                 double scale) const {
+  const auto add = [=, matrix = rows.view({size_, -1})] { sum_rows_in_tree(matrix, scale, sum); };
   if (!sum.is_cpu()) {
-    sum_rows_in_tree(rows.view({size_, -1}), scale, sum);
+    add();
     return {};
   }
-  return {.relay = std::move(arrival.relay),
-          .finish = [=, arrival = Unfinished{.finish = std::move(arrival.finish)}, size = size_,
-                     index = index_](Clock::time_point deadline) {
-            arrival.complete(deadline);
-            const ActivityScope reducing(Activity::kReduce);
-            std::vector<const std::byte*> terms(size);
-            for (int member = 0; member < size; ++member) {
-              terms[member] =
-                  static_cast<const std::byte*>(rows.const_data_ptr()) + (member * sum.nbytes());
-            }
-            terms[index] = static_cast<const std::byte*>(own.const_data_ptr());
-            sum_in_tree({.target = static_cast<std::byte*>(sum.mutable_data_ptr()),
-                         .inputs = terms,
-                         .bytes = static_cast<int64_t>(sum.nbytes()),
-                         .dtype = sum.scalar_type(),
-                         .target_dtype = sum.scalar_type(),
-                         .scale = scale,
-                         .accumulate = false});
-          }};
+  return {.finish = [add, arrival = std::move(arrival)](Clock::time_point deadline) {
+    arrival.complete(deadline);
+    const ActivityScope reducing(Activity::kReduce);
+    add();
+  }};
 }
 
 Unfinished Collectives::sum_own_row(const at::Tensor& sum, const at::Tensor& rows, double scale) {
+  if (auto* messages = dynamic_cast<SendBackend*>(backend_.get())) {
+    return sum_messages(*messages, sum, messages->rows_of(rows), scale);
+  }
   const at::Tensor received = new_flat(rows.numel(), rows.scalar_type(), rows.device());
-  return then_add(backend_->all_to_all(received, rows), sum, received, own_row(rows), scale);
+  return then_add(backend_->all_to_all(received, rows), sum, received, scale);
 }
 
 Unfinished Collectives::sum_all(const at::Tensor& sum, const at::Tensor& term, double scale) {
+  if (auto* messages = dynamic_cast<SendBackend*>(backend_.get())) {
+    return sum_messages(*messages, sum, std::vector(size_, term), scale);
+  }
   const at::Tensor terms = new_flat(term.numel() * size_, term.scalar_type(), term.device());
-  return then_add(backend_->all_gather(terms, term), sum, terms, term, scale);
+  return then_add(backend_->all_gather(terms, term), sum, terms, scale);
 }
 
 // Each member sums one piece, and the pieces are all-gathered. All sum the few elements left over.

@@ -12,6 +12,8 @@
 
 namespace shardine::detail {
 
+class SendBackend;
+
 /// A collective that has been posted.
 class Work {
  public:
@@ -75,9 +77,12 @@ class Collectives : public std::enable_shared_from_this<Collectives> {
   Unfinished sum_own_row(const at::Tensor& sum, const at::Tensor& rows, double scale);
   Unfinished sum_all(const at::Tensor& sum, const at::Tensor& term, double scale);
   Unfinished sum_in_pieces(const at::Tensor& sum, const at::Tensor& term, double scale);
-  /// Adds the rows once they have arrived. `own` may stand in for this rank's.
-  Unfinished then_add(Unfinished arrival, const at::Tensor& sum, const at::Tensor& rows,
-                      const at::Tensor& own, double scale);
+  /// `sent` has this rank's term for each member.
+  Unfinished sum_messages(SendBackend& messages, const at::Tensor& sum,
+                          const std::vector<at::Tensor>& sent, double scale) const;
+  /// Adds the rows once they have arrived.
+  [[nodiscard]] Unfinished then_add(Unfinished arrival, const at::Tensor& sum,
+                                    const at::Tensor& rows, double scale) const;
 
   Communicator& communicator_;
   int index_;

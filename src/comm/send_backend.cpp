@@ -49,16 +49,8 @@ Unfinished::Stage SendBackend::post(Transfer transfer) {
 }
 
 Unfinished SendBackend::all_gather(const at::Tensor& rows, const at::Tensor& own) {
-  if (!hosts_.empty()) {
-    return all_gather_by_host(rows, own);
-  }
-  Transfer transfer;
-  for (int step = 1; step < size(); ++step) {
-    const int member = (index_ + step) % size();
-    transfer.sends.push_back({ranks_[member], bytes_of(own)});
-    transfer.receives.push_back({ranks_[member], row(rows, member)});
-  }
-  return {.finish = post(std::move(transfer))};
+  return hosts_.empty() ? exchange(rows_of(rows), std::vector(size(), own))
+                        : all_gather_by_host(rows, own);
 }
 
 Unfinished SendBackend::all_gather_by_host(const at::Tensor& rows, const at::Tensor& own) {
@@ -90,14 +82,26 @@ Unfinished SendBackend::all_gather_by_host(const at::Tensor& rows, const at::Ten
           .finish = [second](Clock::time_point deadline) { (*second)(deadline); }};
 }
 
-Unfinished SendBackend::all_to_all(const at::Tensor& received_rows, const at::Tensor& sent_rows) {
+std::vector<at::Tensor> SendBackend::rows_of(const at::Tensor& rows) const {
+  std::vector<at::Tensor> each(size());
+  for (int member = 0; member < size(); ++member) {
+    each[member] = row(rows, member);
+  }
+  return each;
+}
+
+Unfinished SendBackend::exchange(at::TensorList received, at::TensorList sent) {
   Transfer transfer;
   for (int step = 1; step < size(); ++step) {
     const int member = (index_ + step) % size();
-    transfer.sends.push_back({ranks_[member], row(sent_rows, member)});
-    transfer.receives.push_back({ranks_[member], row(received_rows, member)});
+    transfer.sends.push_back({ranks_[member], bytes_of(sent[member])});
+    transfer.receives.push_back({ranks_[member], bytes_of(received[member])});
   }
   return {.finish = post(std::move(transfer))};
+}
+
+Unfinished SendBackend::all_to_all(const at::Tensor& received_rows, const at::Tensor& sent_rows) {
+  return exchange(rows_of(received_rows), rows_of(sent_rows));
 }
 
 // Along a binomial tree: counted from the root, a member gets it from the one whose number lacks

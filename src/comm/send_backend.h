@@ -23,6 +23,11 @@ class SendBackend final : public Backend {
   Unfinished all_reduce(const at::Tensor& tensor) override;
   void abort() override;
 
+  /// Each member's part, as bytes.
+  [[nodiscard]] std::vector<at::Tensor> rows_of(const at::Tensor& rows) const;
+  /// One message to and from each other member. Both lists are by member.
+  Unfinished exchange(at::TensorList received, at::TensorList sent);
+
  private:
   [[nodiscard]] int size() const { return static_cast<int>(ranks_.size()); }
   [[nodiscard]] at::Tensor row(const at::Tensor& rows, int member) const;

@@ -24,7 +24,8 @@ bool can_sum(c10::ScalarType dtype);
 
 /// Scales each input, then adds them as a fixed tree, ((0+1)+(2+3)), split at the largest power of
 /// two below their number. Each operation rounds to the dtype, as DDP's do, so the bits depend
-/// neither on the transport nor on how the memory is split into pieces.
+/// neither on the transport nor on how the memory is split into pieces. The target may be one of
+/// the first two inputs.
 void sum_in_tree(const Sum& sum);
 
 struct SumTarget {

@@ -5,10 +5,28 @@
 #include <ATen/ops/empty_like.h>
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/CachingDeviceAllocator.h>
+#include <c10/core/alignment.h>
 
 #include <utility>
 
 namespace shardine::detail {
+namespace {
+
+constexpr size_t kLargeBytes = 256 << 10;
+
+/// torch allocates by `posix_memalign`, which in glibc looks for a free block that is larger than
+/// the request. So it passes over the bucket that was just freed, and the heap grows.
+at::Tensor reusable_bytes(size_t bytes) {
+  size_t room = bytes + c10::gAlignment;
+  void* block = ::operator new(room);
+  void* data = block;
+  std::align(c10::gAlignment, bytes, data, room);
+  at::DataPtr memory(data, block, [](void* each) { ::operator delete(each); }, at::kCPU);
+  return tensor_on(storage_on(std::move(memory), bytes), {static_cast<int64_t>(bytes)}, {1},
+                   at::kByte);
+}
+
+}  // namespace
 
 at::Tensor host_bytes(size_t bytes) {
   c10::Storage storage(c10::Storage::use_byte_size_t(), bytes, c10::GetCPUAllocator(),
@@ -25,7 +43,10 @@ at::Tensor new_bytes(size_t bytes, at::Device device) {
 }
 
 at::Tensor new_flat(int64_t numel, at::ScalarType dtype, at::Device device) {
-  return elements_of(new_bytes(numel * c10::elementSize(dtype), device), dtype);
+  const size_t bytes = numel * c10::elementSize(dtype);
+  return elements_of(
+      device.is_cpu() && bytes >= kLargeBytes ? reusable_bytes(bytes) : new_bytes(bytes, device),
+      dtype);
 }
 
 at::Tensor elements_of(const at::Tensor& dense, at::ScalarType dtype) {

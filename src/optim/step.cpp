@@ -2,6 +2,7 @@
 
 #include "device/activity.h"
 #include "device/memory.h"
+#include "device/uploads.h"
 #include "optim/aten/executor.h"
 #include "optim/checks.h"
 #include "optim/cpu/fused.h"
@@ -176,6 +177,7 @@ std::string_view name_of(Implementation implementation) {
 at::Tensor run_step(const StepRequest& step) {
   const ActivityScope stepping(Activity::kStep, step.rule.traits.name);
   add_to(Count::kSteps);
+  await_uploads();
   const c10::NoGradGuard no_grad;
   std::vector<Plan> plans;
   plans.reserve(step.groups.size());

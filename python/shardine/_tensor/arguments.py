@@ -12,6 +12,11 @@ Kwargs = dict[str, Any]
 Rule = Callable[[Function, Args, Kwargs], Any]
 
 
+def unchanged(func: Function, args: Args, kwargs: Kwargs) -> Any:
+    """The rule for metadata, which the DTensor has of the full tensor."""
+    return func(*args, **kwargs)
+
+
 def tensors_in(*values: Any) -> Iterator[Tensor]:
     for value in values:
         if isinstance(value, Tensor):

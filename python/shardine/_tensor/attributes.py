@@ -19,11 +19,6 @@ from shardine._tensor.classes import ShardedTensor, ShardedView, as_ours
 from shardine._tensor.local_gradient import LocalGradient, refuse_local_gradient
 
 
-def unchanged(func: Function, args: Args, kwargs: Kwargs) -> Any:
-    """For metadata, which the DTensor has of the full tensor."""
-    return func(*args, **kwargs)
-
-
 def alias_of(tensor: ShardedTensor) -> ShardedTensor:
     """It shares the local tensor, and so stays an alias when the engine moves that."""
     if isinstance(tensor, ShardedView):

@@ -10,6 +10,7 @@ from torch.compiler import is_compiling
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
+from shardine._C import await_uploads
 from shardine._compat.dispatch import DisableTorchFunctionSubclass
 from shardine._compat.dtensor import DTensorSpec, local_tensor, spec_of
 from shardine._compat.dynamo import skip_frame_and_callees
@@ -18,7 +19,7 @@ from shardine._compat.tensors import PARAMETER_FLAG
 from shardine._former import FormerParameter
 from shardine._groups import suits_dtensor
 from shardine._reductions import await_reductions, units_by_group
-from shardine._tensor.arguments import Args, Function, Kwargs, Rule, mapped
+from shardine._tensor.arguments import Args, Function, Kwargs, Rule, mapped, unchanged
 from shardine._tensor.local_gradient import LocalGradient, refuse_local_gradient
 
 
@@ -78,7 +79,11 @@ class ShardedTensor(DTensor):
             if LocalGradient in types:
                 refuse_local_gradient(f"{func.__name__}()")
         with DisableTorchFunctionSubclass():
-            return (_traced_rules if is_compiling() else _rules)[func](func, args, kwargs or {})
+            if is_compiling():
+                return _traced_rules[func](func, args, kwargs or {})
+            if (rule := _rules[func]) is not unchanged:
+                await_uploads()
+            return rule(func, args, kwargs or {})
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
@@ -117,6 +122,11 @@ class ShardedTensor(DTensor):
     @grad.deleter
     def grad(self) -> None:
         _GRAD.__set__(self, None)
+
+    def to_local(self, *args: Any, **kwargs: Any) -> Tensor:
+        if not is_compiling():
+            await_uploads()
+        return super().to_local(*args, **kwargs)
 
     def full_tensor(self, *, grad_placements: Any = None) -> Tensor:
         """Collective. As for any weight, its gradient is averaged over the ranks."""

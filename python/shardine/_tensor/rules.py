@@ -6,7 +6,7 @@ import torch
 
 from shardine._groups import suits_dtensor
 from shardine._tensor import attributes, copies, elementwise, full, reductions, views
-from shardine._tensor.arguments import Args, Function, Kwargs, Rule, tensors_in
+from shardine._tensor.arguments import Args, Function, Kwargs, Rule, tensors_in, unchanged
 from shardine._tensor.classes import ShardedTensor, break_graph
 
 _METADATA = """
@@ -55,7 +55,7 @@ _CONVERSIONS = """
 """
 
 _TABLE: list[tuple[str, Rule]] = [
-    (_METADATA, attributes.unchanged),
+    (_METADATA, unchanged),
     ("detach", attributes.detach),
     ("register_hook", attributes.register_hook),
     ("backward grad", attributes.differentiate),
@@ -111,7 +111,7 @@ def rule_for(func: Function) -> Rule:
     name, module = func.__name__, getattr(func, "__module__", None) or "torch"
     if name in {"__get__", "__set__", "__delete__"}:
         attribute = getattr(func.__self__, "__name__", "")  # type: ignore[attr-defined]
-        return _ATTRIBUTES.get((attribute, name), attributes.unchanged)
+        return _ATTRIBUTES.get((attribute, name), unchanged)
     if module == "torch.nn.init":
         return full.initialize
     if module.startswith("torch.distributed"):
@@ -130,7 +130,7 @@ _NOT_TRACED = {
 }
 # For these DTensor all-gathers nothing.
 _LOCAL = {
-    *(attributes.unchanged, attributes.detach, attributes.get_gradient, attributes.set_gradient),
+    *(unchanged, attributes.detach, attributes.get_gradient, attributes.set_gradient),
     *(elementwise.compute, elementwise.update, elementwise.compute_each, elementwise.update_each),
     *(elementwise.where, copies.convert, copies.fill_like),
 }
@@ -140,7 +140,7 @@ def _trace_if_dtensor_can(func: Function, args: Args, kwargs: Kwargs) -> Any:
     for tensor in tensors_in(args, kwargs):
         if isinstance(tensor, ShardedTensor) and not suits_dtensor(tensor.device_mesh):
             break_graph(func)
-    return attributes.unchanged(func, args, kwargs)
+    return unchanged(func, args, kwargs)
 
 
 def traced_rule_for(func: Function) -> Rule:
@@ -148,4 +148,4 @@ def traced_rule_for(func: Function) -> Rule:
     rule = rule_for(func)
     if rule in _NOT_TRACED:
         return break_graph
-    return attributes.unchanged if rule in _LOCAL else _trace_if_dtensor_can
+    return unchanged if rule in _LOCAL else _trace_if_dtensor_can

@@ -31,6 +31,8 @@ struct ParameterOptions {
   std::optional<double> gradient_divisor = {};
   /// It is the weight of an embedding with `max_norm`.
   bool is_renormed = false;
+  /// The front end calls `await_uploads` before it lets the host write the shard.
+  bool awaits_uploads = false;
   /// It was on the meta device, and no forward has seen its values since.
   bool may_be_unfilled = false;
   /// The group's count of agreements when it was sharded. Until it has an id, only that tells it

@@ -4,6 +4,7 @@
 #include "compat/foreach.h"
 #include "compat/tensor.h"
 #include "device/memory.h"
+#include "device/uploads.h"
 
 #include <ATen/ops/split_with_sizes_copy.h>
 
@@ -91,11 +92,6 @@ void take_checksums(const std::vector<std::shared_ptr<Arrival>>& arrivals) {
   }
 }
 
-bool is_offloaded(const Bucket::Slot& slot) {
-  const auto parameter = slot.parameter.lock();
-  return parameter && parameter->storage().is_offloaded();
-}
-
 }  // namespace
 
 GatheredEntry* gathered_entry_of(const Parameter& parameter) {
@@ -160,7 +156,13 @@ void BucketGather::post(const Site& site, const std::vector<Bucket>& buckets,
   for (const Bucket& bucket : buckets) {
     arrivals.push_back(allocate(bucket));
     arrivals.back()->outcome = outcome;
-    uploads = uploads || std::ranges::any_of(bucket.slots, is_offloaded);
+    for (const Bucket::Slot& slot : bucket.slots) {
+      if (const auto parameter = slot.parameter.lock();
+          parameter && parameter->storage().is_offloaded()) {
+        uploads = true;
+        hides_writes_ = hides_writes_ || !parameter->options().awaits_uploads;
+      }
+    }
   }
   in_flight_.insert(in_flight_.end(), arrivals.begin(), arrivals.end());
   const Role first = uploads ? Role::kCopy : Role::kGather;
@@ -346,7 +348,12 @@ void BucketGather::finish(const Site& site) {
     }
   }
   streams_.wait(Role::kCompute, in_flight_.empty() ? nullptr : copied_in_);
-  Streams::wait_on_host(std::exchange(uploaded_, nullptr));
+  if (site.kind == Site::Kind::kForward && c10::GradMode::is_enabled() && !hides_writes_) {
+    note_uploads(uploaded_);
+  } else {
+    hides_writes_ = false;
+    Streams::wait_on_host(std::exchange(uploaded_, nullptr));
+  }
 }
 
 void BucketGather::drop_unwanted() {

@@ -74,7 +74,8 @@ class BucketGather {
   /// Returns once the program's stream may read this one's copy, if it has one on its way.
   void receive(const Site& site, GatheredEntry& entry);
 
-  /// Returns once nothing reads the shards, and only retained copies are on their way.
+  /// Returns once only retained copies are on their way, and nothing reads the shards but for Note
+  /// [Uploads].
   void finish(const Site& site);
   /// Frees the buckets on an accelerator that nothing waits for any more.
   void drop_unwanted();
@@ -96,6 +97,7 @@ class BucketGather {
   std::deque<std::shared_ptr<Arrival>> in_flight_;
   Mark copied_in_;
   Mark uploaded_;
+  bool hides_writes_ = false;  ///< of a shard in that upload; see Note [Uploads]
 };
 
 }  // namespace shardine::detail

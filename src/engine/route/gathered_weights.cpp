@@ -191,6 +191,9 @@ void GatheredWeights::all_gather(const Site& site, const ParameterList& needed,
     return;
   }
   free_all_but(needed, next);
+  if (communicator_.size() == 1) {  // there a reduction frees memory, and delays no transfer
+    schedule_.ask_for(site, {}, {});
+  }
   ParameterList missing = missing_of(needed);
   ParameterList coming = missing_of(next);
   std::erase_if(coming, [](const auto& parameter) { return !is_worth_prefetching(*parameter); });

@@ -168,6 +168,32 @@ def test_offload_keeps_everything_pinned_and_steps_on_the_host():
 
 
 @only_simulated
+@on_accelerator(1, 2)
+def test_under_offload_a_training_forward_waits_for_no_upload_but_a_write_after_it_does():
+    model = tower(**OFFLOAD)
+    x, weight = batch(0, 0), list(model.parameters())[-1]
+    ours, torchs = (kind.SGD(model.parameters(), lr=0.01) for kind in (shardine.optim, torch.optim))
+    state = {key: value.clone() for key, value in model.state_dict().items()}
+    for _ in range(2):
+        model(x).sum().backward()
+    for write in [
+        ours.step,
+        torchs.step,
+        lambda: weight.data.mul_(0.5),
+        lambda: weight.to_local().detach().mul_(0.5),
+        lambda: nn.init.zeros_(weight),
+        lambda: model.load_state_dict(state),
+    ]:
+        with counting() as counts:
+            model(x)
+            assert weight.shape
+        assert (counts.host_syncs, counts.event_waits) == (0, 0)
+        with counting() as counts:
+            write()
+        assert (counts.event_waits, accelerator.races()) == (1, "")
+
+
+@only_simulated
 @on_accelerator(2)
 def test_offload_copies_each_shard_twice_up_and_once_down_beside_the_compute():
     model = tower(**OFFLOAD)

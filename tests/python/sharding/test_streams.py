@@ -164,7 +164,7 @@ def test_taking_out_any_one_wait_is_a_race():
             model(batch(0, 0)).sum().backward()
             step(model, optimizer)
             model(batch(2, 0))
-            local(model.head.weight).detach().mul_(0.5)
+            model.head.weight.detach().mul_(0.5)
             model.unshard(async_op=True)
             local(model.head.weight).detach().mul_(0.5)
 
