@@ -116,6 +116,11 @@ void Backends::prepare(const Site& site, at::Device device) {
   }
 }
 
+bool Backends::is_ordered_on_host() const {
+  const auto settings = settings_.find(c10::kCPU);
+  return settings != settings_.end() && settings->second->form != Form::kNative;
+}
+
 std::shared_ptr<Collectives> Backends::of_all(const Site& site, at::Device device) {
   auto ranks = std::make_shared<std::vector<int>>(communicator_.size());
   std::iota(ranks->begin(), ranks->end(), 0);

@@ -42,6 +42,8 @@ class Backends {
   /// It prepares, and is collective among the members the first time.
   std::shared_ptr<Collectives> of(const Site& site, const Subgroup& ranks, at::Device device);
   std::shared_ptr<Collectives> of_all(const Site& site, at::Device device);
+  /// Whether tensors on the CPU are summed in the `ordered` form. False until that is prepared.
+  [[nodiscard]] bool is_ordered_on_host() const;
 
   /// For `describe`: "through nccl (native)". Empty if none were made for that device.
   [[nodiscard]] std::string text(at::Device device) const;

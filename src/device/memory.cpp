@@ -17,7 +17,7 @@ constexpr size_t kLargeBytes = 256 << 10;
 /// torch allocates by `posix_memalign`, which in glibc looks for a free block that is larger than
 /// the request. So it passes over the bucket that was just freed, and the heap grows.
 at::Tensor reusable_bytes(size_t bytes) {
-  size_t room = bytes + c10::gAlignment;
+  size_t room = bytes + (4 * c10::gAlignment);  // enough for a gradient of this size to follow
   void* block = ::operator new(room);
   void* data = block;
   std::align(c10::gAlignment, bytes, data, room);

@@ -8,8 +8,8 @@
 //
 // Most graphs tell more: when each gradient arrives. If all ranks foresee the same, gradients are
 // reduced in that order, each as it arrives. It is then still in the cache, and so is its memory
-// when autograd takes it for the next. Buckets keep the first order, since each is allocated only
-// once its unit has been released.
+// when autograd takes it for the next. A head's gradient need not wait for the embedding's either.
+// `native` buckets keep the first order, since each is a whole unit, as in FSDP2.
 
 #include "engine/parameter/registry.h"
 #include "engine/route/route.h"

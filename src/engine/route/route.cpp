@@ -1,5 +1,6 @@
 #include "engine/route/route.h"
 
+#include "comm/backends.h"
 #include "compat/autograd.h"
 
 #include <algorithm>
@@ -46,6 +47,14 @@ bool Route::can_stage(const ParameterList& parameters) const {
                   !parameter->options().custom && !parameter->defers_all_reduce() &&
                   (spec.shape().empty() || spec.mesh().replicas() <= kMostStagedReplicas);
          });
+}
+
+bool Route::can_reduce_singly(const ParameterList& parameters) const {
+  return can_stage(parameters) || (communicator_.backends().is_ordered_on_host() &&
+                                   std::ranges::all_of(parameters, [](const auto& parameter) {
+                                     return parameter->device().is_cpu() &&
+                                            !parameter->options().custom;
+                                   }));
 }
 
 // A rank that waits for staging space cannot come to an agreement or post a collective, so one

@@ -31,8 +31,8 @@ class Route {
   [[nodiscard]] Streams& streams() { return streams_; }
   /// Frees the all-gathered copies that nothing needs.
   void free_unused() { gathered_.free_unused(); }
-  /// Whether this rank could reduce their gradients through shared memory.
-  [[nodiscard]] bool can_stage(const ParameterList& parameters) const;
+  /// Whether it costs nothing to reduce a unit's gradients at different times.
+  [[nodiscard]] bool can_reduce_singly(const ParameterList& parameters) const;
 
   /// The agreement that opens a backward, which may reach any of `parameters`.
   template <typename T>
@@ -40,7 +40,7 @@ class Route {
                                const T& message) {
     return deserialize_each<T>(choose_reducer(site, parameters, serialize(message)));
   }
-  /// Whether that backward reduces a unit's gradients together, so that they must be offered so.
+  /// Whether that backward reduces together the gradients of a unit that are offered in a row.
   [[nodiscard]] bool reduces_in_buckets() const { return reducer_ == &buckets_; }
   /// After its agreements: the order in which all ranks will offer gradients.
   void begin_reductions(const ParameterList& order);
@@ -67,6 +67,8 @@ class Route {
   void end_backward();
 
  private:
+  /// Whether this rank could reduce their gradients through shared memory.
+  [[nodiscard]] bool can_stage(const ParameterList& parameters) const;
   std::vector<std::string> choose_reducer(const Site& site, const ParameterList& parameters,
                                           std::string message);
   std::vector<std::string> finish(const Site& site, const std::string& message);
