@@ -168,9 +168,9 @@ void bind_parameter(py::module_& module) {
   py::class_<Parameter, std::shared_ptr<Parameter>>(module, "Parameter")
       .def(py::init([](const detail::Policy& policy, const py::object& handle,
                        const py::object& unsharded, const py::object& guard) {
-        auto parameter = std::make_shared<Parameter>(
-            "", tensor_of(handle).sizes(), policy, tensor_of(unsharded),
-            std::make_unique<ModuleBinding>(handle, unsharded, guard));
+        auto parameter =
+            std::make_shared<Parameter>("", tensor_of(handle).sizes(), policy, tensor_of(unsharded),
+                                        std::make_unique<ModuleBinding>(handle, unsharded, guard));
         parameter->options().awaits_uploads = true;
         return parameter;
       }))

@@ -148,7 +148,8 @@ class AccumulateUnsharded final : public autograd::AccumulateGrad {
   /// in this backward, and another through the same graph needs it again.
   void skip_hooked_handle() {
     const auto* next = dynamic_cast<autograd::AccumulateGrad*>(next_edge(0).function.get());
-    if (next == nullptr || !(has_gradient_hooks(next->variable) || has_post_accumulate_hooks(next->variable))) {
+    if (next == nullptr ||
+        !(has_gradient_hooks(next->variable) || has_post_accumulate_hooks(next->variable))) {
       return;
     }
     const auto restore = [self = getptr(), edge = std::exchange(next_edges()[0], {})] {

@@ -74,7 +74,8 @@ ParameterList common_to_all(Communicator& communicator, const Site& site,
 void ReductionOrder::agree(Communicator& communicator, Route& route, const Site& site,
                            const ParameterList& living) {
   ParameterList order = in_reverse_order_of_use(living);
-  ParameterList foreseen = route.can_reduce_singly(living) ? in_order_of_arrival(order) : ParameterList();
+  ParameterList foreseen =
+      route.can_reduce_singly(living) ? in_order_of_arrival(order) : ParameterList();
   const OrderReport own{.by_use = hash_of(serialize(ids_of(order))),
                         .by_arrival = hash_of(serialize(ids_of(foreseen)))};
   const std::vector<OrderReport> reports = route.open_backward(site, living, own);

@@ -50,11 +50,11 @@ bool Route::can_stage(const ParameterList& parameters) const {
 }
 
 bool Route::can_reduce_singly(const ParameterList& parameters) const {
-  return can_stage(parameters) || (communicator_.backends().is_ordered_on_host() &&
-                                   std::ranges::all_of(parameters, [](const auto& parameter) {
-                                     return parameter->device().is_cpu() &&
-                                            !parameter->options().custom;
-                                   }));
+  return can_stage(parameters) ||
+         (communicator_.backends().is_ordered_on_host() &&
+          std::ranges::all_of(parameters, [](const auto& parameter) {
+            return parameter->device().is_cpu() && !parameter->options().custom;
+          }));
 }
 
 // A rank that waits for staging space cannot come to an agreement or post a collective, so one
