@@ -6,6 +6,7 @@
 #include <shardine/shard.h>
 #include <shardine/unit.h>
 
+#include <functional>
 #include <memory>
 #include <string>
 #include <utility>
@@ -29,6 +30,11 @@ class ShardedModel {
   [[nodiscard]] std::vector<std::pair<std::string, Shard>> named_parameters() const;
   /// The shards under each of their names, and this rank's buffers. They are not copies.
   [[nodiscard]] std::vector<std::pair<std::string, Shard>> state_dict() const;
+  /// Collective: on rank 0, copies on the CPU of the unsharded parameters and of its buffers. The
+  /// other ranks get none.
+  [[nodiscard]] std::vector<std::pair<std::string, at::Tensor>> full_state_dict() const;
+  /// Collective: the same on every rank, one at a time, on the device of its shard.
+  void full_tensors(const std::function<void(const std::string&, const at::Tensor&)>& visit) const;
   [[nodiscard]] const Group& group() const;
   /// A table of the units, and of what each rank holds.
   [[nodiscard]] std::string describe() const;
@@ -38,7 +44,8 @@ class ShardedModel {
   /// call of this, and under `kZero2` it has no effect.
   void set_requires_gradient_sync(bool on) const;
 
-  /// Collective: makes the module's own weights readable, until `reshard`, a forward or a backward.
+  /// Collective: makes the module's own weights readable, until `reshard`, a backward or a forward with
+  /// gradients. Meanwhile a forward without gradients is local: any rank may run it alone.
   /// Values written to them, as by `torch::load`, are kept if all ranks write the same.
   void unshard() const;
   void reshard() const;

@@ -13,6 +13,8 @@ struct Summary {
   int64_t forwards = 0;
   int64_t backwards = 0;
   int64_t steps = 0;
+  /// Python only: how often weights were gathered for a use outside their unit's forward.
+  int64_t gathers_on_demand = 0;
 
   /// Opening and closing forwards and backwards: the checks of shards, edits and other ranks.
   double check_seconds = 0;

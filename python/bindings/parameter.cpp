@@ -17,8 +17,11 @@ namespace {
 /// torch allows only if nothing else holds them.
 class ModuleBinding final : public detail::Binding {
  public:
-  ModuleBinding(py::object handle, py::object unsharded, py::object guard)
-      : handle_(std::move(handle)), unsharded_(std::move(unsharded)), guard_(std::move(guard)) {}
+  ModuleBinding(py::object handle, py::object unsharded, py::object idle_class)
+      : handle_(std::move(handle)),
+        unsharded_(std::move(unsharded)),
+        plain_class_(py::type::of(unsharded_)),
+        idle_class_(std::move(idle_class)) {}
 
   ~ModuleBinding() override {
     // The last owner may be a graph that another thread frees, or a static at exit.
@@ -27,6 +30,7 @@ class ModuleBinding final : public detail::Binding {
       return;
     }
     const PyGILState_STATE gil = PyGILState_Ensure();
+    set_class(plain_class_);  // nothing can gather it any more
     take_objects();
     PyGILState_Release(gil);
   }
@@ -61,64 +65,53 @@ class ModuleBinding final : public detail::Binding {
     last_gradient_ = py::object();
   }
 
-  void show_unsharded() override {
+  void show_unsharded() override { replace_in_slots(handle_, unsharded_); }
+  void show_shard() override { replace_in_slots(unsharded_, handle_); }
+
+  void set_idle(bool is_idle) override {
     const py::gil_scoped_acquire gil;
-    for (const Slot& slot : slots_) {
-      if (slot.replace(handle_, unsharded_)) {
-        slot.set_guard(guard_, /*is_set=*/false);
-      }
-    }
+    set_class(is_idle ? idle_class_ : plain_class_);
   }
 
-  void show_shard() override {
-    const py::gil_scoped_acquire gil;
-    for (const Slot& slot : slots_) {
-      if (slot.replace(unsharded_, handle_)) {
-        slot.set_guard(guard_, /*is_set=*/true);
-      }
-    }
-  }
-
-  /// A place where a module keeps this parameter, and that module's forward pre-hooks.
-  void add_slot(py::dict parameters, py::object key, const py::dict& hooks) {
+  /// A place where a module keeps this parameter.
+  void add_slot(py::dict parameters, py::object key) {
     std::erase_if(slots_, [&](const Slot& slot) {
       return slot.parameters.is(parameters) && slot.key.equal(key);
     });
-    const Slot& slot = slots_.emplace_back(
-        Slot{std::move(parameters), std::move(key), py::weakref(py::handle(hooks))});
-    if (find_in(slot.parameters, slot.key).is(handle_)) {
-      slot.set_guard(guard_, /*is_set=*/true);
-    }
+    slots_.push_back({std::move(parameters), std::move(key)});
   }
 
  private:
   struct Slot {
     py::dict parameters;
     py::object key;
-    py::weakref hooks;  ///< the user's may refer to the model, in a cycle that Python could not see
+  };
+  using Objects =
+      std::tuple<py::object, py::object, py::object, py::object, py::object, std::vector<Slot>>;
 
-    void set_guard(py::handle guard, bool is_set) const {
-      const py::object dict = hooks();
-      if (!dict.is_none() && static_cast<bool>(find_in(dict, guard)) != is_set) {
-        is_set ? PyObject_SetItem(dict.ptr(), guard.ptr(), guard.ptr())
-               : PyObject_DelItem(dict.ptr(), guard.ptr());
+  /// A slot that the user has given another parameter is left alone.
+  void replace_in_slots(py::handle from, py::handle to) const {
+    const py::gil_scoped_acquire gil;
+    for (const Slot& slot : slots_) {
+      if (find_in(slot.parameters, slot.key).is(from)) {
+        PyObject_SetItem(slot.parameters.ptr(), slot.key.ptr(), to.ptr());
       }
     }
+  }
 
-    /// A slot that the user has given another parameter is left alone.
-    [[nodiscard]] bool replace(py::handle from, py::handle to) const {
-      return find_in(parameters, key).is(from) &&
-             PyObject_SetItem(parameters.ptr(), key.ptr(), to.ptr()) == 0;
-    }
-  };
-  using Objects = std::tuple<py::object, py::object, py::object, py::object, std::vector<Slot>>;
+  /// As an assignment to `__class__`, without its comparison of the two layouts.
+  void set_class(py::handle type) const {
+    const py::handle old = py::type::handle_of(unsharded_);
+    Py_SET_TYPE(unsharded_.ptr(), reinterpret_cast<PyTypeObject*>(type.inc_ref().ptr()));
+    old.dec_ref();
+  }
 
   [[nodiscard]] py::object wrapped(const at::Tensor& local) const {
     return dtensor_helpers().attr("wrap_like")(local, handle_);
   }
 
   Objects take_objects() {
-    return {std::move(handle_), std::move(unsharded_), std::move(guard_), std::move(last_gradient_),
+    return {std::move(handle_), std::move(unsharded_), std::move(plain_class_), std::move(idle_class_), std::move(last_gradient_),
             std::move(slots_)};
   }
 
@@ -132,9 +125,9 @@ class ModuleBinding final : public detail::Binding {
 
   py::object handle_;
   py::object unsharded_;
-  /// A pre-hook that refuses a call of a module that shows shards. It is its own key, and is taken
-  /// out while the unsharded parameters show, so that a forward pays nothing for it.
-  py::object guard_;
+  py::object plain_class_;
+  /// A subclass that sees each use. A forward computes with the plain one, and pays nothing for it.
+  py::object idle_class_;
   py::object last_gradient_;
   std::vector<Slot> slots_;
 };
@@ -167,23 +160,27 @@ void bind_parameter(py::module_& module) {
       .def_readwrite("may_be_unfilled", &ParameterOptions::may_be_unfilled);
   py::class_<Parameter, std::shared_ptr<Parameter>>(module, "Parameter")
       .def(py::init([](const detail::Policy& policy, const py::object& handle,
-                       const py::object& unsharded, const py::object& guard) {
+                       const py::object& unsharded, const py::object& idle_class) {
         auto parameter =
             std::make_shared<Parameter>("", tensor_of(handle).sizes(), policy, tensor_of(unsharded),
-                                        std::make_unique<ModuleBinding>(handle, unsharded, guard));
+                                        std::make_unique<ModuleBinding>(handle, unsharded, idle_class));
         parameter->options().awaits_uploads = true;
         return parameter;
       }))
       .def("rename", &Parameter::rename)
       .def("add_slot",
-           [](const Parameter& self, py::dict parameters, py::object key, const py::dict& hooks) {
+           [](const Parameter& self, py::dict parameters, py::object key) {
              dynamic_cast<ModuleBinding&>(self.binding())
-                 .add_slot(std::move(parameters), std::move(key), hooks);
+                 .add_slot(std::move(parameters), std::move(key));
            })
       .def("watch_old_views",
            [](Parameter& self, const at::Tensor& original) {
              self.watch_old_views(detail::OldViews(original, self.binding().handle()));
            })
+      .def_property_readonly("is_readable",
+                             [](const Parameter& self) {
+                               return self.unsharded().residency() >= detail::Residency::kKeptReadable;
+                             })
       .def_property_readonly("options",
                              [](Parameter& self) -> ParameterOptions& { return self.options(); });
   module.def("return_freed_memory", &detail::return_freed_memory, WithoutGil());

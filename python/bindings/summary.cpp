@@ -29,6 +29,7 @@ void bind_summary(py::module_& module) {
       .def_readonly("forwards", &Summary::forwards)
       .def_readonly("backwards", &Summary::backwards)
       .def_readonly("steps", &Summary::steps)
+      .def_readonly("gathers_on_demand", &Summary::gathers_on_demand)
       .def_readonly("check_seconds", &Summary::check_seconds)
       .def_readonly("gather_seconds", &Summary::gather_seconds)
       .def_readonly("reduce_seconds", &Summary::reduce_seconds)

@@ -57,20 +57,45 @@ struct PythonUnit {
   Fingerprint fingerprint;
   bool is_bound = false;
 
-  /// `state` is the unit's `shardine._unit.UnitState`.
-  [[nodiscard]] detail::Buffers refresh(py::handle state) const {
+  /// `state` is the unit's `shardine._runner.Runner`.
+  void refresh(py::handle state, bool is_local) const {
     const py::gil_scoped_acquire gil;
     if (!is_bound || fingerprint != Fingerprint(state.attr("modules"))) {
-      state.attr("refresh")();
+      state.attr("refresh")(is_local);
     }
-    detail::Buffers buffers;
-    for (const py::handle entry : state.attr("persistent_buffers")()) {
-      auto [name, tensor, is_training] = entry.cast<std::tuple<std::string, at::Tensor, bool>>();
-      buffers.push_back({std::move(name), std::move(tensor), is_training});
-    }
-    return buffers;
+  }
+
+  [[nodiscard]] auto refresher(py::handle state) const {
+    return [this, state](bool is_local) { refresh(state, is_local); };
+  }
+
+  [[nodiscard]] detail::Units units(bool recurse) const {
+    return recurse ? detail::tree_of(unit) : detail::Units{unit};
   }
 };
+
+/// Lists the buffers of a runner, for as long as that lives.
+std::function<detail::Buffers()> buffers_of(const py::object& state) {
+  // The last owner may be a graph that another thread frees, or a static at exit.
+  const std::shared_ptr<py::weakref> reference(new py::weakref(py::handle(state)), [](py::weakref* each) {
+    if (Py_IsInitialized() != 0) {
+      const PyGILState_STATE gil = PyGILState_Ensure();
+      std::default_delete<py::weakref>()(each);
+      PyGILState_Release(gil);
+    }
+  });
+  return [reference] {
+    const py::gil_scoped_acquire gil;
+    detail::Buffers buffers;
+    if (const py::object living = (*reference)(); !living.is_none()) {
+      for (const py::handle entry : living.attr("persistent_buffers")()) {
+        auto [name, tensor, is_training] = entry.cast<std::tuple<std::string, at::Tensor, bool>>();
+        buffers.push_back({std::move(name), std::move(tensor), is_training});
+      }
+    }
+    return buffers;
+  };
+}
 
 /// One forward of a unit. Python makes it before its `try`, so that no interrupt can come between
 /// entering the unit and being ready to leave it.
@@ -89,7 +114,7 @@ class PythonCall {
 
   void enter(py::handle state) {
     has_begun_ = true;
-    call_ = unit_.unit->engine->enter(unit_.unit, [&] { return unit_.refresh(state); });
+    call_ = unit_.unit->engine->enter(unit_.unit, unit_.refresher(state));
   }
 
   std::vector<at::Tensor> leave(std::vector<at::Tensor> outputs) {
@@ -112,8 +137,10 @@ class PythonCall {
     fail(cause);
   }
 
+  [[nodiscard]] bool is_running() const { return call_ != nullptr; }
+
   [[nodiscard]] std::optional<at::Device> device_for_inputs() const {
-    if (call_->kind == detail::Call::Kind::kOutermost) {
+    if (call_->is_outermost()) {
       for (const auto& unit : detail::tree_of(call_->unit)) {
         if (!unit->parameters.empty()) {
           return unit->parameters[0]->device();
@@ -152,6 +179,8 @@ void bind_unit(py::module_& module) {
   module.def("free_device_memory", [](const detail::ParameterList& parameters) {
     std::ranges::for_each(parameters, &detail::Parameter::free_device_memory);
   });
+  module.def("is_any_engine_busy", &Engine::is_any_busy, WithoutGil());
+  module.def("expect_backward", [](const std::vector<at::Tensor>& roots) { Engine::expect_backward(roots); }, WithoutGil());
   using detail::UnitControls;
   const auto list_setter = [](auto list) {
     return [list](UnitControls& self, const std::vector<PythonUnit*>& units) {
@@ -167,9 +196,9 @@ void bind_unit(py::module_& module) {
       .def_readwrite("reshards_after_backward", &UnitControls::reshards_after_backward)
       .def_readwrite("unshards_in_backward", &UnitControls::unshards_in_backward);
   py::class_<PythonUnit>(module, "Unit")
-      .def(py::init([](const Group& group) {
+      .def(py::init([](const Group& group, const py::object& state) {
         return PythonUnit{.unit = std::make_shared<detail::Unit>(
-                              detail::Unit{.engine = Engine::of(group), .name = ""}),
+                              detail::Unit{.engine = Engine::of(group), .name = "", .buffers = buffers_of(state)}),
                           .fingerprint = {}};
       }))
       .def("bind",
@@ -183,6 +212,19 @@ void bind_unit(py::module_& module) {
                self.unit->children.push_back(child->unit);
              }
            })
+      .def("be_part_of",
+           [](const PythonUnit& self, const std::vector<PythonUnit*>& owners, bool is_open_ended) {
+             detail::Unit& part = *self.unit;
+             part.owners.clear();
+             for (const PythonUnit* owner : owners) {
+               part.owners.push_back(owner->unit);
+             }
+             part.is_open_ended = is_open_ended;
+             part.is_replicated = owners.at(0)->unit->is_replicated;
+             part.shards_after_forward = owners[0]->unit->shards_after_forward;
+           })
+      .def("set_replicated", [](const PythonUnit& self, bool on) { self.unit->is_replicated = on; })
+      .def("refresh", &PythonUnit::refresh)
       .def("remember",
            [](PythonUnit& self, const py::list& modules) {
              self.fingerprint = Fingerprint(modules);
@@ -196,19 +238,27 @@ void bind_unit(py::module_& module) {
            [](const PythonUnit& self, bool on) { self.unit->buffer_schedule.follows_ddp = on; })
       .def(
           "unshard",
-          [](const PythonUnit& self, py::handle state) {
-            self.unit->engine->unshard(self.unit, {self.unit}, [&] { return self.refresh(state); });
+          [](const PythonUnit& self, py::handle state, bool recurse) {
+            self.unit->engine->unshard(self.unit, self.units(recurse), self.refresher(state));
           },
           WithoutGil())
       .def(
-          "reshard", [](const PythonUnit& self) { self.unit->engine->reshard({self.unit}); },
+          "reshard", [](const PythonUnit& self, bool recurse) { self.unit->engine->reshard(self.units(recurse)); },
           WithoutGil())
       .def(
           "start_unshard",
           [](const PythonUnit& self, py::handle state) {
-            self.unit->engine->start_unshard(self.unit, [&] { return self.refresh(state); });
+            self.unit->engine->start_unshard(self.unit, self.refresher(state));
           },
           WithoutGil())
+      .def(
+          "gather_on_demand",
+          [](const PythonUnit& self, py::handle state) {
+            return self.unit->engine->gather_on_demand(self.unit, self.refresher(state));
+          },
+          WithoutGil())
+      .def_property_readonly("is_busy",
+                             [](const PythonUnit& self) { return self.unit->engine->is_busy(); })
       .def_property_readonly("awaits_unshard",
                              [](const PythonUnit& self) { return self.unit->awaits_unshard; })
       .def(
@@ -229,6 +279,7 @@ void bind_unit(py::module_& module) {
       .def("enter", &PythonCall::enter, WithoutGil())
       .def("leave", &PythonCall::leave, WithoutGil())
       .def("leave_by_error", &PythonCall::leave_by_error)
+      .def_property_readonly("is_running", &PythonCall::is_running)
       .def_property_readonly("device_for_inputs", &PythonCall::device_for_inputs);
 }
 

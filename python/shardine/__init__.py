@@ -29,6 +29,7 @@ if TYPE_CHECKING:
         save,
     )
     from shardine._fsdp_module import FSDPModule, register_fsdp_forward_method
+    from shardine._full_state import full_state_dict, full_tensors
     from shardine._fully_shard import fully_shard
     from shardine._shard import describe, shard
 
@@ -42,6 +43,8 @@ _LAZY = {
     "OffloadPolicy": "torch.distributed.fsdp",
     "FSDPModule": "shardine._fsdp_module",
     "register_fsdp_forward_method": "shardine._fsdp_module",
+    "full_state_dict": "shardine._full_state",
+    "full_tensors": "shardine._full_state",
     "fully_shard": "shardine._fully_shard",
     "describe": "shardine._shard",
     "shard": "shardine._shard",
@@ -74,6 +77,8 @@ __all__ = [
     "cmake_prefix_path",
     "describe",
     "export",
+    "full_state_dict",
+    "full_tensors",
     "fully_shard",
     "latest_checkpoint",
     "load",

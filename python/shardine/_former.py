@@ -39,7 +39,7 @@ class FormerParameter:
     ) -> Any:
         # The reduced gradient is the shard's, whatever the module shows.
         is_gradient = getattr(func, "__self__", None) is Tensor.grad
-        resolve = current if is_gradient else _shown
+        resolve = current if is_gradient else shown_by
         args, kwargs = tree_map_only(FormerParameter, resolve, (args, kwargs or {}))
         return func(*args, **kwargs)
 
@@ -53,7 +53,7 @@ class FormerParameter:
         return current(self).__reduce_ex__(protocol)
 
     def __repr__(self) -> str:
-        return repr(_shown(self))
+        return repr(shown_by(self))
 
 
 @functools.cache
@@ -83,7 +83,7 @@ def all_current(tensors: list[Tensor]) -> list[Tensor]:
     return list(map(current, tensors)) if _has_former(tensors) else tensors
 
 
-def _shown(former: FormerParameter) -> Any:
+def shown_by(former: FormerParameter) -> Any:
     handle, shown = _successors[former]
     return shown(handle)
 

@@ -16,7 +16,8 @@ from torch import Tensor, nn
 from shardine import _C, _custom_collectives
 from shardine._compat.dynamo import skip_frame
 from shardine._parameters import ShardedParameter, keeping_attributes
-from shardine._tensor import ShardedUseError
+from shardine._parts import LOOP, Loop
+from shardine._resizing import with_full_embeddings
 from shardine._to_empty import Conversion, is_to_empty, materializing
 from shardine._unit import UnitState, state_of
 
@@ -29,9 +30,6 @@ def _not_compiled(function: _Function) -> _Function:
     return function
 
 
-_not_compiled(UnitState.run)
-
-
 class _UnshardHandle(torch_fsdp.UnshardHandle):
     def __init__(self, state: UnitState) -> None:
         self._state = state
@@ -39,7 +37,7 @@ class _UnshardHandle(torch_fsdp.UnshardHandle):
     def wait(self) -> None:
         """Collective. It does nothing once a forward or `reshard` has come in between."""
         if self._state.core.awaits_unshard:
-            self._state.core.unshard(self._state)
+            self._state.core.unshard(self._state, False)
 
 
 def _units_of(modules: Iterable[nn.Module]) -> list[_C.Unit]:
@@ -66,20 +64,30 @@ class FSDPModule(torch_fsdp.FSDPModule):
         # Code that builds `type(module)(...)`, as slicing a Sequential does, gets a plain module.
         return cls._unsharded_class(*args, **kwargs)
 
-    def unshard(self, async_op: bool = False) -> torch_fsdp.UnshardHandle | None:
-        """Collective: all-gathers this unit's parameters, until `reshard` or its next forward.
+    def unshard(
+        self, async_op: bool = False, *, recurse: bool = False
+    ) -> torch_fsdp.UnshardHandle | None:
+        """Collective: all-gathers this unit's parameters, until `reshard` or its next training.
 
         With `async_op` it only starts that, and the handle or the unit's forward waits for it.
+        With `recurse` it takes the units below too. A forward without gradients is then local.
         """
+        state = self._shardine
+        if async_op and recurse:
+            raise ValueError("[shardine.shard] an asynchronous unshard must be of one unit.")
         if async_op:
-            self._shardine.core.start_unshard(self._shardine)
-            return _UnshardHandle(self._shardine)
-        self._shardine.core.unshard(self._shardine)
+            state.core.start_unshard(state)
+            return _UnshardHandle(state)
+        if recurse:
+            state.bind()
+        state.core.unshard(state, recurse)
+        state.is_unsharded_below |= bool(recurse)
         return None
 
     def reshard(self) -> None:
-        """Frees the unsharded parameters. It is collective after `unshard`."""
-        self._shardine.core.reshard()
+        """Undoes `unshard`, and is collective after one."""
+        self._shardine.core.reshard(self._shardine.is_unsharded_below)
+        self._shardine.is_unsharded_below = False
 
     def set_requires_gradient_sync(
         self, requires_gradient_sync: bool, *, recurse: bool = True
@@ -296,7 +304,7 @@ def _as_forward(module: object, method: Callable[..., Any]) -> Callable[..., Any
 
 
 def register_fsdp_forward_method(module: nn.Module, method_name: str) -> None:
-    """Makes a method a forward of this unit, so that it may read the weights.
+    """Makes a method a forward of this unit: one pass, with its weights gathered at the start.
 
     It does nothing if the module is not sharded.
     """
@@ -322,38 +330,39 @@ def _entering(forward: Callable[..., Any]) -> Callable[..., Any]:
     return entering
 
 
-def _explaining(method: Callable[..., Any]) -> Callable[..., Any]:
-    """Lets a method that computes with a shard name the remedy."""
-
+def _looping(method: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(method)
     @_not_compiled
-    def explaining(self: FSDPModule, *args: Any, **kwargs: Any) -> Any:
-        try:
-            return method(self, *args, **kwargs)
-        except ShardedUseError as error:
-            raise RuntimeError(
-                f"[shardine.forward] {method.__name__}() of unit {self._shardine.name!r} computed "
-                "with a sharded weight. Call register_fsdp_forward_method(module, "
-                f"{method.__name__!r}), or put the call between unshard() and reshard()."
-            ) from error
+    def looping(self: Any, *args: Any, **kwargs: Any) -> Any:
+        loops = self._shardine.loops
+        if id(self) not in loops:
+            loops[id(self)] = Loop(self._shardine, self)
+        return loops[id(self)].run(method, args, kwargs)
 
-    return explaining
+    return looping
+
+
+_WRAPPERS = {"forward": _entering, LOOP: _looping, "resize_token_embeddings": with_full_embeddings}
+
+
+def sharded_class(module: nn.Module) -> type[nn.Module]:
+    cls = type(module)
+    if not nn.utils.parametrize.is_parametrized(module):
+        return _sharded_class(cls)
+    # torch has made a class for this one module, and removes it with the last parametrization.
+    members = {name: each for name, each in vars(cls).items() if isinstance(each, property)}
+    return type(cls.__name__, (_sharded_class(cls.__bases__[0]),), members)
 
 
 @functools.cache
-def sharded_class(cls: type[nn.Module]) -> type[nn.Module]:
+def _sharded_class(cls: type[nn.Module]) -> type[nn.Module]:
     # Libraries branch on the name of a model's class, and look it up by module and qualified name.
     members: dict[str, Any] = {
         "_unsharded_class": cls,
         "__module__": cls.__module__,
         "__qualname__": cls.__qualname__,
     }
-    for name in dir(cls):
-        method = inspect.getattr_static(cls, name)
-        if inspect.isfunction(method) and name == "forward":
-            members[name] = _entering(method)
-        elif inspect.isfunction(method) and not (
-            name.startswith("_") or hasattr(nn.Module, name) or hasattr(FSDPModule, name)
-        ):
-            members[name] = _explaining(method)
+    for name, wrap in _WRAPPERS.items():
+        if inspect.isfunction(method := inspect.getattr_static(cls, name, None)):
+            members[name] = wrap(method)
     return type(cls.__name__, (FSDPModule, cls), members)

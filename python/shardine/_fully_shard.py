@@ -3,23 +3,21 @@
 from collections.abc import Iterable
 from typing import Any, overload
 
-from torch import Tensor, nn
+from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule as TorchFSDPModule
 from torch.distributed.fsdp import MixedPrecisionPolicy, OffloadPolicy
 
-from shardine import _C
-from shardine._compat.modules import mark_as_fsdp, own_parameters
-from shardine._deferred import first_value
-from shardine._former import FormerParameter, current
+from shardine._compat.modules import register_as_fully_shard
+from shardine._distribution import distribute, mark_modules, watch_registrations
 from shardine._fsdp_module import FSDPModule, sharded_class
-from shardine._groups import failing_together, group_of, lend_process_groups
+from shardine._groups import failing_together, group_of
+from shardine._on_demand import watch_autograd
 from shardine._optimizer_hooks import watch_optimizers
 from shardine._options import NO_MIXED_PRECISION, NO_OFFLOAD, Options, checked_mesh, unsupported
 from shardine._outline import PlacementFn, outline_of
-from shardine._parameters import replace_parameter
-from shardine._to_empty import watch_to_empty
-from shardine._unit import UnitState, state_of
+from shardine._parts import stop_watching_calls
+from shardine._unit import UnitState
 from shardine._unsharded import stays_unsharded
 
 
@@ -85,29 +83,18 @@ def make_unit(state: UnitState, shard_placement_fn: PlacementFn | None = None) -
     modules = state.modules
     if len(modules) > 1:
         state.paths = [f"{type(each).__name__}[{index}]" for index, each in enumerate(modules)]
-    outline = outline_of(state, shard_placement_fn)
-    state.awaits_buffers = _C.check_model(outline)
-    lend_process_groups(state.options.mesh)
-
-    def take_over(original: Tensor, shard: Tensor, policy: _C.Policy) -> None:
-        parameter = replace_parameter(original, shard, policy, state.options)
-        parameter.core.options.sharded_at = state.group.agreements
-        state.parameters.append(parameter)
-
-    _C.distribute_model(outline, lambda each: first_value(each, state.group.rank == 0), take_over)
-    for _, module, key, tensor in state.slots(own_parameters):
-        if isinstance(tensor, FormerParameter):
-            setattr(module, key, current(tensor))
+    distribute(state, outline_of(state, shard_placement_fn))
     for each in modules:
         each.__dict__["_shardine"] = state
-        each.__class__ = sharded_class(type(each))  # type: ignore[arg-type]
-    for _, each, _ in state.walk():
-        if state.awaits_buffers and state_of(each) is None:
-            watch_to_empty(each)
-        mark_as_fsdp(each)
+        each.__class__ = sharded_class(each)
+        stop_watching_calls(each)
+        register_as_fully_shard(each)
+    mark_modules(state)
     state.mark_ignored()
     state.bind()
     watch_optimizers()
+    watch_autograd()
+    watch_registrations()
 
 
 def outermost(module: nn.Module | list[nn.Module]) -> list[nn.Module]:

@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
     register_optimizer_step_pre_hook,
 )
 from torch.utils.weak import WeakIdKeyDictionary
 
-from shardine import _C
+from shardine import _C, _replaced
 from shardine._former import follow_sharding
 from shardine._groups import group_of
 from shardine._parameters import ShardedParameter
@@ -30,6 +30,7 @@ class _Parameters(NamedTuple):
     by_group: dict[_C.Group, list[Tensor]]
     #: Those that a module shows only between `unshard()` and `reshard()`.
     unsharded: list[Tensor]
+    latest_replacement: int
 
 
 _known = WeakIdKeyDictionary()
@@ -42,11 +43,12 @@ def _has_several_ranks(parameter: ShardedTensor) -> bool:
 def _sorted_parameters(optimizer: torch.optim.Optimizer) -> _Parameters:
     listed = [parameter for group in optimizer.param_groups for parameter in group["params"]]
     known: _Parameters | None = _known.get(optimizer)
-    if known and len(listed) == len(known.listed) and all(map(operator.is_, listed, known.listed)):
+    if known and known.latest_replacement == _replaced.latest and len(listed) == len(known.listed) and all(map(operator.is_, listed, known.listed)):
         return known
-    known = _Parameters(listed, {}, [])
+    _replaced.refuse_replaced(optimizer, listed)
+    known = _Parameters(listed, {}, [], _replaced.latest)
     for parameter in parameters_of(optimizer.param_groups):
-        if type(parameter) is nn.Parameter and ShardedParameter.find(parameter):
+        if not isinstance(parameter, ShardedTensor) and ShardedParameter.find(parameter):
             known.unsharded.append(parameter)
         elif isinstance(parameter, ShardedTensor) and _has_several_ranks(parameter):
             known.by_group.setdefault(group_of(parameter.device_mesh), []).append(parameter)

@@ -13,6 +13,7 @@ from torch.distributed.tensor import Placement, Replicate, Shard
 
 from shardine import _C
 from shardine._compat.distributed import FSDP2_REDUCES_IN_PARAM_DTYPE, default_group
+from shardine._compat.modules import own_buffers
 from shardine._groups import (
     accelerator_backends,
     failing_together,
@@ -109,7 +110,9 @@ class Options:
     def group(self) -> _C.Group:
         return group_of(self.mesh)
 
-    def policy_for(self, parameter: Tensor) -> _C.Policy:
+    def policy_for(self, parameter: Tensor, module: nn.Module) -> _C.Policy:
+        if own_buffers(module).get("running_mean") is not None:
+            return self._policy(None)  # a norm needs its weights in the dtype of its statistics
         override = getattr(self.mp_policy, "param_dtype_override_fn", None)
         dtype = override(parameter) if override else None
         if dtype not in (None, self.mp_policy.param_dtype, parameter.dtype):

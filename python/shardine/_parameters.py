@@ -3,8 +3,8 @@
 import contextlib
 import functools
 import weakref
-from collections.abc import Iterator
-from typing import Any, ClassVar, cast
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, ClassVar, cast
 
 import torch
 import torch.distributed as dist
@@ -13,27 +13,17 @@ from torch.distributed.tensor import DTensor
 
 from shardine import _C, _dtensor
 from shardine._compat.dtensor import local_tensor
-from shardine._compat.modules import forward_pre_hooks, load_pre_hooks, own_parameters
+from shardine._compat.modules import load_pre_hooks, own_parameters
 from shardine._compat.tensors import keep_hooks, move_hooks
 from shardine._former import current, forward_to
 from shardine._groups import group_of
 from shardine._options import Options
 from shardine._tensor import layout
 from shardine._tensor.classes import as_ours, users_attributes
+from shardine._tensor.idle import IdleParameter
 
-
-def refuse_call(module: nn.Module, _: object) -> None:
-    """A forward pre-hook of every module that shows shards."""
-    for key, parameter in own_parameters(module).items():
-        if isinstance(parameter, DTensor):
-            known = ShardedParameter.find(parameter)
-            place = f"the forward of unit {known.unit!r}" if known else "any unit"
-            raise RuntimeError(
-                f"[shardine.forward] a {type(module).__name__} was called while its weight "
-                f"{known.name if known else key!r} is sharded: the call is outside {place}. Make "
-                "the method that calls it a forward with register_fsdp_forward_method(), call "
-                "fully_shard() on it, or put the call between unshard() and reshard()."
-            )
+if TYPE_CHECKING:
+    from shardine._unit import UnitState
 
 
 def assign_into_parameters(
@@ -74,12 +64,15 @@ class ShardedParameter:
     def __init__(self, handle: DTensor, policy: _C.Policy) -> None:
         self.handle: DTensor = as_ours(handle)
         self.policy = policy
+        self._placements = handle.placements
         self.unsharded = nn.Parameter(
             torch.empty(0, dtype=handle.dtype, device="cpu"), handle.requires_grad
         )
         self.unsharded.__dict__ = handle.__dict__  # so attributes go into a forward, and come out
-        self.core = _C.Parameter(policy, handle, self.unsharded, refuse_call)
+        self.core = _C.Parameter(policy, handle, self.unsharded, IdleParameter)
         self.name = self.unit = ""
+        #: A unit that has it, weakly.
+        self.owner: Callable[[], UnitState | None] = lambda: None
         #: Where the parameter was before sharding.
         self.origin: _C.Origin | None = None
         self._slot: tuple[dict[str, Any], str] = {}, ""
@@ -89,6 +82,11 @@ class ShardedParameter:
     def find(cls, tensor: Tensor | None) -> "ShardedParameter | None":
         return cls._by_id.get(id(tensor))
 
+    @property
+    def is_intact(self) -> bool:
+        """False once `swap_tensors` has given the handle the layout of another tensor."""
+        return isinstance(self.handle, DTensor) and self.handle.placements == self._placements
+
     def rename(self, name: str, unit: str) -> None:
         self.name, self.unit = name, unit
         self.core.rename(name, unit)
@@ -96,7 +94,7 @@ class ShardedParameter:
     def add_slot(self, module: nn.Module, key: str) -> None:
         """A place where a module keeps it."""
         self._slot = own_parameters(module), key
-        self.core.add_slot(own_parameters(module), key, forward_pre_hooks(module))
+        self.core.add_slot(own_parameters(module), key)
         if assign_into_parameters not in load_pre_hooks(module):
             module.register_load_state_dict_pre_hook(assign_into_parameters)
             module.register_load_state_dict_pre_hook(_note_load)
@@ -125,7 +123,8 @@ def _refuse_gradient(handle: Tensor, _: Tensor) -> None:
     raise RuntimeError(
         f"[shardine.backward] the loss depends on the tensor that was {title_of(handle)} before "
         "sharding, through a graph from that time or a custom autograd.Function. Read the weight "
-        "from its module instead of keeping a reference."
+        "from its module instead of keeping a reference, and run a forward of the model before "
+        "you use a parameter that you have added."
     )
 
 

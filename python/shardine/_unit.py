@@ -1,7 +1,6 @@
 """Connects the modules of one unit to the engine."""
 
 import copy
-import threading
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, cast
@@ -11,7 +10,6 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from shardine import _C
-from shardine._casts import CastInputs, cast_output
 from shardine._compat.modules import (
     ignored_by_ddp,
     non_persistent_keys,
@@ -19,10 +17,12 @@ from shardine._compat.modules import (
     own_parameters,
 )
 from shardine._first_weights import check_filled, compute_missing_buffers
-from shardine._nests import replace_members, tensors_in
 from shardine._options import Options
 from shardine._parameters import ShardedParameter, is_sharded_with
+from shardine._parts import Loop, watch_calls
 from shardine._reductions import note_unfinished
+from shardine._replaced import note_replacements
+from shardine._runner import Runner
 from shardine._unreduced import watch_steps
 
 _IGNORED = "_shardine_ignored"
@@ -47,31 +47,31 @@ def _joined(path: str, name: str) -> str:
     return f"{path}.{name}" if path else name
 
 
-class _ThreadState(threading.local):
-    #: Whether this thread is in a forward of the unit.
-    is_running = False
-
-
-class UnitState:
+class UnitState(Runner):
     """A unit, as its modules hold it. It refers to them weakly, so that it makes no cycle."""
 
     def __init__(self, modules: list[nn.Module], options: Options, ignored: set[Tensor]) -> None:
+        super().__init__(options.group)
+        #: It grows whenever the unit changes.
+        self.version = 0
         self._modules = [weakref.ref(module) for module in modules]
         self._indices = {id(module): index for index, module in enumerate(modules)}
         self.ignored = ignored
         #: Of each module, below the outermost unit; empty for that one.
         self.paths = [""] * len(modules)
         self.group = options.group
-        self.core = _C.Unit(self.group)
         self.set_options(options)
         self.parameters: list[ShardedParameter] = []
         self.children: list[UnitState] = []
         self._buffer_slots: list[tuple[str, weakref.ref[nn.Module], str]] = []
         #: After meta-device initialization, rank 0's buffers are sent at the first forward.
         self.awaits_buffers = False
-        self.this_thread = _ThreadState()
-        #: While the modules hold unsharded copies of the weights, a forward is not the engine's.
-        self.is_bypassed = False
+        #: Whether the modules have a parameter that is yet to be sharded.
+        self.has_new_parameters = False
+        #: Whether the user has unsharded the units below along with it.
+        self.is_unsharded_below = False
+        #: By the id of each of its modules that has a `generate`.
+        self.loops: dict[int, Loop] = {}
         self._gradient_options: dict[str, Any] = {
             "syncs_gradient": True,
             "requires_all_reduce": True,
@@ -89,6 +89,7 @@ class UnitState:
         clone.awaits_buffers = self.awaits_buffers
         clone._gradient_options = self._gradient_options | {"is_last_backward": True}
         clone._custom_functions = dict(self._custom_functions)
+        clone.core.set_replicated(clone._is_replicated)
         clone.core.bind(self.name, len(self.modules), [], [])
         return clone
 
@@ -106,6 +107,17 @@ class UnitState:
             return f"{names[0]}, {names[1]} and {len(names) - 2} more"
         return ", ".join(names)
 
+    @property
+    def _is_replicated(self) -> bool:
+        return self.options.strategy == "ddp" and not self.awaits_buffers
+
+    def tree(self) -> list["UnitState"]:
+        """This unit and those below it, each once, parents first."""
+        states = {self: None}
+        for child in self.children:
+            states.update(dict.fromkeys(child.tree()))
+        return list(states)
+
     def _named_modules(self) -> list[tuple[str, nn.Module]]:
         return [
             (path, module)
@@ -115,12 +127,13 @@ class UnitState:
 
     def set_options(self, options: Options) -> None:
         self.options = options
+        self.version += 1
         self.core.set_policy(options.policy)
         self.core.set_broadcast_buffers(options.broadcast_buffers is True)
         precision = options.mp_policy
-        self._input_dtype = precision.param_dtype if precision.cast_forward_inputs else None
-        self._converts_inputs = bool(self._input_dtype) or options.mesh.device_type != "cpu"
-        self._output_dtype = precision.output_dtype
+        self.input_dtype = precision.param_dtype if precision.cast_forward_inputs else None
+        self.converts_inputs = bool(self.input_dtype) or options.mesh.device_type != "cpu"
+        self.output_dtype = precision.output_dtype
 
     def set_gradient_options(self, **options: Any) -> None:
         self._gradient_options.update(options)
@@ -138,10 +151,12 @@ class UnitState:
         self._custom_functions.update(functions)
         self.set_gradient_options(custom=_C.CustomCollectives(**self._custom_functions))
 
-    def walk(self) -> Iterator[tuple[str, nn.Module, "UnitState"]]:
+    def walk(
+        self, start: list[tuple[str, nn.Module]] | None = None
+    ) -> Iterator[tuple[str, nn.Module, "UnitState"]]:
         """The unit's modules and submodules, and the units right below it, each with its state."""
         seen = set()
-        waiting = self._named_modules()[::-1]
+        waiting = (start or self._named_modules())[::-1]
         while waiting:
             path, module = waiting.pop()
             if id(module) in seen:
@@ -178,10 +193,22 @@ class UnitState:
 
     def bind(self) -> None:
         """Tells the engine which parameters and units the modules hold now."""
+        before = [each for state in self.tree() for each in state.parameters]
+        self._bind()
+        after = {each for state in self.tree() for each in state.parameters}
+        if not after.issuperset(before):
+            note_replacements(self.modules, before, after)
+
+    def _bind(self) -> None:
         parameters: dict[ShardedParameter, None] = {}
         name = self.name
+        self.has_new_parameters = False
         for slot in self.slots(own_parameters):
-            parameter = ShardedParameter.find(slot.tensor) or self._adopt(slot)
+            if (parameter := self._parameter_in(slot)) is None:
+                self.has_new_parameters = True
+                self.core.remember([])
+                continue
+            parameter.owner = weakref.ref(self)
             if parameter not in parameters:
                 parameter.rename(slot.name, name)
             parameters[parameter] = None
@@ -194,9 +221,13 @@ class UnitState:
                 state.paths[state._indices[id(module)]] = path
                 if state.group is self.group:
                     children[state] = None
+            elif state_of(module) is None and next(module.parameters(), None) is not None:
+                watch_calls(self, module)
         self.parameters, self.children = list(parameters), list(children)
         for child in self.children:
-            child.bind()
+            child._bind()
+        self.version += 1
+        self.core.set_replicated(self._is_replicated)
         self.set_gradient_options()
         self._list_buffers()
         self.core.bind(
@@ -220,7 +251,6 @@ class UnitState:
         self._buffer_slots = [slot for slot in slots if slot[0] not in left_out]
 
     def persistent_buffers(self) -> list[tuple[str, Tensor, bool]]:
-        """For the engine: those that may take rank 0's values, each with its module's mode."""
         return [
             (name, tensor, module.training)
             for name, reference, key in self._buffer_slots
@@ -229,15 +259,13 @@ class UnitState:
             and (tensor := own_buffers(module).get(key)) is not None
         ]
 
-    def _adopt(self, slot: Slot) -> ShardedParameter:
+    def _parameter_in(self, slot: Slot) -> ShardedParameter | None:
+        known = ShardedParameter.find(slot.tensor)
+        if known and (slot.tensor is known.unsharded or known.is_intact):
+            return known
         if not is_sharded_with(slot.tensor, self.options):
-            raise RuntimeError(
-                f"[shardine.forward] the parameter {slot.name!r} of unit {self.name!r} was added "
-                "or replaced after sharding, so its gradient would not be averaged. Change the "
-                "model before fully_shard(), call fully_shard() on the new submodule, or copy "
-                "values into the sharded parameter."
-            )
-        policy = self.options.policy_for(slot.tensor)
+            return None
+        policy = self.options.policy_for(slot.tensor, slot.module)
         parameter = ShardedParameter(cast("DTensor", slot.tensor), policy)
         parameter.core.options.may_be_unfilled |= (
             self.awaits_buffers
@@ -253,19 +281,24 @@ class UnitState:
         """Collective: every rank takes rank 0's, on the device that the unit computes on."""
         _C.share_buffers(self.group, self.plain_buffers(), self.options.policy.device)
 
-    def refresh(self) -> None:
-        """The engine calls this before the first forward, and when it finds the modules changed."""
+    def refresh(self, is_local: bool) -> None:
         with torch.inference_mode(False):
             for module in self.modules:
                 compute_missing_buffers(module)
-        self.settle()
+            self.bind() if is_local else self.settle()
         check_filled(self)
-        self._remember()
+        if not any(state.has_new_parameters for state in self.tree()):
+            self._remember()
 
     def settle(self) -> None:
-        """Collective while it awaits rank 0's buffers."""
+        """Collective while it awaits rank 0's buffers, or has new parameters."""
+        from shardine._distribution import adopt_new_parameters  # it needs this class
+
         with torch.inference_mode(False):
             self.bind()
+            if changed := [state for state in self.tree() if state.has_new_parameters]:
+                adopt_new_parameters(changed)
+                self.bind()
             self._settle()
 
     def _settle(self) -> None:
@@ -275,6 +308,8 @@ class UnitState:
         ):
             self.share_buffers()
             self.awaits_buffers = False
+            self.core.set_replicated(self._is_replicated)
+            self.version += 1
         for child in self.children:
             child._settle()
 
@@ -283,51 +318,3 @@ class UnitState:
             child._remember()
         if not self.awaits_buffers:
             self.core.remember(self.modules)
-
-    @torch.compiler.disable
-    def _enter(self, call: _C.Call) -> None:
-        call.enter(self)
-
-    @torch.compiler.disable
-    def _leave(self, call: _C.Call, output: Any) -> Any:
-        if isinstance(output, Tensor):
-            return call.leave([output])[0]
-        before = tensors_in(output)
-        after = call.leave(before)
-        copies = {id(old): new for old, new in zip(before, after, strict=True) if old is not new}
-        return replace_members(output, copies) if copies else output
-
-    @torch.compiler.disable
-    def _cast_inputs(self, nest: Any, call: _C.Call | None) -> tuple[CastInputs, Any]:
-        inputs = CastInputs(nest, self._input_dtype, call.device_for_inputs if call else None)
-        return inputs, inputs.nest
-
-    @torch.compiler.disable
-    def _cast_output(self, output: Any, inputs: CastInputs | None) -> Any:
-        output = inputs.write_back(output) if inputs else output
-        return cast_output(output, self._output_dtype) if self._output_dtype else output
-
-    def run(
-        self, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Any:
-        """Calls `forward` as a forward of this unit."""
-        if self.is_bypassed:
-            casts, (args, kwargs) = self._cast_inputs((args, kwargs), None)
-            return self._cast_output(forward(*args, **kwargs), casts)
-        # Ctrl-C may come at any line, so all that must be undone is inside the `try`.
-        call, was_running = _C.Call(self.core), self.this_thread.is_running
-        try:
-            self._enter(call)
-            self.this_thread.is_running = True
-            inputs = None
-            if self._converts_inputs:
-                inputs, (args, kwargs) = self._cast_inputs((args, kwargs), call)
-            output = forward(*args, **kwargs)
-            if inputs or self._output_dtype:
-                output = self._cast_output(output, inputs)
-            self.this_thread.is_running = was_running
-            return self._leave(call, output)
-        except BaseException as error:
-            self.this_thread.is_running = was_running
-            call.leave_by_error(error)
-            raise

@@ -38,7 +38,7 @@ std::string loss_text(const Loss& loss, const Site& site, int rank, std::string_
       site.operation, name_of_rank(loss.culprit.rank), " ", fate, " while ",
       loss.culprit.rank == rank ? "the other ranks waited for it, and is now"
                                 : c10::str("rank ", rank, " waited for it"),
-      " in ", site.text(), ".", facts_about(loss.culprit), hint,
+      " in ", site.text(), ".", facts_about(loss.culprit), hint, site.why_collective,
       " The group cannot be used again; see that rank's output, and restart the job.");
 }
 
@@ -55,7 +55,7 @@ void warn_of_wait(const Straggler& straggler, const Site& site, int rank,
                           : " The usual cause is a call that only some ranks make, such as a "
                             "forward under `if rank == 0:` while the others wait in a barrier. "
                             "Every rank must make the same collective calls.",
-      " It keeps waiting until the deadline.\n");
+      site.why_collective, " It keeps waiting until the deadline.\n");
 }
 
 }  // namespace shardine::detail

@@ -21,6 +21,8 @@ struct Site {
   /// Where in it this rank is, if that may differ: "at unit 'blocks.3'".
   std::string position = {};
   Kind kind = Kind::kWeights;
+  /// For a call that a user may expect to be local: sentences that say why it is not.
+  const char* why_collective = "";
 
   [[nodiscard]] std::string text() const {
     return position.empty() ? topic : topic + ", " + position;

@@ -7,6 +7,9 @@
 #include <shardine/error.h>
 
 #include <ATen/SequenceNumber.h>
+#include <ATen/record_function.h>
+#include <c10/core/AutogradState.h>
+#include <c10/util/flat_hash_map.h>
 #include <c10/util/thread_name.h>
 #include <torch/csrc/autograd/engine.h>
 #include <torch/csrc/autograd/function.h>
@@ -122,6 +125,25 @@ class Outcome {
   std::function<void()> failed_;
 };
 
+/// torch gives out only this one member of it.
+autograd::GraphTask& running_backward() {
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Winvalid-offsetof"
+  // NOLINTNEXTLINE(*-const-cast): the backward itself is not const
+  auto* member = const_cast<char*>(reinterpret_cast<const char*>(autograd::get_current_graph_task_exec_info()));
+  return *reinterpret_cast<autograd::GraphTask*>(member - offsetof(autograd::GraphTask, exec_info_));
+#pragma GCC diagnostic pop
+}
+
+/// Whether the running backward has just one edge into this node.
+bool has_one_edge_into(autograd::Node* node) {
+  autograd::GraphTask& backward = running_backward();
+  const std::scoped_lock lock(backward.mutex_);
+  const auto left = backward.dependencies_.find(node);
+  return left != backward.dependencies_.end() && left->second == 1 &&
+         !backward.not_ready_.contains(node);
+}
+
 /// The accumulator of an unsharded parameter, with an edge to that of its handle.
 class AccumulateUnsharded final : public autograd::AccumulateGrad {
  public:
@@ -147,9 +169,9 @@ class AccumulateUnsharded final : public autograd::AccumulateGrad {
   /// Its hooks would be called for the gradient that does not come. The edge has done its work
   /// in this backward, and another through the same graph needs it again.
   void skip_hooked_handle() {
-    const auto* next = dynamic_cast<autograd::AccumulateGrad*>(next_edge(0).function.get());
+    auto* next = dynamic_cast<autograd::AccumulateGrad*>(next_edge(0).function.get());
     if (next == nullptr ||
-        !(has_gradient_hooks(next->variable) || has_post_accumulate_hooks(next->variable))) {
+        !(has_gradient_hooks(next->variable) || has_post_accumulate_hooks(next->variable)) || !has_one_edge_into(next)) {
       return;
     }
     const auto restore = [self = getptr(), edge = std::exchange(next_edges()[0], {})] {
@@ -160,16 +182,6 @@ class AccumulateUnsharded final : public autograd::AccumulateGrad {
 
   std::string title_;
 };
-
-/// torch gives out only this one member of it.
-const autograd::GraphTask& running_backward() {
-#pragma GCC diagnostic push
-#pragma GCC diagnostic ignored "-Winvalid-offsetof"
-  const auto* member = reinterpret_cast<const char*>(autograd::get_current_graph_task_exec_info());
-  return *reinterpret_cast<const autograd::GraphTask*>(member -
-                                                       offsetof(autograd::GraphTask, exec_info_));
-#pragma GCC diagnostic pop
-}
 
 /// Python's nodes are of a class that only libtorch_python knows, so this goes by the type's name.
 bool is_builtin(const autograd::Node& node) {
@@ -203,6 +215,11 @@ std::function<bool()> watch_running_backward() {
   };
 }
 
+bool in_custom_function() {
+  return !c10::AutogradState::get_tls_state().get_fw_grad_mode() &&
+         !c10::InferenceMode::is_enabled();
+}
+
 bool on_autograd_thread() {
   thread_local const bool is_named_so = c10::getThreadName().starts_with("pt_autograd_");
   return is_named_so && in_backward();  // a thread that a hook starts inherits the name
@@ -225,6 +242,47 @@ bool before_backward_of(const at::Tensor& output, uint64_t first_node, uint64_t 
         output._base());  // an edit in place drops a view's node from the graph, but not its base's
   }
   return found;
+}
+
+NodeRange nodes_since(uint64_t first) {
+  return {.thread = at::RecordFunction::currentThreadId(), .first = first, .end = next_node_number()};
+}
+
+BackwardGraph::BackwardGraph(std::span<const at::Tensor> roots) {
+  ska::flat_hash_set<const autograd::Node*> seen;
+  const auto add = [&](autograd::Node* node) {
+    if (node != nullptr && !is_accumulator(*node) && seen.insert(node).second) {
+      nodes_.push_back({.position = {node->thread_id(), node->sequence_nr()}, .node = node});
+    }
+  };
+  for (const at::Tensor& root : roots) {
+    add(root.grad_fn().get());
+  }
+  for (size_t index = 0; index < nodes_.size(); ++index) {  // NOLINT(*-loop-convert): it grows
+    for (const autograd::Edge& edge : nodes_[index].node->next_edges()) {
+      add(edge.function.get());
+    }
+  }
+  std::ranges::sort(nodes_, {}, &Entry::position);
+}
+
+void BackwardGraph::before_entering(const NodeRange& range, uint64_t label,
+                                    c10::function_ref<std::function<void()>()> make_hook) const {
+  const std::pair first(range.thread, range.first);
+  const std::pair end(range.thread, range.end);
+  if (nodes_.empty() || end <= nodes_.front().position) {
+    return;
+  }
+  const Entry& last = *(std::ranges::lower_bound(nodes_, end, {}, &Entry::position) - 1);
+  const auto has_label = [&](const auto& hook) {
+    const auto* ours = dynamic_cast<const BeforeNode*>(hook.get());
+    return ours != nullptr && ours->label() == label;
+  };
+  if (last.position >= first && std::ranges::none_of(last.node->pre_hooks(), has_label)) {
+    if (std::function<void()> hook = make_hook()) {
+      last.node->add_pre_hook(std::make_unique<BeforeNode>(std::move(hook), label));
+    }
+  }
 }
 
 void after_nodes(uint64_t first, uint64_t end, std::function<void()> done) {

@@ -3,12 +3,15 @@
 // All that the engine asks of autograd.
 
 #include <ATen/core/Tensor.h>
+#include <c10/util/FunctionRef.h>
 
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <span>
 #include <string>
 #include <unordered_map>
+#include <vector>
 
 namespace shardine::detail {
 
@@ -18,6 +21,10 @@ bool in_backward();
 int running_backward_id();
 /// Returns a test, for any thread, of whether that backward has ended or failed.
 std::function<bool()> watch_running_backward();
+
+/// Whether this thread is in the forward of a custom autograd function, which has gradients off
+/// although a backward may follow.
+bool in_custom_function();
 
 /// Whether this is one of the threads on which autograd runs the nodes of an accelerator.
 bool on_autograd_thread();
@@ -32,6 +39,33 @@ bool before_backward_of(const at::Tensor& output, uint64_t first_node, uint64_t 
 /// The sum of the labels of those hooks that the running backward will call, as far as its graph
 /// shows them.
 uint64_t foresee_labels();
+
+/// The nodes that one thread has made, by their sequence numbers.
+struct NodeRange {
+  uint64_t thread = 0;
+  uint64_t first = 0;
+  uint64_t end = 0;
+};
+NodeRange nodes_since(uint64_t first);
+
+/// The nodes that a backward from `roots` may run. It must not outlive the roots.
+class BackwardGraph {
+ public:
+  explicit BackwardGraph(std::span<const at::Tensor> roots);
+
+  /// Puts a hook before the node of `range` that would run first, unless that has one with this
+  /// label. `make_hook` may return none.
+  void before_entering(const NodeRange& range, uint64_t label,
+                       c10::function_ref<std::function<void()>()> make_hook) const;
+
+ private:
+  struct Entry {
+    std::pair<uint64_t, uint64_t> position;  ///< its thread and sequence number
+    torch::autograd::Node* node;
+  };
+
+  std::vector<Entry> nodes_;
+};
 
 /// Calls `done` once the running backward has run its nodes with sequence numbers from `first` to
 /// before `end`, if it has any. The gradients that the last one returns are still on their way.

@@ -10,9 +10,7 @@
 #include <set>
 
 namespace shardine::detail {
-namespace {
 
-/// Whether the shard has moved. Throws if it cannot be used where it is now.
 bool has_moved(const Parameter& parameter, int rank) {
   const at::Tensor shard = parameter.storage().shard();
   if (shard.is_meta()) {
@@ -37,6 +35,8 @@ bool has_moved(const Parameter& parameter, int rank) {
   }
   return true;
 }
+
+namespace {
 
 uint64_t digest_of_model(const ParameterList& parameters) {
   std::vector<uint64_t> facts;
@@ -92,7 +92,7 @@ ModelReport report_on_model(WeightStore& weights, const ParameterList& parameter
   ModelReport report;
   for (size_t index = 0; index < parameters.size(); ++index) {
     Parameter& parameter = *parameters[index];
-    if (has_moved(parameter, rank) || parameter.id() == 0) {
+    if (has_moved(parameter, rank) || parameter.id() == 0 || std::exchange(parameter.use().is_edited_alone, false)) {
       report.moved.push_back(index);
     } else {
       weights.publish(parameter);

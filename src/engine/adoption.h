@@ -26,4 +26,7 @@ struct Adoption {
 Adoption agree_and_adopt(Communicator& communicator, Route& route, const Site& site,
                          const ParameterList& parameters, BufferReports buffers, uint64_t needs);
 
+/// Whether the shard has moved. Throws if it cannot be used where it is now.
+bool has_moved(const Parameter& parameter, int rank);
+
 }  // namespace shardine::detail

@@ -33,7 +33,23 @@ uint64_t key_of(const Buffer& buffer) {
   return hash_of(buffer.name, hash_of(serialize(facts)));
 }
 
+Buffers statistics_and(bool others, Buffers buffers) {
+  std::erase_if(buffers, [&](const Buffer& buffer) {
+    return !(others || is_running_statistic(buffer)) || !can_take_values(buffer.tensor);
+  });
+  return buffers;
+}
+
 }  // namespace
+
+Buffers BufferSchedule::due_at_unshard(Buffers buffers) const {
+  const bool is_after_training = has_trained_ && std::ranges::none_of(buffers, &Buffer::is_training);
+  return statistics_and(is_after_training, std::move(buffers));
+}
+
+Buffers BufferSchedule::due_after_backward(Buffers buffers) const {
+  return statistics_and(follows_ddp && was_synced_step_, std::move(buffers));
+}
 
 Buffers BufferSchedule::due(Buffers buffers, bool syncs_gradients) {
   const bool is_training = std::ranges::any_of(buffers, &Buffer::is_training);

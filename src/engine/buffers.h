@@ -9,6 +9,9 @@
 // - Any other buffer, in the first eval forward after training. If the model follows DDP, also
 //   after every forward that recorded a graph with gradient sync on.
 //
+// A local forward has no other rank to ask. So running statistics are also taken at `unshard`, and
+// by a replicated model when its backward ends, each with the other buffers that are about to be due.
+//
 // A buffer whose shape differs between ranks is each rank's own.
 
 #include "comm/communicator.h"
@@ -34,6 +37,8 @@ class BufferSchedule {
  public:
   /// Call it once for each outermost forward.
   Buffers due(Buffers buffers, bool syncs_gradients);
+  [[nodiscard]] Buffers due_at_unshard(Buffers buffers) const;
+  [[nodiscard]] Buffers due_after_backward(Buffers buffers) const;
 
   /// DDP's `broadcast_buffers`.
   bool follows_ddp = false;

@@ -10,6 +10,7 @@
 
 #include <algorithm>
 #include <map>
+#include <optional>
 
 namespace shardine::detail {
 namespace {
@@ -22,6 +23,40 @@ constexpr std::string_view kAutogradFailed = "autograd raised an error there.";
       "Threads take turns with sharded models, so none may wait for another inside a pass."));
 }
 
+struct Engines {
+  std::mutex mutex;
+  std::map<const Communicator*, std::weak_ptr<Engine>> by_group;
+};
+
+Engines& all_engines() {
+  static Engines engines;
+  return engines;
+}
+
+std::vector<std::shared_ptr<Engine>> living_engines() {
+  std::vector<std::shared_ptr<Engine>> living;
+  const std::scoped_lock lock(all_engines().mutex);
+  for (const auto& [group, entry] : all_engines().by_group) {
+    if (auto engine = entry.lock()) {
+      living.push_back(std::move(engine));
+    }
+  }
+  return living;
+}
+
+/// Counts a gather on demand, and names it in a profiler's trace.
+class OnDemandScope {
+ public:
+  explicit OnDemandScope(const Unit& unit)
+      : subject_("on demand " + unit.name), scope_(Activity::kGather, subject_) {
+    add_to(Count::kGathersOnDemand);
+  }
+
+ private:
+  std::string subject_;
+  ActivityScope scope_;
+};
+
 }  // namespace
 
 Engine::Engine(Group group) : group_(std::move(group)), context_(group_.communicator()) {
@@ -29,8 +64,7 @@ Engine::Engine(Group group) : group_(std::move(group)), context_(group_.communic
 }
 
 std::shared_ptr<Engine> Engine::of(const Group& group) {
-  static std::mutex mutex;
-  static std::map<const Communicator*, std::weak_ptr<Engine>> engines;
+  auto& [mutex, engines] = all_engines();
   const std::scoped_lock lock(mutex);
   std::erase_if(engines, [](const auto& entry) { return entry.second.expired(); });
   std::weak_ptr<Engine>& entry = engines[&group.communicator()];
@@ -41,11 +75,27 @@ std::shared_ptr<Engine> Engine::of(const Group& group) {
   return engine;
 }
 
+bool Engine::is_any_busy() { return std::ranges::any_of(living_engines(), &Engine::is_busy); }
+
+void Engine::expect_backward(std::span<const at::Tensor> roots) {
+  std::optional<BackwardGraph> graph;
+  for (const auto& engine : living_engines()) {
+    if (!engine->context_.calls.is_empty()) {
+      engine->context_.calls.hook_entries(graph ? *graph : graph.emplace(roots), &hook_for);
+    }
+  }
+}
+
+std::function<void()> Engine::hook_for(const std::shared_ptr<Call>& call, std::thread::id origin) {
+  return [call, origin] { call->unit->engine->reach(call, origin); };
+}
+
 template <typename NewPass, typename... Arguments>
 NewPass& Engine::begin_pass(Arguments&&... arguments) {
   auto pass = std::make_unique<NewPass>(context_, std::forward<Arguments>(arguments)...);
   NewPass& begun = *pass;
   pass_ = std::move(pass);
+  is_busy_ = true;
   return begun;
 }
 
@@ -67,6 +117,7 @@ void Engine::fail_pass(std::string_view cause) noexcept {
 
 void Engine::end_pass() noexcept {
   pass_.reset();
+  is_busy_ = false;
   turns_.wake();
 }
 
@@ -102,9 +153,29 @@ Engine::Lock Engine::join(std::thread::id origin, const Unit* to_run) {
 
 std::shared_ptr<Call> Engine::enter(const std::shared_ptr<Unit>& unit, Refresh refresh) {
   const std::thread::id origin = unit->history.trained_on;
-  const Lock lock = join(origin, unit.get());
+  Lock lock = join(origin, unit.get());
+  while (local_.is_taken(*unit)) {
+    if (!turns_.await(group_.timeout(), [&] { return !local_.is_taken(*unit); })) {
+      refuse_long_wait();
+    }
+    lock.unlock();
+    lock = join(origin, unit.get());
+  }
+  if (local_.covers(*unit)) {
+    return std::make_shared<Call>(unit, Call::Kind::kLocal);
+  }
   if (!pass_ && in_backward()) {
     begin_backward(origin);  // a checkpoint recomputes before any output of ours is reached
+  }
+  std::shared_ptr<Call> call = pass_ ? nullptr : local_.begin(unit, refresh);
+  return call ? call : enter_collectively(unit, refresh);
+}
+
+std::shared_ptr<Call> Engine::enter_collectively(const std::shared_ptr<Unit>& unit,
+                                                 Refresh refresh) {
+  std::optional<OnDemandScope> on_demand;
+  if (unit->is_part() && !unit->is_open_ended && !unit->parameters.empty()) {
+    on_demand.emplace(*unit);
   }
   unit->awaits_unshard = false;
   if (pass_) {
@@ -142,16 +213,24 @@ bool Engine::end_inner_calls(const std::shared_ptr<Call>& call) {
   return is_running();
 }
 
+void Engine::leave_locally(const std::shared_ptr<Call>& call) {
+  turns_.wake();
+  local_.end(call);
+}
+
 void Engine::leave(const std::shared_ptr<Call>& call, std::span<at::Tensor> outputs) {
   const Lock lock(turns_);
+  if (call->kind == Call::Kind::kLocal) {
+    call->copy_views(outputs);
+    leave_locally(call);
+    return;
+  }
   if (!end_inner_calls(call)) {
     throw Error(error_text("forward", "unit '", call->unit->name, "' was still running on this ",
                            "thread when its pass ended on another. Let a forward wait for the ",
                            "threads that it starts."));
   }
-  pass_->leave(call, outputs, [call, origin = pass_->threads().origin()] {
-    call->unit->engine->reach(call, origin);
-  });
+  pass_->leave(call, outputs, hook_for(call, pass_->threads().origin()));
   turns_.wake();
   if (call->kind != Call::Kind::kOutermost) {
     return;
@@ -168,7 +247,13 @@ void Engine::leave(const std::shared_ptr<Call>& call, std::span<at::Tensor> outp
 
 void Engine::leave_by_error(const std::shared_ptr<Call>& call, std::string_view cause) noexcept {
   const Lock lock(turns_);
-  if (end_inner_calls(call)) {
+  if (call->kind == Call::Kind::kLocal) {
+    try {
+      leave_locally(call);
+    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
+      // An edit of the failed forward is lost, as in a pass.
+    }
+  } else if (end_inner_calls(call)) {
     pass_->leave_by_error(call);
     turns_.wake();
     if (call->kind == Call::Kind::kOutermost) {
@@ -179,14 +264,29 @@ void Engine::leave_by_error(const std::shared_ptr<Call>& call, std::string_view 
 
 void Engine::fail_to_enter(const Unit& unit, std::string_view cause) {
   const Lock lock(turns_);
-  if (!pass_ && !in_backward() && group_.size() > 1) {
+  const bool may_be_local =
+      local_.covers(unit) || (!c10::GradMode::is_enabled() && (unit.is_replicated || unit.unsharded));
+  if (!pass_ && !in_backward() && !may_be_local && group_.size() > 1) {
     begin_pass<ForwardPass>(unit);
     fail_pass(cause);
   }
 }
 
+bool Engine::gather_on_demand(const std::shared_ptr<Unit>& unit, Refresh refresh) {
+  const Lock lock = join({}, unit.get());
+  if (!pass_ || pass_->running().empty()) {
+    return false;
+  }
+  const OnDemandScope on_demand(*unit);
+  pass_->unshard_for_call(unit, {unit}, refresh);
+  return true;
+}
+
 void Engine::unshard(const std::shared_ptr<Unit>& root, const Units& units, Refresh refresh) {
   const Lock lock = join();
+  if (local_.covers(*root)) {
+    return;
+  }
   root->awaits_unshard = false;
   if (pass_) {
     pass_->unshard_for_call(root, units, refresh);
@@ -202,7 +302,7 @@ void Engine::start_unshard(const std::shared_ptr<Unit>& unit, Refresh refresh) {
   const Lock lock = join();
   if (pass_) {
     pass_->prefetch(unit, refresh);
-  } else if (!unit->unsharded) {
+  } else if (!unit->unsharded && !local_.covers(*unit)) {
     auto& pass = begin_pass<UnshardPass>("unshard", *unit);
     or_fail([&] { pass.prefetch_and_close(unit, refresh); });
     end_pass();
@@ -222,6 +322,9 @@ void Engine::reshard(const Units& units) {
     return;
   }
   const Lock lock = join();
+  if (local_.covers(*units.front())) {
+    return;
+  }
   for (const auto& unit : units) {
     unit->awaits_unshard = false;
     context_.weights.retain(unit->parameters, Retention::kNone);

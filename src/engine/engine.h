@@ -1,5 +1,6 @@
 #pragma once
 
+#include "engine/pass/local_forwards.h"
 #include "engine/pass/pass.h"
 #include "engine/pass/turns.h"
 #include "engine/unit.h"
@@ -8,6 +9,7 @@
 
 #include <c10/util/FunctionRef.h>
 
+#include <atomic>
 #include <memory>
 #include <mutex>
 #include <span>
@@ -25,6 +27,12 @@ class Engine : public std::enable_shared_from_this<Engine> {
   static std::shared_ptr<Engine> of(const Group& group);
   [[nodiscard]] const Group& group() const { return group_; }
 
+  /// Whether any engine is in a pass.
+  static bool is_any_busy();
+  /// Before a backward from these tensors. See Note [Other ways into a call].
+  static void expect_backward(std::span<const at::Tensor> roots);
+  [[nodiscard]] bool is_busy() const { return is_busy_; }
+
   /// A unit's forward begins. If this returns, `leave` must follow. After an exception in that or
   /// before it, `leave_by_error` must.
   std::shared_ptr<Call> enter(const std::shared_ptr<Unit>& unit, Refresh refresh);
@@ -36,7 +44,10 @@ class Engine : public std::enable_shared_from_this<Engine> {
   /// ranks raise in theirs.
   void fail_to_enter(const Unit& unit, std::string_view cause);
 
-  /// Keeps these units of `root`'s tree unsharded until `reshard`, their next forward, or a
+  /// Code outside the unit uses one of its weights. If a forward is running, this keeps the unit
+  /// unsharded until that ends, and for its backward, and returns true.
+  bool gather_on_demand(const std::shared_ptr<Unit>& unit, Refresh refresh);
+  /// Keeps these units of `root`'s tree unsharded until `reshard`, their next collective forward, or a
   /// backward that gives them gradients. Inside a forward, they stay until that forward ends.
   void unshard(const std::shared_ptr<Unit>& root, const Units& units, Refresh refresh);
   /// Starts the unit's all-gather. Its next forward or `unshard` waits for that, and needs no
@@ -57,6 +68,8 @@ class Engine : public std::enable_shared_from_this<Engine> {
   /// Returns once there is no pass, or one that this thread belongs to. See Note [Threads].
   /// `origin` is for `PassThreads::admits`, and `to_run` for `Pass::invites`.
   Lock join(std::thread::id origin = {}, const Unit* to_run = nullptr);
+  std::shared_ptr<Call> enter_collectively(const std::shared_ptr<Unit>& unit, Refresh refresh);
+  void leave_locally(const std::shared_ptr<Call>& call);
   /// Before a call ends: ends or awaits those that have begun within it. Returns false if it is not
   /// running.
   bool end_inner_calls(const std::shared_ptr<Call>& call);
@@ -70,6 +83,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
   void end_pass() noexcept;
 
   // What autograd reports.
+  static std::function<void()> hook_for(const std::shared_ptr<Call>& call, std::thread::id origin);
   void follow_gradients(const std::shared_ptr<Parameter>& parameter);
   void reach(const std::shared_ptr<Call>& call, std::thread::id origin);
   void note_end_of(const std::shared_ptr<Call>& call, std::thread::id origin, uint64_t pass);
@@ -80,6 +94,8 @@ class Engine : public std::enable_shared_from_this<Engine> {
   Group group_;
   PassContext context_;
   std::unique_ptr<Pass> pass_;
+  std::atomic<bool> is_busy_ = false;  ///< whether there is a pass, for threads without the lock
+  LocalForwards local_{context_};
   Turns turns_;
 };
 

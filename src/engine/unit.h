@@ -41,18 +41,27 @@ struct UnitControls {
 };
 
 /// Parameters that are all-gathered, reduced and released together. A tied one is in several units.
+///
+/// A *part* is a unit that a front end makes for a use of weights outside their unit's forward: a
+/// submodule's call, or one operation. It has some parameters and children of other units.
 struct Unit {
   std::shared_ptr<Engine> engine;
   std::string name;
   ParameterList parameters = {};
   std::vector<std::shared_ptr<Unit>> children = {};
+  /// For a part: the units that it is taken from.
+  std::vector<std::weak_ptr<Unit>> owners = {};
+  /// Its calls differ in length, as those of `generate` do, so they follow no schedule.
+  bool is_open_ended = false;
+  /// Every rank has all of its values, so a forward without gradients may need no other rank.
+  bool is_replicated = false;
   /// More than one for `fully_shard([...])`. See Note [Lists of modules].
   size_t modules = 1;
   /// See `Policy::shards_after_forward`.
   std::optional<int> shards_after_forward = {};
   /// For the C++ front end, which casts a unit's arguments and results.
   MixedPrecisionPolicy precision = {};
-  /// Likewise: lists the buffers of the model whose root this is.
+  /// Lists the buffers of its tree. In C++ only the root has this.
   std::function<Buffers()> buffers = {};
   BufferSchedule buffer_schedule = {};
   UnitControls controls = {};
@@ -61,13 +70,16 @@ struct Unit {
   std::optional<ParameterList> unsharded = {};
   /// An asynchronous `unshard` has begun, and no forward or `reshard` has come since.
   bool awaits_unshard = false;
+
+  [[nodiscard]] bool is_part() const { return !owners.empty(); }
+  [[nodiscard]] Buffers list_buffers() const { return buffers ? buffers() : Buffers(); }
 };
 
 using Units = std::vector<std::shared_ptr<Unit>>;
 
-/// Lets a front end bring the parameters of a unit's tree up to date, before a pass opens it. It
-/// returns the buffers of that tree.
-using Refresh = c10::function_ref<Buffers()>;
+/// Lets a front end bring the parameters of a unit's tree up to date, before a pass opens it. Before
+/// a local forward it must do without the other ranks.
+using Refresh = c10::function_ref<void(bool is_local)>;
 
 /// Of its name and its controls. It is the same on all ranks that use the unit alike.
 uint64_t digest_of(const Unit& unit);

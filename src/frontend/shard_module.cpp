@@ -117,6 +117,11 @@ std::shared_ptr<Parameter> parameter_for(const ParameterOutline& outline, at::Te
   return parameter;
 }
 
+/// A norm with this buffer needs its weights in the dtype of its statistics, so they are not cast.
+constexpr std::string_view kRunningMean = "running_mean";
+
+std::string module_of(const std::string& name) { return name.substr(0, name.rfind('.') + 1); }
+
 class ModuleSharder {
  public:
   ModuleSharder(const Group& group, const ShardOptions& options)
@@ -131,6 +136,11 @@ class ModuleSharder {
       devices.push_back(tensor.device());
     }
     pick_accelerator(group_, options_.device, devices);
+    for (const auto& [name, buffer] : buffers) {
+      if (name.substr(name.rfind('.') + 1) == kRunningMean) {
+        norms_.insert(module_of(name));
+      }
+    }
     distribute(root, buffers);
     ShardedModule sharded{.group = group_,
                           .root = make_unit(root),
@@ -154,6 +164,9 @@ class ModuleSharder {
     const Policy policy = unit.policy(options_, ranks_);
     for (const auto& [name, tensor] : unit.parameters) {
       list.push_back({.name = name, .tensor = tensor, .policy = policy});
+      if (norms_.contains(module_of(name))) {
+        list.back().policy.precision.param_dtype.reset();
+      }
     }
     for (const UnitOutline& child : unit.children) {
       list_parameters(child, list);
@@ -189,6 +202,7 @@ class ModuleSharder {
     const Policy policy = outline.policy(options_, ranks_);
     auto unit = std::make_shared<Unit>(Unit{.engine = Engine::of(group_),
                                             .name = outline.name,
+                                            .is_replicated = policy.strategy == Strategy::kDdp,
                                             .shards_after_forward = policy.shards_after_forward,
                                             .precision = policy.precision});
     for (const auto& [name, tensor] : outline.parameters) {
@@ -217,6 +231,7 @@ class ModuleSharder {
   Group group_;
   ShardOptions options_;
   RankMesh ranks_;
+  std::unordered_set<std::string> norms_;  ///< the modules that have running statistics
   std::unordered_map<const c10::TensorImpl*, std::shared_ptr<Parameter>> parameters_;
   std::unordered_set<const Parameter*> named_;  ///< after the first unit that has them
 };

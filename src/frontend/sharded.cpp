@@ -39,6 +39,26 @@ std::vector<std::pair<std::string, Shard>> ShardedModel::state_dict() const {
   return state;
 }
 
+void ShardedModel::full_tensors(
+    const std::function<void(const std::string&, const at::Tensor&)>& visit) const {
+  reshard();
+  const c10::NoGradGuard no_grad;
+  for (const auto& [name, shard] : state_dict()) {
+    const bool is_buffer = shard.group().size() < group().size();
+    visit(name, is_buffer ? group().broadcast(shard.local(), 0) : shard.whole());
+  }
+}
+
+std::vector<std::pair<std::string, at::Tensor>> ShardedModel::full_state_dict() const {
+  std::vector<std::pair<std::string, at::Tensor>> state;
+  full_tensors([&](const std::string& name, const at::Tensor& full) {
+    if (group().rank() == 0) {
+      state.emplace_back(name, full.cpu());
+    }
+  });
+  return state;
+}
+
 std::vector<Shard> ShardedModel::parameters() const {
   std::vector<Shard> shards;
   shards.reserve(state_->shards.size());
@@ -55,7 +75,7 @@ void ShardedModel::set_requires_gradient_sync(bool on) const {
 }
 
 void ShardedModel::unshard() const {
-  root()->engine->unshard(root(), detail::tree_of(root()), [] { return detail::Buffers(); });
+  root()->engine->unshard(root(), detail::tree_of(root()), [](bool /*is_local*/) {});
 }
 
 void ShardedModel::reshard() const { root()->engine->reshard(detail::tree_of(root())); }

@@ -18,6 +18,7 @@ Summary summary() {
   return {.forwards = total_of(Count::kForwards),
           .backwards = total_of(Count::kBackwards),
           .steps = total_of(Count::kSteps),
+          .gathers_on_demand = total_of(Count::kGathersOnDemand),
           .check_seconds = seconds_in(Activity::kCheck),
           .gather_seconds = seconds_in(Activity::kGather),
           .reduce_seconds = seconds_in(Activity::kReduce),
@@ -32,7 +33,7 @@ Summary summary() {
 
 Summary operator-(Summary later, const Summary& earlier) {
   const auto subtract = [&](auto... members) { ((later.*members -= earlier.*members), ...); };
-  subtract(&Summary::forwards, &Summary::backwards, &Summary::steps, &Summary::check_seconds,
+  subtract(&Summary::forwards, &Summary::backwards, &Summary::steps, &Summary::gathers_on_demand, &Summary::check_seconds,
            &Summary::gather_seconds, &Summary::reduce_seconds, &Summary::step_seconds,
            &Summary::wait_seconds, &Summary::bytes_sent, &Summary::bytes_received);
   return later;
@@ -52,7 +53,11 @@ std::ostream& operator<<(std::ostream& out, const Summary& summary) {
                  " ms"));
   };
   table << summary.forwards << " forwards, " << summary.backwards << " backwards, " << summary.steps
-        << " steps\n";
+        << " steps";
+  if (summary.gathers_on_demand > 0) {
+    table << ", " << summary.gathers_on_demand << " gathers on demand";
+  }
+  table << '\n';
   row("", "in all", "per forward");
   time_row("check", summary.check_seconds);
   time_row("gather", summary.gather_seconds);

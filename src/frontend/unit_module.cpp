@@ -64,7 +64,7 @@ std::vector<torch::nn::AnyValue> UnitModule::_forward_populate_default_args(
 }
 
 std::shared_ptr<Call> enter_unit(const std::shared_ptr<Unit>& unit) {
-  return unit->engine->enter(unit, [&] { return unit->buffers ? unit->buffers() : Buffers(); });
+  return unit->engine->enter(unit, [](bool /*is_local*/) {});
 }
 
 void leave_unit(const std::shared_ptr<Call>& call, const std::vector<at::Tensor*>& outputs) {

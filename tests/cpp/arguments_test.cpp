@@ -6,6 +6,22 @@ namespace {
 
 shardine::ShardOptions in_bf16() { return {.mp_policy = {.param_dtype = at::kBFloat16}}; }
 
+TEST(Precision, ANormKeepsItsWeightsAndStatisticsInFloat) {
+  const Build build = [](Net& net) {
+    return [first = net.add("first", nn::Linear(5, 5)),
+            norm = net.add_unit("norm", nn::BatchNorm1d(5))](const at::Tensor& x, int) mutable {
+      return norm(first(x));
+    };
+  };
+  const auto model = sharded(build, in_bf16());
+  const auto plain = unsharded(build);
+  const at::Tensor output = model(batch_of(0, 0), 0);
+  output.sum().backward();
+  EXPECT_EQ(output.scalar_type(), at::kBFloat16);
+  plain->forward(batch_of(0, 0), 0);
+  EXPECT_TRUE(is_close(model.module().buffers()[1], plain->buffers()[1], 0.02));
+}
+
 struct Cache {
   std::vector<at::Tensor> keys;
   int64_t length = 0;

@@ -304,6 +304,24 @@ TEST(Compat, TheGraphOfABackwardShowsWhichHooksItWillCall) {
   EXPECT_EQ(foreseen({second}), 110);
 }
 
+TEST(Compat, TheFirstNodeOfARangeThatWillRunCanBeHookedOnce) {
+  const at::Tensor before = at::ones({}).requires_grad_() * 2;
+  const uint64_t first = next_node_number();
+  const at::Tensor kept = before.sin().cos();
+  const at::Tensor dropped = kept.exp();
+  const NodeRange range = nodes_since(first);
+  const at::Tensor loss = kept.tan();
+  std::string order;
+  before.register_hook([&](const at::Tensor& /*gradient*/) { order += "before"; });
+  const auto make_hook = [&] { return std::function<void()>([&] { order += "range, "; }); };
+  const BackwardGraph graph({&loss, 1});
+  graph.before_entering(range, 7, make_hook);
+  graph.before_entering(range, 7, make_hook);
+  graph.before_entering({.thread = range.thread + 1, .first = 0, .end = range.end}, 8, make_hook);
+  loss.backward();
+  EXPECT_EQ(order, "range, before");
+}
+
 TEST(Compat, ARunningBackwardTellsWhenARangeOfItsNodesIsDone) {
   std::string order;
   const auto noting = [&](const at::Tensor& tensor, char name) {

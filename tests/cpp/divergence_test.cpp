@@ -36,19 +36,49 @@ class Divergence : public testing::Test {
   }
 };
 
-TEST_F(Divergence, NamesAUnitThatIsCalledUnevenly) {
-  const auto parts = {std::string_view("rank 0 entered unit 'b'"),
-                      std::string_view("rank 1 entered unit 'a'")};
-  expect_error([](const Layers& layers,
-                  const Tensor& x) { return layers[1](layers[0](layers[0](layers[0](x)))); },
-               parts, parts);
+TEST_F(Divergence, RanksMaySkipRepeatAndReorderUnits) {
+  for (const std::string_view of_rank_1 : {"aaab", "ba", "a", ""}) {
+    expect_reference([&](Net& net) {
+      return [&, stem = net.add("stem", nn::Linear(5, 5)),
+              layers = Layers{net.add_unit("a", nn::Linear(5, 5)),
+                              net.add_unit("b", nn::Linear(5, 5))}](Tensor x, int rank) mutable {
+        x = stem(x);
+        for (const char name : rank == 1 ? of_rank_1 : "ab") {
+          x = layers.at(name - 'a')(x).tanh();
+        }
+        return x;
+      };
+    });
+  }
 }
 
-TEST_F(Divergence, NamesUnitsInAnotherOrder) {
-  const auto parts = {std::string_view("rank 0 entered unit 'a'"),
-                      std::string_view("rank 1 entered unit 'b'")};
-  expect_error([](const Layers& layers, const Tensor& x) { return layers[0](layers[1](x)); }, parts,
-               parts);
+TEST_F(Divergence, RanksMayEvaluateAloneWithAllTheWeights) {
+  const Build build = [](Net& net) {
+    return [first = net.add_unit("first", nn::Linear(5, 5)),
+            norm = net.add("norm", nn::BatchNorm1d(5))](const Tensor& x, int) mutable {
+      return norm(first(x));
+    };
+  };
+  for (const auto strategy : {shardine::Strategy::kFull, shardine::Strategy::kDdp}) {
+    const auto model = sharded(build, {.strategy = strategy});
+    plain_loop(sharded_trainee(model));
+    const torch::NoGradGuard no_grad;
+    const auto plain = unsharded(build);
+    auto tensors = plain->named_parameters();
+    tensors.update(plain->named_buffers());
+    model.full_tensors([&](const auto& name, const Tensor& full) { tensors[name].copy_(full); });
+    EXPECT_EQ(model.full_state_dict().size(), world().rank() == 0 ? tensors.size() : 0);
+    plain->eval();
+    model.module().eval();
+    if (strategy == shardine::Strategy::kFull) {
+      model.unshard();
+    }
+    for (int step = 0; step < world().rank(); ++step) {
+      EXPECT_TRUE(is_close(model(batch_of(step, 0), 0), plain->forward(batch_of(step, 0), 0), 1e-5));
+    }
+    world().barrier();
+    model.reshard();
+  }
 }
 
 TEST_F(Divergence, TellsTheOthersOfAnErrorInForward) {

@@ -4,6 +4,7 @@ If a test here fails with a new torch, change `shardine/_compat/`, with a branch
 """
 
 import ast
+import copy
 import datetime
 import re
 import weakref
@@ -26,7 +27,7 @@ from torch.optim.optimizer import (
 from torch.utils._foreach_utils import _has_foreach_support
 
 import shardine
-from shardine._compat import dispatch, distributed, dtensor, dynamo, modules, optim, tensors
+from shardine._compat import autograd, dispatch, distributed, dtensor, dynamo, modules, optim, tensors
 
 TIMEOUT = datetime.timedelta(seconds=77)
 
@@ -310,6 +311,43 @@ def test_fsdp2_reduces_in_the_dtype_that_its_version_implies(mesh):
 
 
 @pytest.mark.usefixtures("mesh")
+def test_a_call_of_a_module_can_be_overridden_and_copies_drop_that():
+    module = nn.Identity()
+    vars(module)[modules.CALL_OVERRIDE] = lambda x: modules.call_plainly(module)(x + 1)
+    assert module(1) == 2
+    assert copy.deepcopy(module)(1) == modules.shallow_copy(module, nn.Identity)(1) == 1
+
+
+def test_replicate_knows_a_registered_module():
+    from torch.distributed._composable.replicate import _is_fully_sharded
+
+    modules.register_as_fully_shard(module := nn.Identity())
+    assert _is_fully_sharded(module)
+
+
+def test_functional_call_shows_on_the_stack():
+    module = nn.Identity()
+    module.register_forward_hook(lambda *_: modules.is_in_functional_call())
+    assert (module(1), torch.func.functional_call(module, {}, 1)) == (False, True)
+
+
+def test_every_backward_and_custom_function_can_be_seen_first(monkeypatch):
+    class Same(torch.autograd.Function):
+        forward = staticmethod(lambda _, x: x)
+
+    function = torch.autograd.Function
+    monkeypatch.setattr(function, "apply", vars(function)["apply"])
+    monkeypatch.setattr(torch.autograd, "_engine_run_backward", torch.autograd._engine_run_backward)
+    roots = []
+    autograd.before_backward(roots.extend)
+    autograd.around_custom_functions((str,), lambda apply, _, args, __: apply(args[0] * 2))
+    assert (Same.apply("a"), Same.apply(1)) == ("aa", 1)
+    x = torch.ones((), requires_grad=True)
+    (x * 2).backward()
+    torch.autograd.grad(x * 3, x)
+    assert roots == [2, 3]
+
+
 def test_a_process_group_has_backends_and_a_timeout():
     group = distributed.default_group()
     assert group is dist.group.WORLD

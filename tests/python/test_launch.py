@@ -53,6 +53,13 @@ def test_starts_its_own_ranks_and_leaves_no_file(tmp_path):
     assert set(Path("/dev/shm").iterdir()) <= before
 
 
+def test_a_cast_that_skips_the_unit_gets_a_backtrace_and_the_remedy():
+    status, _, err = run(FAULTS, 2, "wrong_cast")
+    assert status == 128 + signal.SIGSEGV
+    assert re.search(r"rank 1 has a segmentation fault.*as<shardine::Unit<Block>>", err)
+    assert re.search(r"faults\(.*\)\[0x", err)
+
+
 @on_every_route
 def test_shows_an_exception_once_and_ends_all_ranks(route):
     status, out, err = run(FAULTS, 3, "throw", **route)

@@ -62,6 +62,9 @@ void train(const shardine::Group& world, const std::string& fault) {
   shardine::optim::SGD optimizer(model.parameters(), {.lr = 0.01});
   for (int64_t step = 0; step < 5 || fault == "forever"; ++step) {
     is_due = step == 2 && world.rank() == world.size() - 1;
+    if (is_due && fault == "wrong_cast") {
+      net[0]->as<nn::Linear>()->forward(torch::ones({2, 5}));
+    }
     model(torch::ones({2, 5})).square().sum().backward();
     optimizer.step();
     optimizer.zero_grad();

@@ -67,7 +67,7 @@ class PlainJob:
     def set_sync(self, on):
         pass
 
-    def unshard(self):
+    def unshard(self, recurse=False):
         pass
 
     def to_empty(self):
@@ -131,8 +131,8 @@ class ShardedJob:
     def set_sync(self, on):
         self.model.set_requires_gradient_sync(on)
 
-    def unshard(self):
-        self.model.unshard()
+    def unshard(self, recurse=False):
+        self.model.unshard(recurse=recurse)
 
     def to_empty(self):
         self.model.to_empty(device=torch.get_default_device())

@@ -77,7 +77,14 @@ class Node(nn.Module):
             "no_grad",
             "checkpoint",
             "reentrant",
+            "skipped_by_rank",
+            "repeated_by_rank",
+            "part",
+            "weight",
+            "weight_by_rank",
+            "kept_inside",
         ]
+        self.reverses_by_rank = draw.random() < 0.15
         self.operations = [(draw.choice(on_own), None) for _ in range(draw.randint(1, 3))]
         self.operations += [
             (draw.choice(on_child), draw.randrange(len(children)))
@@ -91,7 +98,7 @@ class Node(nn.Module):
         return members_of(self.tables)[0]
 
     def forward(self, x, rank):
-        for name, index in self.operations:
+        for name, index in self.operations[:: -1 if self.reverses_by_rank and rank % 2 else 1]:
             self.delay()
             if self.delay.is_slow and x.requires_grad:
                 x.register_hook(self.delay)
@@ -115,6 +122,19 @@ class Node(nn.Module):
         }[name]()
 
     def on_child(self, name, child, x, rank):
+        if name in {"skipped_by_rank", "weight_by_rank"} and rank % 3 == 1:
+            return x
+        if name in {"weight", "weight_by_rank"}:
+            return x + (x @ child.low_rank.T).tanh() @ child.low_rank
+        if name == "part":
+            return x + members_of(child.linears)[0](x).tanh()
+        if name == "kept_inside":
+            kept = []
+            with members_of(child.linears)[0].register_forward_hook(lambda *a: kept.append(a[2])):
+                child(x, rank)
+            return x + sum(each.reshape(x.shape).tanh() for each in kept[:1])
+        if name == "repeated_by_rank" and rank % 2:
+            x = child(x, rank).tanh()
         if name in {"checkpoint", "reentrant"} and x.requires_grad:
             return checkpoint(child, x, rank, use_reentrant=name == "reentrant")
         with torch.set_grad_enabled(torch.is_grad_enabled() and name != "no_grad"):

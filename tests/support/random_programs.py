@@ -12,7 +12,7 @@ from torch.testing import assert_close
 import shardine
 from interrupts import Interrupt, await_other_ranks
 from random_jobs import PlainJob, Rows, ShardedJob, copy_of
-from random_models import Delays, divisors, drawn_model, drawn_values
+from random_models import Delays, Node, divisors, drawn_model, drawn_values, members_of
 from reference import batch
 
 ACTIONS = 7
@@ -44,6 +44,9 @@ class Program:
             self.accumulate: 3,
             self.two_forwards: 1,
             self.clip: 1,
+            self.use_weights_in_the_loss: 2,
+            self.replace_a_parameter: 1,
+            self.evaluate_alone: 1,
             self.interrupt: 2,
             self.freeze: 1,
             self.evaluate: 1,
@@ -83,6 +86,10 @@ class Program:
         size = self.draw.choice(divisors(world)) if self.chance(0.4) else world
         self.job.start(self.build, self.draw.randrange(10**6), size, is_meta)
         self.model = self.job.model
+        self.make_optimizer()
+        self.change_values()
+
+    def make_optimizer(self):
         package = shardine.optim if self.chance(0.6) and self.job.is_sharded else torch.optim
         lr = self.draw.choice([0.01, 0.02])
         self.optimizer = (
@@ -93,7 +100,6 @@ class Program:
         self.schedule = torch.optim.lr_scheduler.ExponentialLR(self.optimizer, 0.9)
         parts = {"model": self.model, "optimizer": self.optimizer, "schedule": self.schedule}
         self.state = {"parts": parts} if self.nests_parts else parts
-        self.change_values()
 
     def change_values(self):
         contents = random.Random(self.draw.random())
@@ -148,6 +154,24 @@ class Program:
         self.loss().backward()
         self.see("norm", float(self.job.clip_grad_norm_(self.model.parameters(), 0.05)))
 
+    def use_weights_in_the_loss(self):
+        node = self.draw.choice([each for each in self.model.modules() if isinstance(each, Node)])
+        step = self.draw.randrange(100)
+
+        def loss(rank):
+            x = self.model(batch(step, rank).double().requires_grad_(), rank).tanh()
+            x = members_of(node.linears)[-1](x) @ node.low_rank.T * node.gain
+            return x.tanh().square().mean() + node.low_rank.square().mean()
+
+        (sum(map(loss, self.job.ranks)) / len(self.job.ranks)).backward()
+
+    def replace_a_parameter(self):
+        node = self.draw.choice([each for each in self.model.modules() if isinstance(each, Node)])
+        node.gain = torch.nn.Parameter(torch.tensor(self.draw.random(), dtype=torch.float64))
+        self.make_optimizer()
+        self.change_values()
+        self.train()
+
     def interrupt(self):
         """Ctrl-C at a random line of a forward or a backward, on some ranks. The batch is lost."""
         line = int(self.draw.choice([100, 1000, 4000]) * self.draw.random())
@@ -169,6 +193,14 @@ class Program:
         with self.draw.choice([torch.no_grad, torch.inference_mode, torch.enable_grad])():
             self.see("output", copy_of(self.model(batch(0, 0).double(), 0)))
         self.model.train()
+
+    def evaluate_alone(self):
+        self.job.unshard(recurse=True)
+        with torch.no_grad():
+            for step in range(dist.get_rank() % 3):
+                self.see("a local output", copy_of(self.model(batch(step, 0).double(), step)))
+        if self.job.is_sharded:
+            self.model.reshard()
 
     def write_and_evaluate(self):
         for tensor in (*self.model.parameters(), *self.model.buffers()):

@@ -130,6 +130,19 @@ def plain_loop(trainee, optimizer=None, steps=3):
         optimizer.step()
 
 
+def training_on(loss, steps=3):
+    """A loop whose loss is `loss(model, batch, rank)`."""
+
+    def loop(trainee):
+        optimizer = trainee.sgd()
+        for step in range(steps):
+            optimizer.zero_grad()
+            trainee.mean(lambda r, s=step: loss(trainee.model, batch(s, r), r)).backward()
+            optimizer.step()
+
+    return loop
+
+
 def unsharded(build):
     torch.manual_seed(0)
     return Trainee(build())

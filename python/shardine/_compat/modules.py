@@ -1,5 +1,7 @@
 """The dictionaries in which an `nn.Module` keeps its members and hooks, and its loading steps."""
 
+import traceback
+from collections import OrderedDict
 from collections.abc import Callable
 from operator import attrgetter
 from typing import Any
@@ -13,6 +15,8 @@ COMPILED_CHILD = "_orig_mod"
 STATE_DICT_METADATA = "_metadata"
 #: The package of the activation checkpointing wrapper, whose load hook only renames keys.
 CHECKPOINT_WRAPPERS = "torch.distributed.algorithms._checkpoint."
+#: If a module's `__dict__` has a function under this name, a call of the module goes there.
+CALL_OVERRIDE = "_compiled_call_impl"
 
 #: What `load_state_dict` returns, and gives to its post-hooks.
 IncompatibleKeys = _IncompatibleKeys
@@ -22,6 +26,9 @@ own_parameters: Callable[[nn.Module], dict[str, Any]] = attrgetter("_parameters"
 own_buffers: Callable[[nn.Module], dict[str, Any]] = attrgetter("_buffers")
 own_children: Callable[[nn.Module], dict[str, Any]] = attrgetter("_modules")
 non_persistent_keys: Callable[[nn.Module], set[str]] = attrgetter("_non_persistent_buffers_set")
+
+#: What a call of the module does without a `CALL_OVERRIDE`: its forward, between its hooks.
+call_plainly: Callable[[Any], Callable[..., Any]] = attrgetter("_call_impl")
 
 forward_pre_hooks: Callable[[nn.Module], dict[int, Any]] = attrgetter("_forward_pre_hooks")
 forward_hooks: Callable[[nn.Module], dict[int, Any]] = attrgetter("_forward_hooks")
@@ -59,6 +66,7 @@ def shallow_copy(module: nn.Module, cls: type[nn.Module]) -> nn.Module:
     """An instance of `cls` with the same members, which it keeps in dictionaries of its own."""
     copy = object.__new__(cls)
     vars(copy).update(vars(module))
+    vars(copy).pop(CALL_OVERRIDE, None)
     for name in ("_parameters", "_buffers", "_modules"):
         vars(copy)[name] = dict(getattr(module, name).items())
     copy._non_persistent_buffers_set = set(module._non_persistent_buffers_set)
@@ -73,3 +81,20 @@ def ignored_by_ddp(module: nn.Module) -> list[str]:
 def mark_as_fsdp(module: nn.Module, is_managed: bool = True) -> None:
     """Sets FSDP's flags, which torch.compile and Hugging Face's `generate` read."""
     vars(module).update(_is_fsdp_managed_module=is_managed, _fsdp_use_orig_params=True)
+
+
+def is_marked_as_fsdp(module: nn.Module) -> bool:
+    return "_fsdp_use_orig_params" in vars(module)
+
+
+def register_as_fully_shard(module: nn.Module) -> None:
+    """torch's composable `replicate` then leaves this module alone."""
+    from torch.distributed._composable.contract import REGISTRY_KEY, RegistryItem
+
+    vars(module).setdefault(REGISTRY_KEY, OrderedDict())["fully_shard"] = RegistryItem()
+
+
+def is_in_functional_call() -> bool:
+    """Whether `torch.func.functional_call` has put other tensors into some modules for a while."""
+    code = nn.utils.stateless._functional_call.__code__
+    return any(frame.f_code is code for frame, _ in traceback.walk_stack(None))

@@ -15,6 +15,6 @@ serve what does not come through Python: autograd's calls, and compiled code.
 """
 
 from shardine._tensor import assignment  # noqa: F401 (it registers a kernel)
-from shardine._tensor.classes import ShardedTensor, ShardedUseError
+from shardine._tensor.classes import ShardedTensor
 
-__all__ = ["ShardedTensor", "ShardedUseError"]
+__all__ = ["ShardedTensor"]

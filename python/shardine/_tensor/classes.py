@@ -17,14 +17,11 @@ from shardine._compat.dynamo import skip_frame_and_callees
 from shardine._compat.optim import allow_foreach
 from shardine._compat.tensors import PARAMETER_FLAG
 from shardine._former import FormerParameter
-from shardine._groups import suits_dtensor
+from shardine._groups import group_of, suits_dtensor
 from shardine._reductions import await_reductions, units_by_group
 from shardine._tensor.arguments import Args, Function, Kwargs, Rule, mapped, unchanged
+from shardine._tensor.idle import IdleParameter
 from shardine._tensor.local_gradient import LocalGradient, refuse_local_gradient
-
-
-class ShardedUseError(RuntimeError):
-    """A sharded weight was used where a forward would use the full tensor."""
 
 
 class _Rules(dict[Function, Rule]):
@@ -74,7 +71,7 @@ class ShardedTensor(DTensor):
         cls, func: Function, types: tuple[type, ...], args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
         if len(types) > 1:
-            if any(issubclass(each, FormerParameter) for each in types):
+            if any(issubclass(each, FormerParameter | IdleParameter) for each in types):
                 return NotImplemented
             if LocalGradient in types:
                 refuse_local_gradient(f"{func.__name__}()")
@@ -132,7 +129,7 @@ class ShardedTensor(DTensor):
         """Collective. As for any weight, its gradient is averaged over the ranks."""
         full = super().full_tensor(grad_placements=grad_placements)
         if full.requires_grad and grad_placements is None:
-            _average_gradient(full, self.device_mesh)
+            average_gradient(full, self.device_mesh)
         return full
 
     def redistribute(self, *args: Any, **kwargs: Any) -> DTensor:
@@ -239,10 +236,12 @@ def as_ours(value: Any) -> Any:
 
 
 @torch.compiler.disable
-def _average_gradient(full: Tensor, mesh: DeviceMesh) -> None:
+def average_gradient(full: Tensor, mesh: DeviceMesh) -> None:
     """DTensor keeps each rank's rows of its own gradient, which is right only if all are equal."""
 
     def mean(gradient: Tensor) -> Tensor:
+        # A rank that comes alone then gets an error, where the all-reduce would hang.
+        group_of(mesh).agree("backward", "the backward of a tensor that was all-gathered", None)
         total = (gradient.to_dense() / mesh.size()).contiguous()
         for dim in range(mesh.ndim):
             torch.distributed.all_reduce(total.detach(), group=mesh.get_group(dim))

@@ -13,7 +13,7 @@ from shardine._compat.dtensor import local_tensor, spec_of
 from shardine._compat.tensors import is_alias, version_of
 from shardine._tensor import gradients
 from shardine._tensor.arguments import Args, Function, Kwargs, mapped, targets_of, tensors_in
-from shardine._tensor.classes import ShardedTensor, ShardedView, is_by_rows, shard_count
+from shardine._tensor.classes import ShardedTensor, ShardedView, average_gradient, is_by_rows, shard_count
 from shardine._tensor.gradients import NoGradient
 from shardine._tensor.layout import (
     empty_full,
@@ -116,6 +116,7 @@ def _run(
     kwargs: Kwargs,
     written: Container[int] = (),
     not_gathered: Container[int] = (),
+    gather: Callable[[DTensor], Tensor] = gathered,
 ) -> Any:
     """`written` and `not_gathered` hold ids. Writes that a version counter shows need no naming."""
     tensors = list(tensors_in(args, kwargs))
@@ -123,7 +124,7 @@ def _run(
     if not all(is_by_rows(spec_of(each)) for each in sharded.values()):
         return func(*args, **kwargs)
     operands = {
-        key: _Operand(each, _own_rows_only if key in not_gathered else gathered)
+        key: _Operand(each, _own_rows_only if key in not_gathered else gather)
         for key, each in sharded.items()
     }
     args, kwargs = mapped(DTensor, lambda each: operands[id(each)].plain, (args, kwargs))
@@ -153,23 +154,31 @@ def _presented(given: list[Tensor], operands: list[_Operand], is_plain: bool, va
     return replicated(value, spec_of(operands[0].base))
 
 
+def _gathered_for_plain(tensor: DTensor) -> Tensor:
+    full = gathered(tensor)
+    if full.requires_grad and torch.is_grad_enabled():
+        average_gradient(full, tensor.device_mesh)
+    return full
+
+
+def mix(func: Function, args: Args, kwargs: Kwargs) -> Any:
+    """For sharded tensors and plain ones. Those differ between ranks, and so do the gradients."""
+    return _run(func, args, kwargs, gather=_gathered_for_plain)
+
+
 def read(func: Function, args: Args, kwargs: Kwargs) -> Any:
-    """Collective, unless every operand is replicated."""
-    tensors = list(tensors_in(args, kwargs))
-    is_hidden = gradients.is_in_custom_function()
-    weights = [
-        each
-        for each in tensors
-        if isinstance(each, ShardedTensor)
-        and (is_hidden or (each.requires_grad and torch.is_grad_enabled()))
-    ]
-    if (
-        weights
-        and func.__name__ not in _COMPARISONS
-        and any(not (isinstance(each, DTensor) or gradients.is_number(each)) for each in tensors)
-    ):
-        gradients.refuse_mixing(func, weights[0])
-    return _run(func, args, kwargs)
+    """Collective, unless every operand is replicated and needs no gradient."""
+    plain = gradients.plain_among(args, kwargs)
+    if not plain or func.__name__ in _COMPARISONS:
+        return _run(func, args, kwargs)
+    if gradients.is_in_custom_function():
+        for tensor in tensors_in(args, kwargs):
+            if isinstance(tensor, ShardedTensor):
+                gradients.refuse_in_custom_function(func, tensor)
+    from shardine._on_demand import with_units  # parameters are made of these tensors
+
+    result = with_units(func, args, kwargs, plain)
+    return mix(func, args, kwargs) if result is NotImplemented else result
 
 
 def write(func: Function, args: Args, kwargs: Kwargs) -> Any:

@@ -9,7 +9,7 @@ from torch.distributed.tensor import DTensor
 from shardine._compat.dtensor import spec_of
 from shardine._compat.tensors import is_forward_grad_enabled
 from shardine._tensor.arguments import Args, Function, Kwargs, Rule, targets_of, tensors_in
-from shardine._tensor.classes import ShardedUseError, as_ours
+from shardine._tensor.classes import as_ours
 from shardine._tensor.layout import has_layout
 
 
@@ -21,6 +21,11 @@ def is_tracked(args: Args, kwargs: Kwargs) -> bool:
 def is_number(tensor: Tensor) -> bool:
     """Whether a plain tensor counts as a number: it then does not make a result a plain tensor."""
     return tensor.dim() == 0 and not (tensor.requires_grad and torch.is_grad_enabled())
+
+
+def plain_among(args: Args, kwargs: Kwargs) -> list[Tensor]:
+    tensors = tensors_in(args, kwargs)
+    return [each for each in tensors if not (isinstance(each, DTensor) or is_number(each))]
 
 
 def are_alike(args: Args, kwargs: Kwargs) -> bool:
@@ -41,15 +46,14 @@ def is_in_custom_function() -> bool:
     return not (is_forward_grad_enabled() or torch.is_inference_mode_enabled())
 
 
-def refuse_mixing(func: Function, weight: Tensor) -> NoReturn:
+def refuse_in_custom_function(func: Function, weight: Tensor) -> NoReturn:
     from shardine._parameters import title_of  # parameters are made of these tensors
 
-    raise ShardedUseError(
-        f"[shardine.tensor] {func.__name__}() got {title_of(weight)} and a plain tensor, so its "
-        "gradient would not be averaged over the ranks. Compute this in the unit's forward, in a "
-        "method passed to register_fsdp_forward_method(), or between unshard() and reshard(). If "
-        "it needs no gradient, use detach() or torch.no_grad(). For a penalty on the weights, add "
-        "penalty.full_tensor() to the loss."
+    raise RuntimeError(
+        f"[shardine.tensor] {func.__name__}() got {title_of(weight)} and a plain tensor in a custom "
+        "autograd.Function, so its gradient would not be averaged over the ranks. Pass the weight "
+        "as an argument of its own to MyFunction.apply(), not to an alias of apply from before "
+        "sharding. Or pass its full_tensor()."
     )
 
 
@@ -73,6 +77,10 @@ def write_without_gradient(rule: Rule, func: Function, args: Args, kwargs: Kwarg
     Nearly always no backward comes through it, so only that backward raises.
     """
     targets = targets_of(args, kwargs)
+    if not any(isinstance(each, DTensor) for each in targets):  # as in `loss += weight.norm()`
+        from shardine._tensor.full import mix  # it needs this module
+
+        return mix(func, args, kwargs)
     for target in targets:
         base = getattr(target, "sharded_base", target)
         if base.requires_grad and base.is_leaf:

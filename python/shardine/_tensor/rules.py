@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from shardine._groups import suits_dtensor
-from shardine._tensor import attributes, copies, elementwise, full, reductions, views
+from shardine._tensor import attributes, copies, elementwise, full, gradients, reductions, views
 from shardine._tensor.arguments import Args, Function, Kwargs, Rule, tensors_in, unchanged
 from shardine._tensor.classes import ShardedTensor, break_graph
 
@@ -131,16 +131,22 @@ _NOT_TRACED = {
 # For these DTensor all-gathers nothing.
 _LOCAL = {
     *(unchanged, attributes.detach, attributes.get_gradient, attributes.set_gradient),
-    *(elementwise.compute, elementwise.update, elementwise.compute_each, elementwise.update_each),
+    *(elementwise.compute_each, elementwise.update_each),
     *(elementwise.where, copies.convert, copies.fill_like),
 }
+
+
+def _trace_unless_mixed(func: Function, args: Args, kwargs: Kwargs) -> Any:
+    if gradients.plain_among(args, kwargs):
+        break_graph(func)
+    return unchanged(func, args, kwargs)
 
 
 def _trace_if_dtensor_can(func: Function, args: Args, kwargs: Kwargs) -> Any:
     for tensor in tensors_in(args, kwargs):
         if isinstance(tensor, ShardedTensor) and not suits_dtensor(tensor.device_mesh):
             break_graph(func)
-    return unchanged(func, args, kwargs)
+    return _trace_unless_mixed(func, args, kwargs)
 
 
 def traced_rule_for(func: Function) -> Rule:
@@ -148,4 +154,6 @@ def traced_rule_for(func: Function) -> Rule:
     rule = rule_for(func)
     if rule in _NOT_TRACED:
         return break_graph
+    if rule in (elementwise.compute, elementwise.update):
+        return _trace_unless_mixed
     return unchanged if rule in _LOCAL else _trace_if_dtensor_can

@@ -44,6 +44,10 @@ struct ParameterOptions {
 struct ParameterUse {
   /// When the latest outermost forward first needed the parameter, on the engine's clock.
   uint64_t first = 0;
+  /// When the latest forward with gradients began that might have needed it.
+  uint64_t offered = 0;
+  /// A local forward has edited this replica, which the others cannot know.
+  bool is_edited_alone = false;
   /// The thread of the latest forward with gradients.
   std::thread::id thread = {};
   /// Whether forwards without and with gradients edit it through `.data`; unset before the first.

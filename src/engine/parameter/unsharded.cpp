@@ -15,6 +15,7 @@ UnshardedParameter::UnshardedParameter(at::Tensor tensor, const ParameterStorage
       requires_grad_(tensor_.requires_grad()) {
   tensor_.mutable_grad().reset();
   follow_layout();
+  binding_.set_idle(true);
 }
 
 std::string UnshardedParameter::locked_error() const {
@@ -22,7 +23,8 @@ std::string UnshardedParameter::locked_error() const {
                     " was read while it is sharded. It is unsharded in that unit's forward, and in "
                     "the backward of what that forward returns. Call the unit itself, return from "
                     "it every tensor that the loss depends on, or put the read between unshard() "
-                    "and reshard(). If set_unshard_in_backward is off for that unit, turn it on.");
+                    "and reshard(). Keep the weight, and not a view of it. If "
+                    "set_unshard_in_backward is off for that unit, turn it on.");
 }
 
 void UnshardedParameter::follow_title() { lockable_->set_error(locked_error()); }
@@ -83,14 +85,31 @@ void UnshardedParameter::expect_no_edit() { expected_version_ = version_of(tenso
 void UnshardedParameter::acquire() {
   if (acquisitions_++ == 0) {
     lockable_->unlock(storage_.full_bytes());
+    binding_.set_idle(false);
   }
   show();
 }
 
 void UnshardedParameter::release() {
-  if (--acquisitions_ == 0 && after_release_ != Residency::kKeptReadable) {
-    lockable_->lock();
+  if (--acquisitions_ == 0) {
+    binding_.set_idle(true);
+    if (after_release_ != Residency::kKeptReadable) {
+      lockable_->lock();
+    }
   }
+  hide();
+}
+
+void UnshardedParameter::borrow(const at::Tensor& values) {
+  const PlainTensorScope plain;
+  tensor_.set_data(values);
+  binding_.set_idle(false);
+  show();
+}
+
+void UnshardedParameter::give_back() {
+  restore_tensor();
+  binding_.set_idle(acquisitions_ == 0);
   hide();
 }
 

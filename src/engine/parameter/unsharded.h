@@ -58,6 +58,10 @@ class UnshardedParameter {
   /// Undoes a `keep` of this residency or a lower one.
   void stop_keeping(Residency residency);
 
+  /// Between these two it has, and the module shows, values that are in no store.
+  void borrow(const at::Tensor& values);
+  void give_back();
+
   /// These two nest too. Between them the module shows this tensor, which stays locked unless it is
   /// also acquired.
   void show();

@@ -13,8 +13,9 @@ namespace shardine::detail {
 struct BackwardPass::Report {
   std::vector<uint64_t> late = {};
   std::vector<uint64_t> unsynced = {};
+  BufferReports buffers = {};
 
-  static auto fields(auto& self) { return std::tie(self.late, self.unsynced); }
+  static auto fields(auto& self) { return std::tie(self.late, self.unsynced, self.buffers); }
 };
 
 BackwardPass::BackwardPass(PassContext& context, std::thread::id origin)
@@ -23,6 +24,7 @@ BackwardPass::BackwardPass(PassContext& context, std::thread::id origin)
            origin),
       is_over_(in_backward() ? watch_running_backward() : nullptr) {
   add_to(Count::kBackwards);
+  context.last_backward = number();
 }
 
 BackwardPass::~BackwardPass() {
@@ -227,7 +229,16 @@ void BackwardPass::close_with_latecomers() {
       own.late.push_back(parameter->id());
     }
   }
+  const Buffers due = context().buffers.take_due();
+  own.buffers = report_on(due);
   const std::vector<Report> reports = close(own);
+  reduce_latecomers(reports);
+  std::vector<BufferReports> buffers(reports.size());
+  std::ranges::transform(reports, buffers.begin(), &Report::buffers);
+  take_rank_0s_buffers(context().communicator, site(), due, buffers);
+}
+
+void BackwardPass::reduce_latecomers(const std::vector<Report>& reports) {
   std::set<uint64_t> late;
   for (const Report& report : reports) {
     late.insert(report.late.begin(), report.late.end());

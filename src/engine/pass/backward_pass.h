@@ -37,9 +37,7 @@ class BackwardPass final : public Pass {
   void fail(std::string_view cause) noexcept override;
 
  protected:
-  [[nodiscard]] bool is_open(const Unit& root) const override {
-    return root.history.opened_in != 0;
-  }
+  [[nodiscard]] bool relies_on(uint64_t pass) const override { return pass != 0; }
   void after_opening(const Units& tree, const ParameterList& parameters,
                      const ParameterList& added) override;
   void before_reaching(const Call& call) override;
@@ -62,6 +60,7 @@ class BackwardPass final : public Pass {
   void offer_complete(uint64_t time);
   /// Closes the pass, and reduces the gradients that have come after their turn on any rank.
   void close_with_latecomers();
+  void reduce_latecomers(const std::vector<Report>& reports);
   /// Throws if a rank has gradient sync off for a parameter that another would reduce.
   void refuse_different_sync(const std::vector<Report>& reports, const std::set<uint64_t>& late);
 

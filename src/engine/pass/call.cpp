@@ -10,4 +10,12 @@ bool Call::shares_storage_with(const at::Tensor& tensor) {
          (lender && lender->shares_storage_with(tensor));
 }
 
+void Call::copy_views(std::span<at::Tensor> outputs) {
+  for (at::Tensor& output : outputs) {
+    if (shares_storage_with(output)) {
+      output = output.clone();
+    }
+  }
+}
+
 }  // namespace shardine::detail

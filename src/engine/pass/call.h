@@ -11,6 +11,7 @@
 #include "engine/unit.h"
 
 #include <memory>
+#include <span>
 #include <thread>
 #include <unordered_set>
 
@@ -19,7 +20,7 @@ namespace shardine::detail {
 /// One run of a unit's forward, or of all the modules of a list. The graph that it built keeps it
 /// alive, so that a backward can acquire its parameters again.
 struct Call {
-  enum class Kind : uint8_t { kOutermost, kInner, kRecomputation };
+  enum class Kind : uint8_t { kOutermost, kInner, kRecomputation, kLocal };
 
   Call(std::shared_ptr<Unit> called, Kind of_kind, std::shared_ptr<Call> borrows_from = nullptr)
       : unit(std::move(called)),
@@ -27,6 +28,9 @@ struct Call {
         lender(std::move(borrows_from)),
         parameters(lender ? ParameterList() : unit->parameters) {}
 
+  [[nodiscard]] bool is_outermost() const {
+    return kind == Kind::kOutermost || (kind == Kind::kLocal && thread != std::thread::id());
+  }
   [[nodiscard]] Editor editor() const {
     return kind == Kind::kRecomputation ? Editor::kRecomputation : Editor::kForward;
   }
@@ -34,11 +38,14 @@ struct Call {
   /// Whether this tensor is a view of one of the unsharded parameters.
   bool shares_storage_with(const at::Tensor& tensor);
 
+  /// Replaces those outputs by copies.
+  void copy_views(std::span<at::Tensor> outputs);
+
   std::shared_ptr<Unit> unit;
   Kind kind;
   /// For a recomputation: the call that has acquired the unit's parameters for it.
   std::shared_ptr<Call> lender;
-  /// The unit's at the time, and those of units that its forward unsharded.
+  /// The unit's at the time, and those of units that its forward has unsharded or used.
   ParameterList parameters;
   bool is_acquired = false;
   bool has_lent = false;  ///< since it was acquired

@@ -9,12 +9,12 @@ namespace shardine::detail {
 namespace {
 
 struct ForwardReport {
-  uint64_t entered_digest = 0;
+  uint64_t partly_sharded = 0;
   Edits replica_edits = {};
   bool has_inner_backward = false;
 
   static auto fields(auto& self) {
-    return std::tie(self.entered_digest, self.replica_edits, self.has_inner_backward);
+    return std::tie(self.partly_sharded, self.replica_edits, self.has_inner_backward);
   }
 };
 
@@ -25,8 +25,15 @@ ForwardPass::ForwardPass(PassContext& context, const Unit& outermost)
            {.operation = "forward",
             .topic = "the forward of unit '" + outermost.name + "'",
             .kind = Site::Kind::kForward},
-           std::this_thread::get_id()) {
+           std::this_thread::get_id()),
+      is_of_part_(outermost.is_part()) {
   add_to(Count::kForwards);
+  context.calls.forget_old_calls();
+  if (is_of_part_) {
+    std::ranges::copy_if(outermost.parameters, std::back_inserter(kept_before_),
+                         [](const auto& each) { return each->unsharded().is_kept(); });
+    context.weights.retain(kept_before_, Retention::kNextPass);
+  }
   context.kept.begin_forward();
 }
 
@@ -41,18 +48,31 @@ ForwardPass::~ForwardPass() {
   }
 }
 
-Buffers ForwardPass::before_opening(Unit& root, const ParameterList& parameters,
-                                    Buffers&& buffers) {
+Buffers ForwardPass::before_opening(const std::shared_ptr<Unit>& root,
+                                    const ParameterList& parameters) {
   for (const auto& parameter : parameters) {
     parameter->check_values();
   }
   // What the user has cleared goes now, before this forward can add to it.
   show_stand_ins(hide_stand_ins(parameters));
-  if (context().communicator.size() == 1) {
-    return {};
+  return context().communicator.size() > 1 ? due_buffers(root, parameters) : Buffers();
+}
+
+Buffers ForwardPass::due_buffers(const std::shared_ptr<Unit>& root,
+                                 const ParameterList& parameters) {
+  Buffers buffers = root->list_buffers();
+  const std::shared_ptr<Unit> owner = root->is_part() ? root->owners[0].lock() : nullptr;
+  if (owner && owner->history.opened_in > root->history.opened_in) {
+    root->buffer_schedule = owner->buffer_schedule;
+    root->buffer_schedule.follows_ddp = false;  // a submodule's call passes DDP by
+  }
+  if (!c10::GradMode::is_enabled()) {
+    context().buffers.note_evaluation(*root);
+  } else if (root->is_replicated && !buffers.empty() && !parameters.empty()) {
+    trained_replicas_.emplace_back(root, parameters[0]);
   }
   const auto syncs = [](const auto& parameter) { return parameter->options().syncs_gradient; };
-  return root.buffer_schedule.due(std::move(buffers), std::ranges::all_of(parameters, syncs));
+  return root->buffer_schedule.due(std::move(buffers), std::ranges::all_of(parameters, syncs));
 }
 
 void ForwardPass::after_opening(const Units& tree, const ParameterList& parameters,
@@ -64,6 +84,7 @@ void ForwardPass::after_opening(const Units& tree, const ParameterList& paramete
     unsharded.expect_no_edit();
     if (has_graph) {
       parameter->use().thread = threads().origin();
+      parameter->use().offered = is_of_part_ ? parameter->use().offered : number();
     }
     if (has_graph && unsharded.tensor().requires_grad()) {
       edges_.push_back(add_edge_to_handle(unsharded.tensor(), parameter->binding().handle(),
@@ -72,6 +93,21 @@ void ForwardPass::after_opening(const Units& tree, const ParameterList& paramete
   }
   for (const auto& unit : has_graph ? tree : Units()) {
     unit->history.trained_on = threads().origin();
+  }
+  for (const auto& [root, parameter] : std::exchange(trained_replicas_, {})) {
+    context().buffers.note_training(root, parameter->id());
+  }
+}
+
+void ForwardPass::note_use(const ParameterList& parameters, uint64_t time) {
+  const uint64_t since = is_of_part_ ? context().last_backward + 1 : number();
+  for (const auto& parameter : parameters) {
+    if (parameter->use().first < since) {
+      parameter->use().first = time;
+      if (!parameter->device().is_cpu() && c10::GradMode::is_enabled()) {
+        accumulate_on_current_stream(parameter->unsharded().tensor());
+      }
+    }
   }
 }
 
@@ -82,26 +118,17 @@ std::shared_ptr<Call> ForwardPass::enter(const std::shared_ptr<Unit>& unit, Refr
       std::ranges::none_of(running(), [&](const auto& other) { return other->unit == unit; });
   if (const auto paused = may_pause ? paused_.find(unit->history.number) : paused_.end();
       paused != paused_.end()) {
-    entered_.append(unit->name).push_back('\n');
     move_to(*unit);
     resume(paused->second);
     paused_.erase(paused);
     return running().back();
   }
   open(unit, refresh);
-  entered_.append(unit->name).push_back('\n');
   auto call =
       std::make_shared<Call>(unit, is_outermost ? Call::Kind::kOutermost : Call::Kind::kInner);
   call->runs_left = may_pause ? unit->modules : 1;
   call->begin = ++context().clock;
-  for (const auto& parameter : call->parameters) {
-    if (parameter->use().first < number()) {
-      parameter->use().first = call->begin;
-      if (!parameter->device().is_cpu() && c10::GradMode::is_enabled()) {
-        accumulate_on_current_stream(parameter->unsharded().tensor());
-      }
-    }
-  }
+  note_use(call->parameters, call->begin);
   if (const auto previous = std::exchange(last_entered_, unit).lock()) {
     previous->history.next_in_forward = unit;
   }
@@ -114,6 +141,9 @@ void ForwardPass::after_forward(Call& call) {
     for (const auto& [number, paused] : paused_) {
       context().edits.inspect(paused->parameters, Editor::kForward);
       prepare_backward(*paused);
+    }
+    for (const auto& parameter : kept_before_) {
+      parameter->unsharded().keep(Residency::kKeptForBackward);
     }
   }
   if (call.runs_left == 1) {
@@ -128,7 +158,10 @@ void ForwardPass::prepare_backward(Call& call) {
   const std::optional<int> shards = call.unit->shards_after_forward;
   if (shards > 1) {
     context().weights.keep_partly_sharded(call.parameters, shards.value_or(1));
-  } else if (shards || call.kind == Call::Kind::kOutermost) {
+    for (const auto& parameter : call.parameters) {
+      partly_sharded_ += hash_of(serialize(parameter->id()));
+    }
+  } else if (shards || (call.kind == Call::Kind::kOutermost && !is_of_part_)) {
     context().kept.keep_for_backward(call, call.thread != threads().origin());
   }
   if (call.has_backward) {
@@ -166,31 +199,18 @@ bool ForwardPass::finish() {
     parameter->unsharded().follow_handle();  // the forward may have frozen it
   }
   std::vector<ForwardReport> reports =
-      close(ForwardReport{.entered_digest = hash_of(entered_),
+      close(ForwardReport{.partly_sharded = partly_sharded_,
                           .replica_edits = context().edits.inspect_replicas(shown_),
                           .has_inner_backward = has_inner_backward_});
   std::vector<Edits> replica_edits;
   for (ForwardReport& report : reports) {
-    if (report.entered_digest != reports[0].entered_digest) {
-      refuse_different_units();
+    if (report.partly_sharded != partly_sharded_) {
+      context().route.drop_partial_shards();  // a rank that has skipped a unit has no part of it
     }
     replica_edits.push_back(std::move(report.replica_edits));
   }
   context().edits.refuse_differences(site(), replica_edits);
   return std::ranges::any_of(reports, &ForwardReport::has_inner_backward);
-}
-
-void ForwardPass::refuse_different_units() {
-  Communicator& communicator = context().communicator;
-  const Difference difference = first_difference(communicator.agree(site(), entered_));
-  const auto entered = [](const std::string& name) {
-    return name.empty() ? "entered no further unit" : "entered unit '" + name + "'";
-  };
-  communicator.refuse(error_text("forward", "ranks disagree in ", site().topic, ": where rank 0 ",
-                                 entered(difference.first), ", rank ", difference.rank, " ",
-                                 entered(difference.theirs),
-                                 ". Every rank must run the same units in the same order; put a "
-                                 "branch that differs by rank inside one unit."));
 }
 
 }  // namespace shardine::detail

@@ -25,28 +25,34 @@ class ForwardPass final : public Pass {
   void leave_by_error(const std::shared_ptr<Call>& call) override;
   void note_gradient(Parameter& parameter) override;
 
-  /// Collective, after the outermost call: throws unless all ranks have entered the same units.
-  /// Returns whether any has run a backward inside this forward.
+  /// Collective, after the outermost call. Returns whether any rank has run a backward inside it.
   bool finish();
 
  protected:
-  Buffers before_opening(Unit& root, const ParameterList& parameters, Buffers&& buffers) override;
+  Buffers before_opening(const std::shared_ptr<Unit>& root, const ParameterList& parameters) override;
   void after_opening(const Units& tree, const ParameterList& parameters,
                      const ParameterList& added) override;
+  void note_use(const ParameterList& parameters, uint64_t time) override;
   void after_forward(Call& call) override;
   void stop(const std::shared_ptr<Call>& call) override;
 
  private:
   /// After the last forward of a call: reshards it as its policy says.
   void prepare_backward(Call& call);
-  [[noreturn]] void refuse_different_units();
+  Buffers due_buffers(const std::shared_ptr<Unit>& root, const ParameterList& parameters);
 
   bool has_outermost_ = false;
   bool invites_ = true;
   /// Calls of lists that wait for their next module, by their unit's number.
   std::map<uint64_t, std::shared_ptr<Call>> paused_;
-  /// The names of the units that it has entered, a line each.
-  std::string entered_;
+  /// Whether it is of a part. That adds to the forward before it, and undoes nothing of that.
+  bool is_of_part_;
+  /// Those of the part's parameters that were kept for the backward.
+  ParameterList kept_before_;
+  /// A digest of the parameters that it has left partly sharded.
+  uint64_t partly_sharded_ = 0;
+  /// For `ReplicaBuffers`: each root with a parameter, which has its id only after the opening.
+  std::vector<std::pair<std::shared_ptr<Unit>, std::shared_ptr<Parameter>>> trained_replicas_;
   /// All that it has opened. Were a unit that is not running to show shards, a parent could write
   /// them while other ranks read.
   ParameterList shown_;

@@ -11,6 +11,11 @@
 namespace shardine::detail {
 namespace {
 
+constexpr const char* kWhyEvaluationIsCollective =
+    " A forward without gradients is collective too, so that no rank reads weights that another is "
+    "stepping. To evaluate on some ranks only, unshard every unit on all ranks first (in Python, "
+    "model.unshard(recurse=True)), and reshard afterwards.";
+
 struct Closing {
   bool has_edits = false;
   bool has_lost_edits = false;
@@ -69,20 +74,41 @@ void Pass::fail(std::string_view cause) noexcept {
   }
 }
 
+bool Pass::is_open(const Unit& root) const {
+  const auto is_open_owner = [&](const auto& entry) {
+    const auto owner = entry.lock();
+    return owner && relies_on(owner->history.opened_in);
+  };
+  return relies_on(root.history.opened_in) ||
+         (root.is_part() && std::ranges::all_of(root.owners, is_open_owner));
+}
+
 void Pass::open(const std::shared_ptr<Unit>& root, Refresh refresh) {
+  const auto note_opening = [&](Unit& unit) {
+    unit.history.opened_in = number_;
+    if (unit.history.number == 0) {
+      unit.history.number = ++context_.clock;
+    }
+  };
   if (is_open(*root)) {
+    if (root->is_part()) {
+      note_opening(*root);
+    }
     return;
   }
   const std::string name = root->name;  // a refresh may rename it
   const ActivityScope checking(Activity::kCheck, name);
-  Buffers buffers = refresh();
+  refresh(/*is_local=*/false);
   const Units tree = tree_of(root);
   const ParameterList parameters = parameters_of(tree);
   Site site = site_;
   if (!running_.empty()) {
     site.topic += ", where it first calls unit '" + root->name + "'";
   }
-  const Buffers due = before_opening(*root, parameters, std::move(buffers));
+  if (kind_ == Kind::kForward && !c10::GradMode::is_enabled()) {
+    site.why_collective = kWhyEvaluationIsCollective;
+  }
+  const Buffers due = before_opening(root, parameters);
   uint64_t needs = c10::GradMode::is_enabled() ? 1 : 0;
   for (const auto& unit : tree) {
     needs += digest_of(*unit);
@@ -94,16 +120,13 @@ void Pass::open(const std::shared_ptr<Unit>& root, Refresh refresh) {
     context_.on_new_parameter(parameter);
   }
   take_rank_0s_buffers(context_.communicator, site, due, adoption.buffer_reports);
-  if (kind_ == Kind::kForward && running_.empty() && context_.communicator.size() > 1) {
+  if (kind_ == Kind::kForward && running_.empty() && !root->is_open_ended && context_.communicator.size() > 1) {
     context_.route.schedule().begin(adoption.schedule_key);
   }
   context_.weights.invalidate(parameters, adoption.keeps_retained);
   after_opening(tree, parameters, adoption.added);
   for (const auto& unit : tree) {
-    unit->history.opened_in = number_;
-    if (unit->history.number == 0) {
-      unit->history.number = ++context_.clock;
-    }
+    note_opening(*unit);
   }
 }
 
@@ -139,7 +162,7 @@ ParameterList Pass::next_in_forward(const Unit& unit) {
   Units units;
   for (const auto& entry : listed.empty() ? std::vector{unit.history.next_in_forward} : listed) {
     if (auto next = entry.lock();
-        next && next->engine == unit.engine && next->history.opened_in == number_) {
+        next && next->engine == unit.engine && is_open(*next)) {
       units.push_back(std::move(next));
     }
   }
@@ -221,20 +244,22 @@ void Pass::leave(const std::shared_ptr<Call>& call, std::span<at::Tensor> output
   }
   call->end_node = next_node_number();
   call->ran_with_grad = call->ran_with_grad || c10::GradMode::is_enabled();
-  for (at::Tensor& output : outputs) {
-    if (call->shares_storage_with(output)) {
-      output = output.clone();
-    }
+  call->copy_views(outputs);
+  const uint64_t label = digest_of(*call->unit);
+  for (const at::Tensor& output : outputs) {
     if (c10::GradMode::is_enabled() && has_hidden_graph(output)) {
       context_.kept.keep_readable(*call);
     }
-    if (before_backward_of(output, call->first_node, digest_of(*call->unit), reached)) {
+    if (before_backward_of(output, call->first_node, label, reached)) {
       call->has_backward = true;
     }
   }
   after_forward(*call);
   --call->runs_left;
   stop(call);
+  if (c10::GradMode::is_enabled()) {
+    context_.calls.add(call, label, threads_->origin());
+  }
 }
 
 void Pass::leave_by_error(const std::shared_ptr<Call>& call) {
@@ -342,10 +367,17 @@ ParameterList Pass::acquire_for_user(const std::shared_ptr<Unit>& root, const Un
 void Pass::unshard_for_call(const std::shared_ptr<Unit>& root, const Units& units,
                             Refresh refresh) {
   // The caller's backward will need them too. A backward has no caller, and all-gathers by itself.
-  if (!running_.empty()) {
-    const ParameterList parameters = acquire_for_user(root, units, refresh);
-    std::ranges::copy(parameters, std::back_inserter(running_.back()->parameters));
+  if (running_.empty()) {
+    return;
   }
+  const std::thread::id thread = std::this_thread::get_id();
+  const auto own = std::ranges::find(running_.rbegin(), running_.rend(), thread, &Call::thread);
+  const std::shared_ptr<Call> caller = own != running_.rend() ? *own : running_.front();
+  threads_->add(thread);  // an invited thread may have to all-gather
+  const auto remove = c10::make_scope_exit([&] { threads_->remove(thread); });
+  const ParameterList parameters = acquire_for_user(root, units, refresh);
+  std::ranges::copy(parameters, std::back_inserter(caller->parameters));
+  note_use(parameters, ++context_.clock);
 }
 
 void Pass::reshard(const Units& units) {

@@ -13,8 +13,10 @@
 #include "engine/edits/edit_guard.h"
 #include "engine/parameter/registry.h"
 #include "engine/pass/call.h"
+#include "engine/pass/call_log.h"
 #include "engine/pass/kept_units.h"
 #include "engine/pass/pass_threads.h"
+#include "engine/pass/replica_buffers.h"
 #include "engine/route/route.h"
 
 #include <functional>
@@ -32,8 +34,11 @@ struct PassContext {
   WeightStore& weights = route.weights();
   EditGuard edits{communicator, registry, weights, route.streams()};
   KeptUnits kept{weights, registry};
+  CallLog calls;
+  ReplicaBuffers buffers;
   /// Orders passes and calls.
   uint64_t clock = 0;
+  uint64_t last_backward = 0;  ///< when it began
   /// Runs for each parameter that a pass has adopted for the first time.
   std::function<void(const std::shared_ptr<Parameter>&)> on_new_parameter;
 };
@@ -72,7 +77,7 @@ class Pass {
   /// Autograd has added to the gradient of this unsharded parameter.
   virtual void note_gradient(Parameter& parameter);
 
-  /// Keeps these units of `root`'s tree unsharded until the innermost running call ends.
+  /// Keeps these units of `root`'s tree unsharded until this thread's innermost call ends.
   void unshard_for_call(const std::shared_ptr<Unit>& root, const Units& units, Refresh refresh);
   /// Starts the all-gather of a unit's parameters, and does not wait for it.
   void prefetch(const std::shared_ptr<Unit>& unit, Refresh refresh);
@@ -89,16 +94,19 @@ class Pass {
 
   /// The opening agreement for a tree of units, unless `is_open` says that it is not needed.
   void open(const std::shared_ptr<Unit>& root, Refresh refresh);
-  [[nodiscard]] virtual bool is_open(const Unit& root) const {
-    return root.history.opened_in == number_;
-  }
-  /// Returns those of `buffers` that must take rank 0's values.
-  virtual Buffers before_opening(Unit& /*root*/, const ParameterList& /*parameters*/,
-                                 Buffers&& /*buffers*/) {
+  [[nodiscard]] bool is_open(const Unit& root) const;
+  /// Whether the opening agreement of that pass serves this one.
+  [[nodiscard]] virtual bool relies_on(uint64_t pass) const { return pass == number_; }
+  /// Returns the buffers that must take rank 0's values.
+  virtual Buffers before_opening(const std::shared_ptr<Unit>& /*root*/,
+                                 const ParameterList& /*parameters*/) {
     return {};
   }
   virtual void after_opening(const Units& /*tree*/, const ParameterList& /*parameters*/,
                              const ParameterList& /*added*/) {}
+
+  /// The pass is about to compute with these, at this time on the engine's clock.
+  virtual void note_use(const ParameterList& /*parameters*/, uint64_t /*time*/) {}
 
   /// Opens `root`, and acquires these units of its tree for the user to read or edit.
   ParameterList acquire_for_user(const std::shared_ptr<Unit>& root, const Units& units,

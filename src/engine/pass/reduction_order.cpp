@@ -79,17 +79,22 @@ void ReductionOrder::agree(Communicator& communicator, Route& route, const Site&
   const OrderReport own{.by_use = hash_of(serialize(ids_of(order))),
                         .by_arrival = hash_of(serialize(ids_of(foreseen)))};
   const std::vector<OrderReport> reports = route.open_backward(site, living, own);
+  const bool ranks_differ =
+      std::ranges::count(reports, own.by_use, &OrderReport::by_use) != std::ssize(reports);
   is_foreseen_ = !foreseen.empty() && std::ranges::count(reports, own) == std::ssize(reports);
   if (is_foreseen_) {
     order = std::move(foreseen);
-  } else if (std::ranges::count(reports, own.by_use, &OrderReport::by_use) != std::ssize(reports)) {
-    // The lists differ when a garbage collector has freed an old model on some ranks only.
+  } else if (ranks_differ) {
+    // They have run different units, or a garbage collector has freed an old model on some only.
     order = common_to_all(communicator, site, order);
   }
   route.begin_reductions(order);
   waiting_.assign(order.begin(), order.end());
   for (const auto& parameter : order) {
-    awaited_.insert(parameter.get());
+    // One that this rank has skipped would hold up those after it.
+    if (is_foreseen_ || !ranks_differ || parameter->use().first >= parameter->use().offered) {
+      awaited_.insert(parameter.get());
+    }
   }
 }
 

@@ -3,7 +3,7 @@
 // Note [The order of reductions]
 // Autograd runs later nodes first. So once a backward reaches a call, the gradients of parameters
 // that were first used after that call are complete. They are reduced in the reverse order of first
-// use, which all ranks share. That order is only a forecast, made to save memory: whatever arrives
+// use on rank 0. That order is only a forecast, made to save memory: whatever arrives
 // after its turn is reduced when the backward ends.
 //
 // Most graphs tell more: when each gradient arrives. If all ranks foresee the same, gradients are

@@ -20,8 +20,17 @@ void UnshardPass::unshard(const std::shared_ptr<Unit>& root, const Units& units,
 }
 
 void UnshardPass::prefetch_and_close(const std::shared_ptr<Unit>& unit, Refresh refresh) {
+  is_prefetch_ = true;
   prefetch(unit, refresh);
   close();
+}
+
+Buffers UnshardPass::before_opening(const std::shared_ptr<Unit>& root,
+                                    const ParameterList& /*parameters*/) {
+  if (is_prefetch_ || context().communicator.size() == 1) {
+    return {};
+  }
+  return root->buffer_schedule.due_at_unshard(root->list_buffers());
 }
 
 void UnshardPass::reshard_and_close(const Units& units) {

@@ -18,6 +18,12 @@ class UnshardPass final : public Pass {
   void reshard_and_close(const Units& units);
 
   std::shared_ptr<Call> enter(const std::shared_ptr<Unit>& unit, Refresh refresh) override;
+
+ protected:
+  Buffers before_opening(const std::shared_ptr<Unit>& root, const ParameterList& parameters) override;
+
+ private:
+  bool is_prefetch_ = false;
 };
 
 }  // namespace shardine::detail

@@ -31,6 +31,8 @@ class Route {
   [[nodiscard]] Streams& streams() { return streams_; }
   /// Frees the all-gathered copies that nothing needs.
   void free_unused() { gathered_.free_unused(); }
+  /// On all ranks: undoes `WeightStore::keep_partly_sharded`.
+  void drop_partial_shards() { gathered_.drop_partial_shards(); }
   /// Whether it costs nothing to reduce a unit's gradients at different times.
   [[nodiscard]] bool can_reduce_singly(const ParameterList& parameters) const;
 

@@ -4,6 +4,7 @@
 #include "comm/communicator.h"
 #include "comm/connect.h"
 #include "comm/offer.h"
+#include "frontend/launch/crash_report.h"
 #include "frontend/launch/job_store.h"
 #include "frontend/launch/watcher.h"
 
@@ -38,6 +39,7 @@ bool is_first_to_report(const c10::intrusive_ptr<c10d::Store>& store) {
 
 int run_rank(const Job& job, std::chrono::milliseconds timeout,
              const std::function<void(Group)>& body) {
+  report_crashes(job.rank);
   c10::intrusive_ptr<c10d::Store> store;
   Group world;  // outlives the report, so that no rank can take this one's leaving for the cause
   try {

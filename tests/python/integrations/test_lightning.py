@@ -54,6 +54,16 @@ def test_it_ends_on_the_bits_of_ddp():
     assert_equal(fitted(Late(seed=rank())), fitted(Model(), ShardineStrategy("zero2", shards=1)))
 
 
+@on_ranks(2, transports=ON_CPU)
+def test_a_step_may_add_a_penalty_on_all_weights():
+    class Penalized(Model):
+        def training_step(self, x):
+            penalty = sum(each.abs().sum() for each in self.parameters())
+            return super().training_step(x) + 0.01 * penalty
+
+    assert_equal(fitted(Penalized()), fitted(Penalized(), "ddp"))
+
+
 @on_ranks(2, transports=SHARED)
 def test_accumulation_clipping_and_each_precision_follow_ddp():
     def half():

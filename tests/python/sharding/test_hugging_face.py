@@ -76,13 +76,44 @@ def test_gpt2_trains_with_its_tie_and_checkpointing_and_generates_between_steps(
 
 @pytest.mark.parametrize("name", ["t5", "lora"])
 @on_ranks(2, transports=ON_CPU)
-def test_a_generate_that_goes_around_the_root_names_the_remedy_and_works_with_it(name):
+def test_a_generate_that_goes_around_the_root_works_with_or_without_being_registered(name):
     build = getattr(hugging_face, name)
-    model = sharded(build, shardine.shard).model
-    with pytest.raises(RuntimeError, match="register_fsdp_forward_method"):
-        generate(model)
+    model, expected = sharded(build, shardine.shard).model, generate(unsharded(build).model)
+    assert_close(generate(model), expected)
     shardine.register_fsdp_forward_method(model, "generate")
-    assert_close(generate(model), generate(unsharded(build).model))
+    assert_close(generate(model), expected)
+
+
+@pytest.mark.parametrize("name", ["gpt2", "lora"])
+@on_ranks(2, transports=ON_CPU)
+def test_one_replica_may_generate_alone(name):
+    build = getattr(hugging_face, name)
+    model = sharded(build, lambda model: shardine.shard(model, "ddp")).model
+    if dist.get_rank() == 1:
+        assert_close(generate(model), generate(unsharded(build).model))
+    barrier()
+
+
+@pytest.mark.parametrize("change", ["adapters", "vocabulary"])
+@pytest.mark.parametrize("name", ["gpt2", "t5"])
+@on_ranks(2, transports=ON_CPU)
+def test_a_sharded_model_may_get_adapters_or_more_tokens(name, change):
+    import peft
+
+    build = getattr(hugging_face, name)
+
+    def loop(trainee):
+        fine_tune(trainee, build)
+        torch.manual_seed(dist.get_rank() * trainee.is_sharded)
+        if change == "adapters":
+            config = peft.LoraConfig(r=2, init_lora_weights=False, fan_in_fan_out=name == "gpt2")
+            trainee.model = peft.get_peft_model(trainee.model, config)
+        else:
+            trainee.model.resize_token_embeddings(trainee.model.config.vocab_size + 3)
+        trainee.model.zero_grad()
+        return fine_tune(trainee, build, lambda: generate(trainee.model))
+
+    assert_reference(build, loop, 1e-4, shardine.shard)
 
 
 @on_ranks(2, transports=ON_CPU)

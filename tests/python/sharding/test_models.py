@@ -130,34 +130,6 @@ def test_a_weight_that_no_rank_uses_is_left_alone(package):
     assert torch.equal(full_of(unused), before)
 
 
-@pytest.mark.parametrize(
-    ("order", "message"),
-    [
-        ("aaab", "rank 0 entered unit 'b', rank 1 entered unit 'a'"),
-        ("ba", "rank 0 entered unit 'a', rank 1 entered unit 'b'"),
-        ("a", "rank 0 entered unit 'b', rank 1 entered no further"),
-    ],
-)
-@on_ranks(3)
-def test_ranks_that_call_other_units_all_get_an_error_and_can_go_on(order, message):
-    orders = {1: order}
-
-    def body(net, x, rank):
-        for name in orders.get(rank, "ab"):
-            x = getattr(net, name)(x)
-        return x
-
-    def loop(trainee):
-        if trainee.is_sharded:
-            orders[1] = order
-            with pytest.raises(RuntimeError, match=message):
-                trainee.loss(0)
-        orders.clear()
-        plain_loop(trainee)
-
-    assert_reference(lambda: Net(body, a=unit(nn.Linear(5, 5)), b=unit(nn.Linear(5, 5))), loop)
-
-
 @on_ranks(4)
 def test_scalars_and_weights_with_fewer_rows_than_ranks_step_clip_and_reload():
     def build():
@@ -189,12 +161,13 @@ def test_frozen_weights_get_no_gradient_and_are_released():
     def build():
         net = mlp()
         net.second.requires_grad_(False).register_forward_pre_hook(
-            lambda module, _: seen.append(module.weight)
+            lambda module, _: seen.append(module.weight.data)
         )
         net.first.weight.requires_grad_(False)
         return net
 
-    assert_reference(build)
+    trainee = assert_reference(build)
+    assert trainee.model.second.weight.grad is None
     with pytest.raises(
         RuntimeError, match="'second.weight' of unit 'second' was read while it is sharded"
     ):
@@ -302,15 +275,11 @@ class Autoencoder(nn.Module):
 
 @pytest.mark.parametrize("package", ["torch", "shardine"])
 @on_ranks(2)
-def test_another_method_names_the_remedy_and_works_with_it(package):
+def test_another_method_works_with_or_without_being_registered(package):
     def loop(trainee):
         model, x = trainee.model, batch(0, 0)
-        if trainee.is_sharded:
-            for call in (model.encode, model.project, model.encoder):
-                with pytest.raises(
-                    RuntimeError, match="unit 'Autoencoder'.*register_fsdp_forward_method"
-                ):
-                    call(x)
+        for call in (model.encode, model.project, model.encoder):
+            trainee.mean(lambda rank, call=call: call(batch(0, rank)).sum()).backward()
         (torch.distributed.fsdp if package == "torch" else shardine).register_fsdp_forward_method(
             model, "encode"
         )
@@ -323,7 +292,7 @@ def test_another_method_names_the_remedy_and_works_with_it(package):
 
 
 @on_ranks(2)
-def test_reading_the_weight_of_a_unit_below_names_the_remedy_and_works_with_it():
+def test_the_weight_of_a_unit_below_is_read_with_or_without_unshard():
     def body(net, x, _):
         hidden = net.embed(x.argmax(1))
         if net.unshards and isinstance(net.embed, shardine.FSDPModule):
@@ -335,13 +304,12 @@ def test_reading_the_weight_of_a_unit_below_names_the_remedy_and_works_with_it()
             body, embed=unit(nn.Embedding(7, 5)), middle=unit(nn.Linear(5, 5)), unshards=unshards
         )
 
-    with pytest.raises(RuntimeError, match="'embed.weight' of unit 'embed'.*unshard"):
-        sharded(lambda: build(unshards=False)).loss(0)
+    assert_reference(lambda: build(unshards=False))
     assert_reference(build)
 
 
 @on_ranks(2)
-def test_a_momentum_update_in_forward_is_refused_until_its_units_are_unsharded():
+def test_a_momentum_update_in_forward_works_with_or_without_unshard():
     def body(net, x, rank):
         if net.unshards and isinstance(net, shardine.FSDPModule):
             net.query.unshard()
@@ -353,8 +321,7 @@ def test_a_momentum_update_in_forward_is_refused_until_its_units_are_unsharded()
     def build(unshards=True):
         return Net(body, query=unit(nn.Linear(5, 7)), key=unit(nn.Linear(5, 7)), unshards=unshards)
 
-    with pytest.raises(RuntimeError, match="was read while it is sharded.*unshard"):
-        sharded(lambda: build(unshards=False)).loss(0)
+    assert_reference(lambda: build(unshards=False))
     assert_reference(build)
 
 
@@ -473,16 +440,12 @@ def test_weights_that_are_replaced_after_wrapping_train(replace):
 
 
 @on_ranks(2)
-def test_a_plain_parameter_that_is_added_later_is_refused_until_it_is_sharded():
+def test_a_module_that_is_added_later_may_become_a_unit():
     def loop(trainee):
         plain_loop(trainee)
         torch.manual_seed(3)
         trainee.model.head = nn.Linear(7, 2)
         if trainee.is_sharded:
-            with pytest.raises(
-                RuntimeError, match="'head.weight' of unit 'Net' was added or replaced"
-            ):
-                trainee.loss(0)
             shardine.fully_shard(trainee.model.head)
         plain_loop(trainee)
 

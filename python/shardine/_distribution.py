@@ -1,0 +1,114 @@
+"""Shards a unit's plain parameters: when the unit is made, and whenever its modules get more."""
+
+import functools
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+
+from shardine import _C
+from shardine._compat.dispatch import DisableTorchFunctionSubclass
+from shardine._compat.dtensor import DTensorSpec, TensorMeta
+from shardine._compat.modules import (
+    is_in_functional_call,
+    is_marked_as_fsdp,
+    mark_as_fsdp,
+    own_buffers,
+    own_parameters,
+)
+from shardine._deferred import first_value
+from shardine._former import FormerParameter, current
+from shardine._groups import failing_together, lend_process_groups
+from shardine._outline import outline_of
+from shardine._parameters import ShardedParameter, is_sharded_with, replace_parameter
+from shardine._tensor import ShardedTensor, attributes, layout
+from shardine._to_empty import watch_to_empty
+from shardine._unit import Slot, UnitState, state_of
+
+_FROM_FORWARD = "_shardine_from_forward"
+
+
+def distribute(state: UnitState, outline: "_C._ModelOutline") -> None:
+    """Collective: the outline's new parameters become shards of rank 0's values."""
+    state.awaits_buffers |= _C.check_model(outline)
+    lend_process_groups(state.options.mesh)
+
+    def take_over(original: Tensor, shard: Tensor, policy: _C.Policy) -> None:
+        parameter = replace_parameter(original, shard, policy, state.options)
+        parameter.core.options.sharded_at = state.group.agreements
+        state.parameters.append(parameter)
+
+    _C.distribute_model(outline, lambda each: first_value(each, state.group.rank == 0), take_over)
+    for _, module, key, tensor in state.slots(own_parameters):
+        if isinstance(tensor, FormerParameter):
+            setattr(module, key, current(tensor))
+
+
+def mark_modules(state: UnitState) -> None:
+    for _, each, _ in state.walk():
+        if state.awaits_buffers and state_of(each) is None:
+            watch_to_empty(each)
+        mark_as_fsdp(each)
+
+
+def adopt_new_parameters(states: list[UnitState]) -> None:
+    """Collective: for units whose modules have got parameters since they were sharded."""
+    with failing_together(states[0].group):
+        from_forward = [
+            f"{slot.name!r} of unit {state.name!r}"
+            for state in states
+            for slot in state.slots(own_parameters)
+            if _check_new(state, slot)
+        ]
+        if from_forward:
+            raise RuntimeError(
+                f"[shardine.forward] the parameter {from_forward[0]} was made during a forward, so "
+                "its first gradient was not averaged. Make it beforehand, or in a forward under "
+                "torch.no_grad()."
+            )
+    for state in states:
+        for slot in state.slots(own_parameters):
+            _reshard(slot.tensor, state)
+        group, policy, parameters, buffers = outline_of(state)
+        new = {slot.name for slot in state.slots(own_buffers) if not is_marked_as_fsdp(slot.module)}
+        distribute(state, (group, policy, parameters, [each for each in buffers if each[0] in new]))
+        mark_modules(state)
+
+
+def _check_new(state: UnitState, slot: Slot) -> bool:
+    """Returns whether it has trained without being sharded, and forgets that."""
+    if ShardedParameter.find(slot.tensor) or is_sharded_with(slot.tensor, state.options):
+        return False
+    if not isinstance(slot.tensor, nn.Parameter) or is_in_functional_call():
+        raise RuntimeError(
+            f"[shardine.forward] a plain tensor stands in for the parameter {slot.name!r} of unit "
+            f"{state.name!r}, so its gradient would not be averaged. Assign an nn.Parameter, or "
+            "give functional_call an unsharded model."
+        )
+    return vars(slot.tensor).pop(_FROM_FORWARD, False) and slot.tensor.requires_grad
+
+
+def _reshard(tensor: Tensor, state: UnitState) -> None:
+    """One that was computed from shards, as by a parametrization, may be replicated."""
+    options = state.options
+    if (
+        isinstance(tensor, ShardedTensor)
+        and tensor.device_mesh == options.mesh
+        and not is_sharded_with(tensor, options)
+        and not ((known := ShardedParameter.find(tensor)) and known.is_intact)
+    ):
+        with DisableTorchFunctionSubclass(), torch.no_grad():
+            full = layout.full_of(tensor).contiguous()
+            meta = TensorMeta(full.shape, full.stride(), full.dtype)
+            spec = DTensorSpec(options.mesh, options.placements_for(tensor), meta)
+            attributes.replace(tensor, layout.from_rows(layout.own_rows(full, spec).clone(), spec))
+
+
+def _note_registration(_: nn.Module, __: str, parameter: nn.Parameter | None) -> None:
+    if type(parameter) is nn.Parameter and torch.is_grad_enabled() and _C.is_any_engine_busy():
+        vars(parameter)[_FROM_FORWARD] = True
+
+
+@functools.cache
+def watch_registrations() -> None:
+    register_module_parameter_registration_hook(_note_registration)

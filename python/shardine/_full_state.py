@@ -1,0 +1,55 @@
+"""A sharded model's state dict, as full tensors."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from shardine import _C
+from shardine._compat.dispatch import DisableTorchFunctionSubclass
+from shardine._compat.dtensor import local_tensor
+from shardine._compat.tensors import is_alias
+from shardine._tensor.layout import full_of
+from shardine._unit import state_of
+
+
+def _group_of(model: nn.Module) -> _C.Group:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"[shardine.shard] expected a module, got {model!r:.100}.")
+    state = next(filter(None, map(state_of, model.modules())), None)
+    return state.group if state else _C.Group()
+
+
+def _full_copy(value: Any, group: _C.Group) -> Any:
+    if not isinstance(value, Tensor):
+        return value
+    with DisableTorchFunctionSubclass(), torch.no_grad():
+        if not isinstance(value, DTensor):
+            return value.clone() if value.is_meta else group.broadcast(value, 0)
+        full = full_of(value)
+        return full.detach().clone() if is_alias(full, local_tensor(value)) else full
+
+
+def full_tensors(model: nn.Module) -> Iterator[tuple[str, Any]]:
+    """Collective at each item: the names of the state dict, each with a copy of its full tensor.
+
+    All ranks get the same, so buffers are rank 0's. Only one is gathered at a time.
+    """
+    group = _group_of(model)
+    return ((name, _full_copy(value, group)) for name, value in model.state_dict().items())
+
+
+def full_state_dict(model: nn.Module) -> dict[str, Any]:
+    """Collective: on rank 0, the unsharded model's state dict, on the CPU. Elsewhere it is empty."""
+    group = _group_of(model)
+    state = model.state_dict(keep_vars=True)
+    copies: dict[int, Any] = {}  # so that tied weights stay one tensor
+    for name, value in list(state.items()):
+        if id(value) not in copies:
+            full = _full_copy(value, group)
+            is_moved = isinstance(full, Tensor) and not full.is_meta
+            copies[id(value)] = value, None if group.rank else full.cpu() if is_moved else full
+        state[name] = copies[id(value)][1]
+    return {} if group.rank else state
