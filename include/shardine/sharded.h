@@ -44,8 +44,8 @@ class ShardedModel {
   /// call of this, and under `kZero2` it has no effect.
   void set_requires_gradient_sync(bool on) const;
 
-  /// Collective: makes the module's own weights readable, until `reshard`, a backward or a forward with
-  /// gradients. Meanwhile a forward without gradients is local: any rank may run it alone.
+  /// Collective: makes the module's own weights readable, until `reshard`, a backward or a forward
+  /// with gradients. Meanwhile a forward without gradients is local: any rank may run it alone.
   /// Values written to them, as by `torch::load`, are kept if all ranks write the same.
   void unshard() const;
   void reshard() const;

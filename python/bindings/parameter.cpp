@@ -111,8 +111,8 @@ class ModuleBinding final : public detail::Binding {
   }
 
   Objects take_objects() {
-    return {std::move(handle_), std::move(unsharded_), std::move(plain_class_), std::move(idle_class_), std::move(last_gradient_),
-            std::move(slots_)};
+    return {std::move(handle_),     std::move(unsharded_),     std::move(plain_class_),
+            std::move(idle_class_), std::move(last_gradient_), std::move(slots_)};
   }
 
   /// Whether neither Python nor C++ holds this DTensor, its shard or that memory.
@@ -161,9 +161,9 @@ void bind_parameter(py::module_& module) {
   py::class_<Parameter, std::shared_ptr<Parameter>>(module, "Parameter")
       .def(py::init([](const detail::Policy& policy, const py::object& handle,
                        const py::object& unsharded, const py::object& idle_class) {
-        auto parameter =
-            std::make_shared<Parameter>("", tensor_of(handle).sizes(), policy, tensor_of(unsharded),
-                                        std::make_unique<ModuleBinding>(handle, unsharded, idle_class));
+        auto parameter = std::make_shared<Parameter>(
+            "", tensor_of(handle).sizes(), policy, tensor_of(unsharded),
+            std::make_unique<ModuleBinding>(handle, unsharded, idle_class));
         parameter->options().awaits_uploads = true;
         return parameter;
       }))
@@ -179,7 +179,8 @@ void bind_parameter(py::module_& module) {
            })
       .def_property_readonly("is_readable",
                              [](const Parameter& self) {
-                               return self.unsharded().residency() >= detail::Residency::kKeptReadable;
+                               return self.unsharded().residency() >=
+                                      detail::Residency::kKeptReadable;
                              })
       .def_property_readonly("options",
                              [](Parameter& self) -> ParameterOptions& { return self.options(); });

@@ -77,13 +77,14 @@ struct PythonUnit {
 /// Lists the buffers of a runner, for as long as that lives.
 std::function<detail::Buffers()> buffers_of(const py::object& state) {
   // The last owner may be a graph that another thread frees, or a static at exit.
-  const std::shared_ptr<py::weakref> reference(new py::weakref(py::handle(state)), [](py::weakref* each) {
-    if (Py_IsInitialized() != 0) {
-      const PyGILState_STATE gil = PyGILState_Ensure();
-      std::default_delete<py::weakref>()(each);
-      PyGILState_Release(gil);
-    }
-  });
+  const std::shared_ptr<py::weakref> reference(new py::weakref(py::handle(state)),
+                                               [](py::weakref* each) {
+                                                 if (Py_IsInitialized() != 0) {
+                                                   const PyGILState_STATE gil = PyGILState_Ensure();
+                                                   std::default_delete<py::weakref>()(each);
+                                                   PyGILState_Release(gil);
+                                                 }
+                                               });
   return [reference] {
     const py::gil_scoped_acquire gil;
     detail::Buffers buffers;
@@ -180,7 +181,9 @@ void bind_unit(py::module_& module) {
     std::ranges::for_each(parameters, &detail::Parameter::free_device_memory);
   });
   module.def("is_any_engine_busy", &Engine::is_any_busy, WithoutGil());
-  module.def("expect_backward", [](const std::vector<at::Tensor>& roots) { Engine::expect_backward(roots); }, WithoutGil());
+  module.def(
+      "expect_backward",
+      [](const std::vector<at::Tensor>& roots) { Engine::expect_backward(roots); }, WithoutGil());
   using detail::UnitControls;
   const auto list_setter = [](auto list) {
     return [list](UnitControls& self, const std::vector<PythonUnit*>& units) {
@@ -197,20 +200,27 @@ void bind_unit(py::module_& module) {
       .def_readwrite("unshards_in_backward", &UnitControls::unshards_in_backward);
   py::class_<PythonUnit>(module, "Unit")
       .def(py::init([](const Group& group, const py::object& state) {
-        return PythonUnit{.unit = std::make_shared<detail::Unit>(
-                              detail::Unit{.engine = Engine::of(group), .name = "", .buffers = buffers_of(state)}),
-                          .fingerprint = {}};
+        return PythonUnit{
+            .unit = std::make_shared<detail::Unit>(detail::Unit{
+                .engine = Engine::of(group), .name = "", .buffers = buffers_of(state)}),
+            .fingerprint = {}};
       }))
       .def("bind",
            [](PythonUnit& self, std::string name, size_t modules, detail::ParameterList parameters,
               const std::vector<PythonUnit*>& children) {
              self.unit->name = std::move(name);
              self.unit->modules = modules;
+             self.unit->is_listed = true;
              self.unit->parameters = std::move(parameters);
              self.unit->children.clear();
              for (const PythonUnit* child : children) {
                self.unit->children.push_back(child->unit);
              }
+           })
+      .def("await_listing",
+           [](const PythonUnit& self, std::string name) {
+             self.unit->name = std::move(name);
+             self.unit->is_listed = false;
            })
       .def("be_part_of",
            [](const PythonUnit& self, const std::vector<PythonUnit*>& owners, bool is_open_ended) {
@@ -219,6 +229,7 @@ void bind_unit(py::module_& module) {
              for (const PythonUnit* owner : owners) {
                part.owners.push_back(owner->unit);
              }
+             part.is_listed = owners.at(0)->unit->is_listed;
              part.is_open_ended = is_open_ended;
              part.is_replicated = owners.at(0)->unit->is_replicated;
              part.shards_after_forward = owners[0]->unit->shards_after_forward;
@@ -243,7 +254,10 @@ void bind_unit(py::module_& module) {
           },
           WithoutGil())
       .def(
-          "reshard", [](const PythonUnit& self, bool recurse) { self.unit->engine->reshard(self.units(recurse)); },
+          "reshard",
+          [](const PythonUnit& self, bool recurse) {
+            self.unit->engine->reshard(self.units(recurse));
+          },
           WithoutGil())
       .def(
           "start_unshard",

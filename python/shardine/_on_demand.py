@@ -94,7 +94,9 @@ def with_units(func: Function, args: Args, kwargs: Kwargs, plain: list[Tensor]) 
     """For shards and `plain` tensors. It returns NotImplemented if a copy of each shard will do."""
     tensors = list(tensors_in(args, kwargs))
     weights = _weights_among(tensors)
-    if any(id(each) in weights and _needs_the_unit(each, weights[id(each)], plain) for each in tensors):
+    if any(
+        id(each) in weights and _needs_the_unit(each, weights[id(each)], plain) for each in tensors
+    ):
         return _call_with(weights, func, args, kwargs)
     return NotImplemented
 

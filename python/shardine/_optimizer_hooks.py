@@ -43,7 +43,12 @@ def _has_several_ranks(parameter: ShardedTensor) -> bool:
 def _sorted_parameters(optimizer: torch.optim.Optimizer) -> _Parameters:
     listed = [parameter for group in optimizer.param_groups for parameter in group["params"]]
     known: _Parameters | None = _known.get(optimizer)
-    if known and known.latest_replacement == _replaced.latest and len(listed) == len(known.listed) and all(map(operator.is_, listed, known.listed)):
+    if (
+        known
+        and known.latest_replacement == _replaced.latest
+        and len(listed) == len(known.listed)
+        and all(map(operator.is_, listed, known.listed))
+    ):
         return known
     _replaced.refuse_replaced(optimizer, listed)
     known = _Parameters(listed, {}, [], _replaced.latest)

@@ -40,7 +40,9 @@ def outline_of(
             name, tensor = slot.name, current(slot.tensor)
             if tied := ShardedParameter.find(tensor):
                 _check_same_mesh(name, tied, options)
-                parameters.append(_sharded_before(name, tied, options.policy_for(tied.handle, slot.module)))
+                parameters.append(
+                    _sharded_before(name, tied, options.policy_for(tied.handle, slot.module))
+                )
             elif not is_sharded_with(tensor, options):
                 _check_parameter(name, tensor, shard_placement_fn)
                 parameters.append((name, tensor, options.policy_for(tensor, slot.module), None))

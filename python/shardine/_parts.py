@@ -145,6 +145,8 @@ for _method in (_Call.__call__, Loop.run, Loop.__call__):
 
 def watch_calls(owner: "UnitState", module: nn.Module) -> None:
     """For a submodule that has weights below it. What the program has put there stays."""
+    if isinstance(module, nn.utils.parametrize.ParametrizationList):
+        return  # reading an attribute calls it, and that gives a sharded tensor
     members = vars(module)
 
     def install(name: str, kind: type[_Entrance]) -> None:

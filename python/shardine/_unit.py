@@ -90,7 +90,7 @@ class UnitState(Runner):
         clone._gradient_options = self._gradient_options | {"is_last_backward": True}
         clone._custom_functions = dict(self._custom_functions)
         clone.core.set_replicated(clone._is_replicated)
-        clone.core.bind(self.name, len(self.modules), [], [])
+        clone.core.await_listing(self.name)
         return clone
 
     @property

@@ -127,10 +127,11 @@ void Communicator::check_agreement(const Site& site, std::span<const Header> hea
           headers, [&](const Header& header) { return header.topic != headers[0].topic; });
       other != headers.end()) {
     const std::optional<std::string> cause = lost_batch_->note_failure(headers, rank_);
-    const std::string text = error_text(
-        site.operation, "ranks disagree: rank 0 is in ", headers[0].site.data(), "; rank ",
-        other - headers.begin(), " is in ", other->site.data(),
-        ". Every rank must make the same collective calls in the same order.", cause.value_or(site.why_collective));
+    const std::string text =
+        error_text(site.operation, "ranks disagree: rank 0 is in ", headers[0].site.data(),
+                   "; rank ", other - headers.begin(), " is in ", other->site.data(),
+                   ". Every rank must make the same collective calls in the same order.",
+                   cause.value_or(site.why_collective));
     cause ? refuse_after_lost_batch(text) : refuse(text);
   }
   if (const std::optional<std::string> apart =

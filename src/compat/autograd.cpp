@@ -130,8 +130,10 @@ autograd::GraphTask& running_backward() {
 #pragma GCC diagnostic push
 #pragma GCC diagnostic ignored "-Winvalid-offsetof"
   // NOLINTNEXTLINE(*-const-cast): the backward itself is not const
-  auto* member = const_cast<char*>(reinterpret_cast<const char*>(autograd::get_current_graph_task_exec_info()));
-  return *reinterpret_cast<autograd::GraphTask*>(member - offsetof(autograd::GraphTask, exec_info_));
+  auto* member = const_cast<char*>(
+      reinterpret_cast<const char*>(autograd::get_current_graph_task_exec_info()));
+  return *reinterpret_cast<autograd::GraphTask*>(member -
+                                                 offsetof(autograd::GraphTask, exec_info_));
 #pragma GCC diagnostic pop
 }
 
@@ -171,7 +173,8 @@ class AccumulateUnsharded final : public autograd::AccumulateGrad {
   void skip_hooked_handle() {
     auto* next = dynamic_cast<autograd::AccumulateGrad*>(next_edge(0).function.get());
     if (next == nullptr ||
-        !(has_gradient_hooks(next->variable) || has_post_accumulate_hooks(next->variable)) || !has_one_edge_into(next)) {
+        !(has_gradient_hooks(next->variable) || has_post_accumulate_hooks(next->variable)) ||
+        !has_one_edge_into(next)) {
       return;
     }
     const auto restore = [self = getptr(), edge = std::exchange(next_edges()[0], {})] {
@@ -245,7 +248,8 @@ bool before_backward_of(const at::Tensor& output, uint64_t first_node, uint64_t 
 }
 
 NodeRange nodes_since(uint64_t first) {
-  return {.thread = at::RecordFunction::currentThreadId(), .first = first, .end = next_node_number()};
+  return {
+      .thread = at::RecordFunction::currentThreadId(), .first = first, .end = next_node_number()};
 }
 
 BackwardGraph::BackwardGraph(std::span<const at::Tensor> roots) {

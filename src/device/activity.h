@@ -31,7 +31,14 @@ class ActivityScope {
   at::RecordFunction range_{at::RecordScope::USER_SCOPE};
 };
 
-enum class Count : uint8_t { kForwards, kBackwards, kSteps, kGathersOnDemand, kBytesSent, kBytesReceived };
+enum class Count : uint8_t {
+  kForwards,
+  kBackwards,
+  kSteps,
+  kGathersOnDemand,
+  kBytesSent,
+  kBytesReceived
+};
 
 void add_to(Count count, int64_t amount = 1);
 

@@ -92,7 +92,8 @@ ModelReport report_on_model(WeightStore& weights, const ParameterList& parameter
   ModelReport report;
   for (size_t index = 0; index < parameters.size(); ++index) {
     Parameter& parameter = *parameters[index];
-    if (has_moved(parameter, rank) || parameter.id() == 0 || std::exchange(parameter.use().is_edited_alone, false)) {
+    if (has_moved(parameter, rank) || parameter.id() == 0 ||
+        std::exchange(parameter.use().is_edited_alone, false)) {
       report.moved.push_back(index);
     } else {
       weights.publish(parameter);

@@ -43,7 +43,8 @@ Buffers statistics_and(bool others, Buffers buffers) {
 }  // namespace
 
 Buffers BufferSchedule::due_at_unshard(Buffers buffers) const {
-  const bool is_after_training = has_trained_ && std::ranges::none_of(buffers, &Buffer::is_training);
+  const bool is_after_training =
+      has_trained_ && std::ranges::none_of(buffers, &Buffer::is_training);
   return statistics_and(is_after_training, std::move(buffers));
 }
 

@@ -10,7 +10,8 @@
 //   after every forward that recorded a graph with gradient sync on.
 //
 // A local forward has no other rank to ask. So running statistics are also taken at `unshard`, and
-// by a replicated model when its backward ends, each with the other buffers that are about to be due.
+// by a replicated model when its backward ends, each with the other buffers that are about to be
+// due.
 //
 // A buffer whose shape differs between ranks is each rank's own.
 

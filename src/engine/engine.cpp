@@ -264,8 +264,8 @@ void Engine::leave_by_error(const std::shared_ptr<Call>& call, std::string_view 
 
 void Engine::fail_to_enter(const Unit& unit, std::string_view cause) {
   const Lock lock(turns_);
-  const bool may_be_local =
-      local_.covers(unit) || (!c10::GradMode::is_enabled() && (unit.is_replicated || unit.unsharded));
+  const bool may_be_local = local_.covers(unit) || (!c10::GradMode::is_enabled() &&
+                                                    (unit.is_replicated || unit.unsharded));
   if (!pass_ && !in_backward() && !may_be_local && group_.size() > 1) {
     begin_pass<ForwardPass>(unit);
     fail_pass(cause);

@@ -47,8 +47,8 @@ class Engine : public std::enable_shared_from_this<Engine> {
   /// Code outside the unit uses one of its weights. If a forward is running, this keeps the unit
   /// unsharded until that ends, and for its backward, and returns true.
   bool gather_on_demand(const std::shared_ptr<Unit>& unit, Refresh refresh);
-  /// Keeps these units of `root`'s tree unsharded until `reshard`, their next collective forward, or a
-  /// backward that gives them gradients. Inside a forward, they stay until that forward ends.
+  /// Keeps these units of `root`'s tree unsharded until `reshard`, their next collective forward,
+  /// or a backward that gives them gradients. Inside a forward, they stay until that forward ends.
   void unshard(const std::shared_ptr<Unit>& root, const Units& units, Refresh refresh);
   /// Starts the unit's all-gather. Its next forward or `unshard` waits for that, and needs no
   /// other.

@@ -49,6 +49,8 @@ struct Unit {
   std::string name;
   ParameterList parameters = {};
   std::vector<std::shared_ptr<Unit>> children = {};
+  /// False for a copy of a model, until its first refresh has listed those two.
+  bool is_listed = true;
   /// For a part: the units that it is taken from.
   std::vector<std::weak_ptr<Unit>> owners = {};
   /// Its calls differ in length, as those of `generate` do, so they follow no schedule.
@@ -77,8 +79,8 @@ struct Unit {
 
 using Units = std::vector<std::shared_ptr<Unit>>;
 
-/// Lets a front end bring the parameters of a unit's tree up to date, before a pass opens it. Before
-/// a local forward it must do without the other ranks.
+/// Lets a front end bring the parameters of a unit's tree up to date, before a pass opens it.
+/// Before a local forward it must do without the other ranks.
 using Refresh = c10::function_ref<void(bool is_local)>;
 
 /// Of its name and its controls. It is the same on all ranks that use the unit alike.

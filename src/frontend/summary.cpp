@@ -33,9 +33,10 @@ Summary summary() {
 
 Summary operator-(Summary later, const Summary& earlier) {
   const auto subtract = [&](auto... members) { ((later.*members -= earlier.*members), ...); };
-  subtract(&Summary::forwards, &Summary::backwards, &Summary::steps, &Summary::gathers_on_demand, &Summary::check_seconds,
-           &Summary::gather_seconds, &Summary::reduce_seconds, &Summary::step_seconds,
-           &Summary::wait_seconds, &Summary::bytes_sent, &Summary::bytes_received);
+  subtract(&Summary::forwards, &Summary::backwards, &Summary::steps, &Summary::gathers_on_demand,
+           &Summary::check_seconds, &Summary::gather_seconds, &Summary::reduce_seconds,
+           &Summary::step_seconds, &Summary::wait_seconds, &Summary::bytes_sent,
+           &Summary::bytes_received);
   return later;
 }
 

@@ -74,7 +74,8 @@ TEST_F(Divergence, RanksMayEvaluateAloneWithAllTheWeights) {
       model.unshard();
     }
     for (int step = 0; step < world().rank(); ++step) {
-      EXPECT_TRUE(is_close(model(batch_of(step, 0), 0), plain->forward(batch_of(step, 0), 0), 1e-5));
+      EXPECT_TRUE(
+          is_close(model(batch_of(step, 0), 0), plain->forward(batch_of(step, 0), 0), 1e-5));
     }
     world().barrier();
     model.reshard();

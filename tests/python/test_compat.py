@@ -27,7 +27,16 @@ from torch.optim.optimizer import (
 from torch.utils._foreach_utils import _has_foreach_support
 
 import shardine
-from shardine._compat import autograd, dispatch, distributed, dtensor, dynamo, modules, optim, tensors
+from shardine._compat import (
+    autograd,
+    dispatch,
+    distributed,
+    dtensor,
+    dynamo,
+    modules,
+    optim,
+    tensors,
+)
 
 TIMEOUT = datetime.timedelta(seconds=77)
 
@@ -333,7 +342,7 @@ def test_functional_call_shows_on_the_stack():
 
 def test_every_backward_and_custom_function_can_be_seen_first(monkeypatch):
     class Same(torch.autograd.Function):
-        forward = staticmethod(lambda _, x: x)
+        forward = staticmethod(lambda _, x: autograd.has_seen_custom_function() and x)
 
     function = torch.autograd.Function
     monkeypatch.setattr(function, "apply", vars(function)["apply"])

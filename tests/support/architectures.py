@@ -84,27 +84,58 @@ def timestep():
     return {"timestep": torch.randint(100, (2,))}
 
 
-LAYERS = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2}
+LAYERS = {
+    "hidden_size": 16,
+    "intermediate_size": 24,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+}
 TEXT = {"vocab_size": VOCABULARY, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
 DECODER = LAYERS | TEXT | {"num_key_value_heads": 1}
 VISION = LAYERS | {"image_size": 16, "patch_size": 8}
 TWO_STACKS = TEXT | {
     "d_model": 16,
     "decoder_start_token_id": 1,
-    **{f"{side}_{key}": value for side in ("encoder", "decoder") for key, value in
-       {"layers": 2, "attention_heads": 2, "ffn_dim": 24, "layerdrop": 0.3}.items()},
+    **{
+        f"{side}_{key}": value
+        for side in ("encoder", "decoder")
+        for key, value in {
+            "layers": 2,
+            "attention_heads": 2,
+            "ffn_dim": 24,
+            "layerdrop": 0.3,
+        }.items()
+    },
 }
-T5 = TEXT | {"d_model": 16, "d_kv": 8, "d_ff": 24, "num_layers": 2, "num_heads": 2, "decoder_start_token_id": 0}
-WAVES = LAYERS | TEXT | {
-    "conv_dim": (8, 8),
-    "conv_stride": (4, 2),
-    "conv_kernel": (8, 3),
-    "num_conv_pos_embeddings": 4,
-    "num_conv_pos_embedding_groups": 2,
-    "layerdrop": 0.4,
-    "ctc_loss_reduction": "mean",
+T5 = TEXT | {
+    "d_model": 16,
+    "d_kv": 8,
+    "d_ff": 24,
+    "num_layers": 2,
+    "num_heads": 2,
+    "decoder_start_token_id": 0,
 }
-UNET = {"sample_size": 8, "in_channels": 4, "out_channels": 4, "layers_per_block": 1, "block_out_channels": (8, 16), "norm_num_groups": 4}
+WAVES = (
+    LAYERS
+    | TEXT
+    | {
+        "conv_dim": (8, 8),
+        "conv_stride": (4, 2),
+        "conv_kernel": (8, 3),
+        "num_conv_pos_embeddings": 4,
+        "num_conv_pos_embedding_groups": 2,
+        "layerdrop": 0.4,
+        "ctc_loss_reduction": "mean",
+    }
+)
+UNET = {
+    "sample_size": 8,
+    "in_channels": 4,
+    "out_channels": 4,
+    "layers_per_block": 1,
+    "block_out_channels": (8, 16),
+    "norm_num_groups": 4,
+}
 
 
 def speech_loss(model, _):
@@ -118,19 +149,45 @@ ARCHITECTURES = {
     "Qwen3": of_transformers("Qwen3ForCausalLM", head_dim=8, **DECODER),
     "Gemma 2": of_transformers("Gemma2ForCausalLM", head_dim=8, **DECODER),
     "Phi-3": of_transformers("Phi3ForCausalLM", **DECODER),
-    "OPT": of_transformers("OPTForCausalLM", ffn_dim=24, word_embed_proj_dim=8, layerdrop=0.3, **LAYERS, **TEXT),
-    "Mamba": of_transformers("MambaForCausalLM", hidden_size=16, state_size=4, num_hidden_layers=2, **TEXT),
+    "OPT": of_transformers(
+        "OPTForCausalLM", ffn_dim=24, word_embed_proj_dim=8, layerdrop=0.3, **LAYERS, **TEXT
+    ),
+    "Mamba": of_transformers(
+        "MambaForCausalLM", hidden_size=16, state_size=4, num_hidden_layers=2, **TEXT
+    ),
     "BERT": of_transformers("BertForMaskedLM", **LAYERS, **TEXT),
     "ALBERT": of_transformers("AlbertForMaskedLM", embedding_size=8, **LAYERS, **TEXT),
-    "DeBERTa-v2": of_transformers("DebertaV2ForMaskedLM", relative_attention=True, pos_att_type=["p2c", "c2p"], **LAYERS, **TEXT),
+    "DeBERTa-v2": of_transformers(
+        "DebertaV2ForMaskedLM",
+        relative_attention=True,
+        pos_att_type=["p2c", "c2p"],
+        **LAYERS,
+        **TEXT,
+    ),
     # Encoder-decoders
     "T5": of_transformers("T5ForConditionalGeneration", **T5),
     "BART": of_transformers("BartForConditionalGeneration", **TWO_STACKS),
     "M2M100": of_transformers("M2M100ForConditionalGeneration", **TWO_STACKS),
     # Mixtures of experts
-    "Mixtral": of_transformers("MixtralForCausalLM", num_local_experts=4, output_router_logits=True, **DECODER),
-    "Qwen3-MoE": of_transformers("Qwen3MoeForCausalLM", num_experts=4, num_experts_per_tok=2, moe_intermediate_size=8, head_dim=8, **DECODER),
-    "Switch Transformers": of_transformers("SwitchTransformersForConditionalGeneration", num_decoder_layers=2, num_sparse_encoder_layers=1, num_sparse_decoder_layers=1, num_experts=16, **T5),
+    "Mixtral": of_transformers(
+        "MixtralForCausalLM", num_local_experts=4, output_router_logits=True, **DECODER
+    ),
+    "Qwen3-MoE": of_transformers(
+        "Qwen3MoeForCausalLM",
+        num_experts=4,
+        num_experts_per_tok=2,
+        moe_intermediate_size=8,
+        head_dim=8,
+        **DECODER,
+    ),
+    "Switch Transformers": of_transformers(
+        "SwitchTransformersForConditionalGeneration",
+        num_decoder_layers=2,
+        num_sparse_encoder_layers=1,
+        num_sparse_decoder_layers=1,
+        num_experts=16,
+        **T5,
+    ),
     # Vision and language
     "LLaVA": of_transformers(
         "LlavaForConditionalGeneration",
@@ -163,7 +220,13 @@ ARCHITECTURES = {
         **TWO_STACKS,
     ),
     # Diffusion
-    "UNet2D": of_diffusers("UNet2DModel", timestep, down_block_types=("DownBlock2D", "AttnDownBlock2D"), up_block_types=("AttnUpBlock2D", "UpBlock2D"), **UNET),
+    "UNet2D": of_diffusers(
+        "UNet2DModel",
+        timestep,
+        down_block_types=("DownBlock2D", "AttnDownBlock2D"),
+        up_block_types=("AttnUpBlock2D", "UpBlock2D"),
+        **UNET,
+    ),
     "Stable Diffusion's UNet": of_diffusers(
         "UNet2DConditionModel",
         lambda: timestep() | {"encoder_hidden_states": torch.randn(2, 3, 8)},
@@ -173,7 +236,13 @@ ARCHITECTURES = {
         attention_head_dim=2,
         **UNET,
     ),
-    "AutoencoderKL": of_diffusers("AutoencoderKL", lambda: {"sample_posterior": True}, down_block_types=("DownEncoderBlock2D",) * 2, up_block_types=("UpDecoderBlock2D",) * 2, **UNET),
+    "AutoencoderKL": of_diffusers(
+        "AutoencoderKL",
+        lambda: {"sample_posterior": True},
+        down_block_types=("DownEncoderBlock2D",) * 2,
+        up_block_types=("UpDecoderBlock2D",) * 2,
+        **UNET,
+    ),
     "DiT": of_diffusers(
         "DiTTransformer2DModel",
         lambda: timestep() | {"class_labels": torch.randint(5, (2,))},
@@ -185,7 +254,13 @@ ARCHITECTURES = {
     ),
     "Stable Diffusion 3": of_diffusers(
         "SD3Transformer2DModel",
-        lambda: timestep() | {"encoder_hidden_states": torch.randn(2, 3, 8), "pooled_projections": torch.randn(2, 8)},
+        lambda: (
+            timestep()
+            | {
+                "encoder_hidden_states": torch.randn(2, 3, 8),
+                "pooled_projections": torch.randn(2, 8),
+            }
+        ),
         sample_size=8,
         in_channels=4,
         out_channels=4,
@@ -202,8 +277,14 @@ ARCHITECTURES = {
     "ConvNeXt": of_timm("convnext_atto", depths=(1, 2, 1, 1), dims=(8, 8, 16, 16)),
     "EfficientNet": of_timm("test_efficientnet", 64),
     "NFNet": of_timm("test_nfnet", 64),
-    "ResNet": of_torchvision(lambda models: models.ResNet(models.resnet.BasicBlock, [2, 1, 1, 1], 3), 64),
-    "DenseNet": of_torchvision(lambda models: models.DenseNet(4, (2, 2), 8, num_classes=3, memory_efficient=True)),
+    "ResNet": of_torchvision(
+        lambda models: models.ResNet(models.resnet.BasicBlock, [2, 1, 1, 1], 3), 64
+    ),
+    "DenseNet": of_torchvision(
+        lambda models: models.DenseNet(4, (2, 2), 8, num_classes=3, memory_efficient=True)
+    ),
     "MobileNetV2": of_torchvision(lambda models: models.MobileNetV2(3, 0.25), 64),
-    "Swin": of_torchvision(lambda models: models.SwinTransformer([4, 4], 8, [2, 2], [2, 2], [4, 4], num_classes=3)),
+    "Swin": of_torchvision(
+        lambda models: models.SwinTransformer([4, 4], 8, [2, 2], [2, 2], [4, 4], num_classes=3)
+    ),
 }

@@ -1,6 +1,7 @@
 """Two entry points of autograd that have no hooks."""
 
 import functools
+import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -38,3 +39,9 @@ def around_custom_functions(kinds: tuple[type, ...], around: Callable[..., Any])
 
     skip_frame(apply)
     torch.autograd.Function.apply = classmethod(apply)  # type: ignore[assignment, method-assign]
+
+
+def has_seen_custom_function() -> bool:
+    """Whether this thread is in one whose arguments `around_custom_functions` has looked at."""
+    code = getattr(torch.autograd.Function.apply, "__code__", None)
+    return any(frame.f_code is code for frame, _ in traceback.walk_stack(None))

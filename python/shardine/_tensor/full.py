@@ -9,11 +9,18 @@ from torch import Tensor
 from torch.autograd.graph import increment_version
 from torch.distributed.tensor import DTensor
 
+from shardine._compat.autograd import has_seen_custom_function
 from shardine._compat.dtensor import local_tensor, spec_of
 from shardine._compat.tensors import is_alias, version_of
 from shardine._tensor import gradients
 from shardine._tensor.arguments import Args, Function, Kwargs, mapped, targets_of, tensors_in
-from shardine._tensor.classes import ShardedTensor, ShardedView, average_gradient, is_by_rows, shard_count
+from shardine._tensor.classes import (
+    ShardedTensor,
+    ShardedView,
+    average_gradient,
+    is_by_rows,
+    shard_count,
+)
 from shardine._tensor.gradients import NoGradient
 from shardine._tensor.layout import (
     empty_full,
@@ -171,7 +178,7 @@ def read(func: Function, args: Args, kwargs: Kwargs) -> Any:
     plain = gradients.plain_among(args, kwargs)
     if not plain or func.__name__ in _COMPARISONS:
         return _run(func, args, kwargs)
-    if gradients.is_in_custom_function():
+    if gradients.is_in_custom_function() and not has_seen_custom_function():
         for tensor in tensors_in(args, kwargs):
             if isinstance(tensor, ShardedTensor):
                 gradients.refuse_in_custom_function(func, tensor)

@@ -29,7 +29,8 @@ class ForwardPass final : public Pass {
   bool finish();
 
  protected:
-  Buffers before_opening(const std::shared_ptr<Unit>& root, const ParameterList& parameters) override;
+  Buffers before_opening(const std::shared_ptr<Unit>& root,
+                         const ParameterList& parameters) override;
   void after_opening(const Units& tree, const ParameterList& parameters,
                      const ParameterList& added) override;
   void note_use(const ParameterList& parameters, uint64_t time) override;

@@ -40,7 +40,8 @@ void keep_edit(Parameter& parameter) {
   const at::Tensor shard = parameter.storage().shard();
   const at::Tensor& copy = parameter.unsharded().tensor();
   const bool may_hide_one = parameter.use().hides_edits[1] != false;
-  if (!copy.is_alias_of(shard) && copy.sizes() == shard.sizes() && (shows_an_edit || may_hide_one)) {
+  if (!copy.is_alias_of(shard) && copy.sizes() == shard.sizes() &&
+      (shows_an_edit || may_hide_one)) {
     const PlainTensorScope plain;
     await_uploads();
     const at::Tensor edited = copy.to(shard.device());
@@ -56,10 +57,15 @@ bool LocalForwards::is_taken(const Unit& unit) const {
   });
 }
 
+bool LocalForwards::has(const Parameter& parameter) const {
+  return std::ranges::any_of(
+      running_, [&](const Forward& forward) { return forward.parameters.contains(&parameter); });
+}
+
 bool LocalForwards::covers(const Unit& unit) const {
-  return std::ranges::any_of(running_, [&](const Forward& forward) {
-    return is_it_or_an_owner(unit, [&](const Unit& each) { return forward.units.contains(&each); });
-  });
+  return !running_.empty() && unit.is_listed &&
+         std::ranges::all_of(unit.parameters, [&](const auto& each) { return has(*each); }) &&
+         std::ranges::all_of(unit.children, [&](const auto& each) { return covers(*each); });
 }
 
 // One rank has nobody to wait for, and ranks must merge the rows that an embedding renorms.
@@ -68,24 +74,18 @@ bool LocalForwards::is_replica(const Parameter& parameter) const {
          !parameter.options().is_renormed;
 }
 
-bool LocalForwards::is_borrowed(const std::shared_ptr<Parameter>& parameter) const {
-  return std::ranges::any_of(running_, [&](const Forward& forward) {
-    return &forward != &running_.back() && std::ranges::count(forward.borrowed, parameter) > 0;
-  });
-}
-
 std::shared_ptr<Call> LocalForwards::begin(const std::shared_ptr<Unit>& root, Refresh refresh) {
   if (c10::GradMode::is_enabled() || in_custom_function()) {
     return nullptr;
   }
-  const bool is_replicated =
-      root->is_replicated && context_.communicator.size() > 1 &&
-      !is_it_or_an_owner(*root, [&](const Unit& each) { return context_.buffers.may_differ(each); });
+  const bool is_replicated = root->is_replicated && context_.communicator.size() > 1 &&
+                             !is_it_or_an_owner(*root, [&](const Unit& each) {
+                               return context_.buffers.may_differ(each);
+                             });
   if (is_replicated) {
     refresh(/*is_local=*/true);
   }
-  const Units tree = tree_of(root);
-  ParameterList parameters = parameters_of(tree);
+  ParameterList parameters = parameters_of(tree_of(root));
   if (parameters.empty() || !std::ranges::all_of(parameters, [&](const auto& each) {
         return is_acquired(*each) ? !is_stale(*each) : is_replicated && is_replica(*each);
       })) {
@@ -95,21 +95,19 @@ std::shared_ptr<Call> LocalForwards::begin(const std::shared_ptr<Unit>& root, Re
   const auto call = std::make_shared<Call>(root, Call::Kind::kLocal);
   call->thread = std::this_thread::get_id();
   call->parameters = std::move(parameters);
-  Forward& forward = running_.emplace_back(Forward{.call = call, .units = {}});
+  Forward& forward = running_.emplace_back(Forward{.call = call});
   auto undo = c10::make_scope_exit([&] {
     for (const auto& parameter : forward.borrowed) {
       parameter->unsharded().give_back();
     }
     running_.pop_back();
   });
-  for (const auto& unit : tree) {
-    forward.units.insert(unit.get());
-  }
   for (const auto& parameter : call->parameters) {
-    if (!is_acquired(*parameter) && !is_borrowed(parameter)) {
+    if (!is_acquired(*parameter) && !has(*parameter)) {
       borrow(*parameter);
       forward.borrowed.push_back(parameter);
     }
+    forward.parameters.insert(parameter.get());
   }
   undo.release();
   return call;

@@ -2,9 +2,9 @@
 
 // Note [Local forwards]
 // A forward is collective, because its opening agreement comes after every rank's step. One without
-// gradients needs none if this rank has all the weights anyway: they are replicated, or the user has
-// unsharded them. It is then no pass. It has its whole tree of units from start to end, so the calls
-// inside it have nothing to do, whatever their grad mode.
+// gradients needs none if this rank has all the weights anyway: they are replicated, or the user
+// has unsharded them. It is then no pass. It has its whole tree of units from start to end, so the
+// calls inside it have nothing to do, whatever their grad mode.
 
 #include "engine/pass/pass.h"
 
@@ -20,7 +20,7 @@ class LocalForwards {
 
   /// Whether another thread's local forward has begun with this unit, so that this one must wait.
   [[nodiscard]] bool is_taken(const Unit& unit) const;
-  /// Whether a running one has this unit's weights.
+  /// Whether a running one has the weights of this unit's tree.
   [[nodiscard]] bool covers(const Unit& unit) const;
   /// Outside a pass. Returns null if this forward must be collective.
   std::shared_ptr<Call> begin(const std::shared_ptr<Unit>& root, Refresh refresh);
@@ -30,12 +30,12 @@ class LocalForwards {
  private:
   struct Forward {
     std::shared_ptr<Call> call;
-    std::unordered_set<const Unit*> units;
+    std::unordered_set<const Parameter*> parameters = {};
     ParameterList borrowed = {};
   };
 
   [[nodiscard]] bool is_replica(const Parameter& parameter) const;
-  [[nodiscard]] bool is_borrowed(const std::shared_ptr<Parameter>& parameter) const;
+  [[nodiscard]] bool has(const Parameter& parameter) const;
   void borrow(Parameter& parameter);
 
   PassContext& context_;

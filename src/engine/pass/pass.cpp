@@ -120,7 +120,8 @@ void Pass::open(const std::shared_ptr<Unit>& root, Refresh refresh) {
     context_.on_new_parameter(parameter);
   }
   take_rank_0s_buffers(context_.communicator, site, due, adoption.buffer_reports);
-  if (kind_ == Kind::kForward && running_.empty() && !root->is_open_ended && context_.communicator.size() > 1) {
+  if (kind_ == Kind::kForward && running_.empty() && !root->is_open_ended &&
+      context_.communicator.size() > 1) {
     context_.route.schedule().begin(adoption.schedule_key);
   }
   context_.weights.invalidate(parameters, adoption.keeps_retained);
@@ -161,8 +162,7 @@ ParameterList Pass::next_in_forward(const Unit& unit) {
   const auto& listed = unit.controls.forward_prefetch;
   Units units;
   for (const auto& entry : listed.empty() ? std::vector{unit.history.next_in_forward} : listed) {
-    if (auto next = entry.lock();
-        next && next->engine == unit.engine && is_open(*next)) {
+    if (auto next = entry.lock(); next && next->engine == unit.engine && is_open(*next)) {
       units.push_back(std::move(next));
     }
   }

@@ -20,7 +20,8 @@ class UnshardPass final : public Pass {
   std::shared_ptr<Call> enter(const std::shared_ptr<Unit>& unit, Refresh refresh) override;
 
  protected:
-  Buffers before_opening(const std::shared_ptr<Unit>& root, const ParameterList& parameters) override;
+  Buffers before_opening(const std::shared_ptr<Unit>& root,
+                         const ParameterList& parameters) override;
 
  private:
   bool is_prefetch_ = false;

@@ -7,6 +7,7 @@
 
 #include <array>
 #include <csignal>
+#include <tuple>
 
 namespace shardine::detail {
 namespace {
@@ -15,7 +16,8 @@ std::array<char, 512> crash_text{};  // NOLINT(*-non-const-global-variables)
 
 void print_backtrace(int signal) {
   std::array<void*, 64> frames{};
-  std::ignore = ::write(STDERR_FILENO, crash_text.data(), std::string_view(crash_text.data()).size());
+  std::ignore =
+      ::write(STDERR_FILENO, crash_text.data(), std::string_view(crash_text.data()).size());
   ::backtrace_symbols_fd(frames.data(), ::backtrace(frames.data(), frames.size()), STDERR_FILENO);
   std::ignore = std::raise(signal);
 }

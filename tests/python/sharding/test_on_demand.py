@@ -72,7 +72,9 @@ USES = {
     "a part's forward": lambda m, h: m.first.up.forward(h),
     "a penalty": lambda m, h: h + 0.1 * sum(p.abs().sum() for p in m.parameters()),
     "a penalty in place": added_in_place,
-    "a distance": lambda m, h: h + sum((p - h.new_ones(p.shape)).square().mean() for p in m.parameters()),
+    "a distance": lambda m, h: (
+        h + sum((p - h.new_ones(p.shape)).square().mean() for p in m.parameters())
+    ),
     "a custom function": lambda m, h: Product.apply(h, m.first.up.weight),
     "a custom function of a copy": lambda m, h: Product.apply(h, m.first.up.weight * 2),
     "a checkpointed part": lambda m, h: checkpoint(m.first.up, h, use_reentrant=False),
@@ -109,7 +111,9 @@ def test_uses_after_the_forward_add_up_with_gradient_sync_off(strategy):
             trainee.set_sync(is_last)
             for use in USES.values():
                 trainee.mean(
-                    lambda rank, use=use: use(trainee.model, trainee.model(batch(0, rank))).tanh().mean()
+                    lambda rank, use=use: (
+                        use(trainee.model, trainee.model(batch(0, rank))).tanh().mean()
+                    )
                 ).backward()
 
     assert_reference(two_blocks, loop, wrap=lambda model: shardine.shard(model, strategy))
@@ -159,7 +163,9 @@ def test_a_backward_may_enter_by_a_tensor_that_was_kept(drops_output):
 @on_ranks(2)
 def test_a_weight_that_a_hook_has_kept_stands_for_its_shard():
     model, kept = sharded(two_blocks).model, []
-    model.first.register_forward_pre_hook(lambda block, _: kept.extend([block.up.weight, block.up.weight.T]))
+    model.first.register_forward_pre_hook(
+        lambda block, _: kept.extend([block.up.weight, block.up.weight.T])
+    )
     model(batch(0, 0))
     weight, view = kept
     assert_close(full_of(weight.sum()), unsharded(two_blocks).model.first.up.weight.sum())
@@ -172,7 +178,9 @@ def test_an_early_alias_of_apply_names_the_remedy_and_works_with_it():
     model = sharded(two_blocks).model
     with pytest.raises(RuntimeError, match="not to an alias of apply.*full_tensor"):
         EARLY_ALIAS(batch(0, 0), model.head.weight)
-    assert_reference(two_blocks, training_on(lambda m, x, _: EARLY_ALIAS(m(x), full_of(m.head.weight)).mean()))
+    assert_reference(
+        two_blocks, training_on(lambda m, x, _: EARLY_ALIAS(m(x), full_of(m.head.weight)).mean())
+    )
 
 
 @pytest.mark.parametrize("offloads", [False, True])
@@ -212,7 +220,9 @@ def test_a_gather_on_demand_is_counted_and_traced_and_metadata_is_free():
         since = shardine.summary() - before
         assert since.gathers_on_demand == model.uses
         assert ("1 gathers on demand" in str(since)) == model.uses
-        assert ("shardine::gather on demand first" in {e.name for e in trace.events()}) == model.uses
+        assert (
+            "shardine::gather on demand first" in {e.name for e in trace.events()}
+        ) == model.uses
 
 
 @on_ranks(2, transports=("gloo",))
@@ -229,7 +239,9 @@ def test_the_head_is_not_gathered_again_after_the_forward():
 def test_a_rank_that_uses_a_weight_alone_outside_a_forward_is_told_so():
     model = sharded(two_blocks).model
     hidden = model(batch(0, 0))
-    with pytest.raises(RuntimeError, match="ranks disagree: rank 0 is in the forward of unit 'head'"):
+    with pytest.raises(
+        RuntimeError, match="ranks disagree: rank 0 is in the forward of unit 'head'"
+    ):
         model.head(hidden) if dist.get_rank() == 0 else hidden.sum().backward()
 
 
@@ -256,7 +268,9 @@ def test_compiled_code_may_use_weights_on_demand():
         return model.head(model(x)).square().mean() + (x @ model.stem.weight).mean()
 
     def loop(trainee):
-        training_on(torch.compile(loss, backend="aot_eager") if trainee.is_sharded else loss)(trainee)
+        training_on(torch.compile(loss, backend="aot_eager") if trainee.is_sharded else loss)(
+            trainee
+        )
 
     assert_reference(build, loop)
     for apply in (lambda x, w: Product.apply(x, w), lambda x, w: EARLY_ALIAS(x, w)):
