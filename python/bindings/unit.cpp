@@ -118,6 +118,10 @@ class PythonCall {
     call_ = unit_.unit->engine->enter(unit_.unit, unit_.refresher(state));
   }
 
+  void wake(const detail::ParameterList& parameters) {
+    unit_.unit->engine->wake(*call_, parameters);
+  }
+
   std::vector<at::Tensor> leave(std::vector<at::Tensor> outputs) {
     unit_.unit->engine->leave(call_, outputs);
     call_.reset();
@@ -291,6 +295,7 @@ void bind_unit(py::module_& module) {
   py::class_<PythonCall>(module, "Call")
       .def(py::init<const PythonUnit&>(), py::keep_alive<1, 2>())
       .def("enter", &PythonCall::enter, WithoutGil())
+      .def("wake", &PythonCall::wake, WithoutGil())
       .def("leave", &PythonCall::leave, WithoutGil())
       .def("leave_by_error", &PythonCall::leave_by_error)
       .def_property_readonly("is_running", &PythonCall::is_running)

@@ -11,8 +11,6 @@ from shardine._compat.dispatch import DisableTorchFunctionSubclass
 from shardine._compat.dtensor import DTensorSpec, TensorMeta
 from shardine._compat.modules import (
     is_in_functional_call,
-    is_marked_as_fsdp,
-    mark_as_fsdp,
     own_buffers,
     own_parameters,
 )
@@ -48,7 +46,7 @@ def mark_modules(state: UnitState) -> None:
     for _, each, _ in state.walk():
         if state.awaits_buffers and state_of(each) is None:
             watch_to_empty(each)
-        mark_as_fsdp(each)
+        state.seen_modules.add(each)
 
 
 def adopt_new_parameters(states: list[UnitState]) -> None:
@@ -70,7 +68,9 @@ def adopt_new_parameters(states: list[UnitState]) -> None:
         for slot in state.slots(own_parameters):
             _reshard(slot.tensor, state)
         group, policy, parameters, buffers = outline_of(state)
-        new = {slot.name for slot in state.slots(own_buffers) if not is_marked_as_fsdp(slot.module)}
+        new = {
+            slot.name for slot in state.slots(own_buffers) if slot.module not in state.seen_modules
+        }
         distribute(state, (group, policy, parameters, [each for each in buffers if each[0] in new]))
         mark_modules(state)
 

@@ -187,7 +187,7 @@ class FSDPModule(torch_fsdp.FSDPModule):
     @_not_compiled
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         # Around the module's hooks, which may need its weights, and unlike a hook it sees Ctrl-C.
-        return self._shardine.run(super(torch_fsdp.FSDPModule, self).__call__, args, kwargs)  # type: ignore[misc]
+        return self._shardine.run(super(torch_fsdp.FSDPModule, self).__call__, args, kwargs, self)  # type: ignore[misc]
 
     def __setattr__(self, name: str, value: Any) -> None:
         # torch's register_fsdp_forward_method installs a wrapper that needs torch's own engine.
@@ -298,7 +298,9 @@ def _as_forward(module: object, method: Callable[..., Any]) -> Callable[..., Any
     @functools.wraps(function or method)
     @_not_compiled
     def forward(self: FSDPModule, *args: Any, **kwargs: Any) -> Any:
-        return self._shardine.run(function or method, (self, *args) if function else args, kwargs)
+        return self._shardine.run(
+            function or method, (self, *args) if function else args, kwargs, self
+        )
 
     return types.MethodType(forward, module)
 
@@ -322,7 +324,7 @@ def _entering(forward: Callable[..., Any]) -> Callable[..., Any]:
     def entering(self: FSDPModule, *args: Any, **kwargs: Any) -> Any:
         if self._shardine.this_thread.is_running:
             return forward(self, *args, **kwargs)
-        return self._shardine.run(forward, (self, *args), kwargs)
+        return self._shardine.run(forward, (self, *args), kwargs, self)
 
     # torch.compile keeps its graphs by code object, and allows each only a few.
     function = cast("types.FunctionType", entering)
@@ -346,7 +348,7 @@ _WRAPPERS = {"forward": _entering, LOOP: _looping, "resize_token_embeddings": wi
 
 
 def sharded_class(module: nn.Module) -> type[nn.Module]:
-    cls = type(module)
+    cls: Any = type(module)
     if not nn.utils.parametrize.is_parametrized(module):
         return _sharded_class(cls)
     # torch has made a class for this one module, and removes it with the last parametrization.

@@ -3,15 +3,11 @@
 from collections.abc import Iterator
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from shardine import _C
-from shardine._compat.dispatch import DisableTorchFunctionSubclass
-from shardine._compat.dtensor import local_tensor
-from shardine._compat.tensors import is_alias
-from shardine._tensor.layout import full_of
+from shardine._tensor.layout import full_copy
 from shardine._unit import state_of
 
 
@@ -25,11 +21,9 @@ def _group_of(model: nn.Module) -> _C.Group:
 def _full_copy(value: Any, group: _C.Group) -> Any:
     if not isinstance(value, Tensor):
         return value
-    with DisableTorchFunctionSubclass(), torch.no_grad():
-        if not isinstance(value, DTensor):
-            return value.clone() if value.is_meta else group.broadcast(value, 0)
-        full = full_of(value)
-        return full.detach().clone() if is_alias(full, local_tensor(value)) else full
+    if isinstance(value, DTensor):
+        return full_copy(value)
+    return value.detach().clone() if value.is_meta else group.broadcast(value.detach(), 0)
 
 
 def full_tensors(model: nn.Module) -> Iterator[tuple[str, Any]]:

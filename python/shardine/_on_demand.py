@@ -111,7 +111,9 @@ def _gather_for_enclosing_call(tensors: list[Tensor]) -> list[Tensor]:
 
 
 def call_with_idle(func: Function, args: Args, kwargs: Kwargs) -> Any:
-    tensors = [each for each in tensors_in(args, kwargs) if type(each) is IdleParameter]
+    tensors: list[Tensor] = [
+        each for each in tensors_in(args, kwargs) if type(each) is IdleParameter
+    ]
     idle = _gather_for_enclosing_call(tensors)
     if tensors and not idle:
         return func(*args, **kwargs)

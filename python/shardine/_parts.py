@@ -120,9 +120,6 @@ class _Call(_Entrance):
 class Loop(_Entrance):
     def run(self, method: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         owner, module = self.owner(), self.module()
-        # Hugging Face would keep the ranks in step, and so wait for those that do not generate.
-        if "synced_gpus" in list(inspect.signature(method).parameters)[1 + len(args) :]:
-            kwargs = {**kwargs, "synced_gpus": bool(kwargs.get("synced_gpus"))}
         loop = functools.partial(method, module, *args, **kwargs)
         if owner is None or module is None or owner.is_bypassed or owner.this_thread.is_running:
             return loop()

@@ -8,6 +8,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from shardine._compat.modules import own_parameters
+from shardine._tensor.layout import full_copy
 
 
 def with_full_embeddings(resize: Callable[..., Any]) -> Callable[..., Any]:
@@ -20,7 +21,7 @@ def with_full_embeddings(resize: Callable[..., Any]) -> Callable[..., Any]:
         model.reshard()
         layers = (model.get_input_embeddings(), model.get_output_embeddings())
         fulls = {
-            id(each): nn.Parameter(each.detach().full_tensor().clone(), each.requires_grad)
+            id(each): nn.Parameter(full_copy(each), each.requires_grad)
             for each in nn.ModuleList(layers).parameters()
             if isinstance(each, DTensor)
         }

@@ -35,6 +35,8 @@ class Runner:
         self.this_thread = _UnitThread()
         #: While the modules hold unsharded copies of the weights, a forward is not the engine's.
         self.is_bypassed = False
+        #: For a list of modules, by the id of each.
+        self.parameters_by_member: dict[int, list[_C.Parameter]] = {}
         self.converts_inputs = False
         self.input_dtype: torch.dtype | None = None
         self.output_dtype: torch.dtype | None = None
@@ -47,11 +49,13 @@ class Runner:
         return []
 
     @torch.compiler.disable
-    def _enter(self, call: _C.Call) -> None:
+    def _enter(self, call: _C.Call, member: object) -> None:
         if _loop.waiting:
             (runner, outer), _loop.waiting = _loop.waiting, None
             outer.enter(runner)
         call.enter(self)
+        if self.parameters_by_member and member is not None:
+            call.wake(self.parameters_by_member[id(member)])
 
     @torch.compiler.disable
     def _leave(self, call: _C.Call, output: Any) -> Any:
@@ -73,16 +77,20 @@ class Runner:
         return cast_output(output, self.output_dtype) if self.output_dtype else output
 
     def run(
-        self, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+        self,
+        forward: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        member: object = None,
     ) -> Any:
-        """Calls `forward` as a forward of this unit."""
+        """Calls `forward` as a forward of this unit, or of that member of its list."""
         if self.is_bypassed:
             casts, (args, kwargs) = self._cast_inputs((args, kwargs), None)
             return self._cast_output(forward(*args, **kwargs), casts)
         # Ctrl-C may come at any line, so all that must be undone is inside the `try`.
         call, was_running = _C.Call(self.core), self.this_thread.is_running
         try:
-            self._enter(call)
+            self._enter(call, member)
             self.this_thread.is_running = True
             inputs = None
             if self.converts_inputs:

@@ -68,6 +68,8 @@ class UnitState(Runner):
         self.awaits_buffers = False
         #: Whether the modules have a parameter that is yet to be sharded.
         self.has_new_parameters = False
+        #: Those whose buffers have had rank 0's values.
+        self.seen_modules = weakref.WeakSet[nn.Module]()
         #: Whether the user has unsharded the units below along with it.
         self.is_unsharded_below = False
         #: By the id of each of its modules that has a `generate`.
@@ -227,6 +229,12 @@ class UnitState(Runner):
         for child in self.children:
             child._bind()
         self.version += 1
+        self.parameters_by_member = {
+            id(module): [
+                known.core for known in map(ShardedParameter.find, module.parameters()) if known
+            ]
+            for module in (self.modules if len(self._modules) > 1 else ())
+        }
         self.core.set_replicated(self._is_replicated)
         self.set_gradient_options()
         self._list_buffers()

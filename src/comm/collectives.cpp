@@ -106,15 +106,25 @@ Unfinished Collectives::sum_messages(SendBackend& messages, const at::Tensor& su
 
 Unfinished Collectives::then_add(Unfinished arrival, const at::Tensor& sum, const at::Tensor& rows,
                                  double scale) const {
-  const auto add = [=, matrix = rows.view({size_, -1})] { sum_rows_in_tree(matrix, scale, sum); };
   if (!sum.is_cpu()) {
-    add();
+    sum_rows_in_tree(rows.view({size_, -1}), scale, sum);
     return {};
   }
-  return {.finish = [add, arrival = std::move(arrival)](Clock::time_point deadline) {
+  return {.finish = [=, size = size_, arrival = std::move(arrival)](Clock::time_point deadline) {
     arrival.complete(deadline);
     const ActivityScope reducing(Activity::kReduce);
-    add();
+    std::vector<const std::byte*> terms(size);
+    for (int member = 0; member < size; ++member) {
+      terms[member] =
+          static_cast<const std::byte*>(rows.const_data_ptr()) + (member * sum.nbytes());
+    }
+    sum_in_tree({.target = static_cast<std::byte*>(sum.mutable_data_ptr()),
+                 .inputs = terms,
+                 .bytes = static_cast<int64_t>(sum.nbytes()),
+                 .dtype = sum.scalar_type(),
+                 .target_dtype = sum.scalar_type(),
+                 .scale = scale,
+                 .accumulate = false});
   }};
 }
 

@@ -68,6 +68,21 @@ class BeforeNode final : public autograd::FunctionPreHook {
   uint64_t label_;
 };
 
+/// An edge may also bring no gradient.
+class BeforeGradient final : public autograd::FunctionPreHook {
+ public:
+  explicit BeforeGradient(std::function<void()> action) : action_(std::move(action)) {}
+  variable_list operator()(const variable_list& gradients) override {
+    if (gradients[0].defined()) {
+      run_hook(action_);
+    }
+    return gradients;
+  }
+
+ private:
+  std::function<void()> action_;
+};
+
 /// The last of several hooks runs the action.
 class AfterNode final : public autograd::FunctionPostHook {
  public:
@@ -316,7 +331,7 @@ std::shared_ptr<void> before_gradient_of(const at::Tensor& leaf, std::function<v
   }
   auto accumulator = std::make_shared<NodePointer>(autograd::impl::grad_accumulator(leaf));
   (*accumulator)
-      ->add_pre_hook(std::make_unique<BeforeNode>(
+      ->add_pre_hook(std::make_unique<BeforeGradient>(
           [token = std::weak_ptr(accumulator), coming = std::move(coming)] {
             if (!token.expired()) {
               coming();

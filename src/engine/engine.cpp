@@ -61,6 +61,10 @@ class OnDemandScope {
 
 Engine::Engine(Group group) : group_(std::move(group)), context_(group_.communicator()) {
   context_.on_new_parameter = [this](const auto& parameter) { follow_gradients(parameter); };
+  context_.await_reductions = [this] {
+    const Lock lock(turns_);
+    context_.route.await_reductions();
+  };
 }
 
 std::shared_ptr<Engine> Engine::of(const Group& group) {
@@ -192,6 +196,11 @@ std::shared_ptr<Call> Engine::enter_collectively(const std::shared_ptr<Unit>& un
   std::shared_ptr<Call> call;
   or_fail([&] { call = forward.enter(unit, refresh); });
   return call;
+}
+
+void Engine::wake(Call& call, const ParameterList& parameters) {
+  const Lock lock(turns_);
+  call.wake(parameters);
 }
 
 bool Engine::end_inner_calls(const std::shared_ptr<Call>& call) {

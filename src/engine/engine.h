@@ -36,6 +36,8 @@ class Engine : public std::enable_shared_from_this<Engine> {
   /// A unit's forward begins. If this returns, `leave` must follow. After an exception in that or
   /// before it, `leave_by_error` must.
   std::shared_ptr<Call> enter(const std::shared_ptr<Unit>& unit, Refresh refresh);
+  /// For a list: the module that is about to run has these parameters.
+  void wake(Call& call, const ParameterList& parameters);
   /// An output that is a view of an unsharded parameter is replaced by a copy.
   void leave(const std::shared_ptr<Call>& call, std::span<at::Tensor> outputs);
   /// It does nothing if the call has ended.

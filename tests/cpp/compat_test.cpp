@@ -306,15 +306,15 @@ TEST(Compat, TheGraphOfABackwardShowsWhichHooksItWillCall) {
 
 TEST(Compat, TheFirstNodeOfARangeThatWillRunCanBeHookedOnce) {
   const at::Tensor before = at::ones({}).requires_grad_() * 2;
-  const uint64_t first = next_node_number();
+  const uint64_t first = compat::next_node_number();
   const at::Tensor kept = before.sin().cos();
   const at::Tensor dropped = kept.exp();
-  const NodeRange range = nodes_since(first);
+  const compat::NodeRange range = compat::nodes_since(first);
   const at::Tensor loss = kept.tan();
   std::string order;
   before.register_hook([&](const at::Tensor& /*gradient*/) { order += "before"; });
   const auto make_hook = [&] { return std::function<void()>([&] { order += "range, "; }); };
-  const BackwardGraph graph({&loss, 1});
+  const compat::BackwardGraph graph({&loss, 1});
   graph.before_entering(range, 7, make_hook);
   graph.before_entering(range, 7, make_hook);
   graph.before_entering({.thread = range.thread + 1, .first = 0, .end = range.end}, 8, make_hook);

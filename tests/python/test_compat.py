@@ -300,14 +300,6 @@ def test_ddp_keeps_the_names_that_it_ignores_on_the_module():
     assert modules.ignored_by_ddp(model) == ["weight"]
 
 
-def test_fsdp2_sets_the_same_flags(mesh):
-    ours, theirs = nn.PReLU(), fully_shard(nn.PReLU(), mesh=mesh)
-    modules.mark_as_fsdp(ours)
-    flags = {name: value for name, value in vars(ours).items() if "fsdp" in name}
-    assert len(flags) == 2
-    assert flags == {name: getattr(theirs, name) for name in flags}
-
-
 def test_fsdp2_reduces_in_the_dtype_that_its_version_implies(mesh):
     policy = MixedPrecisionPolicy(param_dtype=torch.bfloat16)
     model = fully_shard(nn.Linear(1, 1, bias=False), mesh=mesh, mp_policy=policy)
@@ -319,7 +311,6 @@ def test_fsdp2_reduces_in_the_dtype_that_its_version_implies(mesh):
     assert is_lost == distributed.FSDP2_REDUCES_IN_PARAM_DTYPE
 
 
-@pytest.mark.usefixtures("mesh")
 def test_a_call_of_a_module_can_be_overridden_and_copies_drop_that():
     module = nn.Identity()
     vars(module)[modules.CALL_OVERRIDE] = lambda x: modules.call_plainly(module)(x + 1)
@@ -357,6 +348,7 @@ def test_every_backward_and_custom_function_can_be_seen_first(monkeypatch):
     assert roots == [2, 3]
 
 
+@pytest.mark.usefixtures("mesh")
 def test_a_process_group_has_backends_and_a_timeout():
     group = distributed.default_group()
     assert group is dist.group.WORLD

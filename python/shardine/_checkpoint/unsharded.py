@@ -15,7 +15,7 @@ from shardine import _C, _dtensor
 from shardine._checkpoint.entries import Copies, shaped_like, shard_of
 from shardine._checkpoint.ranks import failing_together, local_path
 from shardine._compat.dtensor import local_of
-from shardine._compat.modules import mark_as_fsdp, own_parameters
+from shardine._compat.modules import own_parameters
 from shardine._fsdp_module import FSDPModule
 from shardine._parameters import ShardedParameter
 from shardine._unit import state_of
@@ -63,8 +63,6 @@ def showing(model: nn.Module, stand_ins: Mapping[int, nn.Parameter]) -> Iterator
     def bypass(is_on: bool) -> None:
         for unit in units:
             unit.is_bypassed = is_on
-            for _, each, _ in unit.walk():  # or Hugging Face's generate would keep ranks in step
-                mark_as_fsdp(each, not is_on)
 
     def restore() -> None:
         for module, key, each in slots:

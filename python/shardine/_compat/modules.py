@@ -78,15 +78,6 @@ def ignored_by_ddp(module: nn.Module) -> list[str]:
     return list(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
 
 
-def mark_as_fsdp(module: nn.Module, is_managed: bool = True) -> None:
-    """Sets FSDP's flags, which torch.compile and Hugging Face's `generate` read."""
-    vars(module).update(_is_fsdp_managed_module=is_managed, _fsdp_use_orig_params=True)
-
-
-def is_marked_as_fsdp(module: nn.Module) -> bool:
-    return "_fsdp_use_orig_params" in vars(module)
-
-
 def register_as_fully_shard(module: nn.Module) -> None:
     """torch's composable `replicate` then leaves this module alone."""
     from torch.distributed._composable.contract import REGISTRY_KEY, RegistryItem

@@ -8,8 +8,9 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate
 
 from shardine import _C
+from shardine._compat.dispatch import DisableTorchFunctionSubclass
 from shardine._compat.dtensor import DTensorSpec, TensorMeta, local_tensor, spec_of
-from shardine._compat.tensors import negative_view
+from shardine._compat.tensors import is_alias, negative_view
 from shardine._groups import group_of, rank_mesh_of
 from shardine._tensor.classes import ShardedTensor, ShardedView, as_ours, is_by_rows, shard_count
 
@@ -161,3 +162,10 @@ def full_of(tensor: Tensor) -> Tensor:
     if not isinstance(tensor, DTensor):
         return tensor
     return gathered(tensor) if is_by_rows(spec_of(tensor)) else tensor.full_tensor()
+
+
+def full_copy(tensor: DTensor) -> Tensor:
+    """Collective: its values, in new memory and without a gradient."""
+    with DisableTorchFunctionSubclass(), torch.no_grad():
+        full = full_of(tensor).detach()
+        return full.clone() if is_alias(full, local_tensor(tensor)) else full

@@ -116,7 +116,9 @@ void EditGuard::inspect(const ParameterList& parameters, Editor editor) {
 void EditGuard::set_edited(const std::shared_ptr<Parameter>& parameter, bool is_edited) {
   if (is_edited && edited_copies_.emplace(parameter->id(), parameter).second) {
     parameter->unsharded().acquire();
+    parameter->unsharded().pause();
   } else if (!is_edited && edited_copies_.erase(parameter->id()) > 0) {
+    parameter->unsharded().resume();
     weights_.release({parameter});
   }
 }
@@ -192,6 +194,7 @@ void EditGuard::end_pass() {
   edited_in_place_.clear();
   shards_at_unshard_.clear();
   for (const auto& [id, parameter] : std::exchange(edited_copies_, {})) {
+    parameter->unsharded().resume();
     weights_.release({parameter});
     weights_.invalidate({parameter});
   }

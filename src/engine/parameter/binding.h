@@ -32,7 +32,7 @@ class Binding {
   /// The module starts and stops computing with the unsharded parameter.
   virtual void show_unsharded() {}
   virtual void show_shard() {}
-  /// Whether the unsharded parameter is idle: nothing has acquired it, so a use must gather it.
+  /// Whether the unsharded parameter is idle: no running call has it, so a use must gather it.
   virtual void set_idle(bool /*is_idle*/) {}
   /// Gradients may reach the unsharded parameter between these two.
   virtual void expect_gradients() {}

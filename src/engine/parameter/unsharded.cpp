@@ -85,31 +85,41 @@ void UnshardedParameter::expect_no_edit() { expected_version_ = version_of(tenso
 void UnshardedParameter::acquire() {
   if (acquisitions_++ == 0) {
     lockable_->unlock(storage_.full_bytes());
-    binding_.set_idle(false);
   }
+  resume();
   show();
 }
 
 void UnshardedParameter::release() {
-  if (--acquisitions_ == 0) {
-    binding_.set_idle(true);
-    if (after_release_ != Residency::kKeptReadable) {
-      lockable_->lock();
-    }
+  if (--acquisitions_ == 0 && after_release_ != Residency::kKeptReadable) {
+    lockable_->lock();
   }
+  pause();
   hide();
+}
+
+void UnshardedParameter::pause() {
+  if (--users_ == 0) {
+    binding_.set_idle(true);
+  }
+}
+
+void UnshardedParameter::resume() {
+  if (users_++ == 0) {
+    binding_.set_idle(false);
+  }
 }
 
 void UnshardedParameter::borrow(const at::Tensor& values) {
   const PlainTensorScope plain;
   tensor_.set_data(values);
-  binding_.set_idle(false);
+  resume();
   show();
 }
 
 void UnshardedParameter::give_back() {
   restore_tensor();
-  binding_.set_idle(acquisitions_ == 0);
+  pause();
   hide();
 }
 

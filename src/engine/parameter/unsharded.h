@@ -52,6 +52,10 @@ class UnshardedParameter {
   /// These two nest. The store must have its memory at the first.
   void acquire();
   void release();
+  /// Between these two, one acquisition serves no running call. With no other it is idle, so that a
+  /// call that uses it meanwhile acquires it too, and has it in its backward.
+  void pause();
+  void resume();
   /// From its last release on, an acquired parameter has at least this residency.
   void keep(Residency residency) { after_release_ = std::max(after_release_, residency); }
   [[nodiscard]] bool is_kept() const { return after_release_ != Residency::kSharded; }
@@ -80,6 +84,7 @@ class UnshardedParameter {
   int64_t expected_version_ = 0;
   int shows_ = 0;
   int acquisitions_ = 0;
+  int users_ = 0;  ///< the acquisitions that are not paused, and a `borrow`
   Residency after_release_ = Residency::kSharded;
 };
 

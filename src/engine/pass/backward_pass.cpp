@@ -72,6 +72,13 @@ void BackwardPass::take_part(const ParameterList& parameters) {
     context().edits.follow_written_shard(parameter);
   }
   has_accumulated_ = !hide_stand_ins(parameters).empty() || has_accumulated_;
+  // A reduction on another stream may be adding to a `.grad` that a penalty on the shard adds to.
+  for (const auto& parameter : parameters) {
+    if (const at::Tensor& handle = parameter->binding().handle();
+        !parameter->device().is_cpu() && handle.grad().defined()) {
+      hooks_.push_back(before_gradient_of(handle, context().await_reductions));
+    }
+  }
 }
 
 void BackwardPass::take_part_if_foreign(const ParameterList& parameters) {

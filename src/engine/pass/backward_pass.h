@@ -70,6 +70,7 @@ class BackwardPass final : public Pass {
   /// them, so they are left alone unless this backward reaches them.
   std::map<uint64_t, std::shared_ptr<Parameter>> foreign_;
   bool has_accumulated_ = false;  ///< earlier backwards have left unreduced gradients
+  std::vector<std::shared_ptr<void>> hooks_;
   ReductionOrder order_;
   Calls kept_;  ///< acquired from the start, in the order of `kept_since`
   std::shared_ptr<Call> ended_;

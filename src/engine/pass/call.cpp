@@ -18,4 +18,30 @@ void Call::copy_views(std::span<at::Tensor> outputs) {
   }
 }
 
+void Call::pause() {
+  for (; ever_paused_ < parameters.size(); ++ever_paused_) {
+    awake_.push_back(parameters[ever_paused_].get());
+  }
+  for (Parameter* parameter : std::exchange(awake_, {})) {
+    parameter->unsharded().pause();
+    asleep_.insert(parameter);
+  }
+}
+
+void Call::wake(const ParameterList& some) {
+  for (const auto& parameter : some) {
+    if (const auto found = asleep_.find(parameter.get()); found != asleep_.end()) {
+      asleep_.erase(found);
+      awake_.push_back(parameter.get());
+      parameter->unsharded().resume();
+    }
+  }
+}
+
+void Call::wake_all() {
+  for (Parameter* parameter : std::exchange(asleep_, {})) {
+    parameter->unsharded().resume();
+  }
+}
+
 }  // namespace shardine::detail

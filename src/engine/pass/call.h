@@ -41,6 +41,12 @@ struct Call {
   /// Replaces those outputs by copies.
   void copy_views(std::span<at::Tensor> outputs);
 
+  /// Between two forwards of a list, its parameters are idle. `wake` ends that for those of the
+  /// module that runs next, so that a forward costs no more in a longer list.
+  void pause();
+  void wake(const ParameterList& some);
+  void wake_all();
+
   std::shared_ptr<Unit> unit;
   Kind kind;
   /// For a recomputation: the call that has acquired the unit's parameters for it.
@@ -69,6 +75,10 @@ struct Call {
   /// Of the first `listed_` parameters.
   std::unordered_set<const c10::StorageImpl*> storages_;
   size_t listed_ = 0;
+  /// Of the first `ever_paused_` parameters, each is in one of these.
+  std::unordered_multiset<Parameter*> asleep_;
+  std::vector<Parameter*> awake_;
+  size_t ever_paused_ = 0;
 };
 
 using Calls = std::vector<std::shared_ptr<Call>>;

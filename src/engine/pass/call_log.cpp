@@ -8,7 +8,8 @@ void CallLog::add(const std::shared_ptr<Call>& call, uint64_t label, std::thread
     return;
   }
   const ParameterList& parameters = call->parameters;
-  const auto own = std::min(std::ssize(parameters), std::ssize(call->unit->parameters));
+  const auto own =
+      call->lender ? 0 : std::min(std::ssize(parameters), std::ssize(call->unit->parameters));
   const std::scoped_lock lock(mutex_);
   records_.push_back({.nodes = nodes,
                       .label = label,

@@ -173,6 +173,7 @@ void ForwardPass::prepare_backward(Call& call) {
 void ForwardPass::stop(const std::shared_ptr<Call>& call) {
   if (call->runs_left > 0) {
     paused_.emplace(call->unit->history.number, call);
+    call->pause();
   }
   Pass::stop(call);
   call->unit->history.last_end = call->end;

@@ -201,6 +201,7 @@ void Pass::acquire(Call& call, const ParameterList& next) {
 void Pass::release(Call& call) {
   if (std::exchange(call.is_acquired, false)) {
     call.has_lent = false;
+    call.wake_all();
     if (kind_ == Kind::kBackward && !call.unit->controls.reshards_after_backward) {
       context_.weights.retain(call.parameters, Retention::kNextPass);
     }

@@ -41,6 +41,8 @@ struct PassContext {
   uint64_t last_backward = 0;  ///< when it began
   /// Runs for each parameter that a pass has adopted for the first time.
   std::function<void(const std::shared_ptr<Parameter>&)> on_new_parameter;
+  /// For any thread, during a backward: makes its stream wait for the reductions so far.
+  std::function<void()> await_reductions;
 };
 
 /// What all kinds of pass do: open trees of units, run calls, follow a backward through earlier

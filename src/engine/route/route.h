@@ -48,6 +48,7 @@ class Route {
   void begin_reductions(const ParameterList& order);
   /// The same for those that are offered after the closing agreement.
   void expect_latecomers(const ParameterList& order);
+  void await_reductions() { buckets_.settle(); }
   /// Between passes. See `Engine::await_streams`.
   void await_streams() {
     buckets_.settle();

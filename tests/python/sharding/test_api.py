@@ -51,9 +51,10 @@ def test_has_torchs_signatures():
     )
     for name in TORCHS_METHODS:
         assert getattr(shardine.FSDPModule, name) is not getattr(torch_fsdp.FSDPModule, name)
-        assert arguments_of(getattr(shardine.FSDPModule, name)) == arguments_of(
-            getattr(torch_fsdp.FSDPModule, name)
+        ours, torchs = (
+            arguments_of(getattr(each.FSDPModule, name)) for each in (shardine, torch_fsdp)
         )
+        assert ours[: -1 if name == "unshard" else None] == torchs  # we have `recurse` too
     assert shardine.MixedPrecisionPolicy is torch_fsdp.MixedPrecisionPolicy
 
 

@@ -55,9 +55,11 @@ def compare_steps(rank, form):
         counts = operations(our_step), operations(their_step)
         assert 0 < counts[0] <= counts[1], (mesh.shape, counts)
         our_collectives, their_collectives = collectives_of(our_step), collectives_of(their_step)
-        assert len(our_collectives) == len(their_collectives) == 9 + 5 * mesh.ndim
+        assert len(their_collectives) == 9 + 5 * mesh.ndim
         if form == "native":
             assert our_collectives == their_collectives
+        else:  # the CPU reduces the root's last layer when it is done, and its first one later
+            assert len(our_collectives) == len(their_collectives) + mesh.ndim
     with pytest.raises(RuntimeError, match="has no other ranks"):
         shardine.save("checkpoint", {"model": ours})
 

@@ -92,12 +92,23 @@ def test_a_list_is_all_gathered_once_in_a_pass_whatever_runs_between_its_modules
 def test_a_list_is_unsharded_from_its_first_forward_to_its_last():
     def body(net, x, _):
         first, second = net.blocks
-        x = first(x) + second.down.bias
+        views = []
+        with first.register_forward_hook(lambda *_: views.append(second.down.bias.data)):
+            x = first(x) + views[0]
         x = second(x)
         if isinstance(first, shardine.FSDPModule):
             with pytest.raises(RuntimeError, match="was read while it is sharded"):
-                first.down.bias.clone()
+                views[0].clone()
         return x
+
+    assert_reference(lambda: chain(2, body), wrap=as_one_list)
+
+
+@on_ranks(2)
+def test_a_parent_may_use_the_weights_of_a_list_whose_output_it_drops():
+    def body(net, x, _):
+        net.blocks[0](x)
+        return x.requires_grad_() @ net.blocks[1].up.weight.T
 
     assert_reference(lambda: chain(2, body), wrap=as_one_list)
 

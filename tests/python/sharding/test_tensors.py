@@ -406,21 +406,14 @@ class Project(torch.autograd.Function):
 
 
 @on_ranks(2, transports=["shared"])
-def test_a_weight_mixed_with_a_batch_outside_its_forward_names_the_remedy():
+def test_a_weight_mixed_with_a_batch_outside_its_forward_gives_a_plain_tensor():
     for strategy in ("full", "ddp"):
         expected, x = unsharded(mlp).model.first.weight, batch(0, dist.get_rank())
         trainee = sharded(mlp, lambda model, strategy=strategy: shardine.shard(model, strategy))
         weight = trainee.model.first.weight
-        with pytest.raises(RuntimeError, match="weight 'first.weight' of unit.*unshard"):
-            functional.linear(x, weight)
-        with pytest.raises(RuntimeError, match="would not be averaged"):
-            Project.apply(x, weight)
-        with pytest.raises(RuntimeError, match=r"penalty.full_tensor\(\)"):
-            trainee.loss(0) + weight.norm()
-        total = torch.zeros(())
-        total += weight.norm()
-        with pytest.raises(RuntimeError, match=r"in-place add_\(\).*full_tensor"):
-            total.backward()
+        assert_close(functional.linear(x, weight), functional.linear(x, expected))
+        assert_close(Project.apply(x, weight), x @ expected.T)
+        assert_close(torch.zeros(()).add_(weight.norm()), expected.norm())
         assert_close(x @ weight.detach().T, x @ expected.T)
         with torch.no_grad():
             assert_close(functional.linear(x, weight), functional.linear(x, expected))
