@@ -65,6 +65,7 @@ void bind_group(py::module_& module) {
       .def_property_readonly("agreements",
                              [](const Group& self) { return self.communicator().agreements(); })
       .def("agree", &agree_on_bytes)
+      .def("sum", &Group::sum, WithoutGil())
       .def("broadcast", &Group::broadcast, py::arg(), py::arg("source") = 0, WithoutGil())
       .def_static("fake",
                   [](int rank, int size, std::chrono::milliseconds timeout) {

@@ -71,6 +71,17 @@ def suits_dtensor(mesh: DeviceMesh) -> bool:
     return has_sorted_rows(mesh) and _layout_of(mesh).has_backend
 
 
+def sum_in_place(tensor: torch.Tensor, mesh: DeviceMesh) -> None:
+    """Collective, over all ranks of the mesh. One that comes alone gets an error."""
+    group = group_of(mesh)
+    if tensor.device.type != mesh.device_type or not _layout_of(mesh).has_backend:
+        tensor.copy_(group.sum(tensor))  # through the host
+        return
+    group.agree("backward", "the backward of a tensor that was all-gathered", None)
+    for dim in range(mesh.ndim):
+        dist.all_reduce(tensor, group=mesh.get_group(dim))
+
+
 def rank_mesh_of(mesh: DeviceMesh) -> _C.RankMesh:
     """Which rank of `group_of(mesh)` holds which shard. It follows the mesh's coordinates."""
     return _layout_of(mesh).rank_mesh

@@ -21,7 +21,7 @@ def before_backward(hook: Callable[[list[Tensor]], None]) -> None:
         return run(outputs, *args, **kwargs)
 
     skip_frame(run_backward)
-    torch.autograd._engine_run_backward = run_backward  # type: ignore[attr-defined]
+    torch.autograd._engine_run_backward = run_backward  # type: ignore[assignment, attr-defined]
 
 
 def around_custom_functions(kinds: tuple[type, ...], around: Callable[..., Any]) -> None:

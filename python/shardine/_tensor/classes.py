@@ -17,7 +17,7 @@ from shardine._compat.dynamo import skip_frame_and_callees
 from shardine._compat.optim import allow_foreach
 from shardine._compat.tensors import PARAMETER_FLAG
 from shardine._former import FormerParameter
-from shardine._groups import group_of, suits_dtensor
+from shardine._groups import suits_dtensor, sum_in_place
 from shardine._reductions import await_reductions, units_by_group
 from shardine._tensor.arguments import Args, Function, Kwargs, Rule, mapped, unchanged
 from shardine._tensor.idle import IdleParameter
@@ -240,11 +240,8 @@ def average_gradient(full: Tensor, mesh: DeviceMesh) -> None:
     """DTensor keeps each rank's rows of its own gradient, which is right only if all are equal."""
 
     def mean(gradient: Tensor) -> Tensor:
-        # A rank that comes alone then gets an error, where the all-reduce would hang.
-        group_of(mesh).agree("backward", "the backward of a tensor that was all-gathered", None)
         total = (gradient.to_dense() / mesh.size()).contiguous()
-        for dim in range(mesh.ndim):
-            torch.distributed.all_reduce(total.detach(), group=mesh.get_group(dim))
+        sum_in_place(total.detach(), mesh)
         return total
 
     if mesh.size() > 1:
