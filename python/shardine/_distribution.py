@@ -10,6 +10,7 @@ from shardine import _C
 from shardine._compat.dispatch import DisableTorchFunctionSubclass
 from shardine._compat.dtensor import DTensorSpec, TensorMeta
 from shardine._compat.modules import (
+    forward_pre_hooks,
     is_in_functional_call,
     own_buffers,
     own_parameters,
@@ -42,11 +43,21 @@ def distribute(state: UnitState, outline: "_C._ModelOutline") -> None:
             setattr(module, key, current(tensor))
 
 
+@torch.compiler.disable
+def _gather_first_layer(encoder: nn.Module, _: object) -> None:
+    """Its inference path, which gives zeros for padding, runs only if those weights are plain."""
+    if not encoder.training and (state := state_of(encoder.get_submodule("layers.0"))):
+        state.core.gather_on_demand(state)
+
+
 def mark_modules(state: UnitState) -> None:
     for _, each, _ in state.walk():
         if state.awaits_buffers and state_of(each) is None:
             watch_to_empty(each)
         state.seen_modules.add(each)
+        hooks = forward_pre_hooks(each).values()
+        if isinstance(each, nn.TransformerEncoder) and _gather_first_layer not in hooks:
+            each.register_forward_pre_hook(_gather_first_layer)
 
 
 def adopt_new_parameters(states: list[UnitState]) -> None:

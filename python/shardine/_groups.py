@@ -77,7 +77,7 @@ def sum_in_place(tensor: torch.Tensor, mesh: DeviceMesh) -> None:
     if tensor.device.type != mesh.device_type or not _layout_of(mesh).has_backend:
         tensor.copy_(group.sum(tensor))  # through the host
         return
-    group.agree("backward", "the backward of a tensor that was all-gathered", None)
+    group.agree("backward", f"the mean of a gradient of shape {list(tensor.shape)}", None)
     for dim in range(mesh.ndim):
         dist.all_reduce(tensor, group=mesh.get_group(dim))
 

@@ -9,7 +9,7 @@ Use triggers a gather, and attribute access never does.
                    meets a plain tensor, if that needs a gradient or the policy's dtype or device.
 
 A tensor that was computed from shards is all-gathered when it meets a plain one, and its gradient
-is averaged over the ranks (`_tensor.full`).
+is averaged over the ranks (`_tensor.averaging`).
 """
 
 import functools
@@ -23,11 +23,13 @@ from torch.distributed.tensor import DTensor
 from shardine import _C
 from shardine._compat.autograd import around_custom_functions, before_backward
 from shardine._compat.dispatch import DisableTorchFunctionSubclass, EnableTorchFunction
+from shardine._compat.dtensor import spec_of
 from shardine._former import FormerParameter, shown_by
 from shardine._parameters import ShardedParameter
 from shardine._runner import Runner
 from shardine._tensor.arguments import Args, Function, Kwargs, mapped, tensors_in
-from shardine._tensor.classes import ShardedTensor, ShardedView
+from shardine._tensor.averaging import average_at_leaf
+from shardine._tensor.classes import ShardedTensor, ShardedView, shard_count
 from shardine._tensor.idle import IdleParameter
 
 #: By the id of the tensor that stands for each in a call.
@@ -144,8 +146,15 @@ def _apply_custom_function(apply: Callable[..., Any], cls: type, args: Args, kwa
     return _call_with(weights, apply, args, kwargs) if weights else apply(*args, **kwargs)
 
 
+@torch.compiler.disable
+def _prepare_backward(roots: list[Tensor]) -> None:
+    for leaf in _C.expect_backward(roots):
+        if isinstance(leaf, ShardedTensor) and shard_count(spec_of(leaf)) == 1 < leaf.device_mesh.size():
+            average_at_leaf(leaf)
+
+
 @functools.cache
 def watch_autograd() -> None:
     kinds = (ShardedTensor, IdleParameter, FormerParameter)
     around_custom_functions(kinds, torch.compiler.disable(_apply_custom_function))
-    before_backward(_C.expect_backward)
+    before_backward(_prepare_backward)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
     register_optimizer_step_pre_hook,
@@ -19,6 +19,7 @@ from shardine._former import follow_sharding
 from shardine._groups import group_of
 from shardine._parameters import ShardedParameter
 from shardine._tensor import ShardedTensor
+from shardine._unaveraged import new_among, refuse_unaveraged, watch_wrappers
 from shardine.optim._base import Optimizer, parameters_of
 
 
@@ -31,6 +32,8 @@ class _Parameters(NamedTuple):
     #: Those that a module shows only between `unshard()` and `reshard()`.
     unsharded: list[Tensor]
     latest_replacement: int
+    #: See `new_among`.
+    new: list[tuple[Tensor, str]]
 
 
 _known = WeakIdKeyDictionary()
@@ -51,12 +54,16 @@ def _sorted_parameters(optimizer: torch.optim.Optimizer) -> _Parameters:
     ):
         return known
     _replaced.refuse_replaced(optimizer, listed)
-    known = _Parameters(listed, {}, [], _replaced.latest)
+    known = _Parameters(listed, {}, [], _replaced.latest, [])
+    plain: list[Tensor] = []
     for parameter in parameters_of(optimizer.param_groups):
         if not isinstance(parameter, ShardedTensor) and ShardedParameter.find(parameter):
             known.unsharded.append(parameter)
         elif isinstance(parameter, ShardedTensor) and _has_several_ranks(parameter):
             known.by_group.setdefault(group_of(parameter.device_mesh), []).append(parameter)
+        elif type(parameter) is nn.Parameter:
+            plain.append(parameter)
+    known.new.extend(new_among(plain))
     _known[optimizer] = known
     return known
 
@@ -107,6 +114,7 @@ def _before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: dict[str, 
     parameters = _sorted_parameters(optimizer)
     for parameter in parameters.unsharded:
         _refuse_unsharded(optimizer, parameter)
+    refuse_unaveraged(optimizer, parameters.new)
     if not parameters.by_group:
         return None
     if callable(kwargs.get("closure")):
@@ -125,5 +133,6 @@ def _as_hook(function: Callable[..., Any]) -> Any:
 
 @functools.cache
 def watch_optimizers() -> None:
+    watch_wrappers()
     register_optimizer_step_pre_hook(_as_hook(_before_step))
     register_optimizer_step_post_hook(_as_hook(_finish_step))

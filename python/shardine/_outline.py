@@ -76,7 +76,8 @@ def _check_same_mesh(name: str, tied: ShardedParameter, options: Options) -> Non
     if tied.handle.device_mesh != options.mesh:
         raise ValueError(
             f"[shardine.shard] {name!r} is tied to {tied.name!r} of unit {tied.unit!r}, which is "
-            "sharded over another mesh. Give both units one mesh, or clone the weight."
+            "sharded over another mesh. Give both units one mesh, or clone the weight's "
+            "full_tensor()."
         )
 
 

@@ -57,7 +57,8 @@ def shard(
 
     modules, facts = _survey(model, ignored)
     for index in [*_C.choose_units(facts), 0]:
-        _fully_shard.make_unit(UnitState([modules[index]], options, set(ignored)))
+        _fully_shard.make_unit(state := UnitState([modules[index]], options, set(ignored)))
+    state.core.adopt_replicas(state)
     return model
 
 

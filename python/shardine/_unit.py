@@ -47,11 +47,15 @@ def _joined(path: str, name: str) -> str:
     return f"{path}.{name}" if path else name
 
 
+living_units: "weakref.WeakSet[UnitState]" = weakref.WeakSet()
+
+
 class UnitState(Runner):
     """A unit, as its modules hold it. It refers to them weakly, so that it makes no cycle."""
 
     def __init__(self, modules: list[nn.Module], options: Options, ignored: set[Tensor]) -> None:
         super().__init__(options.group)
+        living_units.add(self)
         #: It grows whenever the unit changes.
         self.version = 0
         self._modules = [weakref.ref(module) for module in modules]
@@ -111,7 +115,8 @@ class UnitState(Runner):
 
     @property
     def _is_replicated(self) -> bool:
-        return self.options.strategy == "ddp" and not self.awaits_buffers
+        is_settled = not (self.awaits_buffers or self.has_new_parameters)
+        return self.options.strategy == "ddp" and is_settled
 
     def tree(self) -> list["UnitState"]:
         """This unit and those below it, each once, parents first."""

@@ -3,6 +3,7 @@
 #include "base/text.h"
 #include "compat/accelerator.h"
 #include "compat/hook_errors.h"
+#include "compat/tensor.h"
 
 #include <shardine/error.h>
 
@@ -270,8 +271,14 @@ NodeRange nodes_since(uint64_t first) {
 BackwardGraph::BackwardGraph(std::span<const at::Tensor> roots) {
   ska::flat_hash_set<const autograd::Node*> seen;
   const auto add = [&](autograd::Node* node) {
-    if (node != nullptr && !is_accumulator(*node) && seen.insert(node).second) {
+    if (node == nullptr || !seen.insert(node).second) {
+      return;
+    }
+    if (!is_accumulator(*node)) {
       nodes_.push_back({.position = {node->thread_id(), node->sequence_nr()}, .node = node});
+    } else if (const auto* leaf = dynamic_cast<const autograd::AccumulateGrad*>(node);
+               leaf != nullptr && is_python_subclass(leaf->variable)) {
+      subclass_leaves_.push_back(leaf->variable);
     }
   };
   for (const at::Tensor& root : roots) {
@@ -458,7 +465,11 @@ void remove_stale_edge(const at::Tensor& unsharded, const at::Tensor& handle) {
   const NodePointer accumulator = autograd::impl::try_get_grad_accumulator(unsharded);
   if (accumulator && accumulator->num_outputs() == 1 &&
       accumulator->next_edge(0).function != autograd::impl::try_get_grad_accumulator(handle)) {
-    accumulator->next_edges()[0] = autograd::Edge();
+    // The running backward lists that node without owning it.
+    const auto keep = [stale = std::exchange(accumulator->next_edges()[0], {})] {};
+    if (in_backward()) {
+      at_end_of_backward(keep, keep);
+    }
   }
 }
 

@@ -57,6 +57,8 @@ class BackwardGraph {
   /// label. `make_hook` may return none.
   void before_entering(const NodeRange& range, uint64_t label,
                        c10::function_ref<std::function<void()>()> make_hook) const;
+  /// The leaves that are of a Python subclass, such as DTensor.
+  [[nodiscard]] const std::vector<at::Tensor>& subclass_leaves() const { return subclass_leaves_; }
 
  private:
   struct Entry {
@@ -65,6 +67,7 @@ class BackwardGraph {
   };
 
   std::vector<Entry> nodes_;
+  std::vector<at::Tensor> subclass_leaves_;
 };
 
 /// Calls `done` once the running backward has run its nodes with sequence numbers from `first` to

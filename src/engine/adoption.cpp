@@ -93,7 +93,7 @@ ModelReport report_on_model(WeightStore& weights, const ParameterList& parameter
   for (size_t index = 0; index < parameters.size(); ++index) {
     Parameter& parameter = *parameters[index];
     if (has_moved(parameter, rank) || parameter.id() == 0 ||
-        std::exchange(parameter.use().is_edited_alone, false)) {
+        std::exchange(parameter.use().may_differ, false)) {
       report.moved.push_back(index);
     } else {
       weights.publish(parameter);

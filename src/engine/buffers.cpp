@@ -4,6 +4,7 @@
 #include "comm/exchanges.h"
 #include "device/checksum.h"
 #include "device/memory.h"
+#include "engine/parameter/unfilled.h"
 
 #include <algorithm>
 #include <map>
@@ -41,6 +42,13 @@ Buffers statistics_and(bool others, Buffers buffers) {
 }
 
 }  // namespace
+
+Buffers checked(Buffers buffers) {
+  if (const auto found = std::ranges::find_if(buffers, &Buffer::is_unfilled); found != buffers.end()) {
+    refuse_unfilled("the buffer '" + found->name + "'");
+  }
+  return buffers;
+}
 
 Buffers BufferSchedule::due_at_unshard(Buffers buffers) const {
   const bool is_after_training =

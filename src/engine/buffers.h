@@ -29,9 +29,14 @@ struct Buffer {
   at::Tensor tensor;
   /// The mode of its module.
   bool is_training;
+  /// It was on the meta device, and nothing has filled it since.
+  bool is_unfilled = false;
 };
 
 using Buffers = std::vector<Buffer>;
+
+/// Before a forward: returns them, or throws for one that is unfilled.
+Buffers checked(Buffers buffers);
 
 /// Which buffers of one model are due.
 class BufferSchedule {

@@ -81,12 +81,9 @@ std::shared_ptr<Engine> Engine::of(const Group& group) {
 
 bool Engine::is_any_busy() { return std::ranges::any_of(living_engines(), &Engine::is_busy); }
 
-void Engine::expect_backward(std::span<const at::Tensor> roots) {
-  std::optional<BackwardGraph> graph;
+void Engine::expect_backward(const BackwardGraph& graph) {
   for (const auto& engine : living_engines()) {
-    if (!engine->context_.calls.is_empty()) {
-      engine->context_.calls.hook_entries(graph ? *graph : graph.emplace(roots), &hook_for);
-    }
+    engine->context_.calls.hook_entries(graph, &hook_for);
   }
 }
 
@@ -230,7 +227,7 @@ void Engine::leave_locally(const std::shared_ptr<Call>& call) {
 void Engine::leave(const std::shared_ptr<Call>& call, std::span<at::Tensor> outputs) {
   const Lock lock(turns_);
   if (call->kind == Call::Kind::kLocal) {
-    call->copy_views(outputs);
+    local_.hook_outputs(call, outputs, hook_for(call, std::this_thread::get_id()));
     leave_locally(call);
     return;
   }
@@ -349,6 +346,29 @@ void Engine::await_streams() {
   if (!pass_) {
     context_.route.await_streams();
     context_.edits.late().await_reads();
+  }
+}
+
+void Engine::adopt_replicas(const std::shared_ptr<Unit>& root, Refresh refresh) {
+  const Lock lock = join();
+  if (!root->is_replicated || group_.size() == 1 || pass_) {
+    return;
+  }
+  auto& pass = begin_pass<UnshardPass>("shard", *root);
+  or_fail([&] { pass.open_and_close(root, refresh); });
+  end_pass();
+  for (const auto& parameter : parameters_of(tree_of(root))) {
+    parameter->use().may_differ = true;  // ranks may go on to initialize it at random
+  }
+}
+
+void Engine::level_buffers(const Unit& root) {
+  if (root.is_replicated && group_.size() > 1) {
+    const Site site{"load", "the broadcast of loaded buffers", {}, Site::Kind::kIndependent};
+    const ThreadGuard::Turn turn(context_.communicator.threads(), site);
+    const Buffers due = root.buffer_schedule.due_after_backward(root.list_buffers());
+    take_rank_0s_buffers(context_.communicator, site, due,
+                         context_.communicator.compare(site, report_on(due)));
   }
 }
 

@@ -29,8 +29,8 @@ class Engine : public std::enable_shared_from_this<Engine> {
 
   /// Whether any engine is in a pass.
   static bool is_any_busy();
-  /// Before a backward from these tensors. See Note [Other ways into a call].
-  static void expect_backward(std::span<const at::Tensor> roots);
+  /// Before a backward through this graph. See Note [Other ways into a call].
+  static void expect_backward(const BackwardGraph& graph);
   [[nodiscard]] bool is_busy() const { return is_busy_; }
 
   /// A unit's forward begins. If this returns, `leave` must follow. After an exception in that or
@@ -60,6 +60,11 @@ class Engine : public std::enable_shared_from_this<Engine> {
   /// Makes the program's stream wait for what earlier passes have left on other streams. See
   /// `ParameterOptions::is_last_backward`.
   void await_streams();
+  /// Collective, when a model has been sharded. If it is replicated, its first forward may be local,
+  /// and so it is adopted now.
+  void adopt_replicas(const std::shared_ptr<Unit>& root, Refresh refresh);
+  /// Collective, after a load: a replicated model takes rank 0's buffers. See `ReplicaBuffers`.
+  void level_buffers(const Unit& root);
   /// Before weights are saved: waits for an accelerator, and throws if a forward has lost an edit.
   void check_edits();
   [[nodiscard]] const std::vector<c10::Stream>& streams() { return context_.route.streams().own(); }

@@ -20,11 +20,8 @@ std::function<Buffers()> lister_of(std::vector<BufferSlot> slots) {
     Buffers buffers;
     buffers.reserve(slots.size());
     for (BufferSlot& slot : slots) {
-      if (slot.may_be_unfilled && is_unfilled(slot.tensor())) {
-        refuse_unfilled("the buffer '" + slot.name + "'");
-      }
-      slot.may_be_unfilled = false;
-      buffers.push_back({slot.name, slot.tensor(), slot.is_training()});
+      slot.may_be_unfilled = slot.may_be_unfilled && is_unfilled(slot.tensor());
+      buffers.push_back({slot.name, slot.tensor(), slot.is_training(), slot.may_be_unfilled});
     }
     return buffers;
   };

@@ -156,6 +156,7 @@ class ModuleSharder {
       (seen.insert(parameter.get()).second ? sharded.shards : sharded.ties)
           .emplace_back(name, Shard(parameter->storage().shard(), parameter->spec(), group_));
     }
+    sharded.root->engine->adopt_replicas(sharded.root, [](bool /*is_local*/) {});
     return sharded;
   }
 

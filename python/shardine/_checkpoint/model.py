@@ -162,3 +162,5 @@ class ModelEntry(Entry):
                 if unit.awaits_buffers:
                     unit.settle()
             buffers.run()
+        if root := state_of(self.model):
+            root.core.level_buffers()

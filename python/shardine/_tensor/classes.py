@@ -7,7 +7,6 @@ from typing import Any, NoReturn, SupportsIndex, cast
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
-from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from shardine._C import await_uploads
@@ -17,7 +16,7 @@ from shardine._compat.dynamo import skip_frame_and_callees
 from shardine._compat.optim import allow_foreach
 from shardine._compat.tensors import PARAMETER_FLAG
 from shardine._former import FormerParameter
-from shardine._groups import suits_dtensor, sum_in_place
+from shardine._groups import suits_dtensor
 from shardine._reductions import await_reductions, units_by_group
 from shardine._tensor.arguments import Args, Function, Kwargs, Rule, mapped, unchanged
 from shardine._tensor.idle import IdleParameter
@@ -127,10 +126,9 @@ class ShardedTensor(DTensor):
 
     def full_tensor(self, *, grad_placements: Any = None) -> Tensor:
         """Collective. As for any weight, its gradient is averaged over the ranks."""
-        full = super().full_tensor(grad_placements=grad_placements)
-        if full.requires_grad and grad_placements is None:
-            average_gradient(full, self.device_mesh)
-        return full
+        if grad_placements is not None or not (self.requires_grad and torch.is_grad_enabled()):
+            return super().full_tensor(grad_placements=grad_placements)
+        return _gathered_with_gradient(self)
 
     def redistribute(self, *args: Any, **kwargs: Any) -> DTensor:
         if suits_dtensor(self.device_mesh):
@@ -236,16 +234,11 @@ def as_ours(value: Any) -> Any:
 
 
 @torch.compiler.disable
-def average_gradient(full: Tensor, mesh: DeviceMesh) -> None:
-    """DTensor keeps each rank's rows of its own gradient, which is right only if all are equal."""
+def _gathered_with_gradient(tensor: ShardedTensor) -> Tensor:
+    from shardine._tensor.layout import gathered  # it needs this class
 
-    def mean(gradient: Tensor) -> Tensor:
-        total = (gradient.to_dense() / mesh.size()).contiguous()
-        sum_in_place(total.detach(), mesh)
-        return total
-
-    if mesh.size() > 1:
-        full.register_hook(mean)
+    with DisableTorchFunctionSubclass():
+        return gathered(tensor)
 
 
 def _as_dtensor(tensor: DTensor) -> DTensor:

@@ -104,8 +104,9 @@ def compute(func: Function, args: Args, kwargs: Kwargs) -> Any:
     if kwargs and (kwargs.get("out") is not None or kwargs.get("inplace")):
         return update(func, args, kwargs)
     if is_tracked(args, kwargs):
-        rule = gradients.by_dtensor if gradients.are_alike(args, kwargs) else full.read
-        return rule(func, args, kwargs)
+        if gradients.are_alike(args, kwargs) and not gradients.scales_rows_by_rank(args, kwargs):
+            return gradients.by_dtensor(func, args, kwargs)
+        return full.read(func, args, kwargs)
     if (model := _model_among(args, kwargs)) is not None:
         try:
             rows = _call(func, args, kwargs, spec_of(model), is_write=False)

@@ -17,7 +17,6 @@ from shardine._tensor.arguments import Args, Function, Kwargs, mapped, targets_o
 from shardine._tensor.classes import (
     ShardedTensor,
     ShardedView,
-    average_gradient,
     is_by_rows,
     shard_count,
 )
@@ -25,6 +24,7 @@ from shardine._tensor.gradients import NoGradient
 from shardine._tensor.layout import (
     empty_full,
     from_rows,
+    full_of,
     gathered,
     own_rows,
     part_of,
@@ -50,6 +50,14 @@ _COMPARISONS = {
         "__ge__",
     ),
 }
+
+
+# These take operands of one dtype only.
+_PRODUCTS = {
+    *("linear", "matmul", "__matmul__", "__rmatmul__", "mm", "addmm", "bmm", "einsum"),
+    *("conv1d", "conv2d", "conv3d"),
+}
+_NARROW = (torch.bfloat16, torch.float16)
 
 
 def view_of(base: DTensor, view: Tensor) -> ShardedView:
@@ -123,7 +131,6 @@ def _run(
     kwargs: Kwargs,
     written: Container[int] = (),
     not_gathered: Container[int] = (),
-    gather: Callable[[DTensor], Tensor] = gathered,
 ) -> Any:
     """`written` and `not_gathered` hold ids. Writes that a version counter shows need no naming."""
     tensors = list(tensors_in(args, kwargs))
@@ -131,7 +138,7 @@ def _run(
     if not all(is_by_rows(spec_of(each)) for each in sharded.values()):
         return func(*args, **kwargs)
     operands = {
-        key: _Operand(each, _own_rows_only if key in not_gathered else gather)
+        key: _Operand(each, _own_rows_only if key in not_gathered else gathered)
         for key, each in sharded.items()
     }
     args, kwargs = mapped(DTensor, lambda each: operands[id(each)].plain, (args, kwargs))
@@ -161,20 +168,18 @@ def _presented(given: list[Tensor], operands: list[_Operand], is_plain: bool, va
     return replicated(value, spec_of(operands[0].base))
 
 
-def _gathered_for_plain(tensor: DTensor) -> Tensor:
-    full = gathered(tensor)
-    if full.requires_grad and torch.is_grad_enabled():
-        average_gradient(full, tensor.device_mesh)
-    return full
+def _in_dtype_of(plain: list[Tensor], args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
+    """Under a mixed-precision policy, what is computed from shards has their wider dtype."""
+    dtype = next((each.dtype for each in plain if each.dtype in _NARROW), None)
 
+    def narrowed(tensor: DTensor) -> Tensor:
+        return full_of(tensor).to(dtype) if tensor.dtype == torch.float32 else tensor
 
-def mix(func: Function, args: Args, kwargs: Kwargs) -> Any:
-    """For sharded tensors and plain ones. Those differ between ranks, and so do the gradients."""
-    return _run(func, args, kwargs, gather=_gathered_for_plain)
+    return mapped(ShardedTensor, narrowed, (args, kwargs)) if dtype else (args, kwargs)
 
 
 def read(func: Function, args: Args, kwargs: Kwargs) -> Any:
-    """Collective, unless every operand is replicated and needs no gradient."""
+    """Collective, unless every operand is replicated."""
     plain = gradients.plain_among(args, kwargs)
     if not plain or func.__name__ in _COMPARISONS:
         return _run(func, args, kwargs)
@@ -185,7 +190,16 @@ def read(func: Function, args: Args, kwargs: Kwargs) -> Any:
     from shardine._on_demand import with_units  # parameters are made of these tensors
 
     result = with_units(func, args, kwargs, plain)
-    return mix(func, args, kwargs) if result is NotImplemented else result
+    if result is not NotImplemented:
+        return result
+    if func.__name__ in _PRODUCTS:
+        args, kwargs = _in_dtype_of(plain, args, kwargs)
+    return _run(func, args, kwargs)
+
+
+def write_plain(func: Function, args: Args, kwargs: Kwargs) -> Any:
+    """For a write whose targets are plain tensors. It keeps its gradient."""
+    return _run(func, args, kwargs)
 
 
 def write(func: Function, args: Args, kwargs: Kwargs) -> Any:

@@ -9,7 +9,7 @@ from torch.distributed.tensor import DTensor
 from shardine._compat.dtensor import spec_of
 from shardine._compat.tensors import is_forward_grad_enabled
 from shardine._tensor.arguments import Args, Function, Kwargs, Rule, targets_of, tensors_in
-from shardine._tensor.classes import as_ours
+from shardine._tensor.classes import as_ours, shard_count
 from shardine._tensor.layout import has_layout
 
 
@@ -35,6 +35,13 @@ def are_alike(args: Args, kwargs: Kwargs) -> bool:
     return all(
         has_layout(each, spec) if isinstance(each, DTensor) else is_number(each) for each in tensors
     )
+
+
+def scales_rows_by_rank(args: Args, kwargs: Kwargs) -> bool:
+    """Whether sharded rows meet a plain scalar, such as a loss, which may differ between ranks."""
+    tensors = list(tensors_in(args, kwargs))
+    is_split = any(isinstance(each, DTensor) and shard_count(spec_of(each)) > 1 for each in tensors)
+    return is_split and not all(isinstance(each, DTensor) for each in tensors)
 
 
 def by_dtensor(func: Function, args: Args, kwargs: Kwargs) -> Any:
@@ -78,9 +85,9 @@ def write_without_gradient(rule: Rule, func: Function, args: Args, kwargs: Kwarg
     """
     targets = targets_of(args, kwargs)
     if not any(isinstance(each, DTensor) for each in targets):  # as in `loss += weight.norm()`
-        from shardine._tensor.full import mix  # it needs this module
+        from shardine._tensor.full import write_plain  # it needs this module
 
-        return mix(func, args, kwargs)
+        return write_plain(func, args, kwargs)
     for target in targets:
         base = getattr(target, "sharded_base", target)
         if base.requires_grad and base.is_leaf:

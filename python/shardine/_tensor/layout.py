@@ -12,6 +12,7 @@ from shardine._compat.dispatch import DisableTorchFunctionSubclass
 from shardine._compat.dtensor import DTensorSpec, TensorMeta, local_tensor, spec_of
 from shardine._compat.tensors import is_alias, negative_view
 from shardine._groups import group_of, rank_mesh_of
+from shardine._tensor.averaging import mean_over
 from shardine._tensor.classes import ShardedTensor, ShardedView, as_ours, is_by_rows, shard_count
 
 
@@ -102,8 +103,6 @@ def rows_of(tensor: DTensor) -> Tensor:
 
 
 class _AllGather(torch.autograd.Function):
-    """Every rank goes on to compute the same, so the gradient needs no reduction."""
-
     @staticmethod
     def forward(ctx: Any, rows: Tensor, shape: Sequence[int], spec: DTensorSpec) -> Tensor:
         ctx.spec = spec
@@ -111,7 +110,7 @@ class _AllGather(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]
-        return own_rows(gradient, ctx.spec).clone(), None, None
+        return own_rows(mean_over(ctx.spec.mesh, gradient), ctx.spec).clone(), None, None
 
 
 def _all_gather(rows: Tensor, shape: Sequence[int], spec: DTensorSpec) -> Tensor:

@@ -137,12 +137,16 @@ _LOCAL = {
 
 
 def _trace_unless_mixed(func: Function, args: Args, kwargs: Kwargs) -> Any:
-    if gradients.plain_among(args, kwargs):
+    if gradients.plain_among(args, kwargs) or (
+        gradients.is_tracked(args, kwargs) and gradients.scales_rows_by_rank(args, kwargs)
+    ):
         break_graph(func)
     return unchanged(func, args, kwargs)
 
 
 def _trace_if_dtensor_can(func: Function, args: Args, kwargs: Kwargs) -> Any:
+    if gradients.is_tracked(args, kwargs):  # DTensor's backward would not average the gradient
+        break_graph(func)
     for tensor in tensors_in(args, kwargs):
         if isinstance(tensor, ShardedTensor) and not suits_dtensor(tensor.device_mesh):
             break_graph(func)

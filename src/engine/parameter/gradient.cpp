@@ -125,6 +125,12 @@ void GradientState::check_fit(const at::Tensor& local) const {
   }
 }
 
+void GradientState::check_shard() const {
+  if (has_unreduced() && !storage_.shard_layout().describes(binding_.handle())) {
+    check_fit(storage_.shard());
+  }
+}
+
 bool GradientState::takes_any_memory() const {
   return !storage_.shard_layout().device.is_cpu() && !reduced_.defined() &&
          !binding_.handle().grad().defined();

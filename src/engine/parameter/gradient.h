@@ -51,6 +51,8 @@ class GradientState {
 
   /// Where the reduce-scatter puts its sum.
   SumTarget reduced_target();
+  /// Throws now what that would throw in the middle of a transfer, where it breaks the group.
+  void check_shard() const;
   /// Whether that would be new memory on an accelerator. The sum's own will then do.
   [[nodiscard]] bool takes_any_memory() const;
   /// In the place of `reduced_target`: the sum is stored at the start of this tensor.

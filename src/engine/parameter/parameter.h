@@ -46,8 +46,8 @@ struct ParameterUse {
   uint64_t first = 0;
   /// When the latest forward with gradients began that might have needed it.
   uint64_t offered = 0;
-  /// A local forward has edited this replica, which the others cannot know.
-  bool is_edited_alone = false;
+  /// This replica may have changed alone, so all take rank 0's at the next opening agreement.
+  bool may_differ = false;
   /// The thread of the latest forward with gradients.
   std::thread::id thread = {};
   /// Whether forwards without and with gradients edit it through `.data`; unset before the first.

@@ -194,6 +194,7 @@ void BackwardPass::offer_complete(uint64_t time) {
 void BackwardPass::offer(Parameter& parameter) {
   const Layout& layout = parameter.storage().reduce_layout();
   GradientState& gradient = parameter.gradient();
+  gradient.check_shard();
   gradient.take_over();
   if (!parameter.defers_all_reduce()) {
     gradient.restore_partial();
@@ -288,7 +289,7 @@ void BackwardPass::refuse_different_sync(const std::vector<Report>& reports,
   }
   communicator.refuse(error_text(
       "backward", "ranks disagree: rank ", without_sync[0], " has gradient sync off for ",
-      context().registry.at(id)->title(), ", and another has it on. Set it alike on every rank. ",
+      context().registry.at(id)->title(), ", and another has it on. Set it, and set_requires_all_reduce, alike on every rank. ",
       "If it is, that rank has left a batch between two micro-batches; see its output."));
 }
 

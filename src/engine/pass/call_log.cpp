@@ -30,11 +30,6 @@ void CallLog::forget_old_calls() {
   }
 }
 
-bool CallLog::is_empty() const {
-  const std::scoped_lock lock(mutex_);
-  return records_.empty();
-}
-
 std::shared_ptr<Call> CallLog::call_of(Record& record) {
   std::shared_ptr<Call> call = record.call.lock();
   std::shared_ptr<Unit> unit = record.unit.lock();

@@ -25,7 +25,6 @@ class CallLog {
   void add(const std::shared_ptr<Call>& call, uint64_t label, std::thread::id origin);
   /// Between passes.
   void forget_old_calls();
-  [[nodiscard]] bool is_empty() const;
   void hook_entries(const BackwardGraph& graph, MakeHook make_hook);
 
  private:

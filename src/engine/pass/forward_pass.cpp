@@ -50,17 +50,17 @@ ForwardPass::~ForwardPass() {
 
 Buffers ForwardPass::before_opening(const std::shared_ptr<Unit>& root,
                                     const ParameterList& parameters) {
+  Buffers buffers = checked(root->list_buffers());
   for (const auto& parameter : parameters) {
     parameter->check_values();
   }
   // What the user has cleared goes now, before this forward can add to it.
   show_stand_ins(hide_stand_ins(parameters));
-  return context().communicator.size() > 1 ? due_buffers(root, parameters) : Buffers();
+  return context().communicator.size() > 1 ? due_buffers(root, parameters, std::move(buffers)) : Buffers();
 }
 
 Buffers ForwardPass::due_buffers(const std::shared_ptr<Unit>& root,
-                                 const ParameterList& parameters) {
-  Buffers buffers = root->list_buffers();
+                                 const ParameterList& parameters, Buffers buffers) {
   const std::shared_ptr<Unit> owner = root->is_part() ? root->owners[0].lock() : nullptr;
   if (owner && owner->history.opened_in > root->history.opened_in) {
     root->buffer_schedule = owner->buffer_schedule;
@@ -126,6 +126,7 @@ std::shared_ptr<Call> ForwardPass::enter(const std::shared_ptr<Unit>& unit, Refr
   open(unit, refresh);
   auto call =
       std::make_shared<Call>(unit, is_outermost ? Call::Kind::kOutermost : Call::Kind::kInner);
+  unit->history.was_outermost = is_outermost;
   call->runs_left = may_pause ? unit->modules : 1;
   call->begin = ++context().clock;
   note_use(call->parameters, call->begin);

@@ -10,6 +10,7 @@ UnshardPass::UnshardPass(PassContext& context, const std::string& operation, con
            std::this_thread::get_id()) {}
 
 void UnshardPass::unshard(const std::shared_ptr<Unit>& root, const Units& units, Refresh refresh) {
+  takes_buffers_ = true;
   const ParameterList parameters = acquire_for_user(root, units, refresh);
   const auto release = c10::make_scope_exit([&] { context().weights.release(parameters); });
   close();
@@ -20,17 +21,21 @@ void UnshardPass::unshard(const std::shared_ptr<Unit>& root, const Units& units,
 }
 
 void UnshardPass::prefetch_and_close(const std::shared_ptr<Unit>& unit, Refresh refresh) {
-  is_prefetch_ = true;
   prefetch(unit, refresh);
   close();
 }
 
 Buffers UnshardPass::before_opening(const std::shared_ptr<Unit>& root,
                                     const ParameterList& /*parameters*/) {
-  if (is_prefetch_ || context().communicator.size() == 1) {
+  if (!takes_buffers_ || context().communicator.size() == 1) {
     return {};
   }
   return root->buffer_schedule.due_at_unshard(root->list_buffers());
+}
+
+void UnshardPass::open_and_close(const std::shared_ptr<Unit>& root, Refresh refresh) {
+  open(root, refresh);
+  close();
 }
 
 void UnshardPass::reshard_and_close(const Units& units) {

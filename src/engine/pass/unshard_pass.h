@@ -14,6 +14,8 @@ class UnshardPass final : public Pass {
   void unshard(const std::shared_ptr<Unit>& root, const Units& units, Refresh refresh);
   /// Collective: starts the unit's all-gather, which the next pass that needs it will find.
   void prefetch_and_close(const std::shared_ptr<Unit>& unit, Refresh refresh);
+  /// Collective: only adopts the parameters of its tree.
+  void open_and_close(const std::shared_ptr<Unit>& root, Refresh refresh);
   /// Collective: the user's edits go into the shards.
   void reshard_and_close(const Units& units);
 
@@ -24,7 +26,7 @@ class UnshardPass final : public Pass {
                          const ParameterList& parameters) override;
 
  private:
-  bool is_prefetch_ = false;
+  bool takes_buffers_ = false;
 };
 
 }  // namespace shardine::detail

@@ -48,6 +48,11 @@ std::vector<LoadTarget> targets_of(const State& state) {
 UnmatchedKeys fill_state(const State& state, const LoadRequest& request) {
   reshard_models(state);
   auto [missing, unexpected] = load_items(request);
+  for (const auto& [name, stateful] : state) {
+    if (const auto* model = std::get_if<ShardedModel>(&StateAccess::target(stateful))) {
+      StateAccess::level_buffers(*model);
+    }
+  }
   return {std::move(missing), std::move(unexpected)};
 }
 

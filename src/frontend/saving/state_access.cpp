@@ -1,6 +1,6 @@
 #include "frontend/saving/state_access.h"
 
-#include "engine/unit.h"
+#include "engine/engine.h"
 #include "optim/rule_table.h"
 
 namespace shardine::detail {
@@ -23,6 +23,10 @@ void StateAccess::set_max_grad_norm(optim::Optimizer& optimizer, double norm) {
     options[offset] = norm;
     optimizer.set_flat_options(group, options);
   }
+}
+
+void StateAccess::level_buffers(const ShardedModel& model) {
+  model.root()->engine->level_buffers(*model.root());
 }
 
 void StateAccess::discard_unreduced(const ShardedModel& model) {

@@ -20,6 +20,7 @@ struct StateAccess {
 
   static void set_max_grad_norm(optim::Optimizer& optimizer, double norm);
   static void discard_unreduced(const ShardedModel& model);
+  static void level_buffers(const ShardedModel& model);
 };
 
 }  // namespace shardine::detail

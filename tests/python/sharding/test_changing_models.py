@@ -21,6 +21,7 @@ from reference import (
     mlp,
     plain_loop,
     sharded,
+    training_on,
     unit,
     unsharded,
 )
@@ -121,6 +122,38 @@ def test_an_optimizer_with_a_replaced_parameter_names_the_remedy_and_works_with_
             with pytest.raises(RuntimeError, match="'second.weight'.*replaced.*a new optimizer"):
                 plain_loop(trainee, stale)
         plain_loop(trainee, new_optimizer(trainee))
+
+    assert_reference(mlp, loop)
+
+
+@pytest.mark.parametrize("remedy", ["forward", "shard"])
+@pytest.mark.parametrize("strategy", ["ddp", "full"])
+@on_ranks(2, transports=("shared",))
+def test_a_new_module_that_no_forward_has_seen_names_the_remedy_and_works_with_it(strategy, remedy):
+    train = training_on(lambda model, x, _: model.probe(model.blocks[0](x)).square().mean())
+
+    def loop(trainee):
+        seed_for(trainee)
+        trainee.model.probe = nn.Linear(5, 3)
+        if trainee.is_sharded:
+            with pytest.raises(RuntimeError, match="'probe.weight', which was added.*once.*shard"):
+                train(trainee)
+            with torch.no_grad():
+                trainee.loss(0) if remedy == "forward" else shardine.shard(trainee.model.probe)
+        train(trainee)
+
+    assert_reference(blocks, loop, wrap=lambda model: shardine.shard(model, strategy))
+
+
+@on_ranks(1, 2)
+def test_a_cast_after_the_forward_names_the_remedy_and_works_with_it():
+    def loop(trainee):
+        loss = trainee.loss(0)
+        trainee.model.double()
+        if trainee.is_sharded:
+            with pytest.raises(RuntimeError, match="Cast the model before the forward"):
+                loss.backward()
+        plain_loop(trainee)
 
     assert_reference(mlp, loop)
 

@@ -24,6 +24,7 @@ from reference import (
     plain_loop,
     shard_marked,
     sharded,
+    training_on,
     unit,
     unsharded,
 )
@@ -127,6 +128,15 @@ def test_ranks_may_evaluate_unequal_numbers_of_batches(strategy):
         plain_loop(trainee)
 
 
+@on_ranks(2, transports=("shared",))
+def test_replicas_evaluate_a_loaded_model_with_rank_zeros_statistics():
+    plain_loop(trainee := sharded(with_norm, shardine.shard))
+    shardine.save("checkpoint", {"model": trainee.model})
+    replicas = sharded(with_norm, lambda model: shardine.shard(model, "ddp")).model
+    shardine.load("checkpoint", {"model": replicas})
+    assert_close(evaluate(replicas, 1), evaluate(trainee.model, 1))
+
+
 @on_ranks(2)
 def test_a_local_forward_has_the_policys_dtype_and_the_latest_weights():
     policy = MixedPrecisionPolicy(param_dtype=torch.bfloat16)
@@ -211,6 +221,30 @@ def test_ranks_may_generate_unequal_lengths(is_root, strategy):
         return samples
 
     assert_reference(build, loop, wrap=lambda model: shardine.shard(model, strategy))
+
+
+@on_ranks(2)
+def test_a_local_forward_that_turns_gradients_on_trains():
+    def build():
+        net = blocks()
+        net.body = torch.enable_grad()(net.body)
+        return net
+
+    def loop(trainee):
+        if trainee.is_sharded:
+            trainee.model = copy.deepcopy(trainee.model)
+            with pytest.raises(RuntimeError, match="once with gradients enabled"):
+                training_on(loss)(trainee)
+            trainee.loss(0)
+        training_on(loss)(trainee)
+
+    def loss(model, x, _):
+        with torch.no_grad():
+            output = model(x)
+        return output.square().mean()
+
+    for each in (training_on(loss), loop):
+        assert_reference(build, each, wrap=lambda model: shardine.shard(model, "ddp"))
 
 
 @on_ranks(2, transports=("shared",))

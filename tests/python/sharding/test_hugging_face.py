@@ -116,6 +116,23 @@ def test_a_sharded_model_may_get_adapters_or_more_tokens(name, change):
     assert_reference(build, loop, 1e-4, shardine.shard)
 
 
+@on_ranks(2, transports=("shared",))
+def test_a_prompt_around_a_sharded_model_names_the_remedy_and_works_with_it():
+    import peft
+
+    def loop(trainee):
+        torch.manual_seed(dist.get_rank() * trainee.is_sharded)
+        config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
+        trainee.model = peft.get_peft_model(trainee.model, config)
+        if trainee.is_sharded:
+            with pytest.raises(RuntimeError, match="outside the sharded model.*shardine.shard"):
+                fine_tune(trainee, hugging_face.gpt2)
+            shardine.shard(trainee.model)
+        return fine_tune(trainee, hugging_face.gpt2)
+
+    assert_reference(hugging_face.gpt2, loop, 1e-4, shardine.shard)
+
+
 @on_ranks(2, transports=ON_CPU)
 def test_a_copy_of_a_sharded_model_returns_its_hidden_states():
     inputs = hugging_face.batch_for(hugging_face.gpt2, 0, 0)

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import types
 
 import pytest
 import torch
@@ -71,6 +72,10 @@ USES = {
     "parts of a unit": lambda m, h: m.first.down(m.second.up(h)),
     "a part's forward": lambda m, h: m.first.up.forward(h),
     "a penalty": lambda m, h: h + 0.1 * sum(p.abs().sum() for p in m.parameters()),
+    "a penalty by a number": lambda m, h: h + m.head.weight.norm() * h[0, 0].item(),
+    "a weight by a scalar": lambda m, h: h + (m.head.bias * h.sum().detach()).sum(),
+    "a row for each rank": lambda m, h: h * m.head.weight[int(h.argmax()) % 9],
+    "as many rows as a batch": lambda m, h: torch.cat([h, m.stem.bias.repeat(int(h.argmax()), 1)]),
     "a penalty in place": added_in_place,
     "a distance": lambda m, h: (
         h + sum((p - h.new_ones(p.shape)).square().mean() for p in m.parameters())
@@ -206,6 +211,57 @@ def test_a_use_gets_the_dtype_and_device_of_the_policy(offloads):
     assert_close(*gradients, rtol=0.02, atol=0.02)
 
 
+@pytest.mark.parametrize("strategy", ["ddp", "full"])
+@on_ranks(2, transports=("shared",))
+def test_a_product_with_a_function_of_a_weight_has_the_policys_dtype(strategy):
+    model = sharded(two_blocks, lambda m: shardine.shard(m, strategy, mp_policy=BF16)).model
+    plain = unsharded(two_blocks).model
+    for has_gradients in (True, False):
+        with torch.set_grad_enabled(has_gradients):
+            actual, expected = (
+                each(batch(0, 0)) @ functional.normalize(each.head.weight).T for each in (model, plain)
+            )
+        assert_close(actual, expected.bfloat16(), rtol=0.05, atol=0.05)
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "full"])
+@on_ranks(3)
+def test_ranks_may_call_the_head_on_unequal_numbers_of_chunks(strategy):
+    def loss(model, x, rank):
+        return sum(model.head(chunk).tanh().sum() for chunk in model(x).split(1 + rank))
+
+    assert_reference(two_blocks, training_on(loss), wrap=lambda m: shardine.shard(m, strategy))
+
+
+@on_ranks(2, transports=ON_CPU)
+def test_a_head_that_edits_itself_after_the_forward_names_the_remedy_and_works_with_it():
+    def build():
+        net = two_blocks()
+        net.head.register_forward_pre_hook(lambda head, _: [head.bias.data.clamp_(min=0), None][1])
+        net.both = types.MethodType(lambda net, x: net.head(net(x)), net)
+        return net
+
+    def loop(trainee):
+        if trainee.is_sharded:
+            with pytest.raises(RuntimeError, match="'head' has edited.*register_fsdp_forward"):
+                trainee.model.head(trainee.model(batch(0, 0)))
+        shardine.register_fsdp_forward_method(trainee.model, "both")
+        training_on(lambda model, x, _: model.both(x).mean())(trainee)
+
+    assert_reference(build, loop)
+
+
+@on_ranks(2, transports=("shared",))
+def test_torchs_encoder_keeps_its_inference_path():
+    def build():
+        return nn.TransformerEncoder(nn.TransformerEncoderLayer(6, 2, 8, batch_first=True), 2).eval()
+
+    models = sharded(build, shardine.shard).model, unsharded(build).model
+    x, padding = torch.randn(1, 3, 6), torch.tensor([[False, False, True]])
+    with torch.no_grad():
+        assert_close(*(each(x, src_key_padding_mask=padding) for each in models))
+
+
 @on_ranks(2, transports=("gloo",))
 def test_a_gather_on_demand_is_counted_and_traced_and_metadata_is_free():
     def body(net, x, _):
@@ -240,9 +296,9 @@ def test_a_rank_that_uses_a_weight_alone_outside_a_forward_is_told_so():
     model = sharded(two_blocks).model
     hidden = model(batch(0, 0))
     with pytest.raises(
-        RuntimeError, match="ranks disagree: rank 0 is in the forward of unit 'head'"
+        RuntimeError, match="ranks disagree: rank 0 is in the forward of unit 'first.up'"
     ):
-        model.head(hidden) if dist.get_rank() == 0 else hidden.sum().backward()
+        model.first.up(hidden) if dist.get_rank() == 0 else hidden.sum().backward()
 
 
 @on_ranks(2, transports=("shared",))
