@@ -185,11 +185,14 @@ void bind_unit(py::module_& module) {
     std::ranges::for_each(parameters, &detail::Parameter::free_device_memory);
   });
   module.def("is_any_engine_busy", &Engine::is_any_busy, WithoutGil());
-  module.def("expect_backward", [](const std::vector<at::Tensor>& roots) {
-    const detail::BackwardGraph graph(roots);
-    Engine::expect_backward(graph);
-    return graph.subclass_leaves();
-  }, WithoutGil());
+  module.def(
+      "expect_backward",
+      [](const std::vector<at::Tensor>& roots) {
+        const detail::BackwardGraph graph(roots);
+        Engine::expect_backward(graph);
+        return graph.subclass_leaves();
+      },
+      WithoutGil());
   using detail::UnitControls;
   const auto list_setter = [](auto list) {
     return [list](UnitControls& self, const std::vector<PythonUnit*>& units) {
@@ -279,9 +282,12 @@ void bind_unit(py::module_& module) {
           WithoutGil())
       .def_property_readonly("is_busy",
                              [](const PythonUnit& self) { return self.unit->engine->is_busy(); })
-      .def("adopt_replicas", [](const PythonUnit& self, py::handle state) {
+      .def(
+          "adopt_replicas",
+          [](const PythonUnit& self, py::handle state) {
             self.unit->engine->adopt_replicas(self.unit, self.refresher(state));
-          }, WithoutGil())
+          },
+          WithoutGil())
       .def_property_readonly("awaits_unshard",
                              [](const PythonUnit& self) { return self.unit->awaits_unshard; })
       .def(
@@ -290,7 +296,10 @@ void bind_unit(py::module_& module) {
       .def(
           "check_edits", [](const PythonUnit& self) { self.unit->engine->check_edits(); },
           WithoutGil())
-      .def("level_buffers", [](const PythonUnit& self) { self.unit->engine->level_buffers(*self.unit); }, WithoutGil())
+      .def(
+          "level_buffers",
+          [](const PythonUnit& self) { self.unit->engine->level_buffers(*self.unit); },
+          WithoutGil())
       .def_property_readonly("streams",
                              [](const PythonUnit& self) { return self.unit->engine->streams(); })
       .def_property_readonly(

@@ -149,7 +149,10 @@ def _apply_custom_function(apply: Callable[..., Any], cls: type, args: Args, kwa
 @torch.compiler.disable
 def _prepare_backward(roots: list[Tensor]) -> None:
     for leaf in _C.expect_backward(roots):
-        if isinstance(leaf, ShardedTensor) and shard_count(spec_of(leaf)) == 1 < leaf.device_mesh.size():
+        if (
+            isinstance(leaf, ShardedTensor)
+            and shard_count(spec_of(leaf)) == 1 < leaf.device_mesh.size()
+        ):
             average_at_leaf(leaf)
 
 

@@ -347,6 +347,11 @@ std::shared_ptr<void> before_gradient_of(const at::Tensor& leaf, std::function<v
   return accumulator;
 }
 
+bool is_accumulating_into(const at::Tensor& leaf) {
+  const NodePointer running = autograd::get_current_node();
+  return running && running == autograd::impl::try_get_grad_accumulator(leaf);
+}
+
 bool has_gradient_hooks(const at::Tensor& leaf) { return !autograd::impl::hooks(leaf).empty(); }
 
 at::Tensor run_gradient_hooks(const at::Tensor& leaf, at::Tensor gradient) {

@@ -80,6 +80,9 @@ void after_gradient_of(const at::Tensor& leaf, std::function<void()> arrived);
 /// Calls `coming` before a gradient is added to this leaf, for as long as the result lives.
 std::shared_ptr<void> before_gradient_of(const at::Tensor& leaf, std::function<void()> coming);
 
+/// Whether this thread is adding to the leaf's gradient. No hook may then be put before that.
+bool is_accumulating_into(const at::Tensor& leaf);
+
 /// The user's hooks on a leaf, for a gradient that does not come through autograd.
 bool has_gradient_hooks(const at::Tensor& leaf);
 bool has_post_accumulate_hooks(const at::Tensor& leaf);

@@ -44,7 +44,8 @@ Buffers statistics_and(bool others, Buffers buffers) {
 }  // namespace
 
 Buffers checked(Buffers buffers) {
-  if (const auto found = std::ranges::find_if(buffers, &Buffer::is_unfilled); found != buffers.end()) {
+  if (const auto found = std::ranges::find_if(buffers, &Buffer::is_unfilled);
+      found != buffers.end()) {
     refuse_unfilled("the buffer '" + found->name + "'");
   }
   return buffers;

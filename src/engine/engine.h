@@ -60,8 +60,8 @@ class Engine : public std::enable_shared_from_this<Engine> {
   /// Makes the program's stream wait for what earlier passes have left on other streams. See
   /// `ParameterOptions::is_last_backward`.
   void await_streams();
-  /// Collective, when a model has been sharded. If it is replicated, its first forward may be local,
-  /// and so it is adopted now.
+  /// Collective, when a model has been sharded. If it is replicated, its first forward may be
+  /// local, and so it is adopted now.
   void adopt_replicas(const std::shared_ptr<Unit>& root, Refresh refresh);
   /// Collective, after a load: a replicated model takes rank 0's buffers. See `ReplicaBuffers`.
   void level_buffers(const Unit& root);

@@ -26,7 +26,7 @@ struct UnitHistory {
   /// When the first forward began that keeps it for the next backward; 0 if that ran on an inner
   /// thread, whose nodes autograd orders apart from the others.
   uint64_t kept_since = 0;
-  bool was_outermost = false;  ///< in its latest forward
+  bool was_outermost = false;                 ///< in its latest forward
   std::thread::id trained_on = {};            ///< the thread of its latest forward with gradients
   std::weak_ptr<Unit> next_in_forward = {};   ///< what to prefetch
   std::weak_ptr<Call> call_in_backward = {};  ///< the latest that a backward has acquired

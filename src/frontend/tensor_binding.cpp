@@ -48,9 +48,11 @@ void TensorBinding::expect_no_gradients() {
       trap_.device() != unsharded_.device()) {
     trap_ = locked_like(
         unsharded_,
-        error_text("gather", "the gradient of '", name_,
-                   "' was read from the module, but it is sharded. Give optimizers and ",
-                   "clipping the sharded model's parameters(), not the module's."));
+        error_text(
+            "gather", "the gradient of '", name_,
+            "' was read from the module, but it is sharded. Give optimizers and ",
+            "clipping the sharded model's parameters(), not the module's. For LibTorch's ",
+            "optimizers wrap them in local_tensors(), and clip with shardine::clip_grad_norm_."));
   }
   unsharded_.mutable_grad() = trap_;
   is_trap_set_ = true;

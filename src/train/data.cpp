@@ -94,7 +94,8 @@ Split::Split(int64_t samples, int ranks, const LoaderOptions& options)
 
 std::vector<size_t> Split::indices(int64_t epoch, int64_t taken, int rank) const {
   if (taken < 0 || rank < 0 || rank >= ranks_) {
-    detail::refuse_data("rank ", rank, " of ", ranks_, " has no batch after ", taken, " samples.");
+    detail::refuse_data("rank ", rank, " of ", ranks_, " has no batch after ", taken,
+                        " samples. Pass a rank of the split, and a count that is not negative.");
   }
   const uint64_t key = detail::scrambled(detail::scrambled(options_.seed + 1) + epoch);
   const int64_t first = std::min(taken, epoch_size_) + (rank * options_.batch_size);

@@ -2,6 +2,7 @@
 
 #include "checkpoint/store/commit.h"
 #include "comm/communicator.h"
+#include "train/run_record.h"
 
 #include <shardine/checkpoint.h>
 
@@ -83,7 +84,8 @@ void check_finite_weights(const ShardedModel& model, int64_t step) {
     if (name) {
       communicator.refuse(
           error_text("fit", "'", *name, "' is not finite after step ", step,
-                     ". No checkpoint was changed. Check the data, or lower the learning rate."));
+                     ". No checkpoint was changed. Check the data, or lower the learning rate. ",
+                     kResumeKeepsRate));
     }
   }
 }

@@ -10,6 +10,11 @@
 
 namespace shardine::detail {
 
+/// For errors that advise another rate or other data.
+constexpr const char* kResumeKeepsRate =
+    "A resume keeps the saved rate and needs the same samples, so use another folder, or call "
+    "set_lr in a callback's on_start.";
+
 /// What one rank saw of one of the two runs that a parity check compares.
 struct RunRecord {
   std::vector<std::string> names;

@@ -3,6 +3,7 @@
 #include "comm/communicator.h"
 #include "device/streams.h"
 #include "optim/gradients.h"
+#include "train/run_record.h"
 
 #include <shardine/autocast.h>
 
@@ -151,7 +152,8 @@ void Stepper::check_losses() {
       communicator.refuse(error_text("fit", "the loss is ", std::isnan(*loss) ? "NaN" : "infinite",
                                      " on rank ", rank, " in step ", number_,
                                      ". It has changed no weight and no checkpoint. Check the "
-                                     "data, or lower the learning rate."));
+                                     "data, or lower the learning rate. ",
+                                     kResumeKeepsRate));
     }
   }
 }

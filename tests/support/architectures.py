@@ -156,7 +156,9 @@ ARCHITECTURES = {
         "MambaForCausalLM", hidden_size=16, state_size=4, num_hidden_layers=2, **TEXT
     ),
     "BERT": of_transformers("BertForMaskedLM", **LAYERS, **TEXT),
-    "ALBERT": of_transformers("AlbertForMaskedLM", embedding_size=8, num_hidden_groups=2, **LAYERS, **TEXT),
+    "ALBERT": of_transformers(
+        "AlbertForMaskedLM", embedding_size=8, num_hidden_groups=2, **LAYERS, **TEXT
+    ),
     "DeBERTa-v2": of_transformers(
         "DebertaV2ForMaskedLM",
         relative_attention=True,

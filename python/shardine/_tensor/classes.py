@@ -242,7 +242,9 @@ def _gathered_with_gradient(tensor: ShardedTensor) -> Tensor:
 
 
 def _as_dtensor(tensor: DTensor) -> DTensor:
-    return DTensor.__new__(DTensor, local_tensor(tensor), spec_of(tensor), requires_grad=False)
+    rows = local_tensor(tensor)
+    rows = rows.detach() if rows.requires_grad else rows
+    return DTensor.__new__(DTensor, rows, spec_of(tensor), requires_grad=False)
 
 
 def _reduced(tensor: DTensor) -> DTensor:

@@ -75,7 +75,7 @@ void BackwardPass::take_part(const ParameterList& parameters) {
   // A reduction on another stream may be adding to a `.grad` that a penalty on the shard adds to.
   for (const auto& parameter : parameters) {
     if (const at::Tensor& handle = parameter->binding().handle();
-        !parameter->device().is_cpu() && handle.grad().defined()) {
+        !parameter->device().is_cpu() && handle.grad().defined() && !is_accumulating_into(handle)) {
       hooks_.push_back(before_gradient_of(handle, context().await_reductions));
     }
   }
@@ -289,7 +289,8 @@ void BackwardPass::refuse_different_sync(const std::vector<Report>& reports,
   }
   communicator.refuse(error_text(
       "backward", "ranks disagree: rank ", without_sync[0], " has gradient sync off for ",
-      context().registry.at(id)->title(), ", and another has it on. Set it, and set_requires_all_reduce, alike on every rank. ",
+      context().registry.at(id)->title(),
+      ", and another has it on. Set it, and set_requires_all_reduce, alike on every rank. ",
       "If it is, that rank has left a batch between two micro-batches; see its output."));
 }
 

@@ -56,11 +56,12 @@ Buffers ForwardPass::before_opening(const std::shared_ptr<Unit>& root,
   }
   // What the user has cleared goes now, before this forward can add to it.
   show_stand_ins(hide_stand_ins(parameters));
-  return context().communicator.size() > 1 ? due_buffers(root, parameters, std::move(buffers)) : Buffers();
+  return context().communicator.size() > 1 ? due_buffers(root, parameters, std::move(buffers))
+                                           : Buffers();
 }
 
-Buffers ForwardPass::due_buffers(const std::shared_ptr<Unit>& root,
-                                 const ParameterList& parameters, Buffers buffers) {
+Buffers ForwardPass::due_buffers(const std::shared_ptr<Unit>& root, const ParameterList& parameters,
+                                 Buffers buffers) {
   const std::shared_ptr<Unit> owner = root->is_part() ? root->owners[0].lock() : nullptr;
   if (owner && owner->history.opened_in > root->history.opened_in) {
     root->buffer_schedule = owner->buffer_schedule;

@@ -40,7 +40,8 @@ class ForwardPass final : public Pass {
  private:
   /// After the last forward of a call: reshards it as its policy says.
   void prepare_backward(Call& call);
-  Buffers due_buffers(const std::shared_ptr<Unit>& root, const ParameterList& parameters, Buffers buffers);
+  Buffers due_buffers(const std::shared_ptr<Unit>& root, const ParameterList& parameters,
+                      Buffers buffers);
 
   bool has_outermost_ = false;
   bool invites_ = true;

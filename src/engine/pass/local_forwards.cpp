@@ -201,7 +201,8 @@ void LocalForwards::hook_outputs(const std::shared_ptr<Call>& call, std::span<at
   const auto unknown = std::ranges::find(call->parameters, 0, &Parameter::id);
   if (unknown != call->parameters.end()) {
     for (const at::Tensor& output : outputs) {
-      before_backward_of(output, call->first_node, label, [of = *unknown] { refuse_gradient(*of); });
+      before_backward_of(output, call->first_node, label,
+                         [of = *unknown] { refuse_gradient(*of); });
     }
     return;
   }

@@ -151,7 +151,7 @@ def test_a_cast_after_the_forward_names_the_remedy_and_works_with_it():
         loss = trainee.loss(0)
         trainee.model.double()
         if trainee.is_sharded:
-            with pytest.raises(RuntimeError, match="Cast the model before the forward"):
+            with pytest.raises(RuntimeError, match="(Cast|Move) the model before the forward"):
                 loss.backward()
         plain_loop(trainee)
 

@@ -219,7 +219,8 @@ def test_a_product_with_a_function_of_a_weight_has_the_policys_dtype(strategy):
     for has_gradients in (True, False):
         with torch.set_grad_enabled(has_gradients):
             actual, expected = (
-                each(batch(0, 0)) @ functional.normalize(each.head.weight).T for each in (model, plain)
+                each(batch(0, 0)) @ functional.normalize(each.head.weight).T
+                for each in (model, plain)
             )
         assert_close(actual, expected.bfloat16(), rtol=0.05, atol=0.05)
 
@@ -254,7 +255,9 @@ def test_a_head_that_edits_itself_after_the_forward_names_the_remedy_and_works_w
 @on_ranks(2, transports=("shared",))
 def test_torchs_encoder_keeps_its_inference_path():
     def build():
-        return nn.TransformerEncoder(nn.TransformerEncoderLayer(6, 2, 8, batch_first=True), 2).eval()
+        return nn.TransformerEncoder(
+            nn.TransformerEncoderLayer(6, 2, 8, batch_first=True), 2
+        ).eval()
 
     models = sharded(build, shardine.shard).model, unsharded(build).model
     x, padding = torch.randn(1, 3, 6), torch.tensor([[False, False, True]])
