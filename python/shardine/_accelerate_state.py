@@ -66,7 +66,8 @@ def save_state(accelerator: Any, output_dir: Any, original: Callable[[str], obje
                 state = _named("model", models) | state
                 with _replacing(accelerator, _models=[]):
                     original(os.fspath(written))
-        _checkpoint.save(written / SUBFOLDER, state)  # last, since it marks the folder as complete
+        # Last, and even with nothing to hold, since it marks the folder as complete.
+        _checkpoint.save(written / SUBFOLDER, state or {"complete": True})
     return folder
 
 
@@ -79,9 +80,8 @@ def load_state(accelerator: Any, original: Callable[[], None], strict: bool) -> 
         has_weights = any(name.partition(".")[0] == "model" for name in saved)
         showing.close()
         wanted = {name: each for name, each in models.items() if each in left_by_hooks}
-        _checkpoint.load(
-            path, (wanted if has_weights else {}) | state, strict=strict, random_state=False
-        )
+        if targets := (wanted if has_weights else {}) | state:
+            _checkpoint.load(path, targets, strict=strict, random_state=False)
         if has_weights:
             left_by_hooks.clear()
         showing.enter_context(_unsharded(left_by_hooks))

@@ -36,7 +36,7 @@ def full_tensors(model: nn.Module) -> Iterator[tuple[str, Any]]:
 
 
 def full_state_dict(model: nn.Module) -> dict[str, Any]:
-    """Collective: on rank 0, the unsharded model's state dict, on the CPU. Elsewhere it is empty."""
+    """Collective: on rank 0, the unsharded model's state dict, on the CPU. Elsewhere, empty."""
     group = _group_of(model)
     state = model.state_dict(keep_vars=True)
     copies: dict[int, Any] = {}  # so that tied weights stay one tensor

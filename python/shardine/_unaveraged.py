@@ -40,7 +40,7 @@ def new_among(plain: list[Tensor]) -> list[tuple[Tensor, str]]:
         for slot in state.slots(own_parameters):
             remedies[id(slot.tensor)] = (
                 f"{slot.name!r}, which was added to unit {state.name!r} after sharding",
-                "Call that unit once before you use it, or call shardine.shard() on the new module.",
+                "Call that unit once before you use it, or shardine.shard() the new module.",
             )
     return [
         (each, "{}, so its gradient was not averaged. {}".format(*remedies[id(each)]))

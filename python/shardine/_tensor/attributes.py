@@ -60,8 +60,8 @@ def _check_fits(what: str, value: Any, tensor: Tensor) -> None:
     if value.shape != tensor.shape:
         raise RuntimeError(
             f"[shardine.tensor] {what} must have the shape {list(tensor.shape)} of the full "
-            f"tensor, got {list(value.shape)}. Change shapes before sharding, or give the module a new "
-            "nn.Parameter."
+            f"tensor, got {list(value.shape)}. Change shapes before sharding, or give the module "
+            "a new nn.Parameter."
         )
 
 

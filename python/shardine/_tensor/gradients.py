@@ -57,10 +57,10 @@ def refuse_in_custom_function(func: Function, weight: Tensor) -> NoReturn:
     from shardine._parameters import title_of  # parameters are made of these tensors
 
     raise RuntimeError(
-        f"[shardine.tensor] {func.__name__}() got {title_of(weight)} and a plain tensor in a custom "
-        "autograd.Function, so its gradient would not be averaged over the ranks. Pass the weight "
-        "as an argument of its own to MyFunction.apply(), not to an alias of apply from before "
-        "sharding. Or pass its full_tensor()."
+        f"[shardine.tensor] {func.__name__}() got {title_of(weight)} and a plain tensor in a "
+        "custom autograd.Function, so its gradient would not be averaged over the ranks. Pass the "
+        "weight as an argument of its own to MyFunction.apply(), not to an alias of apply from "
+        "before sharding. Or pass its full_tensor()."
     )
 
 

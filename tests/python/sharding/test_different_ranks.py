@@ -31,11 +31,11 @@ from reference import (
 
 #: By step and rank, the units that it runs.
 ORDERS = {
-    "a tower on one rank": lambda step, rank: "abc" if rank == 0 else "bc",
-    "a tower on the last rank": lambda step, rank: "abc" if rank == 2 else "bc",
+    "a tower on one rank": lambda _, rank: "abc" if rank == 0 else "bc",
+    "a tower on the last rank": lambda _, rank: "abc" if rank == 2 else "bc",
     "a tower in one step": lambda step, rank: "abc" if (step, rank) == (2, 1) else "bc",
-    "more calls": lambda step, rank: "aaabc" if rank == 1 else "abc",
-    "another order": lambda step, rank: "cba" if rank == 1 else "abc",
+    "more calls": lambda _, rank: "aaabc" if rank == 1 else "abc",
+    "another order": lambda _, rank: "cba" if rank == 1 else "abc",
     "no unit": lambda step, rank: "" if rank == step % 3 else "abc",
     "an expert each": lambda step, rank: "abc"[(step + rank) % 3],
     "layer drop": lambda step, rank: random.Random(9 * step + rank).choices("abc", k=step % 4),

@@ -286,7 +286,7 @@ def test_a_gather_on_demand_is_counted_and_traced_and_metadata_is_free():
 
 @on_ranks(2, transports=("gloo",))
 def test_the_head_is_not_gathered_again_after_the_forward():
-    model = sharded(lambda: Net(lambda net, x, _: x * 2, head=nn.Linear(5, 100_000))).model
+    model = sharded(lambda: Net(lambda _, x, __: x * 2, head=nn.Linear(5, 100_000))).model
     hidden = model(batch(0, 0))
     before = shardine.summary()
     for chunk in hidden.split(1):
