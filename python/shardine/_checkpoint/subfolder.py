@@ -30,5 +30,5 @@ def is_superseded(folder: Path, optimizer_file: str) -> bool:
     raise ValueError(
         f"[shardine.load] {str(folder)!r} has the optimizers of two saves, and their times do not "
         f"tell which came last. If Shardine saved last, remove {optimizer_file}. If not, remove "
-        f"the folder {SUBFOLDER}."
+        f"the folder {SUBFOLDER}, and load with the Trainer or with plain Accelerate."
     )

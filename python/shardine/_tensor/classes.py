@@ -127,8 +127,8 @@ class ShardedTensor(DTensor):
     def full_tensor(self, *, grad_placements: Any = None) -> Tensor:
         """Collective. As for any weight, its gradient is averaged over the ranks."""
         if grad_placements is not None or not (self.requires_grad and torch.is_grad_enabled()):
-            return cast("Tensor", super().full_tensor(grad_placements=grad_placements))
-        return _gathered_with_gradient(self)
+            return super().full_tensor(grad_placements=grad_placements)
+        return cast("Tensor", _gathered_with_gradient(self))
 
     def redistribute(self, *args: Any, **kwargs: Any) -> DTensor:
         if suits_dtensor(self.device_mesh):

@@ -285,9 +285,7 @@ def test_a_refusal_under_hugging_face_names_the_remedy_and_works_with_it():
 
 @on_ranks(2, transports=("shared",))
 def test_a_state_with_hooks_needs_no_optimizer():
-    from shardine.accelerate import Accelerator
-
-    hugging_face.as_under_torchrun()
+    as_under_torchrun()
     accelerator = Accelerator()
     model = accelerator.prepare(torch.nn.Linear(2, 2))
     accelerator.register_save_state_pre_hook(lambda *_: None)
@@ -295,4 +293,4 @@ def test_a_state_with_hooks_needs_no_optimizer():
     accelerator.save_state("state")
     torch.nn.init.zeros_(model.weight)
     accelerator.load_state("state")
-    torch.testing.assert_close(dict(shardine.full_tensors(model)), saved)
+    assert_close(dict(shardine.full_tensors(model)), saved)
