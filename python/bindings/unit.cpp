@@ -148,7 +148,7 @@ class PythonCall {
     if (call_->is_outermost()) {
       for (const auto& unit : detail::tree_of(call_->unit)) {
         if (!unit->parameters.empty()) {
-          return unit->parameters[0]->device();
+          return unit->parameters[0]->unsharded().tensor().device();
         }
       }
     }

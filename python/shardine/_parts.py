@@ -42,7 +42,7 @@ class Part(Runner):
         """Takes what the unit has below the module now."""
         if self._version == owner.version:
             return
-        path = next((path for path, each, _ in owner.walk() if each is module), "")
+        path = owner.module_paths.get(id(module), "")
         below = list(owner.walk([(path, module)]))
         slots = {
             (id(each), key): (own_parameters(each), key, known)
@@ -51,7 +51,9 @@ class Part(Runner):
             for key, tensor in own_parameters(each).items()
             if (known := ShardedParameter.find(tensor))
         }.values()
-        units = dict.fromkeys(state.core for _, _, state in below if state in owner.children)
+        units = dict.fromkeys(
+            state.core for _, _, state in below if state is not owner and state.group is owner.group
+        )
         name = path or owner.name
         self.core.bind(
             f"{name}.{LOOP}" if self._is_loop else name,

@@ -74,6 +74,8 @@ class UnitState(Runner):
         self.has_new_parameters = False
         #: Those whose buffers have had rank 0's values.
         self.seen_modules = weakref.WeakSet[nn.Module]()
+        #: By the id of each module and submodule.
+        self.module_paths: dict[int, str] = {}
         #: Whether the user has unsharded the units below along with it.
         self.is_unsharded_below = False
         #: By the id of each of its modules that has a `generate`.
@@ -223,7 +225,9 @@ class UnitState(Runner):
                 parameter.core.options.is_renormed = True
             parameter.add_slot(slot.module, slot.key)
         children: dict[UnitState, None] = {}
+        self.module_paths = {}
         for path, module, state in self.walk():
+            self.module_paths[id(module)] = path
             if state is not self:
                 state.paths[state._indices[id(module)]] = path
                 if state.group is self.group:

@@ -69,12 +69,14 @@ class BeforeNode final : public autograd::FunctionPreHook {
   uint64_t label_;
 };
 
-/// An edge may also bring no gradient.
+/// It acts for as long as its token lives, and not for an edge that brings no gradient.
 class BeforeGradient final : public autograd::FunctionPreHook {
  public:
-  explicit BeforeGradient(std::function<void()> action) : action_(std::move(action)) {}
+  BeforeGradient(std::function<void()> action, std::weak_ptr<void> token)
+      : action_(std::move(action)), token_(std::move(token)) {}
+  [[nodiscard]] bool has_expired() const { return token_.expired(); }
   variable_list operator()(const variable_list& gradients) override {
-    if (gradients[0].defined()) {
+    if (gradients[0].defined() && !has_expired()) {
       run_hook(action_);
     }
     return gradients;
@@ -82,6 +84,7 @@ class BeforeGradient final : public autograd::FunctionPreHook {
 
  private:
   std::function<void()> action_;
+  std::weak_ptr<void> token_;
 };
 
 /// The last of several hooks runs the action.
@@ -337,13 +340,12 @@ std::shared_ptr<void> before_gradient_of(const at::Tensor& leaf, std::function<v
     return nullptr;
   }
   auto accumulator = std::make_shared<NodePointer>(autograd::impl::grad_accumulator(leaf));
-  (*accumulator)
-      ->add_pre_hook(std::make_unique<BeforeGradient>(
-          [token = std::weak_ptr(accumulator), coming = std::move(coming)] {
-            if (!token.expired()) {
-              coming();
-            }
-          }));
+  // A program that keeps its last loss keeps the accumulator too, from step to step.
+  std::erase_if((*accumulator)->pre_hooks(), [&](const auto& hook) {
+    const auto* ours = dynamic_cast<const BeforeGradient*>(hook.get());
+    return ours != nullptr && ours->has_expired() && !is_accumulating_into(leaf);
+  });
+  (*accumulator)->add_pre_hook(std::make_unique<BeforeGradient>(std::move(coming), accumulator));
   return accumulator;
 }
 

@@ -6,42 +6,16 @@
 #include "engine/pass/forward_pass.h"
 #include "engine/pass/unshard_pass.h"
 
-#include <c10/util/ScopeExit.h>
-
 #include <algorithm>
-#include <map>
 #include <optional>
 
 namespace shardine::detail {
 namespace {
 
-constexpr std::string_view kAutogradFailed = "autograd raised an error there.";
-
 [[noreturn]] void refuse_long_wait() {
   throw Error(error_text(
       "group", "this thread has waited in vain for another to finish its forward or backward. ",
       "Threads take turns with sharded models, so none may wait for another inside a pass."));
-}
-
-struct Engines {
-  std::mutex mutex;
-  std::map<const Communicator*, std::weak_ptr<Engine>> by_group;
-};
-
-Engines& all_engines() {
-  static Engines engines;
-  return engines;
-}
-
-std::vector<std::shared_ptr<Engine>> living_engines() {
-  std::vector<std::shared_ptr<Engine>> living;
-  const std::scoped_lock lock(all_engines().mutex);
-  for (const auto& [group, entry] : all_engines().by_group) {
-    if (auto engine = entry.lock()) {
-      living.push_back(std::move(engine));
-    }
-  }
-  return living;
 }
 
 /// Counts a gather on demand, and names it in a profiler's trace.
@@ -65,39 +39,6 @@ Engine::Engine(Group group) : group_(std::move(group)), context_(group_.communic
     const Lock lock(turns_);
     context_.route.await_reductions();
   };
-}
-
-std::shared_ptr<Engine> Engine::of(const Group& group) {
-  auto& [mutex, engines] = all_engines();
-  const std::scoped_lock lock(mutex);
-  std::erase_if(engines, [](const auto& entry) { return entry.second.expired(); });
-  std::weak_ptr<Engine>& entry = engines[&group.communicator()];
-  std::shared_ptr<Engine> engine = entry.lock();
-  if (!engine) {
-    entry = engine = std::make_shared<Engine>(group);
-  }
-  return engine;
-}
-
-bool Engine::is_any_busy() { return std::ranges::any_of(living_engines(), &Engine::is_busy); }
-
-void Engine::expect_backward(const BackwardGraph& graph) {
-  for (const auto& engine : living_engines()) {
-    engine->context_.calls.hook_entries(graph, &hook_for);
-  }
-}
-
-std::function<void()> Engine::hook_for(const std::shared_ptr<Call>& call, std::thread::id origin) {
-  return [call, origin] { call->unit->engine->reach(call, origin); };
-}
-
-template <typename NewPass, typename... Arguments>
-NewPass& Engine::begin_pass(Arguments&&... arguments) {
-  auto pass = std::make_unique<NewPass>(context_, std::forward<Arguments>(arguments)...);
-  NewPass& begun = *pass;
-  pass_ = std::move(pass);
-  is_busy_ = true;
-  return begun;
 }
 
 void Engine::or_fail(c10::function_ref<void()> part) {
@@ -391,114 +332,6 @@ void Engine::reshard_now(Units units) {
   auto& pass = begin_pass<UnshardPass>("reshard", *units.front());
   or_fail([&] { pass.reshard_and_close(units); });
   end_pass();
-}
-
-void Engine::follow_gradients(const std::shared_ptr<Parameter>& parameter) {
-  after_gradient_of(parameter->unsharded().tensor(),
-                    [weak = weak_from_this(), of = std::weak_ptr(parameter)] {
-                      const auto self = weak.lock();
-                      if (const auto arrived = of.lock(); self && arrived) {
-                        self->note_gradient(*arrived);
-                      }
-                    });
-  parameter->gradient().before_gradient_of_handle([weak = weak_from_this()] {
-    if (const auto self = weak.lock()) {
-      const Lock lock = self->join();
-      if (!self->pass_) {
-        self->begin_backward({});
-      }
-    }
-  });
-}
-
-void Engine::reach(const std::shared_ptr<Call>& call, std::thread::id origin) {
-  const Lock lock = join(origin);
-  if (!pass_) {
-    begin_backward(origin);
-  }
-  if (!pass_->reach(call)) {
-    return;
-  }
-  if (auto* backward = dynamic_cast<BackwardPass*>(pass_.get());
-      backward != nullptr && backward->awaits_end_of(*call)) {
-    after_nodes(call->first_node, call->end_node, [call, origin, number = backward->number()] {
-      call->unit->engine->note_end_of(call, origin, number);
-    });
-  }
-  if (call->kind == Call::Kind::kRecomputation) {
-    // A reentrant checkpoint runs a backward of its own, whose calls are later than all others.
-    const auto release = [self = shared_from_this(), call] {
-      const Lock later_lock(self->turns_);
-      if (self->pass_) {
-        self->pass_->release(*call);
-      }
-    };
-    at_end_of_backward(release, nullptr);
-  }
-}
-
-void Engine::note_end_of(const std::shared_ptr<Call>& call, std::thread::id origin, uint64_t pass) {
-  const Lock lock = join(origin);
-  if (pass_ && pass_->number() == pass) {
-    dynamic_cast<BackwardPass&>(*pass_).note_end_of(call);
-  }
-}
-
-void Engine::note_gradient(Parameter& parameter) {
-  const Lock lock = join();
-  parameter.gradient().note_arrival();
-  if (!pass_) {
-    // A backward usually begins at an output, but this one has come another way.
-    hide_stand_ins({parameter.shared_from_this()}, /*has_grown=*/true);
-    begin_backward({});
-  }
-  pass_->note_gradient(parameter);
-}
-
-void Engine::begin_backward(std::thread::id origin) {
-  if (!c10::GradMode::is_enabled()) {
-    context_.kept.begin_plain_backward();
-  }
-  auto& backward = begin_pass<BackwardPass>(origin);
-  const auto unless_ended = [&](auto action) {
-    return [self = shared_from_this(), number = backward.number(), action] {
-      const Lock lock(self->turns_);
-      if (self->pass_ && self->pass_->number() == number) {
-        action(*self);
-      }
-    };
-  };
-  or_fail([&] {
-    backward.begin();
-    at_end_of_backward(unless_ended([&backward](Engine& self) { self.finish_backward(backward); }),
-                       unless_ended([](Engine& self) { self.fail_pass(kAutogradFailed); }));
-  });
-}
-
-void Engine::finish_backward(BackwardPass& backward) {
-  const ActivityScope checking(Activity::kCheck, "backward");
-  ParameterList parameters;
-  or_fail([&] { parameters = backward.finish(); });
-  end_pass();
-  // The pass is over, so a hook may step an optimizer.
-  const auto clean_up = c10::make_scope_exit([&] {
-    for (const auto& parameter : parameters) {
-      parameter->gradient().discard_reduced();  // if a hook has thrown
-      if (parameter->unsharded().residency() < Residency::kKeptReadable) {
-        parameter->binding().expect_no_gradients();
-      }
-    }
-  });
-  // A step is about to follow, after which what the user has unsharded would be stale.
-  Units trained = context_.kept.unsharded();
-  std::erase_if(trained, [](const auto& unit) {
-    return std::ranges::none_of(unit->parameters,
-                                [](const auto& each) { return each->gradient().has_reduced(); });
-  });
-  reshard_now(std::move(trained));
-  for (const auto& parameter : parameters) {
-    parameter->deliver_gradient();
-  }
 }
 
 }  // namespace shardine::detail

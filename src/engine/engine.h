@@ -71,6 +71,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
 
  private:
   using Lock = std::unique_lock<Turns>;
+  static constexpr std::string_view kAutogradFailed = "autograd raised an error there.";
 
   /// Returns once there is no pass, or one that this thread belongs to. See Note [Threads].
   /// `origin` is for `PassThreads::admits`, and `to_run` for `Pass::invites`.
@@ -105,5 +106,14 @@ class Engine : public std::enable_shared_from_this<Engine> {
   LocalForwards local_{context_};
   Turns turns_;
 };
+
+template <typename NewPass, typename... Arguments>
+NewPass& Engine::begin_pass(Arguments&&... arguments) {
+  auto pass = std::make_unique<NewPass>(context_, std::forward<Arguments>(arguments)...);
+  NewPass& begun = *pass;
+  pass_ = std::move(pass);
+  is_busy_ = true;
+  return begun;
+}
 
 }  // namespace shardine::detail

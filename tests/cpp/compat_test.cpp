@@ -322,6 +322,18 @@ TEST(Compat, TheFirstNodeOfARangeThatWillRunCanBeHookedOnce) {
   EXPECT_EQ(order, "range, before");
 }
 
+TEST(Compat, HooksBeforeAGradientDoNotPileUp) {
+  const at::Tensor leaf = at::ones({}).requires_grad_();
+  const at::Tensor loss = leaf * 2;
+  int calls = 0;
+  for (int step = 0; step < 3; ++step) {
+    const auto token = compat::before_gradient_of(leaf, [&] { ++calls; });
+    loss.backward({}, /*retain_graph=*/true);
+  }
+  EXPECT_EQ(calls, 3);
+  EXPECT_EQ(loss.grad_fn()->next_edge(0).function->pre_hooks().size(), 1);
+}
+
 TEST(Compat, ARunningBackwardTellsWhenARangeOfItsNodesIsDone) {
   std::string order;
   const auto noting = [&](const at::Tensor& tensor, char name) {

@@ -30,6 +30,9 @@ ON_CPU = ("shared", "gloo", "native")
 #: There it is torch's default device.
 ON_ACCELERATOR = ("accelerator",)
 
+#: Whether to run all of a grid, and not a sample. A real card gets all.
+IS_LONG = os.environ.get("SHARDINE_TEST_LONG") == "1" or "SHARDINE_TEST_DEVICE" in os.environ
+
 _SECONDS = int(os.environ.get("SHARDINE_TEST_SECONDS", "600"))
 _HANGS = "a rank hangs"
 _PLAIN = int | float | str | list | tuple | dict | types.SimpleNamespace
@@ -139,12 +142,17 @@ def _collect(readers):
     return failures or ([_HANGS] if readers else [])
 
 
-def _is_sampled(body, size, transport, transports):
-    """The accelerator runs `native` too, so the CPU does for only a third of those tests."""
-    if transport != "native" or "accelerator" not in transports:
+def _is_sampled(body, size, sizes, transport, transports):
+    """Shared memory runs at every size, and each slower transport at one of those above 1.
+
+    The accelerator runs `native` too, so the CPU does for only a third of those tests.
+    """
+    if IS_LONG or size == 1 or transport == "shared":
         return True
-    is_long = os.environ.get("SHARDINE_TEST_LONG") == "1"
-    return is_long or (zlib.crc32(body.__name__.encode()) + size) % 3 == 0
+    draw, several = zlib.crc32(body.__name__.encode()), [each for each in sizes if each > 1]
+    if transport == "native" and "accelerator" in transports and draw % 3:
+        return False
+    return size == several[(draw // 3 + transports.index(transport)) % len(several)]
 
 
 def on_ranks(*sizes, transports=ON_CPU + ON_ACCELERATOR):
@@ -164,7 +172,7 @@ def on_ranks(*sizes, transports=ON_CPU + ON_ACCELERATOR):
             for size in sizes
             for transport in transports
             if (size > 1 or transport not in ("gloo", "native"))
-            and _is_sampled(body, size, transport, transports)
+            and _is_sampled(body, size, sizes, transport, transports)
         ]
         return pytest.mark.parametrize(("size", "transport"), cases)(test)
 

@@ -58,7 +58,10 @@ def a_change_on_one_rank_is_made_on_the_other():
 
 def a_control_is_set_alike():
     for control, message in [
-        ("set_requires_gradient_sync", "has gradient sync off.*Set it alike"),
+        (
+            "set_requires_gradient_sync",
+            "has gradient sync off.*Set it, and set_requires_all_reduce, alike",
+        ),
         ("set_requires_all_reduce", "ranks disagree.*alike"),
     ]:
 

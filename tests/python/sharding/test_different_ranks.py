@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import shardine
 from checkpoints import barrier
-from ranks import ON_CPU, on_ranks
+from ranks import IS_LONG, ON_CPU, on_ranks
 from reference import (
     Block,
     Net,
@@ -42,7 +42,9 @@ ORDERS = {
 }
 
 
-def assert_any_order_trains(call=lambda block, x: block(x), frozen="", **options):
+def assert_any_order_trains(
+    call=lambda block, x: block(x), frozen="", sample=slice(None), **options
+):
     def body(net, x, order):
         x = net.stem(x)
         for name in order:
@@ -53,7 +55,7 @@ def assert_any_order_trains(call=lambda block, x: block(x), frozen="", **options
         units = {name: unit(Block().requires_grad_(name not in frozen)) for name in "abc"}
         return Net(body, stem=nn.Linear(5, 5), **units)
 
-    for name, order in ORDERS.items():
+    for name, order in list(ORDERS.items())[slice(None) if IS_LONG else sample]:
         print(name)
 
         def loop(trainee, order=order):
@@ -71,12 +73,14 @@ def assert_any_order_trains(call=lambda block, x: block(x), frozen="", **options
 @pytest.mark.parametrize("reshards", [True, False])
 @on_ranks(3)
 def test_ranks_may_run_other_units(reshards):
-    assert_any_order_trains(reshard_after_forward=reshards)
+    assert_any_order_trains(
+        sample=slice(None, None, 1 if reshards else 3), reshard_after_forward=reshards
+    )
 
 
 @on_ranks(4)
 def test_ranks_may_skip_a_unit_that_stays_partly_sharded():
-    assert_any_order_trains(reshard_after_forward=2)
+    assert_any_order_trains(sample=slice(1, None, 2), reshard_after_forward=2)
 
 
 @pytest.mark.parametrize("way", ["frozen", "reentrant", "checkpoint", "parts", "weights"])
@@ -89,7 +93,9 @@ def test_ranks_may_differ_however_they_use_a_unit(way):
         "parts": lambda block, x: block.down(block.up(x)),
         "weights": lambda block, x: x @ block.up.weight.T @ block.down.weight.T,
     }
-    assert_any_order_trains(calls[way], frozen="a" if way == "frozen" else "")
+    assert_any_order_trains(
+        calls[way], "a" if way == "frozen" else "", slice(list(calls).index(way) % 3, None, 3)
+    )
 
 
 def with_norm():
