@@ -57,8 +57,11 @@ def _layout_of(mesh: DeviceMesh) -> _Layout:
 
 
 def _has_backend(mesh: DeviceMesh) -> bool:
-    backend = backends_of(mesh.get_group(mesh.ndim - 1)).get(torch.device(mesh.device_type))
-    return mesh.device_type == "cpu" or (backend is not None and backend.name() != "gloo")
+    device = torch.device(mesh.device_type)
+    backends = (backends_of(group).get(device) for group in mesh.get_all_groups())
+    return device.type == "cpu" or all(
+        each is not None and each.name() != "gloo" for each in backends
+    )
 
 
 def has_sorted_rows(mesh: DeviceMesh) -> bool:
