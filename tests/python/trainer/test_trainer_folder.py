@@ -101,6 +101,7 @@ def test_a_second_job_is_refused_and_the_first_goes_on(tmp_path, unbroken):
     assert (weights_in(finish(first)[1]), rows_in(folder)) == unbroken
     assert f"another job is training in {folder}" in err
     assert after == before
+    assert (weights_in(fit(tmp_path / "own")), rows_in(tmp_path / "own")) == unbroken
 
 
 def test_where_locks_are_local_to_a_host_the_first_job_gives_way(tmp_path, unbroken):
