@@ -58,7 +58,7 @@ def _layout_of(mesh: DeviceMesh) -> _Layout:
 
 def _has_backend(mesh: DeviceMesh) -> bool:
     device = torch.device(mesh.device_type)
-    backends = (backends_of(group).get(device) for group in mesh.get_all_groups())
+    backends = (backends_of(mesh.get_group(dim)).get(device) for dim in range(mesh.ndim))
     return device.type == "cpu" or all(
         each is not None and each.name() != "gloo" for each in backends
     )

@@ -108,7 +108,10 @@ def test_with_too_few_descriptors_all_ranks_train_or_all_raise(short, spare):
             outcome = str(error)
     outcomes = [None] * 3
     dist.all_gather_object(outcomes, outcome)
-    assert set(outcomes) == {"trains"} or all("open" in each for each in outcomes), outcomes
+    if set(outcomes) != {"trains"}:
+        assert "open" in outcomes[short], outcomes
+        # A rank whose connection was never accepted cannot be told the cause.
+        assert all("open" in each or f"rank {short} ended" in each for each in outcomes), outcomes
 
 
 @on_one_host
