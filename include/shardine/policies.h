@@ -2,9 +2,12 @@
 
 #include <c10/core/Device.h>
 #include <c10/core/ScalarType.h>
+#include <c10/util/ArrayRef.h>
 
 #include <cstdint>
+#include <functional>
 #include <optional>
+#include <string>
 #include <string_view>
 #include <variant>
 
@@ -70,6 +73,9 @@ struct ShardOptions {
   /// it is the current device of that type. If no rank has chosen one, each first makes the device
   /// of its local rank current.
   c10::Device device = c10::kCPU;
+  /// The dimension on which a parameter is sharded, from its name and shape. A negative one counts
+  /// from the end. Unset, it is 0. The model computes with contiguous weights either way.
+  std::function<int64_t(const std::string& name, c10::IntArrayRef shape)> shard_dim = {};
 };
 
 }  // namespace shardine

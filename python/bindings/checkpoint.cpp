@@ -63,10 +63,7 @@ std::string report_text(const Json& report) {
 void bind_state(py::module_& module) {
   py::class_<Shard>(module, "Shard")
       .def(py::init<const at::Tensor&>())
-      .def(py::init([](at::Tensor local, const std::vector<int64_t>& shape, Group group,
-                       const detail::RankMesh& mesh) {
-        return Shard(std::move(local), detail::ShardSpec(shape, mesh), std::move(group));
-      }))
+      .def(py::init<at::Tensor, const detail::ShardSpec&, Group>())
       .def("whole", &Shard::whole, WithoutGil());
   py::class_<OptimizerState>(module, "OptimizerState")
       .def(py::init(&new_optimizer_state))
@@ -124,7 +121,7 @@ void bind_collectives(py::module_& module) {
   module.def(
       "export",
       [](const Group& group, const std::string& folder, const std::function<Item()>& model,
-         int64_t max_file_bytes) { detail::export_item(group, folder, model, max_file_bytes); },
+         int64_t max_file_bytes, const detail::LateValues& late_values) { detail::export_item(group, folder, model, max_file_bytes, late_values); },
       WithoutGil());
 }
 

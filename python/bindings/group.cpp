@@ -24,9 +24,11 @@ Group connect_through(const c10::intrusive_ptr<c10d::Store>& store, int rank, in
                                       .size = size,
                                       .timeout = detail::timeout_from_environment(timeout),
                                       .local_rank = local_rank};
-  return detail::connect(store, membership, [&](int peer) {
+  Group group = detail::connect(store, membership, [&](int peer) {
     return witness && detail::has_gloo_lost(**witness, ranks_in_witness[peer]);
   });
+  group.communicator().job_ranks = ranks_in_witness;
+  return group;
 }
 
 using NewBackend = std::function<std::optional<c10::intrusive_ptr<c10d::Backend>>(
@@ -62,6 +64,7 @@ void bind_group(py::module_& module) {
       .def(py::init<>())
       .def(py::init(&connect_through), WithoutGil())
       .def_property_readonly("rank", &Group::rank)
+      .def_property_readonly("size", &Group::size)
       .def_property_readonly("agreements",
                              [](const Group& self) { return self.communicator().agreements(); })
       .def("agree", &agree_on_bytes)

@@ -12,14 +12,14 @@ from shardine._compat.dtensor import DTensorSpec, TensorMeta
 from shardine._compat.modules import (
     forward_pre_hooks,
     is_in_functional_call,
-    own_buffers,
     own_parameters,
 )
 from shardine._deferred import first_value
 from shardine._former import FormerParameter, current
 from shardine._groups import failing_together, lend_process_groups
-from shardine._outline import outline_of
-from shardine._parameters import ShardedParameter, is_sharded_with, replace_parameter
+from shardine._outline import Outline, outline_of
+from shardine._parameters import ShardedParameter, replace_parameter
+from shardine._splitting import SPLITS, own_chunk
 from shardine._tensor import ShardedTensor, attributes, layout
 from shardine._to_empty import watch_to_empty
 from shardine._unit import Slot, UnitState, state_of
@@ -27,17 +27,31 @@ from shardine._unit import Slot, UnitState, state_of
 _FROM_FORWARD = "_shardine_from_forward"
 
 
-def distribute(state: UnitState, outline: "_C._ModelOutline") -> None:
+def distribute(state: UnitState, outline: Outline) -> None:
     """Collective: the outline's new parameters become shards of rank 0's values."""
-    state.awaits_buffers |= _C.check_model(outline)
-    lend_process_groups(state.options.mesh)
+    options = state.options
+    state.awaits_buffers |= _C.check_model(outline.for_engine)
+    lend_process_groups(options.mesh)
+    # Each mesh connects now, so that a rank that later uses a shard alone is told so.
+    for placed in dict.fromkeys(placed for _, placed in outline.new.values()):
+        if placed.outer_mesh is not None:
+            lend_process_groups(placed.mesh)
 
-    def take_over(original: Tensor, shard: Tensor, policy: _C.Policy) -> None:
-        parameter = replace_parameter(original, shard, policy, state.options)
+    def take_over(local: Tensor, shard: Tensor, policy: _C.Policy) -> None:
+        original, placed = outline.new[id(local)]
+        splits = None
+        if not policy.holds_values:
+            shard, splits = own_chunk(local, policy, options)
+        placed = state.layouts.setdefault((placed.mesh, placed.placements), placed)
+        parameter = replace_parameter(original, shard, policy, placed, options)
+        if splits is not None:
+            vars(parameter.handle)[SPLITS] = splits
         parameter.core.options.sharded_at = state.group.agreements
         state.parameters.append(parameter)
 
-    _C.distribute_model(outline, lambda each: first_value(each, state.group.rank == 0), take_over)
+    _C.distribute_model(
+        outline.for_engine, lambda each: first_value(each, state.group.rank == 0), take_over
+    )
     for _, module, key, tensor in state.slots(own_parameters):
         if isinstance(tensor, FormerParameter):
             setattr(module, key, current(tensor))
@@ -78,17 +92,16 @@ def adopt_new_parameters(states: list[UnitState]) -> None:
     for state in states:
         for slot in state.slots(own_parameters):
             _reshard(slot.tensor, state)
-        group, policy, parameters, buffers = outline_of(state)
-        new = {
-            slot.name for slot in state.slots(own_buffers) if slot.module not in state.seen_modules
-        }
-        distribute(state, (group, policy, parameters, [each for each in buffers if each[0] in new]))
+        (group, policy, parameters, buffers), places = outline_of(state)
+        new = {slot.name for slot in state.buffer_slots() if slot.module not in state.seen_modules}
+        buffers = [each for each in buffers if each[0] in new]
+        distribute(state, Outline((group, policy, parameters, buffers), places))
         mark_modules(state)
 
 
 def _check_new(state: UnitState, slot: Slot) -> bool:
     """Returns whether it has trained without being sharded, and forgets that."""
-    if ShardedParameter.find(slot.tensor) or is_sharded_with(slot.tensor, state.options):
+    if ShardedParameter.find(slot.tensor) or state.placed_of(slot.tensor):
         return False
     if not isinstance(slot.tensor, nn.Parameter) or is_in_functional_call():
         raise RuntimeError(
@@ -105,7 +118,7 @@ def _reshard(tensor: Tensor, state: UnitState) -> None:
     if (
         isinstance(tensor, ShardedTensor)
         and tensor.device_mesh == options.mesh
-        and not is_sharded_with(tensor, options)
+        and state.placed_of(tensor) is None
         and not ((known := ShardedParameter.find(tensor)) and known.is_intact)
     ):
         with DisableTorchFunctionSubclass(), torch.no_grad():

@@ -9,15 +9,18 @@ from torch.distributed.tensor import DTensor, Placement, distribute_tensor
 
 from shardine import _C
 from shardine._compat.dtensor import DTensorSpec, TensorMeta, spec_of
-from shardine._groups import group_of
+from shardine._groups import group_among, group_of
 from shardine._tensor import ShardedTensor, classes, layout
 
 
 def wrap(
     rows: Tensor, shape: torch.Size, mesh: DeviceMesh, placements: tuple[Placement, ...]
 ) -> ShardedTensor:
-    """This rank's rows as a DTensor. Dim 0 is outermost, so the full tensor has their strides."""
+    """This rank's shard as a DTensor. Rows have the strides of the full tensor."""
     spec = DTensorSpec(mesh, placements, TensorMeta(shape, rows.stride(), rows.dtype))
+    if not classes.is_by_rows(spec):
+        full = torch.empty(shape, dtype=rows.dtype, device="meta")
+        spec = layout.spec_for(full, spec, is_replicated=False)
     return layout.from_rows(rows, spec)
 
 
@@ -45,7 +48,7 @@ def shard_like(tensor: Tensor, model: DTensor) -> DTensor:
 
 
 def shard_count(tensor: DTensor) -> int:
-    """Over how many ranks its rows are sharded."""
+    """Over how many ranks it is sharded."""
     return classes.shard_count(spec_of(tensor))
 
 
@@ -60,8 +63,13 @@ def align_gradient(parameter: DTensor) -> DTensor:
     return gradient
 
 
-def holders_of(tensor: DTensor) -> tuple[_C.Group, bool]:
-    """The ranks that hold a tensor, and whether this is the first of those with the same shard."""
-    mesh = tensor.device_mesh
+def holders_of(tensor: DTensor) -> tuple[_C.Group, bool, _C.Group | None]:
+    """The ranks that hold a tensor, whether this is the first of those with the same shard, and the
+    ranks that have the other stages of its pipeline."""
+    from shardine._parameters import ShardedParameter  # it needs this module
+
+    mesh, known = tensor.device_mesh, ShardedParameter.find(tensor)
     dims = zip(tensor.placements, mesh.get_coordinate() or (), strict=True)
-    return group_of(mesh), not any(index for placement, index in dims if placement.is_replicate())
+    is_first = not any(index for placement, index in dims if placement.is_replicate())
+    stages = group_among(known.pipeline) if known and known.pipeline else None
+    return group_of(mesh), is_first, stages if stages and stages.size > 1 else None

@@ -1,6 +1,6 @@
 """Keeps a forward from computing with what was built on the meta device and never filled.
 
-The engine checks the sharded parameters. This checks buffers, ignored parameters and plain tensors.
+The engine checks the sharded parameters that are plain tensors. This checks all other tensors.
 """
 
 from collections.abc import Callable, Iterator
@@ -14,6 +14,7 @@ from shardine._compat.dtensor import local_of
 from shardine._compat.modules import non_persistent_keys, own_buffers, own_parameters
 from shardine._nests import tensors_in
 from shardine._parameters import ShardedParameter
+from shardine._tensor.subclasses import plain_parts
 from shardine._to_empty import MARKED
 
 if TYPE_CHECKING:
@@ -28,12 +29,16 @@ def _own_modules(state: "UnitState") -> Iterator[tuple[str, nn.Module]]:
 
 
 def _is_unfilled(module: nn.Module, key: str, tensor: Tensor | None) -> bool:
-    if tensor is None or ShardedParameter.find(tensor):
+    if tensor is None:
         return False
-    if tensor.is_meta:
+    if known := ShardedParameter.find(tensor):
+        is_marked = bool(known.extension) and known.core.options.may_be_unfilled
+        tensor = known.handle
+    elif tensor.is_meta:
         return tensor.numel() > 0
-    is_marked = key in vars(module).get(MARKED, ())
-    return is_marked and _C.is_unfilled(local_of(tensor))
+    else:
+        is_marked = key in vars(module).get(MARKED, ())
+    return is_marked and any(map(_C.is_unfilled, plain_parts(local_of(tensor))))
 
 
 def compute_missing_buffers(root: nn.Module) -> None:

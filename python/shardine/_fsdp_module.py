@@ -31,13 +31,19 @@ def _not_compiled(function: _Function) -> _Function:
 
 
 class _UnshardHandle(torch_fsdp.UnshardHandle):
-    def __init__(self, state: UnitState) -> None:
-        self._state = state
+    def __init__(self, states: list[UnitState]) -> None:
+        self._states = states
 
     def wait(self) -> None:
         """Collective. It does nothing once a forward or `reshard` has come in between."""
-        if self._state.core.awaits_unshard:
-            self._state.core.unshard(self._state, False)
+        for state in self._states:
+            if state.core.awaits_unshard:
+                state.core.unshard(state, False)
+
+
+class _ReductionHandle(getattr(torch_fsdp, "GradientReductionHandle", object)):  # type: ignore[misc]
+    def wait(self) -> None:
+        """The program's stream has waited already."""
 
 
 def _units_of(modules: Iterable[nn.Module]) -> list[_C.Unit]:
@@ -72,22 +78,39 @@ class FSDPModule(torch_fsdp.FSDPModule):
         With `async_op` it only starts that, and the handle or the unit's forward waits for it.
         With `recurse` it takes the units below too. A forward without gradients is then local.
         """
-        state = self._shardine
         if async_op and recurse:
             raise ValueError("[shardine.shard] an asynchronous unshard must be of one unit.")
         if async_op:
-            state.core.start_unshard(state)
-            return _UnshardHandle(state)
+            states = self._states(recurse=False)
+            for state in states:
+                state.core.start_unshard(state)
+            return _UnshardHandle(states)
         if recurse:
-            state.bind()
-        state.core.unshard(state, recurse)
-        state.is_unsharded_below |= bool(recurse)
+            self._shardine.bind()
+        for state in self._roots(recurse):
+            state.core.unshard(state, recurse)
+        self._shardine.is_unsharded_below |= bool(recurse)
         return None
 
     def reshard(self) -> None:
         """Undoes `unshard`, and is collective after one."""
-        self._shardine.core.reshard(self._shardine.is_unsharded_below)
+        recurse = self._shardine.is_unsharded_below
+        for state in self._roots(recurse):
+            state.core.reshard(recurse)
         self._shardine.is_unsharded_below = False
+
+    def set_manual_backward_finalization(self, enabled: bool) -> None:
+        """It has no effect: each backward leaves only the gradients whose sync is off."""
+
+    def finalize_backward(self, *, async_op: bool = False) -> Any:
+        """Collective: reduces the gradients that earlier backwards have left, if sync is on now."""
+        states = self._states(recurse=True)
+        for state in {each.group: each for each in states}.values():
+            state.core.finalize_backward()
+        for state in states:
+            if state.core.controls.reshards_after_backward:
+                state.core.reshard(False)
+        return _ReductionHandle() if async_op else None
 
     def set_requires_gradient_sync(
         self, requires_gradient_sync: bool, *, recurse: bool = True
@@ -119,7 +142,8 @@ class FSDPModule(torch_fsdp.FSDPModule):
 
     def set_unshard_in_backward(self, unshard_in_backward: bool) -> None:
         """Turn it off for a unit whose backward does not read its weights, as an embedding's."""
-        self._shardine.core.controls.unshards_in_backward = bool(unshard_in_backward)
+        for state in self._states(recurse=False):
+            state.core.controls.unshards_in_backward = bool(unshard_in_backward)
 
     def set_modules_to_forward_prefetch(self, modules: list[Any]) -> None:
         """All-gathers these when this unit's forward begins, in the place of the next unit."""
@@ -166,7 +190,8 @@ class FSDPModule(torch_fsdp.FSDPModule):
         """Divides the sum of this unit's gradients by `factor`, and not by the number of ranks."""
         if not (math.isfinite(factor) and factor > 0):
             raise ValueError(f"[shardine.shard] the divide factor must be positive, got {factor}.")
-        self._shardine.set_gradient_options(gradient_divisor=float(factor))
+        for state in self._states(recurse=False):
+            state.set_gradient_options(gradient_divisor=float(factor))
 
     def set_reduce_scatter_divide_factor(self, factor: float) -> None:
         """The old name of `set_gradient_divide_factor`."""
@@ -174,12 +199,19 @@ class FSDPModule(torch_fsdp.FSDPModule):
 
     def reset_iter_state(self) -> None:
         """Drops gradients that are not reduced yet. The engine recovers from an error by itself."""
-        self._shardine.core.discard_unreduced()
+        for state in self._roots(recurse=True):
+            state.core.discard_unreduced()
 
-    def _states(self, recurse: bool) -> Iterable[UnitState]:
+    def _states(self, recurse: bool) -> list[UnitState]:
         module = cast("nn.Module", self)
-        modules = module.modules() if recurse else [module]
-        return dict.fromkeys(filter(None, map(state_of, modules)))
+        states = dict.fromkeys(filter(None, map(state_of, module.modules() if recurse else [module])))
+        return [each for state in states for each in state.with_companions()]
+
+    def _roots(self, recurse: bool) -> list[UnitState]:
+        """With `recurse`, those of `_states` that their engine does not find below another."""
+        states = self._states(recurse)
+        below = {child for state in states for child in state.children} if recurse else ()
+        return [state for state in states if state not in below]
 
     def _as_plain_module(self) -> Any:
         return super(torch_fsdp.FSDPModule, self)
@@ -204,7 +236,7 @@ class FSDPModule(torch_fsdp.FSDPModule):
         module = cast("nn.Module", self)
         # Not the unit's, or each module of a list would go over those of all.
         parameters = list(filter(None, map(ShardedParameter.find, module.parameters())))
-        cores = [parameter.core for parameter in parameters]
+        cores = [core for parameter in parameters for core in parameter.cores]
         with contextlib.ExitStack() as stack:
             stack.enter_context(keeping_attributes(parameters))
             if is_to_empty(fn):

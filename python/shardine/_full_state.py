@@ -7,6 +7,8 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from shardine import _C
+from shardine._groups import group_of
+from shardine._parameters import ShardedParameter
 from shardine._tensor.layout import full_copy
 from shardine._unit import state_of
 
@@ -14,8 +16,10 @@ from shardine._unit import state_of
 def _group_of(model: nn.Module) -> _C.Group:
     if not isinstance(model, nn.Module):
         raise TypeError(f"[shardine.shard] expected a module, got {model!r:.100}.")
-    state = next(filter(None, map(state_of, model.modules())), None)
-    return state.group if state else _C.Group()
+    groups = [state.group for state in map(state_of, model.modules()) if state]
+    known = filter(None, map(ShardedParameter.find, model.parameters()))
+    groups += [group_of(each.placed.mesh) for each in known if each.is_presented]
+    return max(groups, key=lambda group: group.size, default=_C.Group())
 
 
 def _full_copy(value: Any, group: _C.Group) -> Any:

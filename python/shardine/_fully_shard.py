@@ -1,22 +1,27 @@
 """`fully_shard`, with the signature of torch's."""
 
 from collections.abc import Iterable
-from typing import Any, overload
+from typing import Any, cast, overload
 
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule as TorchFSDPModule
 from torch.distributed.fsdp import MixedPrecisionPolicy, OffloadPolicy
 
-from shardine._compat.modules import register_as_fully_shard
+from shardine import _C
+from shardine._compat.modules import own_parameters, register_as_fully_shard
 from shardine._distribution import distribute, mark_modules, watch_registrations
+from shardine._former import current
 from shardine._fsdp_module import FSDPModule, sharded_class
 from shardine._groups import failing_together, group_of
 from shardine._on_demand import watch_autograd
 from shardine._optimizer_hooks import watch_optimizers
-from shardine._options import NO_MIXED_PRECISION, NO_OFFLOAD, Options, checked_mesh, unsupported
-from shardine._outline import PlacementFn, outline_of
+from shardine._options import NO_MIXED_PRECISION, NO_OFFLOAD, Options, checked_mesh, checked_spmd
+from shardine._outline import outline_of
+from shardine._parameters import ShardedParameter
 from shardine._parts import stop_watching_calls
+from shardine._pipelining import watch_schedules
+from shardine._placement import PlacementFn, choice_of
 from shardine._unit import UnitState
 from shardine._unsharded import stays_unsharded
 
@@ -31,7 +36,7 @@ def fully_shard(
     mp_policy: MixedPrecisionPolicy = ...,
     offload_policy: OffloadPolicy = ...,
     ignored_params: Iterable[nn.Parameter] | None = ...,
-    dp_mesh_dims: None = ...,
+    dp_mesh_dims: Any = ...,
 ) -> FSDPModule: ...
 
 
@@ -45,7 +50,7 @@ def fully_shard(
     mp_policy: MixedPrecisionPolicy = ...,
     offload_policy: OffloadPolicy = ...,
     ignored_params: Iterable[nn.Parameter] | None = ...,
-    dp_mesh_dims: None = ...,
+    dp_mesh_dims: Any = ...,
 ) -> list[FSDPModule]: ...
 
 
@@ -58,32 +63,60 @@ def fully_shard(
     mp_policy: MixedPrecisionPolicy = NO_MIXED_PRECISION,
     offload_policy: OffloadPolicy = NO_OFFLOAD,
     ignored_params: Iterable[nn.Parameter] | None = None,
-    dp_mesh_dims: None = None,
+    dp_mesh_dims: Any = None,
 ) -> Any:
     """Collective: makes a module, or a list of modules, one unit, in place, and returns it.
 
     The unit takes the parameters that no unit below it has, so call it from the bottom up. They
     become DTensors with rank 0's values. `ignored_params` are neither sharded nor averaged.
-    A 2-D mesh is (replicas, shards). Only the ranks of the mesh take part.
+    A 2-D mesh is (replicas, shards). Only the ranks of the mesh take part. A parameter may be a
+    DTensor on other dimensions of the mesh that this one was sliced from, or a tensor subclass.
     """
     if stays_unsharded(module):
         return module
-    mesh = checked_mesh(mesh, module)
+    spmd = None if dp_mesh_dims is None else checked_spmd(mesh, dp_mesh_dims)
+    mesh = checked_mesh(spmd.data_mesh() if spmd else mesh, module)
     with failing_together(group_of(mesh)):
-        if dp_mesh_dims is not None:
-            raise unsupported("dp_mesh_dims")
-        options = Options(mesh, "full", reshard_after_forward, mp_policy, offload_policy)
+        only_replicates = spmd is not None and not spmd.shard_names
+        options = Options(
+            mesh,
+            "ddp" if only_replicates else "full",
+            None if only_replicates else reshard_after_forward,
+            mp_policy,
+            offload_policy,
+            spmd=spmd,
+        )
         state = UnitState(outermost(module), options, set(ignored_params or ()))
-    make_unit(state, shard_placement_fn)
+        own_meshes = _ask(shard_placement_fn, state) if shard_placement_fn else {}
+    for own_mesh, tensors in own_meshes.items():
+        state.add_companion(own_mesh, tensors)
+    make_unit(state)
     return module
 
 
-def make_unit(state: UnitState, shard_placement_fn: PlacementFn | None = None) -> None:
+def _ask(shard_placement_fn: PlacementFn, state: UnitState) -> dict[DeviceMesh, list[Tensor]]:
+    """Notes each new parameter's dimension, and returns those that have a mesh of their own."""
+    own_meshes: dict[DeviceMesh, list[Tensor]] = {}
+    for name, _, _, tensor in state.slots(own_parameters):
+        if not (ShardedParameter.find(current(tensor)) or id(tensor) in state.chosen_dims):
+            result = shard_placement_fn(cast("nn.Parameter", tensor))
+            state.chosen_dims[id(tensor)], mesh = choice_of(name, result)
+            if mesh is not None and mesh != state.options.mesh:
+                own_meshes.setdefault(mesh, []).append(tensor)
+    return own_meshes
+
+
+def make_unit(state: UnitState) -> None:
     """Collective: shards the parameters of a new unit, and gives its modules their new class."""
     modules = state.modules
     if len(modules) > 1:
-        state.paths = [f"{type(each).__name__}[{index}]" for index, each in enumerate(modules)]
-    distribute(state, outline_of(state, shard_placement_fn))
+        state.paths[:] = [f"{type(each).__name__}[{index}]" for index, each in enumerate(modules)]
+    with failing_together(state.group):  # first, so that an error changes nothing
+        for companion in state.companions:
+            _C.check_model(outline_of(companion).for_engine)
+    for each in state.with_companions():
+        distribute(each, outline_of(each))
+    state.chosen_dims.clear()
     for each in modules:
         each.__dict__["_shardine"] = state
         each.__class__ = sharded_class(each)
@@ -95,6 +128,7 @@ def make_unit(state: UnitState, shard_placement_fn: PlacementFn | None = None) -
     watch_optimizers()
     watch_autograd()
     watch_registrations()
+    watch_schedules()
 
 
 def outermost(module: nn.Module | list[nn.Module]) -> list[nn.Module]:

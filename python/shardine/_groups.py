@@ -3,6 +3,9 @@
 import bisect
 import contextlib
 import functools
+import itertools
+import math
+import operator
 import weakref
 from collections.abc import Iterator
 from typing import NamedTuple, cast
@@ -10,11 +13,13 @@ from typing import NamedTuple, cast
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import Placement
 from torch.utils.weak import WeakIdKeyDictionary
 
 from shardine import _C
 from shardine._compat.dispatch import disable_dispatch_modes
 from shardine._compat.distributed import backends_of, default_group, new_backend, timeout_of
+from shardine._compat.dtensor import split_of
 from shardine._exit import finish_at_os_exit
 from shardine._job import backends_for, start_process_group
 
@@ -30,9 +35,20 @@ _layouts = WeakIdKeyDictionary()
 class _Layout(NamedTuple):
     #: In ascending order, which is how their group numbers them.
     ranks: _Ranks
+    #: Those numbers, as the mesh lists its ranks.
+    order: list[int]
     rank_mesh: _C.RankMesh
     has_sorted_rows: bool
     has_backend: bool
+    arrangements: dict[tuple[Placement, ...], "Arrangement | None"]
+
+
+class Arrangement(NamedTuple):
+    """A DTensor's placements, as `ShardSpec` takes them."""
+
+    rank_mesh: _C.RankMesh
+    #: Each a dimension of the tensor, and a number of parts.
+    splits: list[tuple[int, int]]
 
 
 def _layout_of(mesh: DeviceMesh) -> _Layout:
@@ -46,13 +62,11 @@ def _layout_of(mesh: DeviceMesh) -> _Layout:
             rows = mesh.mesh.reshape(-1, mesh.shape[-1]).tolist()
         listed = [rank for row in rows for rank in row]
         numbers = {rank: number for number, rank in enumerate(sorted(listed))}
-        rank_mesh = _C.RankMesh(
-            rank=numbers[dist.get_rank()],
-            ranks=[numbers[rank] for rank in listed],
-            shards=mesh.shape[-1],
-        )
+        order = [numbers[rank] for rank in listed]
+        rank_mesh = _C.RankMesh(rank=numbers[dist.get_rank()], ranks=order, shards=mesh.shape[-1])
         is_sorted = all(row == sorted(row) for row in rows)
-        layout = _layouts[mesh] = _Layout(tuple(numbers), rank_mesh, is_sorted, _has_backend(mesh))
+        layout = _Layout(tuple(numbers), order, rank_mesh, is_sorted, _has_backend(mesh), {})
+        _layouts[mesh] = layout
     return cast("_Layout", layout)
 
 
@@ -88,6 +102,49 @@ def sum_in_place(tensor: torch.Tensor, mesh: DeviceMesh) -> None:
 def rank_mesh_of(mesh: DeviceMesh) -> _C.RankMesh:
     """Which rank of `group_of(mesh)` holds which shard. It follows the mesh's coordinates."""
     return _layout_of(mesh).rank_mesh
+
+
+def _split_order(mesh: DeviceMesh, placements: tuple[Placement, ...]) -> list[tuple[int, int]] | None:
+    """The mesh dimensions that shard, each with the tensor's, in the order in which they divide."""
+    by_dim: dict[int, list[int]] = {}
+    for index in reversed(range(mesh.ndim)):
+        if placements[index].is_replicate():
+            continue
+        if (split := split_of(placements[index])) is None:
+            return None
+        order = by_dim.setdefault(split[0], [])
+        factors = list(itertools.accumulate(map(mesh.size, order), operator.mul, initial=1))
+        if split[1] not in factors:
+            return None
+        order.insert(factors.index(split[1]), index)
+    return [(index, dim) for dim in sorted(by_dim) for index in by_dim[dim]]
+
+
+def arrangement_of(mesh: DeviceMesh, placements: tuple[Placement, ...]) -> Arrangement | None:
+    """None unless each rank holds one box of the tensor. It does not, of a partial sum."""
+    layout = _layout_of(mesh)
+    if placements not in layout.arrangements:
+        arrangement = None
+        if (order := _split_order(mesh, placements)) is not None:
+            inner = [index for index, _ in order]
+            outer = [index for index in range(mesh.ndim) if index not in inner]
+            with disable_dispatch_modes():
+                table = torch.tensor(layout.order, device="cpu").view(mesh.shape)
+                ranks = table.permute(outer + inner).flatten().tolist()
+            rank_mesh = _C.RankMesh(
+                rank=layout.ranks.index(dist.get_rank()),
+                ranks=ranks,
+                shards=math.prod(map(mesh.size, inner)),
+            )
+            arrangement = Arrangement(rank_mesh, [(dim, mesh.size(index)) for index, dim in order])
+        layout.arrangements[placements] = arrangement
+    return layout.arrangements[placements]
+
+
+def group_among(process_group: dist.ProcessGroup) -> _C.Group:
+    """Collective among its ranks, the first time for those."""
+    ranks = tuple(sorted(dist.get_process_group_ranks(process_group)))
+    return _groups.get(default_group(), {}).get(ranks) or _connect(ranks, process_group)
 
 
 def group_of(mesh: DeviceMesh) -> _C.Group:

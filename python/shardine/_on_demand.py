@@ -30,6 +30,7 @@ from shardine._runner import Runner
 from shardine._tensor.arguments import Args, Function, Kwargs, mapped, tensors_in
 from shardine._tensor.averaging import average_at_leaf
 from shardine._tensor.classes import ShardedTensor, ShardedView, shard_count
+from shardine._tensor.gradients import activations_among
 from shardine._tensor.idle import IdleParameter
 
 #: By the id of the tensor that stands for each in a call.
@@ -47,7 +48,7 @@ class _Operation(Runner):
         owners = list(dict.fromkeys(filter(None, (each.owner() for each in weights))))
         super().__init__(owners[0].group)
         name = ", ".join(each.name for each in weights[:_MOST_NAMED_WEIGHTS])
-        self.core.bind(name, 1, [each.core for each in weights], [])
+        self.core.bind(name, 1, [core for each in weights for core in each.cores], [])
         self.core.be_part_of([owner.core for owner in owners], False)
 
 
@@ -56,7 +57,7 @@ def _weights_among(tensors: list[Tensor]) -> _Weights:
     weights, group = {}, None
     for tensor in tensors:
         base = tensor.sharded_base if isinstance(tensor, ShardedView) else tensor
-        known = ShardedParameter.find(base) if isinstance(base, DTensor | IdleParameter) else None
+        known = ShardedParameter.find(base) if isinstance(base, ShardedTensor | IdleParameter) else None
         owner = known.owner() if known and tensor.dtype == base.dtype else None
         if known and owner and (group := group or owner.group) is owner.group:
             weights[id(tensor)] = known
@@ -67,7 +68,7 @@ def _call_with(weights: _Weights, func: Function, args: Args, kwargs: Kwargs) ->
     def unsharded(tensor: Tensor) -> Tensor:
         if id(tensor) not in weights:
             return tensor
-        full = weights[id(tensor)].unsharded
+        full = weights[id(tensor)].full
         if not isinstance(tensor, ShardedView):
             return full
         view = tensor.geometry
@@ -82,6 +83,8 @@ def _call_with(weights: _Weights, func: Function, args: Args, kwargs: Kwargs) ->
 
 
 def _needs_the_unit(weight: Tensor, known: ShardedParameter, plain: list[Tensor]) -> bool:
+    if known.is_presented:
+        return True
     dtype = known.policy.param_dtype if weight.is_floating_point() else None
     is_cast = dtype not in (None, weight.dtype)
     is_moved = known.policy.home != known.policy.device
@@ -136,7 +139,7 @@ def _apply_custom_function(apply: Callable[..., Any], cls: type, args: Args, kwa
     args = tuple(shown_by(each) if isinstance(each, FormerParameter) else each for each in args)
     tensors = [each for each in args if isinstance(each, Tensor)]
     _gather_for_enclosing_call(tensors)
-    if all(isinstance(each, DTensor) for each in tensors):
+    if all(isinstance(each, DTensor) for each in tensors) and not activations_among(args, {}):
         return apply(*args, **kwargs)
     weights = _weights_among(tensors)
     args = tuple(

@@ -16,8 +16,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from shardine import _C, _replaced
 from shardine._former import follow_sharding
-from shardine._groups import group_of
-from shardine._parameters import ShardedParameter
+from shardine._parameters import ShardedParameter, counting_groups
 from shardine._tensor import ShardedTensor
 from shardine._unaveraged import new_among, refuse_unaveraged, watch_wrappers
 from shardine.optim._base import Optimizer, parameters_of
@@ -60,7 +59,8 @@ def _sorted_parameters(optimizer: torch.optim.Optimizer) -> _Parameters:
         if not isinstance(parameter, ShardedTensor) and ShardedParameter.find(parameter):
             known.unsharded.append(parameter)
         elif isinstance(parameter, ShardedTensor) and _has_several_ranks(parameter):
-            known.by_group.setdefault(group_of(parameter.device_mesh), []).append(parameter)
+            for group in counting_groups(parameter):
+                known.by_group.setdefault(group, []).append(parameter)
         elif type(parameter) is nn.Parameter:
             plain.append(parameter)
     known.new.extend(new_among(plain))
@@ -70,7 +70,7 @@ def _sorted_parameters(optimizer: torch.optim.Optimizer) -> _Parameters:
 
 def _refuse_unsharded(optimizer: torch.optim.Optimizer, parameter: Tensor) -> None:
     sharded = ShardedParameter.find(parameter)
-    if sharded is not None and parameter.grad is None and sharded.handle.grad is not None:
+    if sharded is not None and (sharded.is_presented or parameter.grad is None) and sharded.handle.grad is not None:
         raise RuntimeError(
             f"[shardine.optim] this {type(optimizer).__name__} would never update "
             f"{sharded.name!r} of unit {sharded.unit!r}: it was made between unshard() and "

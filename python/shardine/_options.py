@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +12,8 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, Offlo
 from torch.distributed.tensor import Placement, Replicate, Shard
 
 from shardine import _C
-from shardine._compat.distributed import FSDP2_REDUCES_IN_PARAM_DTYPE, default_group
+from shardine._bitsandbytes import is_packed
+from shardine._compat.distributed import FSDP2_REDUCES_IN_PARAM_DTYPE, concatenated, default_group, flattened
 from shardine._compat.modules import own_buffers
 from shardine._groups import (
     accelerator_backends,
@@ -27,10 +28,37 @@ NO_MIXED_PRECISION = MixedPrecisionPolicy()
 NO_OFFLOAD = OffloadPolicy()
 
 
-def unsupported(what: str) -> NotImplementedError:
-    return NotImplementedError(
-        f"[shardine.shard] {what} is not supported. Leave it out, or use torch's fully_shard."
-    )
+class Spmd(NamedTuple):
+    """The mesh that parameters are DTensors on, and its dimensions in `dp_mesh_dims`."""
+
+    mesh: DeviceMesh
+    shard_names: tuple[str, ...]
+    replicate_names: tuple[str, ...]
+
+    def data_mesh(self) -> DeviceMesh:
+        """Collective."""
+        names = filter(None, (self.replicate_names, self.shard_names))
+        meshes = [flattened(self.mesh, each) for each in names]
+        return meshes[0] if len(meshes) == 1 else concatenated(meshes)
+
+
+def checked_spmd(mesh: DeviceMesh | None, dims: Any) -> Spmd:
+    """Collective."""
+    with failing_together(group_of(mesh) if isinstance(mesh, DeviceMesh) else world()):
+        known = getattr(mesh, "mesh_dim_names", None)
+        if mesh is None or known is None or not hasattr(dims, "shard_names"):
+            raise ValueError(
+                "[shardine.shard] dp_mesh_dims must be a DataParallelMeshDims, and the mesh must "
+                f"have mesh_dim_names. Got {dims!r:.100} and {mesh!r}."
+            )
+        names = [*dims.shard_names, *dims.replicate_names]
+        for name in names:
+            if name not in known or names.count(name) > 1:
+                raise ValueError(
+                    f"[shardine.shard] the name {name!r} of dp_mesh_dims is not found in "
+                    f"mesh_dim_names {known}, or is used twice. Name each dimension at most once."
+                )
+    return Spmd(mesh, tuple(dims.shard_names), tuple(dims.replicate_names))
 
 
 def checked_mesh(mesh: DeviceMesh | None, module: object) -> DeviceMesh:
@@ -41,7 +69,7 @@ def checked_mesh(mesh: DeviceMesh | None, module: object) -> DeviceMesh:
             if mesh.ndim > 2:
                 raise ValueError(
                     f"[shardine.shard] expected a 1-D mesh, or a 2-D one of (replicas, shards), "
-                    f"got one of shape {tuple(mesh.shape)}. Slice it."
+                    f"got one of shape {tuple(mesh.shape)}. Slice it, or pass dp_mesh_dims."
                 )
     else:
         with failing_together(world(devices[0].type if devices else "cpu")):
@@ -90,6 +118,8 @@ class Options:
     offload_policy: OffloadPolicy
     #: DDP's option. Unset, ranks take rank 0's buffers for evaluation only.
     broadcast_buffers: bool | None = None
+    #: With it, `mesh` is its dimensions for data parallelism.
+    spmd: Spmd | None = None
 
     def __post_init__(self) -> None:
         _check_type(self.strategy, str)
@@ -110,7 +140,27 @@ class Options:
     def group(self) -> _C.Group:
         return group_of(self.mesh)
 
+    @property
+    def shard_count(self) -> int:
+        return 1 if self.strategy == "ddp" else self.mesh.shape[-1]
+
+    @property
+    def shard_index(self) -> int:
+        return (self.mesh.get_coordinate() or [0])[-1] % self.shard_count
+
+    @functools.cached_property
+    def shard_mesh(self) -> DeviceMesh:
+        """This rank's row."""
+        mesh = self.mesh
+        if mesh.ndim == 1:
+            return mesh
+        if mesh.mesh_dim_names:
+            return mesh[mesh.mesh_dim_names[-1]]
+        return DeviceMesh.from_group(mesh.get_group(1), mesh.device_type)
+
     def policy_for(self, parameter: Tensor, module: nn.Module) -> _C.Policy:
+        if is_packed(module, parameter):
+            return self._policy(None)
         if own_buffers(module).get("running_mean") is not None:
             return self._policy(None)  # a norm needs its weights in the dtype of its statistics
         override = getattr(self.mp_policy, "param_dtype_override_fn", None)

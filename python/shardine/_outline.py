@@ -3,30 +3,35 @@
 The checks here are those that concern Python's own kinds of modules and tensors.
 """
 
-from collections.abc import Callable
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule as TorchFSDPModule
-from torch.distributed.tensor import DTensor, Shard
 
-from shardine import _C
+from shardine import _C, _bitsandbytes
+from shardine._compat.dtensor import local_of
 from shardine._compat.modules import own_parameters
 from shardine._former import current
 from shardine._groups import failing_together
-from shardine._options import Options, unsupported
-from shardine._parameters import ShardedParameter, is_sharded_with
-from shardine._unit import UnitState, state_of
+from shardine._options import Options
+from shardine._parameters import ShardedParameter
+from shardine._placement import Placed, place
+from shardine._splitting import check_subclass
+from shardine._tensor.subclasses import is_wrapper
+from shardine._unit import Slot, UnitState, state_of
 
-PlacementFn = Callable[[nn.Parameter], Any]
+
+class Outline(NamedTuple):
+    for_engine: "_C._ModelOutline"
+    #: Each new parameter and its place, by the id of the tensor that the engine gets for it.
+    new: dict[int, tuple[Tensor, Placed]]
 
 
-def outline_of(
-    state: UnitState, shard_placement_fn: PlacementFn | None = None
-) -> "_C._ModelOutline":
+def outline_of(state: UnitState) -> Outline:
     """If it raises, the other ranks raise in `_C.check_model`."""
     options = state.options
+    new: dict[int, tuple[Tensor, Placed]] = {}
     with failing_together(state.group):
         _check_modules(state)
         # Units below have each been sharded without seeing the others' memory.
@@ -43,10 +48,27 @@ def outline_of(
                 parameters.append(
                     _sharded_before(name, tied, options.policy_for(tied.handle, slot.module))
                 )
-            elif not is_sharded_with(tensor, options):
-                _check_parameter(name, tensor, shard_placement_fn)
-                parameters.append((name, tensor, options.policy_for(tensor, slot.module), None))
-    return state.group, options.policy, parameters, state.plain_buffers()
+            elif state.placed_of(tensor) is None:
+                policy, placed = _plan(state, slot, tensor)
+                new[id(local_of(tensor))] = tensor, placed
+                parameters.append((name, local_of(tensor), policy, None))
+    return Outline((state.group, options.policy, parameters, state.plain_buffers()), new)
+
+
+def _plan(state: UnitState, slot: Slot, tensor: Tensor) -> tuple[_C.Policy, Placed]:
+    if nn.parameter.is_lazy(tensor):
+        raise ValueError(
+            f"[shardine.shard] {slot.name!r} is not initialized yet. Run a forward before sharding "
+            "a lazy module."
+        )
+    local, options = local_of(tensor), state.options
+    policy = options.policy_for(tensor, slot.module).on_dim(
+        state.chosen_dims.get(id(tensor), 0), slot.name, tensor.shape, not is_wrapper(local)
+    )
+    placed = place(slot.name, tensor, policy.dim, options)
+    if is_wrapper(local):
+        check_subclass(slot.name, local, policy.dim, options)
+    return policy, placed
 
 
 def _sharded_before(
@@ -56,7 +78,10 @@ def _sharded_before(
 
 
 def _check_modules(state: UnitState) -> None:
-    for path, module, _ in state.walk():
+    for path, module, owner in state.walk():
+        if owner is state:
+            _bitsandbytes.check_quantized(path or state.name, module)
+            _bitsandbytes.release_weight(module)
         if (
             isinstance(module, torch.jit.ScriptModule)
             and next(module.parameters(), None) is not None
@@ -73,26 +98,9 @@ def _check_modules(state: UnitState) -> None:
 
 
 def _check_same_mesh(name: str, tied: ShardedParameter, options: Options) -> None:
-    if tied.handle.device_mesh != options.mesh:
+    if tied.mesh != options.mesh:
         raise ValueError(
             f"[shardine.shard] {name!r} is tied to {tied.name!r} of unit {tied.unit!r}, which is "
             "sharded over another mesh. Give both units one mesh, or clone the weight's "
             "full_tensor()."
         )
-
-
-def _check_parameter(name: str, tensor: Tensor, shard_placement_fn: PlacementFn | None) -> None:
-    if nn.parameter.is_lazy(tensor):
-        raise ValueError(
-            f"[shardine.shard] {name!r} is not initialized yet. Run a forward before sharding a "
-            "lazy module."
-        )
-    if isinstance(tensor, DTensor):
-        raise unsupported(f"{name!r} being a DTensor of another mesh or placement")
-    if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
-        raise unsupported(f"the tensor subclass {type(tensor).__name__} of {name!r}")
-    if tensor.grad_dtype not in (None, tensor.dtype):
-        raise unsupported(f"the grad_dtype {tensor.grad_dtype} of {name!r}")
-    placement = shard_placement_fn(tensor) if shard_placement_fn else None  # type: ignore[arg-type]
-    if placement not in (None, Shard(0)):
-        raise unsupported(f"the placement {placement} for {name!r}")

@@ -12,15 +12,19 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from shardine import _C, _dtensor
-from shardine._compat.dtensor import local_tensor
+from shardine._compat.dtensor import local_of, local_tensor, set_members, spec_of
 from shardine._compat.modules import load_pre_hooks, own_parameters
-from shardine._compat.tensors import keep_hooks, move_hooks
+from shardine._compat.tensors import PARAMETER_FLAG, keep_hooks, move_hooks
+from shardine._extensions import Extension
 from shardine._former import current, forward_to
 from shardine._groups import group_of
 from shardine._options import Options
+from shardine._placement import Placed
+from shardine._presenters import Presenter
 from shardine._tensor import layout
 from shardine._tensor.classes import as_ours, users_attributes
 from shardine._tensor.idle import IdleParameter
+from shardine._tensor.subclasses import is_wrapper
 
 if TYPE_CHECKING:
     from shardine._unit import UnitState
@@ -45,11 +49,24 @@ def assign_into_parameters(
             state[prefix + key] = parameter
 
 
+def counting_groups(parameter: DTensor) -> list[_C.Group]:
+    """Those that count its optimizer steps: that of its mesh, and that of its engine."""
+    known = ShardedParameter.find(parameter)
+    return list(dict.fromkeys([group_of(parameter.device_mesh), *([known.group] if known else [])]))
+
+
+def note_load(parameter: Tensor | None) -> None:
+    """Loaded weights level ranks that were a step apart."""
+    if isinstance(parameter, DTensor) and dist.is_initialized():
+        for group in counting_groups(parameter):
+            _C.note_load(group, local_tensor(parameter))
+
+
 def _note_load(module: nn.Module, state: dict[str, Any], prefix: str, *_: object) -> None:
-    """A pre-hook of `load_state_dict`. Loaded weights level ranks that were a step apart."""
+    """A pre-hook of `load_state_dict`."""
     for key, parameter in own_parameters(module).items():
-        if isinstance(parameter, DTensor) and prefix + key in state and dist.is_initialized():
-            _C.note_load(group_of(parameter.device_mesh), local_tensor(parameter))
+        if prefix + key in state:
+            note_load(parameter)
 
 
 class ShardedParameter:
@@ -61,15 +78,34 @@ class ShardedParameter:
         weakref.WeakValueDictionary()
     )
 
-    def __init__(self, handle: DTensor, policy: _C.Policy) -> None:
+    def __init__(
+        self,
+        handle: DTensor,
+        policy: _C.Policy,
+        placed: Placed,
+        options: Options,
+        cls: type[Tensor] = nn.Parameter,
+    ) -> None:
         self.handle: DTensor = as_ours(handle)
-        self.policy = policy
-        self._placements = handle.placements
+        self.policy, self.placed = policy, placed
+        self.mesh, self.group = options.mesh, options.group
         self.unsharded = nn.Parameter(
             torch.empty(0, dtype=handle.dtype, device="cpu"), handle.requires_grad
         )
+        self.unsharded.__class__ = cls
         self.unsharded.__dict__ = handle.__dict__  # so attributes go into a forward, and come out
-        self.core = _C.Parameter(policy, handle, self.unsharded, IdleParameter)
+        shape = placed.unsharded_shape(handle.shape)
+        #: For a tensor subclass, and the engine's record of its bytes. See Note [Presenters].
+        self.extension = None if policy.holds_values else Extension(handle, shape, placed.dim, options)
+        self.payload: _C.Parameter | None = None
+        presenter = None
+        if self.extension or placed.outer_mesh is not None:
+            adopt = functools.partial(self._adopt, weakref.ref(self))
+            presenter = Presenter(handle, placed, self.extension, adopt)
+        self.is_presented = presenter is not None
+        self.core = _C.Parameter(policy, shape, handle, self.unsharded, IdleParameter, presenter)
+        #: The ranks of its pipeline, once a schedule has run its stage.
+        self.pipeline: dist.ProcessGroup | None = None
         self.name = self.unit = ""
         #: A unit that has it, weakly.
         self.owner: Callable[[], UnitState | None] = lambda: None
@@ -79,22 +115,54 @@ class ShardedParameter:
         self._by_id[id(handle)] = self._by_id[id(self.unsharded)] = self
 
     @classmethod
+    def _adopt(cls, reference: "weakref.ref[ShardedParameter]", made: Tensor) -> None:
+        vars(made)[PARAMETER_FLAG] = True
+        if (known := reference()) is not None:
+            vars(made).update(users_attributes(known.handle))
+            cls._by_id[id(made)] = known
+            weakref.finalize(made, cls._by_id.pop, id(made), None)
+
+    @property
+    def cores(self) -> list[_C.Parameter]:
+        return [self.core] if self.payload is None else [self.payload, self.core]
+
+    @property
+    def lacks_payload(self) -> bool:
+        return self.extension is not None and self.payload is None
+
+    def make_payload(self) -> None:
+        """Collective. One on the meta device gets none, and its forward is refused."""
+        if self.extension and self.payload is None and not self.handle.is_meta:
+            self.payload = self.extension.new_payload()
+            self.payload.options.sharded_at = self.core.options.sharded_at
+
+    @property
+    def full(self) -> Tensor:
+        """What the module computes with, while the engine has it unsharded."""
+        return cast("Tensor", self.core.presented) if self.is_presented else self.unsharded
+
+    @classmethod
     def find(cls, tensor: Tensor | None) -> "ShardedParameter | None":
         return cls._by_id.get(id(tensor))
 
     @property
     def is_intact(self) -> bool:
         """False once `swap_tensors` has given the handle the layout of another tensor."""
-        return isinstance(self.handle, DTensor) and self.handle.placements == self._placements
+        return isinstance(self.handle, DTensor) and self.handle.placements == self.placed.placements
 
     def rename(self, name: str, unit: str) -> None:
         self.name, self.unit = name, unit
-        self.core.rename(name, unit)
+        for core in self.cores:
+            core.rename(name, unit)
+        if self.extension:
+            self.extension.title = f"{name!r} of unit {unit!r}"
 
     def add_slot(self, module: nn.Module, key: str) -> None:
         """A place where a module keeps it."""
         self._slot = own_parameters(module), key
         self.core.add_slot(own_parameters(module), key)
+        if self.extension:
+            self.extension.module = weakref.ref(module)
         if assign_into_parameters not in load_pre_hooks(module):
             module.register_load_state_dict_pre_hook(assign_into_parameters)
             module.register_load_state_dict_pre_hook(_note_load)
@@ -103,7 +171,8 @@ class ShardedParameter:
     def shown(self) -> Tensor:
         """The full tensor while the module shows that, and else the sharded one."""
         parameters, key = self._slot
-        return self.unsharded if parameters.get(key) is self.unsharded else self.handle
+        full = self.full
+        return full if full is not None and parameters.get(key) is full else self.handle
 
 
 def title_of(tensor: Tensor) -> str:
@@ -129,21 +198,30 @@ def _refuse_gradient(handle: Tensor, _: Tensor) -> None:
 
 
 def replace_parameter(
-    original: Tensor, rows: Tensor, policy: _C.Policy, options: Options
+    original: Tensor, rows: Tensor, policy: _C.Policy, placed: Placed, options: Options
 ) -> ShardedParameter:
     """The original gives up its memory, and from now on stands for the result."""
-    shard = _dtensor.wrap(rows, original.shape, options.mesh, options.placements_for(rows))
+    shard = _dtensor.wrap(rows, original.shape, placed.mesh, placed.placements)
     handle = nn.Parameter(shard, original.requires_grad)
-    handle.__dict__.update(users_attributes(original))
-    sharded = ShardedParameter(cast("DTensor", handle), policy)
-    sharded.origin = _C.Origin(original)
-    sharded.core.watch_old_views(original)
+    if original.grad_dtype != original.dtype:
+        handle.grad_dtype = original.grad_dtype
+    # A subclass keeps its inner tensors among its attributes.
+    own = vars(rows) if is_wrapper(rows) else ()
+    handle.__dict__.update({k: v for k, v in users_attributes(original).items() if k not in own})
+    cls = type(original) if issubclass(type(original), nn.Parameter) else nn.Parameter
+    sharded = ShardedParameter(cast("DTensor", handle), policy, placed, options, cls)
+    sharded.origin = _C.Origin(local_of(original))
+    if policy.holds_values:
+        sharded.core.watch_old_views(local_of(original))
     # Backward hooks were written for a full gradient, and see this rank's, as under DDP.
     move_hooks(original, backward_to=sharded.unsharded, post_accumulate_to=sharded.handle)
     if original.requires_grad:
         original.register_hook(functools.partial(_refuse_gradient, handle))
     original.grad = None
-    original.data = original.new_zeros(()).expand(original.shape)
+    if isinstance(original, DTensor):
+        set_members(original, rows, spec_of(handle))
+    elif not is_wrapper(original):
+        original.data = original.data.new_zeros(()).expand(original.shape)
     forward_to(original, handle, _shown_for)
     return sharded
 
@@ -152,17 +230,13 @@ def replace_parameter(
 def keeping_attributes(parameters: list[ShardedParameter]) -> Iterator[None]:
     """`Module.to` swaps a DTensor with a new one, which has no hooks and no attributes."""
     before = [(each.handle, each.handle.__dict__) for each in parameters]
+    own_dtypes = [(h, h.grad_dtype) for h, _ in before if h.grad_dtype != h.dtype]
     try:
         yield
     finally:
         for handle, members in before:
             handle.__dict__ = members
             keep_hooks(handle)
-
-
-def is_sharded_with(tensor: Tensor, options: Options) -> bool:
-    return (
-        isinstance(tensor, DTensor)
-        and tensor.device_mesh == options.mesh
-        and tensor.placements == options.placements_for(tensor)
-    )
+        for handle, dtype in own_dtypes:
+            if handle.grad is None:
+                handle.grad_dtype = dtype

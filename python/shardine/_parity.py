@@ -52,7 +52,7 @@ def _own_rows(model: nn.Module, shards: dict[str, int]) -> list[tuple[str, Tenso
         else:
             ranks = range(dist.get_world_size())
             mesh = _C.RankMesh(rank=dist.get_rank(), ranks=ranks, shards=shards.get(name, 1))
-            local = mesh.shard_of(local)
+            local = _C.ShardSpec(local.shape, mesh, [(0, shards.get(name, 1))]).shard_of(local)
         rows.append((name, local))
     return rows
 

@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
 
 from shardine._compat.dynamo import skip_frame
 from shardine._compat.modules import CALL_OVERRIDE, call_plainly, own_parameters
 from shardine._parameters import ShardedParameter
 from shardine._runner import Runner
+from shardine._tensor import ShardedTensor
 from shardine._tensor.idle import IdleParameter
 
 if TYPE_CHECKING:
@@ -49,7 +49,7 @@ class Part(Runner):
             for _, each, state in below
             if state is owner
             for key, tensor in own_parameters(each).items()
-            if (known := ShardedParameter.find(tensor))
+            if (known := ShardedParameter.find(tensor)) and known.group is owner.group
         }.values()
         units = dict.fromkeys(
             state.core for _, _, state in below if state is not owner and state.group is owner.group
@@ -58,7 +58,7 @@ class Part(Runner):
         self.core.bind(
             f"{name}.{LOOP}" if self._is_loop else name,
             1,
-            [each.core for each in dict.fromkeys(known for _, _, known in slots)],
+            [core for each in dict.fromkeys(known for *_, known in slots) for core in each.cores],
             list(units),
         )
         self.core.be_part_of([owner.core], self._is_loop)
@@ -70,7 +70,7 @@ class Part(Runner):
     def is_needed(self) -> bool:
         """Not if the weights are there, and any units below it would run in one pass anyway."""
         return (self._has_units and not self.core.is_busy) or any(
-            isinstance(parameters.get(key), DTensor | IdleParameter)
+            isinstance(parameters.get(key), ShardedTensor | IdleParameter)
             for parameters, key in self._slots
         )
 

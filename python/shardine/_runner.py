@@ -1,7 +1,7 @@
 """Runs Python code as a call of a unit."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -37,6 +37,8 @@ class Runner:
         self.is_bypassed = False
         #: For a list of modules, by the id of each.
         self.parameters_by_member: dict[int, list[_C.Parameter]] = {}
+        #: Units of other meshes that run around each forward. See Note [Companions].
+        self.companions: Sequence[Runner] = ()
         self.converts_inputs = False
         self.input_dtype: torch.dtype | None = None
         self.output_dtype: torch.dtype | None = None
@@ -95,6 +97,8 @@ class Runner:
             inputs = None
             if self.converts_inputs:
                 inputs, (args, kwargs) = self._cast_inputs((args, kwargs), call)
+            for companion in self.companions:
+                forward, args, kwargs = companion.run, (forward, args, kwargs, member), {}
             output = forward(*args, **kwargs)
             if inputs or self.output_dtype:
                 output = self._cast_output(output, inputs)

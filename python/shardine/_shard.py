@@ -53,7 +53,7 @@ def shard(
         )
         ignored = set(ignored_params or ())
         everything = UnitState(_fully_shard.outermost(model), options, set(ignored))
-    _C.check_model(outline_of(everything))  # first, so that an error changes nothing
+    _C.check_model(outline_of(everything).for_engine)  # first, so that an error changes nothing
 
     modules, facts = _survey(model, ignored)
     for index in [*_C.choose_units(facts), 0]:

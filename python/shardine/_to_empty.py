@@ -17,6 +17,7 @@ from shardine import _C
 from shardine._compat.dtensor import local_of
 from shardine._compat.modules import convert_tensors, own_buffers, own_parameters
 from shardine._parameters import ShardedParameter
+from shardine._tensor.subclasses import plain_parts
 
 Conversion = Callable[[Tensor], Tensor]
 
@@ -34,7 +35,8 @@ def _filling(convert: Conversion) -> Conversion:
     def fill(old: Tensor) -> Tensor:
         new = convert(old)
         if old.is_meta and not new.is_meta:
-            _C.mark_unfilled(local_of(new))
+            for each in plain_parts(local_of(new)):
+                _C.mark_unfilled(each)
             if known := ShardedParameter.find(old):
                 known.core.options.may_be_unfilled = True
         elif not new.is_meta:

@@ -1,15 +1,24 @@
-"""Connects the modules of one unit to the engine."""
+"""Connects the modules of one unit to the engine.
+
+Note [Companions]
+An engine serves one set of ranks. So the parameters that `shard_placement_fn` gives a mesh of their
+own form a second unit on the same modules, a companion, which runs inside each forward of the first.
+"""
 
 import copy
+import dataclasses
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Placement
 
 from shardine import _C
+from shardine._bitsandbytes import scales_of
+from shardine._compat.dtensor import local_of
 from shardine._compat.modules import (
     ignored_by_ddp,
     non_persistent_keys,
@@ -17,12 +26,16 @@ from shardine._compat.modules import (
     own_parameters,
 )
 from shardine._first_weights import check_filled, compute_missing_buffers
+from shardine._former import current
 from shardine._options import Options
-from shardine._parameters import ShardedParameter, is_sharded_with
+from shardine._parameters import ShardedParameter
 from shardine._parts import Loop, watch_calls
+from shardine._placement import Placed
 from shardine._reductions import note_unfinished
 from shardine._replaced import note_replacements
 from shardine._runner import Runner
+from shardine._tensor import ShardedTensor
+from shardine._tensor.subclasses import is_wrapper
 from shardine._unreduced import watch_steps
 
 _IGNORED = "_shardine_ignored"
@@ -53,8 +66,26 @@ living_units: "weakref.WeakSet[UnitState]" = weakref.WeakSet()
 class UnitState(Runner):
     """A unit, as its modules hold it. It refers to them weakly, so that it makes no cycle."""
 
-    def __init__(self, modules: list[nn.Module], options: Options, ignored: set[Tensor]) -> None:
+    companions: list["UnitState"]
+
+    def __init__(
+        self,
+        modules: list[nn.Module],
+        options: Options,
+        ignored: set[Tensor],
+        *,
+        is_companion: bool = False,
+    ) -> None:
         super().__init__(options.group)
+        self.companions = []
+        self._is_companion = is_companion
+        #: Whether it runs inside a unit of another engine, which this one cannot know.
+        self._is_nested = is_companion
+        #: While it is being sharded, by the id of each parameter: its dimension, and a companion's.
+        self.chosen_dims: dict[int, int] = {}
+        self._claimed: dict[int, Tensor] = {}
+        #: How it has sharded parameters, by their mesh and placements.
+        self.layouts: dict[tuple[DeviceMesh, tuple[Placement, ...]], Placed] = {}
         living_units.add(self)
         #: It grows whenever the unit changes.
         self.version = 0
@@ -92,7 +123,10 @@ class UnitState(Runner):
     def __deepcopy__(self, memo: dict[int, Any]) -> "UnitState":
         # The copied modules are not filled in yet, so the copy finds its parameters at first use.
         clone = memo[id(self)] = UnitState.__new__(UnitState)
-        UnitState.__init__(clone, copy.deepcopy(self.modules, memo), self.options, set())
+        modules = copy.deepcopy(self.modules, memo)
+        UnitState.__init__(clone, modules, self.options, set(), is_companion=self._is_companion)
+        clone.companions = copy.deepcopy(self.companions, memo)
+        clone.layouts = dict(self.layouts)
         clone.paths = [path for path, _ in self._named_modules()]
         clone.awaits_buffers = self.awaits_buffers
         clone._gradient_options = self._gradient_options | {"is_last_backward": True}
@@ -120,6 +154,44 @@ class UnitState(Runner):
         is_settled = not (self.awaits_buffers or self.has_new_parameters)
         return self.options.strategy == "ddp" and is_settled
 
+    def add_companion(self, mesh: DeviceMesh, parameters: list[Tensor]) -> None:
+        """Collective over that mesh."""
+        reshards = self.options.reshard_after_forward
+        options = dataclasses.replace(
+            self.options,
+            mesh=mesh,
+            spmd=None,
+            reshard_after_forward=None if reshards is None else bool(reshards),
+        )
+        companion = UnitState(self.modules, options, self.ignored, is_companion=True)
+        companion.chosen_dims, companion.paths = self.chosen_dims, self.paths
+        companion._claimed = {id(each): each for each in parameters}
+        self.companions.append(companion)
+
+    def with_companions(self) -> list["UnitState"]:
+        return [self, *self.companions]
+
+    def _claims(self, tensor: Tensor) -> bool:
+        """For a companion."""
+        if known := ShardedParameter.find(current(tensor)):
+            return known.mesh == self.options.mesh
+        return id(tensor) in self._claimed or self.placed_of(tensor) is not None
+
+    def _has(self, parameter: Tensor) -> bool:
+        if self._is_companion:
+            return self._claims(parameter)
+        return not any(each._claims(parameter) for each in self.companions)
+
+    def placed_of(self, tensor: Tensor) -> Placed | None:
+        """If it is a DTensor that is sharded as this unit shards."""
+        if not isinstance(tensor, DTensor):
+            return None
+        layout = tensor.device_mesh, tensor.placements
+        if layout == (self.options.mesh, self.options.placements_for(tensor)):
+            is_outer = self.options.spmd and not isinstance(tensor, ShardedTensor)
+            return None if is_outer else self.layouts.get(layout) or Placed(*layout)
+        return self.layouts.get(layout) if isinstance(tensor, ShardedTensor) else None
+
     def tree(self) -> list["UnitState"]:
         """This unit and those below it, each once, parents first."""
         states = {self: None}
@@ -137,8 +209,14 @@ class UnitState(Runner):
     def set_options(self, options: Options) -> None:
         self.options = options
         self.version += 1
-        self.core.set_policy(options.policy)
+        # An engine keeps the weights of its outermost unit, unless it is told otherwise.
+        frees = self._is_nested and (options.strategy, options.reshard_after_forward) == ("full", None)
+        self.core.set_policy(
+            (dataclasses.replace(options, reshard_after_forward=True) if frees else options).policy
+        )
         self.core.set_broadcast_buffers(options.broadcast_buffers is True)
+        if self._is_companion:
+            return
         precision = options.mp_policy
         self.input_dtype = precision.param_dtype if precision.cast_forward_inputs else None
         self.converts_inputs = bool(self.input_dtype) or options.mesh.device_type != "cpu"
@@ -172,6 +250,8 @@ class UnitState(Runner):
                 continue
             seen.add(id(module))
             state = state_of(module) or self
+            if self in state.companions:
+                state = self
             yield path, module, state
             if state is self:
                 waiting.extend(
@@ -190,6 +270,7 @@ class UnitState(Runner):
             if tensor is not None
             and tensor not in self.ignored
             and key not in module.__dict__.get(_IGNORED, ())
+            and (self._has(tensor) if members is own_parameters else not self._is_companion)
         ]
 
     def mark_ignored(self) -> None:
@@ -198,7 +279,8 @@ class UnitState(Runner):
             keys = {key for key, tensor in own_parameters(module).items() if tensor in self.ignored}
             if state is self and keys:
                 module.__dict__[_IGNORED] = keys
-        self.ignored = set()
+        for each in self.with_companions():
+            each.ignored, each._claimed = set(), {}
 
     def bind(self) -> None:
         """Tells the engine which parameters and units the modules hold now."""
@@ -226,21 +308,32 @@ class UnitState(Runner):
             parameter.add_slot(slot.module, slot.key)
         children: dict[UnitState, None] = {}
         self.module_paths = {}
-        for path, module, state in self.walk():
+        for path, module, state in () if self._is_companion else self.walk():
             self.module_paths[id(module)] = path
             if state is not self:
                 state.paths[state._indices[id(module)]] = path
                 if state.group is self.group:
                     children[state] = None
+                elif not state._is_nested:
+                    state._is_nested = True
+                    state.set_options(state.options)
             elif state_of(module) is None and next(module.parameters(), None) is not None:
                 watch_calls(self, module)
+        for companion in self.companions:
+            companion.paths = self.paths
+            if companion.group is self.group:
+                children[companion] = None
+            else:
+                companion._bind()
         self.parameters, self.children = list(parameters), list(children)
         for child in self.children:
             child._bind()
         self.version += 1
         self.parameters_by_member = {
             id(module): [
-                known.core for known in map(ShardedParameter.find, module.parameters()) if known
+                core
+                for known in filter(None, map(ShardedParameter.find, module.parameters()))
+                for core in known.cores
             ]
             for module in (self.modules if len(self._modules) > 1 else ())
         }
@@ -250,7 +343,7 @@ class UnitState(Runner):
         self.core.bind(
             name,
             len(self.modules),
-            [parameter.core for parameter in parameters],
+            [core for parameter in parameters for core in parameter.cores],
             [child.core for child in children],
         )
 
@@ -259,9 +352,9 @@ class UnitState(Runner):
         slots = [
             (_joined(path, key), weakref.ref(module), key)
             for path, module, state in self.walk()
-            if state is self and _IGNORED not in module.__dict__
-            for key in own_buffers(module)
-            if key not in non_persistent_keys(module)
+            if state is self and _IGNORED not in module.__dict__ and not self._is_companion
+            for key, buffer in own_buffers(module).items()
+            if key not in non_persistent_keys(module) and not isinstance(buffer, DTensor)
         ]
         slots += [slot for child in self.children for slot in child._buffer_slots]
         left_out = {name for module in self.modules for name in ignored_by_ddp(module)}
@@ -278,20 +371,32 @@ class UnitState(Runner):
 
     def _parameter_in(self, slot: Slot) -> ShardedParameter | None:
         known = ShardedParameter.find(slot.tensor)
-        if known and (slot.tensor is known.unsharded or known.is_intact):
+        if known and (slot.tensor is not known.handle or known.is_intact):
             return known
-        if not is_sharded_with(slot.tensor, self.options):
+        if (placed := self.placed_of(slot.tensor)) is None:
             return None
-        policy = self.options.policy_for(slot.tensor, slot.module)
-        parameter = ShardedParameter(cast("DTensor", slot.tensor), policy)
+        policy = self.options.policy_for(slot.tensor, slot.module).on_dim(
+            placed.dim, slot.name, slot.tensor.shape, not is_wrapper(local_of(slot.tensor))
+        )
+        parameter = ShardedParameter(cast("DTensor", slot.tensor), policy, placed, self.options)
         parameter.core.options.may_be_unfilled |= (
             self.awaits_buffers
         )  # a copy of a model built on meta
         return parameter
 
+    def buffer_slots(self) -> list[Slot]:
+        """With the scales of quantized weights, which their layers keep as attributes."""
+        scales = [
+            Slot(_joined(slot.name.rpartition(".")[0], key), slot.module, key, tensor)
+            for slot in self.slots(own_parameters)
+            if slot.key == "weight"
+            for key, tensor in scales_of(slot.module).items()
+        ]
+        return self.slots(own_buffers) + scales
+
     def plain_buffers(self) -> list[tuple[str, Tensor]]:
         """Those that take rank 0's values when the unit is sharded."""
-        slots = self.slots(own_buffers)
+        slots = self.buffer_slots()
         return [(slot.name, slot.tensor) for slot in slots if not isinstance(slot.tensor, DTensor)]
 
     def share_buffers(self) -> None:
@@ -304,7 +409,7 @@ class UnitState(Runner):
                 compute_missing_buffers(module)
             self.bind() if is_local else self.settle()
         check_filled(self)
-        if not any(state.has_new_parameters for state in self.tree()):
+        if not any(state.has_new_parameters or state._lacking_payloads() for state in self.tree()):
             self._remember()
 
     def settle(self) -> None:
@@ -316,7 +421,14 @@ class UnitState(Runner):
             if changed := [state for state in self.tree() if state.has_new_parameters]:
                 adopt_new_parameters(changed)
                 self.bind()
+            if lacking := [each for state in self.tree() for each in state._lacking_payloads()]:
+                for parameter in lacking:
+                    parameter.make_payload()
+                self.bind()
             self._settle()
+
+    def _lacking_payloads(self) -> list[ShardedParameter]:
+        return [each for each in self.parameters if each.lacks_payload]
 
     def _settle(self) -> None:
         # Whatever is still on the meta device is about to be refused, and will be filled in later.

@@ -78,9 +78,11 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         self.scaler: Any = _integration.scaler_for_shards(self.scaler)
 
     def _shard(self, model: nn.Module) -> None:
-        if getattr(model, "is_quantized", False):
+        method = getattr(model, "quantization_method", None)
+        if getattr(model, "is_quantized", False) and method not in ("bitsandbytes", "torchao"):
             raise ValueError(
-                "[shardine.accelerate] a quantized model cannot be sharded. Load it in bf16."
+                f"[shardine.accelerate] a model that is quantized by {method} cannot be sharded. "
+                "Load it in bf16, or with bitsandbytes or torchao."
             )
         self._sharding.apply([model], self.device)
         if hasattr(model, "generate") and "generate" not in vars(model):

@@ -1,11 +1,42 @@
 #include "checkpoint/item.h"
 
 #include "checkpoint/format/values.h"
+#include "comm/communicator.h"
 #include "comm/exchanges.h"
 #include "compat/storage.h"
 #include "compat/tensor.h"
 
+#include <algorithm>
+
 namespace shardine::detail {
+namespace {
+
+std::vector<int> job_ranks_of(const Group& group) {
+  std::vector<int> ranks(group.size());
+  for (int rank = 0; rank < group.size(); ++rank) {
+    ranks[rank] = group.communicator().job_rank(rank);
+  }
+  return ranks;
+}
+
+bool is_within(const Group& some, const Group& all) {
+  std::vector<int> part = job_ranks_of(some);
+  std::vector<int> whole = job_ranks_of(all);
+  std::ranges::sort(part);
+  std::ranges::sort(whole);
+  return std::ranges::includes(whole, part);
+}
+
+}  // namespace
+
+int owner_of(const Shard& shard, const Group& group) {
+  if (!is_distributed(shard)) {
+    return group.rank();
+  }
+  const std::vector<int> ranks = job_ranks_of(group);
+  const int first = shard.group().communicator().job_rank(0);
+  return static_cast<int>(std::ranges::find(ranks, first) - ranks.begin());
+}
 
 Json Item::add(Shard tensor) {
   tensors.push_back(std::move(tensor));
@@ -57,7 +88,7 @@ void check_storable(const std::string& key, const Shard& shard, const Group& gro
       full_type(shard).in_file().shape.size() > kMostDimensions) {
     throw Fault(in_quotes(key), " is ", full_type(shard).text(), ", which no file can hold");
   }
-  if (is_distributed(shard) && shard.group() != group) {
+  if (is_distributed(shard) && shard.group() != group && !is_within(shard.group(), group)) {
     throw Fault(in_quotes(key), " is sharded over other ranks than those that take part. Name its ",
                 "mesh or group in the options");
   }

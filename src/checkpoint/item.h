@@ -64,6 +64,9 @@ TensorType full_type(const Shard& shard);
 /// Whether it is sharded or replicated over several ranks. Any other tensor is one rank's own.
 inline bool is_distributed(const Shard& shard) { return shard.group().size() > 1; }
 
+/// The rank, in `group`, of the first rank that holds this copy. See Note [Copies].
+int owner_of(const Shard& shard, const Group& group);
+
 /// Throws a `Fault` unless the tensor's values are what its own memory holds.
 void check_plain(const std::string& key, const at::Tensor& tensor);
 /// Throws a `Fault` unless `group` can save and load the tensor.

@@ -37,11 +37,11 @@ const StoredItem& stored_item(const Manifest& manifest, const std::string& name)
 }
 
 std::vector<Loaded> read_items(Source& source, const std::vector<Item>& items,
-                               const LoadRequest& request) {
+                               const LoadRequest& request, const NamesElsewhere& elsewhere) {
   const auto is_optimizer = [](const Item& item) { return item.kind == kinds::kOptimizer; };
   const bool wants_random = request.random_state.value_or(std::ranges::any_of(items, is_optimizer));
   const Manifest& manifest = source.manifest();
-  Matcher matcher(source, request);
+  Matcher matcher(source, request, elsewhere);
   std::vector<Loaded> loaded(items.size());
   about(source.path(), [&] {
     // Optimizers last, since they go by the keys of their parameters.
@@ -98,10 +98,11 @@ UnmatchedNames load_items(const LoadRequest& request) {
     check_names("load", items);
     items.push_back(generators_item(items));
   });
+  const NamesElsewhere elsewhere = names_elsewhere(stages, items);
   std::vector<Loaded> loaded;
   const SourceKind kind = request.rename ? SourceKind::kWeights : SourceKind::kCheckpoint;
   const Path path = read_together(stages, request.path, kind, [&](Source& source) {
-    loaded = read_items(source, items, request);
+    loaded = read_items(source, items, request, elsewhere);
     check_generators(items, loaded.back());
   });
   UnmatchedNames unmatched;

@@ -4,6 +4,7 @@
 #include "checkpoint/model_fit.h"
 #include "checkpoint/rank_values.h"
 #include "comm/exchanges.h"
+#include "comm/offer.h"
 #include "device/memory.h"
 #include "sharding/shard_spec.h"
 
@@ -60,9 +61,9 @@ void Matcher::match(const Item& item, const StoredItem& stored, Loaded& loaded) 
     check_kind(item, stored);
     loaded.value = value_for_rank(item, stored, source_.manifest(), group_);
     if (item.kind == kinds::kOptimizer) {
-      match_optimizer(item, loaded);
+      match_optimizer(item, stored, loaded);
     } else if (item.kind == kinds::kModel) {
-      match_model(item, loaded);
+      match_model(item, stored, loaded);
     } else {
       match_tensors(item, item.name, item.value, loaded.value, loaded);
     }
@@ -71,7 +72,7 @@ void Matcher::match(const Item& item, const StoredItem& stored, Loaded& loaded) 
   }
 }
 
-void Matcher::match_optimizer(const Item& item, Loaded& loaded) {
+void Matcher::match_optimizer(const Item& item, const StoredItem& stored, Loaded& loaded) {
   const size_t count = c10::sum_integers(item.optimizer.group_sizes);
   for (size_t index = 0; index < count; ++index) {
     check_storable(c10::str("parameter ", index), item.tensors[index], group_);
@@ -79,18 +80,45 @@ void Matcher::match_optimizer(const Item& item, Loaded& loaded) {
       throw Fault("its parameters are on the meta device. Load the model alone first");
     }
   }
+  const bool is_matched_by_key =
+      std::all_of(item.tensors.begin(), item.tensors.begin() + static_cast<ptrdiff_t>(count),
+                  [&](const Shard& each) { return keys_.contains(identity_of(each)); });
+  if (is_saved_in_parts(stored) && !is_matched_by_key) {
+    throw Fault("each pipeline stage saved a part of it. Load it together with its model");
+  }
+  if (is_saved_in_parts(stored) || (is_matched_by_key && !elsewhere_.empty())) {
+    std::set<std::string> own;
+    for (const auto& [identity, key] : keys_) {
+      own.insert(key);
+    }
+    loaded.value = optimizer_part(loaded.value, stored,
+                                  [&](const std::string& key) { return own.contains(key); });
+  }
   loaded.optimizer = decode_optimizer(
       item, std::exchange(loaded.value, {}), source_.manifest(), keys_,
       [&](Json& key, std::optional<size_t> parameter) { want(key, item, parameter, loaded); });
 }
 
-void Matcher::match_model(const Item& item, Loaded& loaded) {
+void Matcher::match_model(const Item& item, const StoredItem& stored, Loaded& loaded) {
   if (!loaded.value.is_object() || tensor_in(loaded.value) != nullptr) {
     throw Fault("it is not the state of a model");
   }
   // A dict that was saved as a value lists its keys there. A model may have a tensor of that name.
   if (loaded.value.value("$order", Json()).is_array()) {
     loaded.value.erase("$order");
+  }
+  // A rank that loads alone answers only for what it saved.
+  const bool is_alone = group_.size() < launched_world().size();
+  const Json whole = whole_model(loaded.value, stored);
+  for (const auto& saved : whole.items()) {
+    if (!is_alone || item.value.contains(saved.key())) {
+      loaded.value.emplace(saved.key(), saved.value());
+    }
+  }
+  if (const auto others = elsewhere_.find(item.name); others != elsewhere_.end()) {
+    for (const std::string& name : others->second) {
+      loaded.value.erase(name);
+    }
   }
   match_names(item, loaded);
   for (const auto& saved : loaded.value.items()) {
@@ -188,10 +216,7 @@ void Matcher::match_tensors(const Item& item, const std::string& root, Json pres
       return;
     }
     const Identity identity = identity_of(item.tensors[own.mapped()]);
-    const auto& text = key.get_ref<const std::string&>();
-    const std::string suffix = suffix_of_rank(group_.rank());
-    keys_.emplace(identity,
-                  text.substr(0, text.size() - (text.ends_with(suffix) ? suffix.size() : 0)));
+    keys_.emplace(identity, without_rank(key));
     want(key, item, own.mapped(), loaded);
     const size_t request = destinations_.back().request;
     if (is_filled(item) && request_of_.emplace(identity, request).first->second != request) {
@@ -205,14 +230,18 @@ void Matcher::match_tensors(const Item& item, const std::string& root, Json pres
 
 void Matcher::want(Json& key, const Item& item, std::optional<size_t> like, Loaded& loaded) {
   const Shard* shard = like ? &item.tensors[*like] : nullptr;
-  // A complex scalar is two rows in a weights file.
-  const bool wants_full_tensor = shard == nullptr || (is_pretrained() && shard->shape().empty());
-  const Range rows =
-      wants_full_tensor ? Range{.size = source_.type_of(key).rows()} : shard->spec().rows();
-  const auto [found, is_new] = request_indices_.emplace(
-      std::tuple(key.get<std::string>(), rows.begin, rows.size), requests_.size());
+  // In a weights file, a scalar or a complex tensor may have one more dimension.
+  Box box = Box::all_of(source_.type_of(key).shape);
+  if (shard != nullptr) {
+    check_own_copy(key, *shard, source_.manifest(), group_);
+    const Box own = shard->spec().box();
+    std::ranges::copy(own.offsets, box.offsets.begin());
+    std::ranges::copy(own.sizes, box.sizes.begin());
+  }
+  const auto [found, is_new] =
+      request_indices_.emplace(std::pair(key.get<std::string>(), box), requests_.size());
   if (is_new) {
-    requests_.push_back({key, rows});
+    requests_.push_back({key, std::move(box)});
   }
   destinations_.push_back({&loaded, loaded.tensors.size(), found->second});
   if (is_pretrained() && shard != nullptr) {

@@ -1,16 +1,17 @@
 #pragma once
 
 #include "checkpoint/load.h"
+#include "checkpoint/model_parts.h"
 #include "checkpoint/optimizer_codec.h"
 #include "checkpoint/reading/source.h"
 
 namespace shardine::detail {
 
-/// Finds what a source holds for each of a program's items, and which rows this rank needs of it.
+/// Finds what a source holds for each of a program's items, and which box this rank needs of it.
 class Matcher {
  public:
-  Matcher(Source& source, const LoadRequest& request)
-      : source_(source), request_(request), group_(request.group) {}
+  Matcher(Source& source, const LoadRequest& request, const NamesElsewhere& elsewhere)
+      : source_(source), request_(request), elsewhere_(elsewhere), group_(request.group) {}
 
   /// Throws a `Fault` if the two do not fit. The item and `loaded` must not move until `read`.
   void match(const Item& item, const StoredItem& stored, Loaded& loaded);
@@ -33,8 +34,8 @@ class Matcher {
     TensorType own;
   };
 
-  void match_optimizer(const Item& item, Loaded& loaded);
-  void match_model(const Item& item, Loaded& loaded);
+  void match_optimizer(const Item& item, const StoredItem& stored, Loaded& loaded);
+  void match_model(const Item& item, const StoredItem& stored, Loaded& loaded);
   void match_names(const Item& item, Loaded& loaded) const;
   /// `present` is the item's value or a member of it, and `saved` what was stored for it.
   void match_tensors(const Item& item, const std::string& root, Json present, Json& saved,
@@ -46,10 +47,11 @@ class Matcher {
 
   Source& source_;
   const LoadRequest& request_;
+  const NamesElsewhere& elsewhere_;
   Group group_;
   KeysByIdentity keys_;
   std::vector<Source::Request> requests_;
-  std::map<std::tuple<std::string, int64_t, int64_t>, size_t> request_indices_;
+  std::map<std::pair<std::string, Box>, size_t> request_indices_;
   std::vector<Destination> destinations_;
   std::vector<Tie> ties_;
   std::map<Identity, size_t> request_of_;

@@ -23,8 +23,12 @@ std::vector<size_t> group_of_each(const std::vector<int64_t>& sizes) {
 }
 
 Json own_rows_of(const Shard& parameter) {
-  const Range rows = parameter.spec().rows();
-  return {rows.begin, rows.begin + rows.size};
+  const Box box = parameter.spec().box();
+  Json bounds = {box.rows().begin, box.rows().begin + box.rows().size};
+  for (size_t dim = 1; !parameter.spec().is_by_rows() && dim < box.sizes.size(); ++dim) {
+    bounds.insert(bounds.end(), {box.offsets[dim], box.offsets[dim] + box.sizes[dim]});
+  }
+  return bounds;
 }
 
 /// The options of each stored group. Throws a `Fault` unless the groups have these sizes.

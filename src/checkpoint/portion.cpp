@@ -1,5 +1,6 @@
 #include "checkpoint/portion.h"
 
+#include "checkpoint/copies.h"
 #include "checkpoint/format/crc.h"
 #include "checkpoint/format/values.h"
 #include "checkpoint/optimizer_codec.h"
@@ -47,14 +48,6 @@ std::set<std::string> optimizers_with_local_state(const Stages& stages,
   return names;
 }
 
-/// Hashes of what each rank has a copy of. A rank writes its copy only if it differs from rank 0's.
-struct CopyHashes {
-  std::map<std::string, uint64_t> tensors;  ///< by key
-  std::map<std::string, uint64_t> values;   ///< by the name of the item
-
-  static auto fields(auto& self) { return std::tie(self.tensors, self.values); }
-};
-
 /// The state with a key for each tensor.
 struct Keyed {
   std::map<std::string, StoredItem> items;
@@ -94,51 +87,33 @@ struct Keyed {
     for (const auto& [name, item] : items) {
       lines += c10::str("the ", item.kind, " ", in_quotes(name), "\n");
     }
-    for (const auto& [key, shard] : tensors) {
-      if (is_distributed(shard)) {
-        lines += c10::str(in_quotes(key), " as ", full_type(shard).text(), " in ", shard.replicas(),
-                          " replicas\n");
-      }
-    }
     return lines;
-  }
-
-  /// Of each tensor that is this rank's own.
-  [[nodiscard]] std::map<std::string, uint64_t> hashes_of_tensors() const {
-    std::map<std::string, uint64_t> hashes;
-    for (const auto& [key, shard] : tensors) {
-      if (!is_distributed(shard)) {
-        hashes[key] = hash_of(full_type(shard).text() +
-                              checksums_of(bytes_in(plain_on_host(shard.local())), [](auto) {}));
-      }
-    }
-    return hashes;
   }
 };
 
 Portion::Part part_to_write(std::string key, const Shard& shard) {
   const PlainTensorScope plain;
-  const TensorType type = full_type(shard);
+  const Box box = shard.spec().box();
   if (shard.shape().empty()) {
-    return {std::move(key), type, {0, shard.group().rank() == 0 ? 1 : 0}, shard.local()};
+    return {std::move(key), full_type(shard), box,
+            shard.group().rank() == 0 ? shard.local() : at::Tensor()};
   }
   const Subgroup replicas = shard.spec().replica_group();
-  const Range own = chunk_of(shard.local().size(0), replicas.size(), replicas.index());
-  return {std::move(key),
-          type,
-          {shard.first_row() + own.begin, own.size},
+  const Range own = chunk_of(box.rows().size, replicas.size(), replicas.index());
+  return {std::move(key), full_type(shard), box.with_rows({box.rows().begin + own.begin, own.size}),
           shard.local().narrow(0, own.begin, own.size)};
 }
 
-/// `first` is rank 0's, and `own` is this rank's.
-Portion portion_beside(const CopyHashes& first, const CopyHashes& own, Keyed& keyed, int rank) {
+/// `first_values` has a hash of each of rank 0's.
+Portion portion_beside(const std::map<std::string, uint64_t>& first_values, const Copies& copies,
+                       Keyed& keyed, const Group& group) {
   Portion portion;
   std::map<std::string, std::string> renamed;
   for (const auto& [key, shard] : keyed.tensors) {
-    if (rank == 0 || is_distributed(shard)) {
+    if (copies.is_first(key)) {
       portion.parts.push_back(part_to_write(key, shard));
-    } else if (!first.tensors.contains(key) || first.tensors.at(key) != own.tensors.at(key)) {
-      renamed[key] = key + suffix_of_rank(rank);
+    } else if (copies.differs(key)) {
+      renamed[key] = key + suffix_of_rank(owner_of(shard, group));
       portion.parts.push_back(part_to_write(renamed[key], shard));
     }
   }
@@ -148,7 +123,7 @@ Portion portion_beside(const CopyHashes& first, const CopyHashes& own, Keyed& ke
         key = found->second;
       }
     });
-    if (rank == 0 || first.values.at(name) != hash_of_value(name, item.value)) {
+    if (group.rank() == 0 || first_values.at(name) != hash_of_value(name, item.value)) {
       portion.items[name] = std::move(item);
     }
   }
@@ -174,7 +149,7 @@ std::string checksums_of(std::string_view bytes, c10::function_ref<void(std::str
 Portion portion_of(const Stages& stages, const std::vector<Item>& items) {
   const std::set<std::string> local = optimizers_with_local_state(stages, items);
   Keyed keyed;
-  CopyHashes own;
+  std::map<std::string, uint64_t> values;
   stages.run([&] {
     // Optimizers last, since they go by the keys of their parameters.
     for (const bool optimizers : {false, true}) {
@@ -190,17 +165,15 @@ Portion portion_of(const Stages& stages, const std::vector<Item>& items) {
       }
     }
     for (const auto& [name, item] : keyed.items) {
-      own.values[name] = hash_of_value(name, item.value);
-    }
-    if (stages.size() > 1) {
-      own.tensors = keyed.hashes_of_tensors();
+      values[name] = hash_of_value(name, item.value);
     }
   });
   stages.require_same(keyed.outline());
-  const CopyHashes first = stages.run_on_first([&] { return own; });
+  const Copies copies(stages, keyed.tensors, Copies::Compare::kAll);
+  const auto first_values = stages.run_on_first([&] { return values; });
 
   Portion portion;
-  stages.run([&] { portion = portion_beside(first, own, keyed, stages.rank()); });
+  stages.run([&] { portion = portion_beside(first_values, copies, keyed, stages.group()); });
   return portion;
 }
 

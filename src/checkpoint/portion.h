@@ -2,11 +2,9 @@
 
 // Note [Who writes what]
 // Each rank writes its own shard. Replicas of a shard each write a part of it. Rank 0 writes every
-// value, and every tensor that is not sharded, such as a buffer. Another rank writes its own copy
-// of those only if it differs from rank 0's. So a run resumes on the same bits, and nothing is
-// stored twice.
+// value. Of a tensor that has copies, such as a buffer, the first is written, and any other only if
+// it differs. So a run resumes on the same bits, and nothing is stored twice.
 
-#include "base/range.h"
 #include "checkpoint/format/manifest.h"
 #include "checkpoint/item.h"
 #include "checkpoint/stages.h"
@@ -18,8 +16,8 @@ struct Portion {
   struct Part {
     std::string key;
     TensorType type;  ///< of the full tensor
-    Range rows;
-    at::Tensor tensor;  ///< those rows
+    Box box;
+    at::Tensor tensor;  ///< that box; undefined if another rank writes it
   };
 
   std::vector<Part> parts;

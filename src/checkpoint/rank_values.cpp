@@ -49,4 +49,26 @@ const Json& value_for_rank(const Item& item, const StoredItem& stored, const Man
   return item.kind == kinds::kModel && stored.kind != kinds::kModel ? untagged(value) : value;
 }
 
+void check_own_copy(const std::string& key, const Shard& target, const Manifest& manifest,
+                    const Group& group) {
+  const std::string first = without_rank(key);
+  const auto other = manifest.tensors.lower_bound(first + suffix_of_rank(0));
+  if (other == manifest.tensors.end() || other->first == first ||
+      without_rank(other->first) != first) {
+    return;
+  }
+  const bool was_sharded = other->second.pieces.size() > 1;
+  if (!was_sharded && (!is_distributed(target) || target.group() == group)) {
+    return;  // as a buffer is
+  }
+  const std::string owners = first + suffix_of_rank(owner_of(target, group));
+  if (manifest.world_size != group.size() ||
+      key != (manifest.tensors.contains(owners) ? owners : first)) {
+    throw Fault("the ranks that saved ", in_quotes(first), " had copies of it that differ, as ",
+                in_quotes(other->first), " shows. Load it on the mesh that saved it. To open it ",
+                "under another, give the weights of pipeline stages the names of the whole model, ",
+                "and start tensor-parallel ranks from the same weights");
+  }
+}
+
 }  // namespace shardine::detail

@@ -17,7 +17,7 @@ namespace {
 
 constexpr const char* kNothingSaved = "Nothing was saved, and no earlier checkpoint is lost.";
 
-bool has_bytes(const Portion::Part& part) { return part.rows.size > 0 && part.type.bytes() > 0; }
+bool has_bytes(const Portion::Part& part) { return part.tensor.defined() && part.box.numel() > 0; }
 
 /// `id` differs between checkpoints, so that a file of one is never taken for another's.
 FileLayout lay_out_portion(const Portion& portion, const std::string& id) {
@@ -25,11 +25,9 @@ FileLayout lay_out_portion(const Portion& portion, const std::string& id) {
   Json sharding = Json::object();
   for (const Portion::Part& part : portion.parts) {
     if (has_bytes(part)) {
-      types.push_back({part.key, part.type.with_rows(part.rows.size)});
-      std::vector<int64_t> offsets(part.type.in_file().shape.size());
-      if (!part.type.shape.empty()) {
-        offsets[0] = part.rows.begin;
-      }
+      types.push_back({part.key, part.type.with_shape(part.box.sizes)});
+      std::vector<int64_t> offsets = part.box.offsets;
+      offsets.resize(part.type.in_file().shape.size());
       sharding[part.key] = {{"saved_offsets", offsets}};
     }
   }
@@ -73,7 +71,7 @@ WriteReport write_portion(Portion& portion, const Path& folder, const FileOrder&
   for (const auto& [offset, part] : by_offset) {
     const at::Tensor plain = plain_on_host(std::exchange(part->tensor, {}));
     report.tensors[part->key].pieces.push_back(
-        {static_cast<size_t>(rank), part->rows.begin, part->rows.size,
+        {static_cast<size_t>(rank), part->box,
          checksums_of(bytes_in(plain), [&](std::string_view bytes) { file->append(bytes); })});
   }
   file->finish();
@@ -110,7 +108,7 @@ std::string manifest_text(const Staging& staging, Manifest manifest,
     }
   }
   for (auto& [key, tensor] : manifest.tensors) {
-    std::ranges::sort(tensor.pieces, {}, &Piece::first_row);
+    std::ranges::sort(tensor.pieces, {}, &Piece::box);
   }
   std::string text = manifest.text();
   // What could not be loaded must not replace what can.
@@ -195,7 +193,7 @@ std::shared_ptr<PendingSave> start_saving_items(const SaveRequest& request,
   PlannedSave planned = plan_save(stages, request);
   stages.run([&] {
     for (Portion::Part& part : planned.portion.parts) {
-      part.tensor = host_copy(part.tensor);
+      part.tensor = part.tensor.defined() ? host_copy(part.tensor) : part.tensor;
     }
   });
   // In a stage, or Ctrl-C on one rank would leave the threads of the others waiting for it.

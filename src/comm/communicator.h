@@ -33,6 +33,8 @@
 
 namespace shardine::detail {
 
+struct Membership;
+
 class Backends;
 class Headers;
 class LostBatch;
@@ -104,11 +106,17 @@ class Communicator {
 
   /// See `Group::local_rank`. It is set when the group connects.
   int local_rank = 0;
+  /// The number of each rank in the whole job.
+  [[nodiscard]] int job_rank(int rank) const { return job_ranks.empty() ? rank : job_ranks[rank]; }
+  /// Empty if the group is the whole job, or nobody else is in it.
+  std::vector<int> job_ranks;
   /// Whether the ranks have settled on their accelerators. See `pick_accelerator`.
   bool has_picked_accelerators = false;
   /// Collective the first time: the same ranks on another connection, for another thread. `launch`
   /// sets it.
   std::function<Group()> twin;
+  /// Collective among the ranks that pass one `name`: connects them anew. `launch` sets it.
+  std::function<Group(const std::string& name, const Membership& membership)> connect_some;
   /// Runs before each agreement or `fail`, to post the collectives that the others will wait for.
   std::function<void(const Site&)> before_agreement;
 

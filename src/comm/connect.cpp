@@ -323,4 +323,15 @@ Group connect(const c10::intrusive_ptr<c10d::Store>& store, const Membership& me
   }
 }
 
+Group connect_for_good(const c10::intrusive_ptr<c10d::Store>& store, const Membership& membership) {
+  Group group = connect(store, membership);
+  group.communicator().twin = [=, twin = std::optional<Group>()]() mutable {
+    return twin ? *twin : twin.emplace(connect(store, membership));
+  };
+  group.communicator().connect_some = [=](const std::string& name, const Membership& some) {
+    return connect_for_good(c10::make_intrusive<c10d::PrefixStore>(name, store), some);
+  };
+  return group;
+}
+
 }  // namespace shardine::detail

@@ -44,4 +44,7 @@ Group new_fake_group(const Membership& membership);
 Group connect(const c10::intrusive_ptr<c10d::Store>& store, const Membership& membership,
               HasEnded has_ended = {});
 
+/// Collective: the same, for a group that makes its twin and its subgroups through that store too.
+Group connect_for_good(const c10::intrusive_ptr<c10d::Store>& store, const Membership& membership);
+
 }  // namespace shardine::detail

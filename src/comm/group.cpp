@@ -38,6 +38,37 @@ void Group::barrier() const {
   communicator_->agree({"barrier", "a barrier", {}, detail::Site::Kind::kIndependent});
 }
 
+Group Group::split(int color, int key) const {
+  using namespace detail;  // NOLINT(*-using-namespace)
+  const Site site{"split", "a split of the group", {}, Site::Kind::kIndependent};
+  const auto choices = communicator_->agree(site, std::pair(color, key));
+  std::vector<int> members;
+  for (int other = 0; other < size(); ++other) {
+    if (choices[other].first == color) {
+      members.push_back(other);
+    }
+  }
+  std::ranges::stable_sort(members, {}, [&](int other) { return choices[other].second; });
+  const Membership membership{
+      .rank = static_cast<int>(std::ranges::find(members, rank()) - members.begin()),
+      .size = static_cast<int>(members.size()),
+      .timeout = timeout(),
+      .local_rank = local_rank()};
+  if (members.size() > 1 && !communicator_->connect_some) {
+    throw Error(error_text("split", "only a group from launch() can be split."));
+  }
+  // The count of agreements is the one number that all ranks share and that never repeats.
+  Group some = members.size() == 1
+                   ? new_solo_group(timeout())
+                   : communicator_->connect_some(
+                         c10::str("split ", communicator_->agreements(), " ", color), membership);
+  some.communicator_->local_rank = local_rank();
+  for (const int member : members) {
+    some.communicator_->job_ranks.push_back(communicator_->job_rank(member));
+  }
+  return some;
+}
+
 at::Tensor Group::sum(const at::Tensor& tensor) const {
   using namespace detail;  // NOLINT(*-using-namespace)
   const Site site{"sum",

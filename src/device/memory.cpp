@@ -84,11 +84,9 @@ void empty_cache_of(c10::DeviceType type) {
   }
 }
 
-bool can_reuse_like(const at::Tensor& tensor, const at::Tensor& model) {
+bool owns_memory_alone(const at::Tensor& tensor) {
   return tensor.storage().use_count() == 1 && tensor.storage().resizable() &&
-         !tensor.requires_grad() && tensor.dtype() == model.dtype() &&
-         tensor.device() == model.device() && tensor.sizes() == model.sizes() &&
-         tensor.strides() == model.strides();
+         !tensor.requires_grad();
 }
 
 at::DataPtr borrowed_memory(void* data, std::shared_ptr<const void> owner, at::Device device) {

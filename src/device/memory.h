@@ -57,8 +57,8 @@ int64_t allocated_on(at::Device device);
 /// Gives back to the driver what the allocator of that type of device keeps of freed tensors.
 void empty_cache_of(c10::DeviceType type);
 
-/// Whether no other tensor sees this one's memory, and it is laid out as `model`.
-bool can_reuse_like(const at::Tensor& tensor, const at::Tensor& model);
+/// Whether no other tensor sees this one's memory, so that it can be used again.
+bool owns_memory_alone(const at::Tensor& tensor);
 
 /// A pointer into memory that `owner` keeps alive.
 at::DataPtr borrowed_memory(void* data, std::shared_ptr<const void> owner,

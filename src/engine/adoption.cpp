@@ -44,6 +44,7 @@ uint64_t digest_of_model(const ParameterList& parameters) {
     const at::Tensor& handle = parameter->binding().handle();
     facts.insert(facts.end(), {parameter->id(), parameter->options().sharded_at,
                                static_cast<uint64_t>(handle.scalar_type()),
+                               static_cast<uint64_t>(gradient_dtype_of(handle)),
                                static_cast<uint64_t>(handle.requires_grad()),
                                static_cast<uint64_t>(handle.device().type()),
                                static_cast<uint64_t>(parameter->has_custom_all_gather())});
@@ -60,6 +61,7 @@ uint64_t digest_of_model(const ParameterList& parameters) {
     lines += c10::str(parameter->title(), " as ", handle.requires_grad() ? "trainable " : "frozen ",
                       describe(parameter->spec().shape(), handle.scalar_type()), " on ",
                       handle.device().type(),
+                      gradient_dtype_of(handle) == handle.scalar_type() ? "" : c10::str(" with grad_dtype ", gradient_dtype_of(handle)),
                       parameter->has_custom_all_gather() ? " with a custom all-gather" : "", "\n");
   }
   const Difference difference = first_difference(communicator.agree(site, lines));
@@ -92,6 +94,7 @@ ModelReport report_on_model(WeightStore& weights, const ParameterList& parameter
   ModelReport report;
   for (size_t index = 0; index < parameters.size(); ++index) {
     Parameter& parameter = *parameters[index];
+    parameter.binding().update_shard();
     if (has_moved(parameter, rank) || parameter.id() == 0 ||
         std::exchange(parameter.use().may_differ, false)) {
       report.moved.push_back(index);

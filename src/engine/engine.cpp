@@ -186,9 +186,7 @@ void Engine::leave(const std::shared_ptr<Call>& call, std::span<at::Tensor> outp
   or_fail([&] { has_gradients = dynamic_cast<ForwardPass&>(*pass_).finish(); });
   end_pass();
   if (has_gradients) {  // of a backward inside the forward
-    auto& backward = begin_pass<BackwardPass>(std::this_thread::get_id());
-    or_fail([&] { backward.begin(); });
-    finish_backward(backward);
+    run_empty_backward();
   }
 }
 

@@ -57,6 +57,8 @@ class Engine : public std::enable_shared_from_this<Engine> {
   void start_unshard(const std::shared_ptr<Unit>& unit, Refresh refresh);
   /// Also frees the copies that were retained for the next forward.
   void reshard(const Units& units);
+  /// Collective: reduces the gradients that earlier backwards have left, where sync is on now.
+  void finalize_backward();
   /// Makes the program's stream wait for what earlier passes have left on other streams. See
   /// `ParameterOptions::is_last_backward`.
   void await_streams();
@@ -98,6 +100,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
   void note_gradient(Parameter& parameter);
   void begin_backward(std::thread::id origin);
   void finish_backward(BackwardPass& backward);
+  void run_empty_backward();
 
   Group group_;
   PassContext context_;

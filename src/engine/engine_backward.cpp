@@ -97,6 +97,23 @@ void Engine::begin_backward(std::thread::id origin) {
   });
 }
 
+void Engine::run_empty_backward() {
+  auto& backward = begin_pass<BackwardPass>(std::this_thread::get_id());
+  or_fail([&] { backward.begin(); });
+  finish_backward(backward);
+}
+
+void Engine::finalize_backward() {
+  const Lock lock = join();
+  if (pass_) {
+    throw Error(error_text("backward", "finalize_backward() was called inside ", pass_->site().topic,
+                           ". Call it after the last backward has returned."));
+  }
+  const c10::NoGradGuard no_grad;
+  context_.kept.begin_plain_backward();
+  run_empty_backward();
+}
+
 void Engine::finish_backward(BackwardPass& backward) {
   const ActivityScope checking(Activity::kCheck, "backward");
   ParameterList parameters;

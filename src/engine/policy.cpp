@@ -104,7 +104,19 @@ std::string Policy::text() const {
                   "\nreduce_dtype=", or_unset(precision.reduce_dtype),
                   "\noutput_dtype=", or_unset(precision.output_dtype),
                   "\ncast_forward_inputs=", precision.cast_forward_inputs ? "true" : "false",
-                  "\noffload=", offload ? "on" : "off", "\ndevice=", device.type(), "\n");
+                  "\noffload=", offload ? "on" : "off", "\ndevice=", device.type(), "\n",
+ dim == 0 ? "" : c10::str("the placement Shard(", dim, ")\n"));
+}
+
+Policy Policy::on_dim(int64_t wanted, const std::string& name, c10::IntArrayRef shape) const {
+  const int64_t dims = std::max<int64_t>(std::ssize(shape), 1);
+  if (wanted < -dims || wanted >= dims) {
+    refuse_option("'", name, "' has the shape ", shape, ", so it cannot be sharded on dim ", wanted,
+                  ". Choose a dimension from 0 to ", dims - 1, ".");
+  }
+  Policy policy = *this;
+  policy.dim = (wanted + dims) % dims;
+  return policy;
 }
 
 bool Policy::treats_weights_as(const Policy& other) const {

@@ -19,6 +19,8 @@ struct Policy {
   [[nodiscard]] std::string text() const;
   /// Whether two units with these policies could share a parameter.
   [[nodiscard]] bool treats_weights_as(const Policy& other) const;
+  /// For a parameter that is sharded on this dimension, which may count from the end.
+  [[nodiscard]] Policy on_dim(int64_t wanted, const std::string& name, c10::IntArrayRef shape) const;
   /// Where new shards go.
   [[nodiscard]] c10::Device home() const { return offload ? c10::kCPU : device; }
 
@@ -32,6 +34,13 @@ struct Policy {
   std::optional<CPUOffloadPolicy> offload;
   /// Without offload, a model computes wherever its shards are moved later.
   c10::Device device;
+
+  // These two are a parameter's own.
+  /// The sharded dimension.
+  int64_t dim = 0;
+  /// Off for a tensor subclass, whose values travel in a form of its own, as another parameter. The
+  /// engine then only reduces its gradient.
+  bool holds_values = true;
 };
 
 }  // namespace shardine::detail

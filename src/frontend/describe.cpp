@@ -22,9 +22,11 @@ Totals totals_of(const ParameterList& parameters, int rank) {
   for (const auto& parameter : parameters) {
     const at::Tensor& handle = parameter->binding().handle();
     const int64_t own = parameter->spec().bytes(rank, handle.element_size()).size;
-    totals.elements += parameter->spec().numel();
-    totals.bytes += parameter->spec().numel() * handle.element_size();
-    totals.own_bytes += own;
+    totals.elements += parameter->options().is_payload ? 0 : parameter->spec().numel();
+    if (parameter->storage().holds_values()) {
+      totals.bytes += parameter->spec().numel() * handle.element_size();
+      totals.own_bytes += own;
+    }
     totals.own_trainable_bytes += handle.requires_grad() ? own : 0;
   }
   return totals;

@@ -33,10 +33,10 @@ struct Source {
 at::Tensor scatter(Communicator& communicator, const Policy& policy, const at::Tensor& full) {
   const ThreadGuard::Turn turn(communicator.threads(), sharding_site());
   const Source source = communicator.compare(sharding_site(), Source::of(full))[0];
-  const ShardSpec spec(full.sizes(), policy.mesh);
+  const ShardSpec spec(full.sizes(), policy.mesh, policy.dim);
   const int rank = communicator.rank();
   const auto empty_shard = [&](int owner, at::Device device) {
-    return at::empty_strided(spec.box(owner).sizes, strides_for(full.sizes(), source.format),
+    return at::empty_strided(spec.box(owner).sizes, shard_strides(spec, owner, source.format),
                              full.options().device(device));
   };
   const auto copy_shard = [&](int owner, at::Device device) {
@@ -110,6 +110,10 @@ void distribute_model(const ModelOutline& model, const ParameterSteps& steps) {
   // One at a time, so that no more than one parameter exists twice.
   for (const ParameterOutline& parameter : model.parameters) {
     if (parameter.earlier || !done.insert(parameter.tensor.unsafeGetTensorImpl()).second) {
+      continue;
+    }
+    if (!parameter.policy.holds_values) {
+      steps.take_over(parameter, {});
       continue;
     }
     at::Tensor full;

@@ -15,7 +15,8 @@ namespace shardine::detail {
 struct ParameterSteps {
   /// The tensor that has its first values, or one on the meta device if this rank has none.
   std::function<at::Tensor(const at::Tensor& parameter)> first_value;
-  /// Frees the parameter's memory, and hands it to the engine with this rank's shard.
+  /// Frees the parameter's memory, and hands it to the engine with this rank's shard. A tensor
+  /// subclass gets none, since it splits itself.
   std::function<void(const ParameterOutline& parameter, at::Tensor shard)> take_over;
 };
 

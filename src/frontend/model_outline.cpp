@@ -2,6 +2,7 @@
 
 #include "comm/exchanges.h"
 #include "compat/storage.h"
+#include "compat/tensor.h"
 #include "engine/parameter/parameter.h"
 
 #include <algorithm>
@@ -26,7 +27,7 @@ void check_new_parameter(const ParameterOutline& parameter) {
   if (!tensor.is_leaf()) {
     refuse_parameter(parameter.name, "is the result of an operation. Register a leaf tensor.");
   }
-  if (is_locked(tensor)) {
+  if (!is_wrapper(tensor) && is_locked(tensor)) {
     refuse_parameter(parameter.name, "is sharded already. Shard a module once.");
   }
 }
@@ -135,7 +136,7 @@ bool is_on_default_device(const at::Tensor& tensor, at::Device computing) {
 }
 
 Origin::Origin(const at::Tensor& tensor)
-    : address_(tensor.is_meta() || tensor.numel() == 0 ? nullptr : tensor.const_data_ptr()),
+    : address_(tensor.is_meta() || tensor.numel() == 0 || is_wrapper(tensor) ? nullptr : tensor.const_data_ptr()),
       storage_(tensor.storage().getWeakStorageImpl()) {}
 
 bool Origin::is_same_memory(const Origin& other) const {

@@ -104,6 +104,9 @@ std::shared_ptr<Parameter> parameter_for(const ParameterOutline& outline, at::Te
   const bool has_values = !shard.is_meta();
   shard = has_values ? shard : blank_like(shard, outline.policy.home());
   shard.set_requires_grad(full.requires_grad());
+  if (gradient_dtype_of(full) != full.scalar_type()) {
+    shard.set_grad_dtype(gradient_dtype_of(full));
+  }
   OldViews old_views(full, shard);
   if (full.is_meta()) {  // this memory is replaced before it is touched
     leave_meta_device(full, at::empty_strided(full.sizes(), full.strides(), full.scalar_type()));
@@ -164,7 +167,9 @@ class ModuleSharder {
   void list_parameters(const UnitOutline& unit, std::vector<ParameterOutline>& list) const {
     const Policy policy = unit.policy(options_, ranks_);
     for (const auto& [name, tensor] : unit.parameters) {
-      list.push_back({.name = name, .tensor = tensor, .policy = policy});
+      const int64_t dim = options_.shard_dim ? options_.shard_dim(name, tensor.sizes()) : 0;
+      list.push_back(
+          {.name = name, .tensor = tensor, .policy = policy.on_dim(dim, name, tensor.sizes())});
       if (norms_.contains(module_of(name))) {
         list.back().policy.precision.param_dtype.reset();
       }

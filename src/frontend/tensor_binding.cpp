@@ -3,6 +3,7 @@
 #include "base/text.h"
 #include "compat/storage.h"
 #include "device/memory.h"
+#include "engine/parameter/storage.h"
 
 namespace shardine::detail {
 namespace {
@@ -15,11 +16,10 @@ at::Tensor locked_like(const at::Tensor& model, const std::string& text) {
 
 }  // namespace
 
-at::Tensor TensorBinding::new_gradient() {
-  if (!last_gradient_.defined() || last_gradient_.use_count() > 1 ||
-      !can_reuse_like(last_gradient_, shard_)) {
-    const PlainTensorScope plain;
-    last_gradient_ = new_like(shard_, shard_.scalar_type());
+at::Tensor TensorBinding::new_gradient(const ParameterStorage& storage) {
+  if (last_gradient_.use_count() > 1 || !storage.fits_gradient(last_gradient_) ||
+      !owns_memory_alone(last_gradient_)) {
+    last_gradient_ = storage.new_gradient();
   }
   return last_gradient_;
 }

@@ -20,7 +20,7 @@ class TensorBinding final : public Binding {
   [[nodiscard]] const at::Tensor& handle() const override { return shard_; }
   [[nodiscard]] at::Tensor local_of(const at::Tensor& tensor) const override { return tensor; }
   [[nodiscard]] at::Tensor gradient_on(const at::Tensor& local) const override { return local; }
-  [[nodiscard]] at::Tensor new_gradient() override;
+  [[nodiscard]] at::Tensor new_gradient(const ParameterStorage& storage) override;
   [[nodiscard]] at::Tensor stand_in_for(const at::Tensor& unreduced) override;
   void forget_last_gradient() override { last_gradient_.reset(); }
   void expect_gradients() override;

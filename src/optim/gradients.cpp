@@ -34,6 +34,7 @@ Gradients::Gradients(const std::vector<Shard>& shards) {
 void Gradients::clear() {
   items_.clear();
   groups_.clear();
+  stages_.reset();
   device_ = at::kCPU;
   is_double_ = false;
 }

@@ -22,6 +22,8 @@ class Gradients {
   void add(const at::Tensor& gradient, const at::Tensor& parameter, const Group* group,
            bool counts);
   void add(const Shard& parameter);
+  /// The model is a pipeline. Each rank of this group has other stages, and adds their parameters.
+  void set_stages(const Group& stages) { stages_ = stages; }
 
   // norm.cpp. These return a double scalar: on an accelerator if any parameter is, and without
   // waiting for it.
@@ -52,6 +54,7 @@ class Gradients {
 
   std::vector<Item> items_;
   std::vector<std::optional<Group>> groups_;
+  std::optional<Group> stages_;
   at::Device device_ = at::kCPU;
   bool is_double_ = false;
 };

@@ -90,7 +90,7 @@ at::Tensor Gradients::sum_of_squares(std::string_view condition) const {
   if (sums.empty()) {
     return at::scalar_tensor(0, at::kDouble);
   }
-  if (groups_.size() == 1 && !groups_[0]) {
+  if (groups_.size() == 1 && !groups_[0] && !stages_) {
     return sums[0];
   }
   // Replicas, and tensors that the user keeps out of sharding, count once. They should be alike on
@@ -107,6 +107,9 @@ at::Tensor Gradients::sum_of_squares(std::string_view condition) const {
       pair = gather_small(group->communicator(), site, pair).sum(0);
     }
     total = total.defined() ? total.add(pair) : pair;
+  }
+  if (stages_) {
+    total = gather_small(stages_->communicator(), site, total).sum(0);
   }
   return total[0].masked_fill(total[1].isnan().logical_and(total[0].isfinite()), INFINITY);
 }
@@ -147,8 +150,13 @@ at::Tensor Gradients::norm(double type) const {
       total = norm(total, type == 0 ? static_cast<double>(power != 0) : power);
     }
   }
-  const bool has_any =
+  bool has_any =
       std::ranges::any_of(items_, [](const Item& item) { return item.gradient->defined(); });
+  if (stages_) {
+    const Site site{"norm", "the norm of the gradients of all stages", {}, Site::Kind::kGradients};
+    total = fold_over(stages_->communicator(), site, {total}, norm)[0];
+    has_any = has_any || total != norm.nothing();
+  }
   const PlainTensorScope plain;
   return rounded(
       at::scalar_tensor(has_any ? norm.root(total) : 0, at::device(device_).dtype(at::kDouble)));

@@ -23,8 +23,9 @@ detail::RankMesh mesh_of(const Group& group, int replicas) {
 
 Shard::Shard(const at::Tensor& tensor) : Shard(tensor, tensor.sizes(), Group()) {}
 
-Shard::Shard(at::Tensor local, at::IntArrayRef shape, const Group& group, int replicas)
-    : Shard(std::move(local), detail::ShardSpec(shape, mesh_of(group, replicas)), group) {}
+Shard::Shard(at::Tensor local, at::IntArrayRef shape, const Group& group, int replicas,
+ int64_t dim)
+    : Shard(std::move(local), detail::ShardSpec(shape, mesh_of(group, replicas), dim), group) {}
 
 Shard::Shard(at::Tensor local, const detail::ShardSpec& spec, Group group)
     : local_(std::move(local)),
@@ -42,6 +43,8 @@ Shard::Shard(at::Tensor local, const detail::ShardSpec& spec, Group group)
 
 at::IntArrayRef Shard::shape() const { return spec_->shape(); }
 
+int64_t Shard::dim() const { return spec_->dim(); }
+
 int64_t Shard::first_row() const { return spec_->rows().begin; }
 
 int Shard::replicas() const { return spec_->mesh().replicas(); }
@@ -58,21 +61,29 @@ at::Tensor Shard::whole() const {
       c10::str("an all-gather of ", describe(shape(), local_.scalar_type()),
                local_.is_cpu() ? "" : " on " + c10::DeviceTypeName(local_.device().type(), true))};
   const ThreadGuard::Turn turn(communicator.threads(), site);
-  at::Tensor rows;
-  at::Tensor full;
+  const Subgroup ranks = spec_->shard_group();
+  const int64_t largest = spec_->box(ranks[0]).numel();
+  at::Tensor slots;
+  const auto slot_of = [&](int index, at::IntArrayRef sizes) {
+    return tensor_on(slots.storage(), sizes, c10::contiguous_strides(sizes), local_.scalar_type(),
+                     index * largest);
+  };
   communicator.prepare(site, [&] {
-    rows = new_bytes(spec_->padded_bytes(local_.element_size()) * spec_->mesh().shards(),
-                     local_.device());
-    full =
-        tensor_on(rows.storage(), shape(), c10::contiguous_strides(shape()), local_.scalar_type());
-    spec_->shard_of(full).copy_(local_);
+    slots = new_bytes(largest * local_.element_size() * ranks.size(), local_.device());
+    slot_of(ranks.index(), local_.sizes()).copy_(local_);
   });
   communicator.agree(site);
-  communicator.backends()
-      .of(site, spec_->shard_group(), local_.device())
-      ->all_gather(site, rows)
-      .wait(site);
-  return rows.nbytes() == full.nbytes() ? full : full.clone();
+  communicator.backends().of(site, ranks, local_.device())->all_gather(site, slots).wait(site);
+  if (spec_->is_by_rows()) {
+    const at::Tensor full = slot_of(0, shape());
+    return slots.nbytes() == full.nbytes() ? full : full.clone();
+  }
+  at::Tensor full = local_.new_empty(shape());
+  for (int index = 0; index < ranks.size(); ++index) {
+    const Box box = spec_->box(ranks[index]);
+    box.of(full).copy_(slot_of(index, box.sizes));
+  }
+  return full;
 }
 
 Shard Shard::grad() const {

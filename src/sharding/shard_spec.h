@@ -1,14 +1,16 @@
 #pragma once
 
 #include "base/range.h"
+#include "sharding/box.h"
 #include "sharding/rank_mesh.h"
 
 #include <ATen/core/Tensor.h>
 #include <c10/util/DimVector.h>
-#include <c10/util/accumulate.h>
 
 #include <algorithm>
 #include <cstdint>
+#include <string>
+#include <vector>
 
 namespace shardine::detail {
 
@@ -19,10 +21,12 @@ inline Range chunk_of(int64_t size, int chunks, int index) {
   return {.begin = begin, .size = std::min(each, size - begin)};
 }
 
-/// A rectangular part of a tensor.
-struct Box {
-  c10::DimVector offsets;
-  c10::DimVector sizes;
+/// One dimension of a tensor in so many parts, as `torch.chunk` splits it.
+struct DimSplit {
+  int64_t dim;
+  int parts;
+
+  bool operator==(const DimSplit&) const = default;
 };
 
 /// Which box of a tensor each rank holds, and among which groups. A scalar is never sharded.
@@ -31,18 +35,11 @@ struct Box {
 /// this rank.
 class ShardSpec {
  public:
-  /// The sharded dimension.
-  static constexpr int64_t kDim = 0;
-
-  ShardSpec(c10::IntArrayRef shape, const RankMesh& mesh)
-      : shape_(shape),
-        mesh_(shape.empty() ? mesh.with_shards(1) : mesh),
-        row_size_(shape.empty() ? 1 : c10::multiply_integers(shape.slice(1))) {}
-
-  /// The same tensor over smaller shard groups, as `reshard_after_forward=<int>` keeps it.
-  [[nodiscard]] ShardSpec resharded(int shards) const {
-    return {shape_, mesh_.with_shards(shards)};
-  }
+  /// Sharded on one dimension, as all that the engine holds is.
+  ShardSpec(c10::IntArrayRef shape, const RankMesh& mesh, int64_t dim = 0);
+  /// Each split divides the parts of those before it, as tensor parallelism and then sharding do.
+  /// The ranks of a shard group count through the parts of the last one first.
+  ShardSpec(c10::IntArrayRef shape, const RankMesh& mesh, c10::ArrayRef<DimSplit> splits);
 
   // The full tensor.
   [[nodiscard]] c10::IntArrayRef shape() const { return shape_; }
@@ -56,16 +53,32 @@ class ShardSpec {
   [[nodiscard]] Subgroup replica_group() const { return replica_group(mesh_.rank()); }
   /// Whether each rank holds the full tensor.
   [[nodiscard]] bool is_replicated() const { return mesh_.shards() == 1; }
+  /// "dim 1 in 2 parts, dim 0 in 4 parts, 2 replicas"
+  [[nodiscard]] std::string text() const;
 
-  [[nodiscard]] Box box(int rank) const {
-    Box box{.offsets = c10::DimVector(shape_.size(), 0), .sizes = shape_};
-    if (!shape_.empty()) {
-      box.offsets[kDim] = rows(rank).begin;
-      box.sizes[kDim] = rows(rank).size;
-    }
-    return box;
-  }
+  [[nodiscard]] Box box(int rank) const;
   [[nodiscard]] Box box() const { return box(mesh_.rank()); }
+  /// The box of a full tensor, as a view.
+  [[nodiscard]] at::Tensor shard_of(const at::Tensor& full, int rank) const {
+    return is_replicated() ? full : box(rank).of(full);
+  }
+  [[nodiscard]] at::Tensor shard_of(const at::Tensor& full) const {
+    return shard_of(full, mesh_.rank());
+  }
+  /// Whether the shards, one after the other, are a row-major full tensor.
+  [[nodiscard]] bool is_by_rows() const {
+    return is_replicated() || (splits_.size() == 1 && dim() == 0);
+  }
+
+  // The rest is for one split. Its *packed* form is the shards one after the other, which is how
+  // the engine stores and moves a full tensor.
+
+  /// The sharded dimension.
+  [[nodiscard]] int64_t dim() const { return splits_.back().dim; }
+  /// The same tensor over smaller shard groups, as `reshard_after_forward=<int>` keeps it.
+  [[nodiscard]] ShardSpec resharded(int shards) const {
+    return {shape_, mesh_.with_shards(shards), dim()};
+  }
 
   /// The box along the sharded dimension. A scalar counts as one row.
   [[nodiscard]] Range rows(int rank) const {
@@ -73,7 +86,7 @@ class ShardSpec {
   }
   [[nodiscard]] Range rows() const { return rows(mesh_.rank()); }
 
-  /// The bytes of the box, in a dense full tensor whose outermost dimension is the sharded one.
+  /// The bytes of the box in the packed form.
   [[nodiscard]] Range bytes(int rank, size_t element_size) const {
     const Range range = rows(rank);
     const int64_t row_bytes = row_size_ * static_cast<int64_t>(element_size);
@@ -82,25 +95,26 @@ class ShardSpec {
   [[nodiscard]] Range bytes(size_t element_size) const { return bytes(mesh_.rank(), element_size); }
 
   /// The bytes of the largest shard. Collectives pad the others to this, so that shard i starts at
-  /// i times as much, as it does in the full tensor.
+  /// i times as much, as it does in the packed form.
   [[nodiscard]] int64_t padded_bytes(size_t element_size) const {
     return bytes(mesh_.ranks()[0], element_size).size;
   }
 
-  /// The box of a full tensor, as a view.
-  [[nodiscard]] at::Tensor shard_of(const at::Tensor& full, int rank) const {
-    return is_replicated() ? full : full.narrow(kDim, rows(rank).begin, rows(rank).size);
-  }
-  [[nodiscard]] at::Tensor shard_of(const at::Tensor& full) const {
-    return shard_of(full, mesh_.rank());
-  }
+  /// Views with the same elements of a flat tensor in packed form, and of a full tensor.
+  struct Twins {
+    at::Tensor packed;
+    at::Tensor full;
+  };
+  /// They cover both tensors.
+  [[nodiscard]] std::vector<Twins> twins_in(const at::Tensor& packed, const at::Tensor& full) const;
 
  private:
-  [[nodiscard]] int64_t row_count() const { return shape_.empty() ? 1 : shape_[kDim]; }
+  [[nodiscard]] int64_t row_count() const { return shape_.empty() ? 1 : shape_[dim()]; }
 
   c10::DimVector shape_;
   RankMesh mesh_;
-  int64_t row_size_;
+  c10::SmallVector<DimSplit, 2> splits_;
+  int64_t row_size_ = 1;
 };
 
 }  // namespace shardine::detail

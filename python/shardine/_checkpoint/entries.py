@@ -10,12 +10,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor, Shard
+from torch.distributed.tensor import DTensor
 
 from shardine import _C, _dtensor
-from shardine._checkpoint.values import Encoder, decode, is_utf8, is_wrapper
-from shardine._compat.dtensor import local_of, local_tensor
-from shardine._groups import group_of, rank_mesh_of
+from shardine._checkpoint.values import Encoder, decode, is_utf8
+from shardine._compat.dtensor import local_of, spec_of
+from shardine._groups import group_of
+from shardine._tensor.classes import is_by_boxes
+from shardine._tensor.layout import shard_spec
+from shardine._tensor.subclasses import is_wrapper
 
 
 def shard_of(tensor: Tensor, where: str) -> "_C.Shard":
@@ -26,17 +29,12 @@ def shard_of(tensor: Tensor, where: str) -> "_C.Shard":
         )
     if not isinstance(tensor, DTensor):
         return _C.Shard(tensor)
-    mesh = tensor.device_mesh
-    *outer, inner = tensor.placements
-    if not all(each.is_replicate() for each in outer) or not (
-        inner.is_replicate() or (type(inner) is Shard and inner.dim == 0)
-    ):
+    if not is_by_boxes(spec := spec_of(tensor)):
         raise NotImplementedError(
-            f"[shardine.checkpoint] {where!r} holds a DTensor placed as {tensor.placements}, and "
-            "only rows can be sharded. Use torch.distributed.checkpoint."
+            f"[shardine.checkpoint] {where!r} holds a DTensor placed as {tensor.placements}. "
+            "Redistribute it to Shard or Replicate placements."
         )
-    ranks = rank_mesh_of(mesh).with_shards(_dtensor.shard_count(tensor))
-    return _C.Shard(local_tensor(tensor), tensor.shape, group_of(mesh), ranks)
+    return _C.Shard(local, shard_spec(tensor.shape, spec), group_of(spec.mesh))
 
 
 def shaped_like(rows: Tensor, model: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from shardine import _C, _dtensor
-from shardine._checkpoint.entries import Copies, shard_of
+from shardine._checkpoint.entries import Copies
 from shardine._checkpoint.meta import leave_meta_device, replace_rows
 from shardine._compat.dtensor import local_of
 from shardine._compat.modules import (
@@ -80,18 +80,17 @@ def load_state_dict(model: nn.Module, state: dict[str, Tensor]) -> Any:
     return keys
 
 
-def _rows_of(value: Tensor, own: Tensor, key: str) -> Tensor:
+def _rows_of(value: Tensor, own: Tensor) -> Tensor:
     if not isinstance(own, DTensor):
         return value
     if isinstance(value, DTensor):
         return local_of(_dtensor.shard_like(value, own))
-    shard_of(own, key)  # which refuses any other sharding than by rows
     return _dtensor.own_rows(value, own)
 
 
-def fill_tensor(own: Tensor, value: Tensor, key: str) -> None:
+def fill_tensor(own: Tensor, value: Tensor) -> None:
     """Gives a tensor, which may be sharded or on the meta device, its part of a full one."""
-    rows = _rows_of(value.detach(), own, key)
+    rows = _rows_of(value.detach(), own)
     if own.is_meta:
         leave_meta_device(own, rows)
     else:
@@ -209,7 +208,7 @@ class HookedLoad:
             raise _refusal(key, f"has the shape {list(saved.shape)}, and {list(own.shape)} here")
         if value.is_meta:
             return own
-        rows = _rows_of(value, own, key)
+        rows = _rows_of(value, own)
         other, before = self._filled.setdefault(id(own), (key, rows))
         if other != key and not torch.equal(bytes_of(rows, own), bytes_of(before, own)):
             raise _refusal(key, f"differs from {other!r}, and they are tied here. Untie them")
@@ -219,7 +218,7 @@ class HookedLoad:
         self._backup.add(own)
         if not (own.is_meta or isinstance(own, DTensor)):
             return value
-        fill_tensor(own, value, key)
+        fill_tensor(own, value)
         return own
 
 

@@ -7,14 +7,16 @@ import json
 from typing import Any
 
 from torch import Tensor, nn
+from torch.autograd.graph import increment_version
 
 from shardine import _C
-from shardine._checkpoint import hooks, hugging_face, resizing
+from shardine._checkpoint import hooks, hugging_face, quantized, resizing
 from shardine._checkpoint.entries import Copies, Entry, take_shaped
 from shardine._checkpoint.meta import leave_meta_device
 from shardine._checkpoint.values import Encoder, decode
 from shardine._compat.dtensor import local_of
 from shardine._compat.modules import COMPILED_CHILD, load_post_hooks, loader_of, own_children
+from shardine._parameters import ShardedParameter, note_load
 from shardine._unit import state_of
 
 COMPILED = f"{COMPILED_CHILD}."
@@ -29,7 +31,7 @@ def _unwrapped(model: Any) -> Any:
 
 def _reacts_to_loading(module: nn.Module) -> bool:
     cls = getattr(module, "_unsharded_class", type(module))
-    return bool(load_post_hooks(module)) or not (loader_of(cls).__module__.startswith("torch."))
+    return not quantized.has_scales(module) and ( bool(load_post_hooks(module)) or not (loader_of(cls).__module__.startswith("torch.")))
 
 
 class ModelEntry(Entry):
@@ -48,6 +50,12 @@ class ModelEntry(Entry):
         #: The ids of the parameters whose optimizer is loaded too.
         self.optimized: set[int] = set()
         self._resizable: dict[str, Tensor] = {}
+        #: What is filled in place whatever the rest needs: the inner tensors of subclasses.
+        self._parts: dict[str, Tensor] = {}
+        #: The 4-bit layer of each name of a scale, and then what was loaded for each layer.
+        self._layers: dict[str, nn.Module] = {}
+        self._quant_states: list[tuple[Any, Any]] = []
+        self._late_values = quantized.LateValues()
         self._copies = Copies()
         self._is_in_place = True
         self._has_loaded_state_dict = False
@@ -66,8 +74,12 @@ class ModelEntry(Entry):
 
     def describe(self, encoder: Encoder, is_load: bool) -> Any:
         state = self.state()
+        subclasses = {name: each for name, each in state.items() if quantized.is_subclass(each)}
         if is_load:
-            is_all_own = self.is_own_tensors(state)
+            scales, self._layers = quantized.scale_names(self.model, state)
+            is_all_own = self.is_own_tensors(
+                {n: each for n, each in state.items() if n not in scales and n not in self._layers}
+            ) and not any(each.is_meta for each in subclasses.values())
             has_meta = any(getattr(value, "is_meta", False) for value in state.values())
             if has_meta and not is_all_own:
                 raise ValueError(
@@ -80,13 +92,25 @@ class ModelEntry(Entry):
             if not (has_meta or self._is_pretrained):
                 self._resizable = resizing.resizable(self.model, state, self.optimized)
                 state |= dict.fromkeys(self._resizable)
+            state |= dict.fromkeys(self._layers)
+            self._parts = {name: state[name] for name in scales if state[name] is not None}
         elif not hugging_face.is_peft(self.model):
             with contextlib.suppress(TypeError):  # only an export needs it, and that will raise
                 self.attachments = hugging_face.configuration(self.model, self.type)
+        for name, weight in subclasses.items():
+            del state[name]
+            state |= (parts := quantized.parts_of(name, weight))
+            self._parts |= parts
         return encoder.members(state, self.name)
 
+    def late_values(self, index: int) -> Tensor | None:
+        return self._late_values.of(self.tensors[index])
+
     def exported_item(self) -> "_C.Item":
-        state = self.state()
+        state = {
+            name: self._late_values.placeholder(each) if quantized.is_subclass(each) else each
+            for name, each in self.state().items()
+        }
         self.attachments = hugging_face.configuration(self.model, self.type)
         encoder = Encoder()
         return self._item(encoder.members(state, self.name), encoder)
@@ -94,9 +118,13 @@ class ModelEntry(Entry):
     def prepare(self, loaded: "_C.Loaded", transaction: "_C.LoadTransaction") -> None:
         transaction.on_commit(self.commit)
         tensors = (self._copies.take if self._is_in_place else take_shaped)(loaded, self.tensors)
-        if self._is_in_place and not self._resizable:
+        if self._is_in_place and not (self._resizable or self._layers):
             return
         saved = {name: decode(each, tensors) for name, each in json.loads(loaded.value).items()}
+        scales = {name: saved.pop(name) for name in self._layers if name in saved}
+        self._quant_states = quantized.new_quant_states(scales, self._layers)
+        for name in () if self._is_in_place else self._parts.keys() & saved.keys():
+            self._copies.pairs.append((self._parts[name], local_of(saved.pop(name))))
         own = self._resizable
         full = {name: saved[name] for name in own if name in saved}
         if fault := resizing.fault_in(full, own):
@@ -111,6 +139,8 @@ class ModelEntry(Entry):
         self, saved: dict[str, Any], resized: list[str], transaction: "_C.LoadTransaction"
     ) -> None:
         state = self.model.state_dict()
+        for name in self._layers:  # the layers would call them unexpected
+            del state[self.names[name]]
         lazy = {id(each): each for each in state.values() if nn.parameter.is_lazy(each)}
         transaction.on_undo(
             functools.partial(self.model.load_state_dict, copy.deepcopy(state, lazy))
@@ -153,6 +183,12 @@ class ModelEntry(Entry):
                 leave_meta_device(*pairs[index])
                 del pairs[index]
         self._copies.run()
+        for layer, quant_state in self._quant_states:
+            layer.quant_state = layer.weight.quant_state = quant_state
+        for parameter in self.model.parameters():
+            if (known := ShardedParameter.find(parameter)) and known.is_presented:
+                increment_version(parameter)
+                note_load(parameter)  # the load itself knows only the tensors that it has filled
         # The first forward would otherwise send rank 0's buffers over those just loaded.
         units = filter(None, map(state_of, self.model.modules()))
         if waiting := [unit for unit in units if unit.awaits_buffers]:

@@ -10,9 +10,11 @@ from torch.distributed.tensor import DTensor, Replicate
 
 from shardine import _C, _dtensor
 from shardine._checkpoint.entries import Entry, class_name, take_shaped
-from shardine._checkpoint.values import Encoder, decode, is_wrapper
+from shardine._checkpoint.quantized import as_master, stand_in
+from shardine._checkpoint.values import Encoder, decode
 from shardine._compat.dtensor import local_of
 from shardine._former import follow_sharding
+from shardine._tensor.subclasses import is_wrapper
 from shardine.optim._base import Optimizer, parameters_of
 
 _NOT_OPTIONS = ("params", "param_names")
@@ -89,13 +91,15 @@ class OptimizerEntry(Entry):
                 "Pass its state_dict() as a value."
             )
         parameters = parameters_of(self._optimizer.param_groups)
-        encoder.tensors += parameters
+        encoder.tensors += map(stand_in, parameters)
         groups = saved["param_groups"]
         options, states, local_names = [], [], {}
         if not is_load:
             options = [_encoded(encoder, _options_of(group), self.name) for group in groups]
             for position, (index, parameter) in enumerate(zip(indices, parameters, strict=True)):
                 state, where = saved["state"].get(index, {}), f"{self.name}.state.{index}"
+                if is_wrapper(local_of(parameter)):  # `zeros_like` gives its state its class
+                    state = {key: as_master(each) for key, each in state.items()}
                 if local := {key for key, each in state.items() if _is_local(each, parameter)}:
                     local_names[position] = local
                 states.append(_encoded_state(encoder, state, local, where))
@@ -110,7 +114,7 @@ class OptimizerEntry(Entry):
     def prepare(self, loaded: "_C.Loaded", transaction: "_C.LoadTransaction") -> None:
         optimizer, saved = self._optimizer, loaded.optimizer
         parameters = parameters_of(optimizer.param_groups)
-        tensors, local_names = take_shaped(loaded, parameters), saved.local_names
+        tensors, local_names = take_shaped(loaded, self.tensors), saved.local_names
         states = {
             index: {
                 key: _from_local(value, parameters[index])

@@ -12,12 +12,13 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from shardine import _C, _dtensor
-from shardine._checkpoint.entries import Copies, shaped_like, shard_of
+from shardine._checkpoint.entries import Copies, shaped_like
 from shardine._checkpoint.ranks import failing_together, local_path
 from shardine._compat.dtensor import local_of
 from shardine._compat.modules import own_parameters
 from shardine._fsdp_module import FSDPModule
 from shardine._parameters import ShardedParameter
+from shardine._tensor.layout import full_copy
 from shardine._unit import state_of
 
 
@@ -30,7 +31,7 @@ def is_sharded(model: nn.Module) -> bool:
 
 def full_tensor(tensor: Any) -> Any:
     """Collective for a DTensor. Anything else is returned as it is."""
-    return shard_of(tensor, "a parameter").whole() if isinstance(tensor, DTensor) else tensor
+    return full_copy(tensor) if isinstance(tensor, DTensor) else tensor
 
 
 def sharded_like(value: Any, parameter: Any) -> Any:

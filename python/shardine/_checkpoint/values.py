@@ -17,6 +17,7 @@ from shardine._checkpoint.survey import MOST_NESTING as MOST_NESTING
 from shardine._checkpoint.survey import Survey, check_count
 from shardine._compat.dtensor import local_of
 from shardine._former import current
+from shardine._tensor.subclasses import is_wrapper
 
 #: An entry's name and the keys below it. It becomes text only in an error.
 _Trail = tuple[Any, ...]
@@ -33,11 +34,6 @@ def _refuse(trail: _Trail, what: str) -> NoReturn:
 def is_utf8(text: str) -> bool:
     """A name from `os.listdir` need not be: it keeps other bytes as lone surrogates."""
     return text.isascii() or text.encode(errors="replace").decode() == text
-
-
-def is_wrapper(tensor: Tensor) -> bool:
-    """Whether its class computes its values, as a quantized or a fake tensor's does."""
-    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
 def _is_name(key: Any) -> bool:

@@ -102,7 +102,7 @@ def _compute_unsaved(entry: ModelEntry, missing: list[str]) -> None:
     state = entry.state()
     unsaved = {name: state[name] for name in names if isinstance(state.get(name), Tensor)}
     for name, value in hugging_face.computed_values(entry.model, unsaved).items():
-        hooks.fill_tensor(unsaved[name], value, name)
+        hooks.fill_tensor(unsaved[name], value)
     missing[:] = [name for name in missing if name not in unsaved or unsaved[name].is_meta]
 
 

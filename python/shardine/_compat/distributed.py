@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
 
 #: Whether FSDP2 reduces in `param_dtype` if it is given no `reduce_dtype`. torch's version compares
 #: as a version, not as text.
@@ -44,3 +45,13 @@ def new_backend(
     options = kind.Options()
     options._timeout = timeout
     return kind(store, rank, size, options)
+
+
+def concatenated(meshes: list[DeviceMesh]) -> DeviceMesh:
+    """Slices of one mesh as one, with their dimensions in this order. It makes no process group."""
+    return DeviceMesh._concatenate(meshes)
+
+
+def flattened(mesh: DeviceMesh, names: tuple[str, ...]) -> DeviceMesh:
+    """These dimensions as one, named as FSDP2 names it. For several it makes a process group."""
+    return mesh[names[0]] if len(names) == 1 else mesh[names]._flatten("_".join(names))

@@ -27,8 +27,6 @@ own_buffers: Callable[[nn.Module], dict[str, Any]] = attrgetter("_buffers")
 own_children: Callable[[nn.Module], dict[str, Any]] = attrgetter("_modules")
 non_persistent_keys: Callable[[nn.Module], set[str]] = attrgetter("_non_persistent_buffers_set")
 
-#: What a call of the module does without a `CALL_OVERRIDE`: its forward, between its hooks.
-call_plainly: Callable[[Any], Callable[..., Any]] = attrgetter("_call_impl")
 
 forward_pre_hooks: Callable[[nn.Module], dict[int, Any]] = attrgetter("_forward_pre_hooks")
 forward_hooks: Callable[[nn.Module], dict[int, Any]] = attrgetter("_forward_hooks")
@@ -89,3 +87,8 @@ def is_in_functional_call() -> bool:
     """Whether `torch.func.functional_call` has put other tensors into some modules for a while."""
     code = nn.utils.stateless._functional_call.__code__
     return any(frame.f_code is code for frame, _ in traceback.walk_stack(None))
+
+
+def call_plainly(module: Any) -> Any:
+    """What a call of the module runs without that override. torch.compile can trace this."""
+    return module._call_impl

@@ -11,6 +11,8 @@ PARAMETER_FLAG = "_is_param"
 increment_versions = torch._C._increment_version
 is_alias = torch._C._is_alias_of  # type: ignore[attr-defined]
 is_forward_grad_enabled = torch._C._is_fwd_grad_enabled
+#: A context after which these tensors have the versions that they had.
+keeping_versions = torch.autograd._unsafe_preserve_version_counter  # type: ignore[attr-defined]
 negative_view = torch._neg_view
 foreach_norm = torch._foreach_norm
 #: Unlike `torch.utils.swap_tensors`, it takes a DTensor, and a tensor that has a weak reference.

@@ -1,8 +1,9 @@
 """The tensor that a user sees: a `DTensor` on which code written for full tensors is right.
 
 Note [Sharded tensors]
-Parameters, their gradients and whatever is computed from them are `ShardedTensor`s. Each is sharded
-by rows or replicated, and never a partial sum. `rules` sends each torch function one of these ways:
+Parameters, their gradients and whatever is computed from them are `ShardedTensor`s. Each rank holds
+one box of it, and never a partial sum. The code says rows for that box, as it mostly is.
+`rules` sends each torch function one of these ways:
 
   attributes    metadata, `.data`, `.grad`, hooks and autograd
   elementwise   on this rank's rows, with no communication

@@ -16,7 +16,7 @@ from shardine._compat.dynamo import skip_frame_and_callees
 from shardine._compat.optim import allow_foreach
 from shardine._compat.tensors import PARAMETER_FLAG
 from shardine._former import FormerParameter
-from shardine._groups import suits_dtensor
+from shardine._groups import arrangement_of, suits_dtensor
 from shardine._reductions import await_reductions, units_by_group
 from shardine._tensor.arguments import Args, Function, Kwargs, Rule, mapped, unchanged
 from shardine._tensor.idle import IdleParameter
@@ -36,16 +36,30 @@ _GRAD: Any = Tensor.grad
 
 
 def is_by_rows(spec: DTensorSpec) -> bool:
-    """Whether it is replicated, or sharded by rows. Other DTensors are torch's to serve."""
+    """Whether it is replicated, or sharded by rows alone. The rules do most on those locally."""
     *outer, inner = spec.placements
     return all(each.is_replicate() for each in outer) and (
         inner.is_replicate() or (type(inner) is Shard and inner.dim == 0)
     )
 
 
+def is_by_boxes(spec: DTensorSpec) -> bool:
+    """Whether each rank holds one box of it. Other DTensors are torch's to serve."""
+    return is_by_rows(spec) or arrangement_of(spec.mesh, spec.placements) is not None
+
+
+def has_shard_placement(spec: DTensorSpec) -> bool:
+    placements = spec.placements
+    return not (placements[-1].is_replicate() and all(each.is_replicate() for each in placements))
+
+
 def shard_count(spec: DTensorSpec) -> int:
-    """Over how many ranks its rows are sharded."""
-    return 1 if spec.placements[-1].is_replicate() else spec.mesh.size(spec.mesh.ndim - 1)
+    """Over how many ranks it is sharded."""
+    count = 1
+    for index, placement in enumerate(spec.placements):
+        if not placement.is_replicate():
+            count *= spec.mesh.size(index)
+    return count
 
 
 def break_graph(func: Function, *_: object) -> NoReturn:
@@ -228,7 +242,7 @@ class ShardedView(ShardedTensor):
 
 def as_ours(value: Any) -> Any:
     """Changes the class of a DTensor that torch has made from ours."""
-    if type(value) is DTensor and is_by_rows(spec_of(value)):
+    if type(value) is DTensor and is_by_boxes(spec_of(value)):
         value.__class__ = ShardedTensor
     return value
 

@@ -9,7 +9,7 @@ from torch.distributed.tensor import DTensor
 from shardine._compat.dtensor import local_tensor, spec_of
 from shardine._tensor import full, layout
 from shardine._tensor.arguments import Args, Function, Kwargs, mapped
-from shardine._tensor.classes import ShardedTensor, ShardedView
+from shardine._tensor.classes import ShardedTensor, ShardedView, has_shard_placement
 from shardine._tensor.gradients import by_dtensor
 from shardine._tensor.views import stand_in
 
@@ -44,7 +44,7 @@ def convert(func: Function, args: Args, kwargs: Kwargs) -> Any:
 
 
 def _like(rows: Tensor, model: ShardedTensor) -> Tensor:
-    if spec_of(model).placements[-1].is_replicate() and rows.stride() != model.stride():
+    if not has_shard_placement(spec_of(model)) and rows.stride() != model.stride():
         return layout.replicated(rows, spec_of(model))
     return layout.from_rows(rows, spec_of(model))
 

@@ -13,7 +13,7 @@ from shardine._compat.dtensor import DTensorSpec, local_tensor, spec_of
 from shardine._compat.tensors import increment_versions
 from shardine._tensor import full, gradients, layout
 from shardine._tensor.arguments import Args, Function, Kwargs, tensors_in
-from shardine._tensor.classes import ShardedTensor, ShardedView, is_by_rows
+from shardine._tensor.classes import ShardedTensor, ShardedView, has_shard_placement, is_by_rows
 from shardine._tensor.gradients import is_tracked
 from shardine._tensor.layout import from_rows, meta_of
 
@@ -28,11 +28,13 @@ def _operand(tensor: Tensor, spec: DTensorSpec | None, is_write: bool) -> Tensor
         own = spec_of(tensor)
         if isinstance(tensor, ShardedView):
             raise _NotLocalError
-        if not all(each.is_replicate() for each in own.placements):
+        if has_shard_placement(own):
             if spec is None or not layout.is_sharded_alike(own, spec):
                 raise _NotLocalError
             shape, expected = meta_of(own).shape, meta_of(spec).shape
-            if len(shape) != len(expected) or shape[0] != expected[0]:
+            if shape != expected and not (
+                is_by_rows(spec) and len(shape) == len(expected) and shape[0] == expected[0]
+            ):
                 raise _NotLocalError
             return local_tensor(tensor)
         tensor = local_tensor(tensor)
@@ -40,9 +42,13 @@ def _operand(tensor: Tensor, spec: DTensorSpec | None, is_write: bool) -> Tensor
         return tensor
     elif not is_write:
         raise _NotLocalError  # it may differ between ranks, as a batch does
-    if spec is None or spec.placements[-1].is_replicate():
+    if spec is None or not has_shard_placement(spec) or tensor.dim() == 0:
         return tensor
     shape = meta_of(spec).shape
+    if not is_by_rows(spec):
+        if torch.broadcast_shapes(tensor.shape, shape) != shape:
+            raise _NotLocalError
+        return layout.own_rows(tensor.expand(shape), spec)
     if tensor.dim() == len(shape) and tensor.shape[0] == shape[0]:
         return layout.own_rows(tensor, spec)
     if tensor.dim() < len(shape) or (tensor.dim() == len(shape) and tensor.shape[0] == 1):
@@ -82,7 +88,7 @@ def _result(rows: Tensor, model: Any) -> Tensor:
     local, spec = local_tensor(model), spec_of(model)
     if rows.shape == local.shape and rows.stride() == local.stride():
         return from_rows(rows, spec)
-    if spec.placements[-1].is_replicate():
+    if not has_shard_placement(spec):
         return layout.replicated(rows, spec)
     if rows.shape == local.shape:
         return from_rows(torch.empty_like(local, dtype=rows.dtype).copy_(rows), spec)
@@ -91,11 +97,11 @@ def _result(rows: Tensor, model: Any) -> Tensor:
 
 def _model_among(args: Args, kwargs: Kwargs) -> Any:
     """The first sharded operand, else the first replicated one."""
-    if args and type(args[0]) is ShardedTensor and spec_of(args[0]).placements[-1].is_shard():
+    if args and type(args[0]) is ShardedTensor and has_shard_placement(spec_of(args[0])):
         return args[0]
     known = [each for each in (*args, *kwargs.values()) if _row_spec(each) is not None]
     return next(
-        (each for each in known if spec_of(each).placements[-1].is_shard()),
+        (each for each in known if has_shard_placement(spec_of(each))),
         known[0] if known else None,
     )
 

@@ -31,6 +31,7 @@ from shardine._tensor.layout import (
     replicated,
     spec_for,
 )
+from shardine._tensor.subclasses import plain_values
 
 # A weight may be mixed with a plain tensor in these, since their results have no gradient.
 _COMPARISONS = {
@@ -65,7 +66,7 @@ def view_of(base: DTensor, view: Tensor) -> ShardedView:
     elements = view.untyped_storage().nbytes() // view.element_size()
     geometry = torch.empty(elements, dtype=view.dtype, device="meta")
     result: Any = from_rows(
-        local_tensor(base).new_empty(0, dtype=view.dtype),
+        torch.empty(0, dtype=view.dtype, device=base.device),
         spec_for(view, spec_of(base), is_replicated=True),
     )
     if base.requires_grad and torch.is_grad_enabled():
@@ -84,7 +85,7 @@ def _own_rows_only(tensor: DTensor) -> Tensor:
     if shard_count(spec_of(tensor)) == 1:
         return local_tensor(tensor)
     full = empty_full(tensor)
-    own_rows(full, spec_of(tensor)).copy_(local_tensor(tensor))
+    own_rows(full, spec_of(tensor)).copy_(plain_values(local_tensor(tensor)))
     return full
 
 
@@ -135,7 +136,8 @@ def _run(
     """`written` and `not_gathered` hold ids. Writes that a version counter shows need no naming."""
     tensors = list(tensors_in(args, kwargs))
     sharded = {id(each): each for each in tensors if isinstance(each, DTensor)}
-    if not all(is_by_rows(spec_of(each)) for each in sharded.values()):
+    if not all(
+ isinstance(each, ShardedTensor) or is_by_rows(spec_of(each)) for each in sharded.values()):
         return func(*args, **kwargs)
     operands = {
         key: _Operand(each, _own_rows_only if key in not_gathered else gathered)
@@ -180,7 +182,7 @@ def _in_dtype_of(plain: list[Tensor], args: Args, kwargs: Kwargs) -> tuple[Args,
 
 def read(func: Function, args: Args, kwargs: Kwargs) -> Any:
     """Collective, unless every operand is replicated."""
-    plain = gradients.plain_among(args, kwargs)
+    plain = gradients.plain_among(args, kwargs) or gradients.activations_among(args, kwargs)
     if not plain or func.__name__ in _COMPARISONS:
         return _run(func, args, kwargs)
     if gradients.is_in_custom_function() and not has_seen_custom_function():

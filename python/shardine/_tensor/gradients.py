@@ -9,7 +9,7 @@ from torch.distributed.tensor import DTensor
 from shardine._compat.dtensor import spec_of
 from shardine._compat.tensors import is_forward_grad_enabled
 from shardine._tensor.arguments import Args, Function, Kwargs, Rule, targets_of, tensors_in
-from shardine._tensor.classes import as_ours, shard_count
+from shardine._tensor.classes import ShardedTensor, as_ours, shard_count
 from shardine._tensor.layout import has_layout
 
 
@@ -26,6 +26,13 @@ def is_number(tensor: Tensor) -> bool:
 def plain_among(args: Args, kwargs: Kwargs) -> list[Tensor]:
     tensors = tensors_in(args, kwargs)
     return [each for each in tensors if not (isinstance(each, DTensor) or is_number(each))]
+
+
+def activations_among(args: Args, kwargs: Kwargs) -> list[Tensor]:
+    """DTensors of tensor parallelism that meet a sharded weight, whose mesh is a larger one."""
+    tensors = [each for each in tensors_in(args, kwargs) if isinstance(each, DTensor)]
+    meshes = [each.device_mesh for each in tensors if isinstance(each, ShardedTensor)]
+    return [each for each in tensors if type(each) is DTensor and each.device_mesh not in meshes]
 
 
 def are_alike(args: Args, kwargs: Kwargs) -> bool:

@@ -1,19 +1,21 @@
-"""From this rank's rows to a sharded tensor, and from that to the full tensor."""
+"""From this rank's shard to a sharded tensor, and from that to the full tensor."""
 
 from collections.abc import Sequence
 from typing import Any, cast
 
 import torch
 from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate
 
 from shardine import _C
 from shardine._compat.dispatch import DisableTorchFunctionSubclass
 from shardine._compat.dtensor import DTensorSpec, TensorMeta, local_tensor, spec_of
-from shardine._compat.tensors import is_alias, negative_view
-from shardine._groups import group_of, rank_mesh_of
+from shardine._compat.tensors import negative_view
+from shardine._groups import Arrangement, arrangement_of, group_of
 from shardine._tensor.averaging import mean_over
-from shardine._tensor.classes import ShardedTensor, ShardedView, as_ours, is_by_rows, shard_count
+from shardine._tensor.classes import ShardedTensor, ShardedView, as_ours, is_by_boxes, is_by_rows, shard_count
+from shardine._tensor.subclasses import plain_values
 
 
 def meta_of(spec: DTensorSpec) -> TensorMeta:
@@ -69,13 +71,23 @@ def replicated(full: Tensor, model: DTensorSpec) -> ShardedTensor:
     return cast("ShardedTensor", as_ours(DTensor.from_local(full, spec.mesh, spec.placements)))
 
 
-def rank_mesh_for(spec: DTensorSpec) -> _C.RankMesh:
-    return rank_mesh_of(spec.mesh).with_shards(shard_count(spec))
+def _arrangement(spec: DTensorSpec) -> Arrangement:
+    if (arrangement := arrangement_of(spec.mesh, spec.placements)) is None:
+        raise NotImplementedError(
+            f"[shardine.tensor] a DTensor placed as {spec.placements} is not one box on each rank. "
+            "Redistribute it to Shard or Replicate placements first."
+        )
+    return arrangement
+
+
+def shard_spec(shape: Sequence[int], spec: DTensorSpec) -> _C.ShardSpec:
+    """For a tensor of this shape that is placed as `spec` says."""
+    return _C.ShardSpec(shape, *_arrangement(spec))
 
 
 def own_rows(full: Tensor, spec: DTensorSpec) -> Tensor:
     """The view of a full tensor that this rank would own."""
-    return rank_mesh_for(spec).shard_of(full)
+    return shard_spec(full.shape, spec).shard_of(full)
 
 
 def shard_like(value: Tensor, model: DTensor) -> ShardedTensor:
@@ -90,9 +102,8 @@ def shard_like(value: Tensor, model: DTensor) -> ShardedTensor:
         rows = own_rows(full_of(value), spec)
         local = local_tensor(model)
         device = rows.device if local.is_meta or rows.is_meta else local.device
-        dense = torch.empty_strided(
-            rows.shape, meta_of(spec).stride, dtype=rows.dtype, device=device
-        )
+        strides = meta_of(spec).stride if is_by_rows(spec) else local.stride()
+        dense = torch.empty_strided(rows.shape, strides, dtype=rows.dtype, device=device)
         return from_rows(dense.copy_(rows), spec)
 
 
@@ -104,20 +115,20 @@ def rows_of(tensor: DTensor) -> Tensor:
 
 class _AllGather(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, shape: Sequence[int], spec: DTensorSpec) -> Tensor:
-        ctx.spec = spec
-        return _all_gather(rows, shape, spec)
+    def forward(ctx: Any, rows: Tensor, spec: _C.ShardSpec, mesh: DeviceMesh) -> Tensor:
+        ctx.spec, ctx.mesh = spec, mesh
+        return _all_gather(rows, spec, mesh)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]
-        return own_rows(mean_over(ctx.spec.mesh, gradient), ctx.spec).clone(), None, None
+        return ctx.spec.shard_of(mean_over(ctx.mesh, gradient)).clone(), None, None
 
 
-def _all_gather(rows: Tensor, shape: Sequence[int], spec: DTensorSpec) -> Tensor:
+def _all_gather(rows: Tensor, spec: _C.ShardSpec, mesh: DeviceMesh) -> Tensor:
     if rows.is_meta:
-        return rows.new_empty(tuple(shape))
+        return torch.empty(spec.shape, dtype=rows.dtype, device="meta")
     try:
-        return _C.Shard(rows, shape, group_of(spec.mesh), rank_mesh_for(spec)).whole()
+        return _C.Shard(plain_values(rows), spec, group_of(mesh)).whole()
     except RuntimeError as error:
         raise (_C.PeerError if isinstance(error, _C.PeerError) else RuntimeError)(
             f"{error} This rank was computing with a sharded tensor. Its norm, its sum or any "
@@ -125,24 +136,32 @@ def _all_gather(rows: Tensor, shape: Sequence[int], spec: DTensorSpec) -> Tensor
         ) from None
 
 
-def all_gather(rows: Tensor, shape: Sequence[int], spec: DTensorSpec) -> Tensor:
+def all_gather(rows: Tensor, spec: _C.ShardSpec, mesh: DeviceMesh) -> Tensor:
     """Collective, on Shardine's own connection, which tells a rank that comes alone."""
     if rows.requires_grad and torch.is_grad_enabled():
-        return cast("Tensor", _AllGather.apply(rows, shape, spec))
-    return _all_gather(rows, shape, spec)
+        return cast("Tensor", _AllGather.apply(rows, spec, mesh))
+    return _all_gather(rows, spec, mesh)
+
+
+def all_partials(partial: Tensor, spec: DTensorSpec) -> Tensor:
+    """Collective: one row from each shard."""
+    count = shard_count(spec)
+    rows = _C.ShardSpec((count, *partial.shape[1:]), _arrangement(spec).rank_mesh, [(0, count)])
+    return all_gather(partial, rows, spec.mesh)
 
 
 def empty_full(tensor: DTensor) -> Tensor:
-    meta = meta_of(spec_of(tensor))
-    return local_tensor(tensor).new_empty_strided(meta.shape, meta.stride)
+    meta, local = meta_of(spec_of(tensor)), local_tensor(tensor)
+    return torch.empty_strided(meta.shape, meta.stride, dtype=local.dtype, device=local.device)
 
 
 def gathered(tensor: DTensor) -> Tensor:
     """The full tensor, with its strides. Collective, unless this rank has it: then an alias."""
     if shard_count(spec_of(tensor)) == 1:
         return rows_of(tensor)
-    meta = meta_of(spec_of(tensor))
-    full = all_gather(rows_of(tensor), meta.shape, spec_of(tensor))
+    spec = spec_of(tensor)
+    meta = meta_of(spec)
+    full = all_gather(rows_of(tensor), shard_spec(meta.shape, spec), spec.mesh)
     return full if full.stride() == meta.stride else empty_full(tensor).copy_(full)
 
 
@@ -160,11 +179,11 @@ def full_of(tensor: Tensor) -> Tensor:
         return part_of(gathered(tensor.sharded_base), tensor.geometry)
     if not isinstance(tensor, DTensor):
         return tensor
-    return gathered(tensor) if is_by_rows(spec_of(tensor)) else tensor.full_tensor()
+    return gathered(tensor) if is_by_boxes(spec_of(tensor)) else tensor.full_tensor()
 
 
 def full_copy(tensor: DTensor) -> Tensor:
     """Collective: its values, in new memory and without a gradient."""
     with DisableTorchFunctionSubclass(), torch.no_grad():
-        full = full_of(tensor).detach()
-        return full.clone() if is_alias(full, local_tensor(tensor)) else full
+        full = plain_values(full_of(tensor)).detach()
+        return full.clone() if shard_count(spec_of(tensor)) == 1 else full

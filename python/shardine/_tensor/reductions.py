@@ -15,14 +15,19 @@ from shardine._compat.dtensor import DTensorSpec, local_tensor, spec_of
 from shardine._compat.tensors import foreach_norm
 from shardine._tensor import elementwise, full, layout
 from shardine._tensor.arguments import Args, Function, Kwargs, Rule
-from shardine._tensor.classes import ShardedTensor, shard_count
+from shardine._tensor.classes import ShardedTensor, is_by_rows, shard_count
 from shardine._tensor.gradients import is_tracked
+from shardine._tensor.subclasses import is_wrapper
 
 _Reduce = Callable[..., Tensor]
 
 
+def _has_plain_shard(tensor: Any) -> bool:
+    return type(tensor) is ShardedTensor and not is_wrapper(local_tensor(tensor))
+
+
 def _is_split(tensor: Any) -> bool:
-    return type(tensor) is ShardedTensor and shard_count(spec_of(tensor)) > 1 and tensor.numel() > 0
+    return _has_plain_shard(tensor) and shard_count(spec_of(tensor)) > 1 and tensor.numel() > 0
 
 
 def _widened(dtype: torch.dtype) -> torch.dtype | None:
@@ -31,13 +36,10 @@ def _widened(dtype: torch.dtype) -> torch.dtype | None:
 
 
 def _ranks_with_rows(spec: DTensorSpec) -> int:
+    if not is_by_rows(spec):
+        return shard_count(spec)  # only for sums and norms, to which a zero adds nothing
     rows = layout.meta_of(spec).shape[0]
     return math.ceil(rows / math.ceil(rows / shard_count(spec)))
-
-
-def _all_partials(partial: Tensor, spec: DTensorSpec) -> Tensor:
-    """Collective: one row from each shard."""
-    return layout.all_gather(partial, (shard_count(spec), *partial.shape[1:]), spec)
 
 
 def _reduce(reduce: _Reduce, tensor: ShardedTensor, options: Kwargs, *, is_mean: bool) -> Any:
@@ -52,9 +54,10 @@ def _reduce(reduce: _Reduce, tensor: ShardedTensor, options: Kwargs, *, is_mean:
     if not crosses_rows:
         result = reduce(rows, dims, keepdim)
     else:
-        if len(rows) == 0:  # a maximum needs a row, and this one is dropped below
-            rows = torch.cat([rows, rows.new_zeros(1, *rows.shape[1:])])
-        partials = _all_partials(reduce(rows, dims, True), spec)
+        if rows.numel() == 0:  # a maximum needs a row, and this one is dropped below
+            shape = (1, *rows.shape[1:]) if is_by_rows(spec) else (1,) * rows.dim()
+            rows = torch.cat([rows.flatten(), rows.new_zeros(math.prod(shape))]).view(shape)
+        partials = layout.all_partials(reduce(rows, dims, True), spec)
         result = reduce(partials[: _ranks_with_rows(spec)], dims, keepdim)
     if is_mean:
         result = result / math.prod(tensor.shape[each] for each in dims)
@@ -72,7 +75,7 @@ def _options(names: tuple[str, ...], args: Args, kwargs: Kwargs) -> Kwargs | Non
     dim = options.get("dim")
     is_known = options.keys() <= {*names, "dtype"} and isinstance(dim, int | list | tuple | None)
     # A sharded result would need a collective in backward.
-    is_total = dim is None or not is_tracked(args, kwargs)
+    is_total = dim is None or (is_by_rows(spec_of(args[0])) and not is_tracked(args, kwargs))
     return options if is_known and is_total and dim not in ((), []) else None
 
 
@@ -89,6 +92,7 @@ def by(reduce: _Reduce, *, is_mean: bool = False) -> Rule:
             or not options.get("dtype", torch.float32).is_floating_point
             # Equal maxima share a gradient, which a maximum of maxima would split otherwise.
             or (reduce is not torch.sum and is_tracked(args, kwargs))
+            or (reduce is not torch.sum and not is_by_rows(spec_of(args[0])))
         ):
             return _otherwise(func, args, kwargs)
         return _reduce(reduce, args[0], options, is_mean=is_mean)
@@ -141,9 +145,9 @@ def norm_of_each(func: Function, args: Args, kwargs: Kwargs) -> Any:
     batches: dict[Any, list[int]] = {}
     is_local = not is_tracked(args, kwargs)
     for index, tensor in enumerate(tensors):
-        if is_local and type(tensor) is ShardedTensor and _can_split_norm(tensor, order, dtype):
+        if is_local and _has_plain_shard(tensor) and _can_split_norm(tensor, order, dtype):
             spec = spec_of(tensor)
-            key = (spec.mesh, spec.placements[-1].is_shard(), tensor.device, dtype or tensor.dtype)
+            key = (spec.mesh, spec.placements, tensor.device, dtype or tensor.dtype)
             batches.setdefault(key, []).append(index)
         else:
             (norms[index],) = full.read(func, ([tensor], *args[1:]), kwargs)
@@ -153,7 +157,7 @@ def norm_of_each(func: Function, args: Args, kwargs: Kwargs) -> Any:
         rows = [each if each.numel() else each.new_zeros(1) for each in rows]
         stacked = torch.stack(foreach_norm(rows, order, dtype=_widened(result_dtype) or dtype))
         if shard_count(spec) > 1:
-            stacked = _vector_norm(order, _all_partials(stacked[None], spec), [0], False)
+            stacked = _vector_norm(order, layout.all_partials(stacked[None], spec), [0], False)
         stacked = stacked.to(result_dtype)
         scalar = layout.spec_for(stacked[0], spec, is_replicated=True)
         for index, total in zip(indices, stacked.unbind(), strict=True):

@@ -10,8 +10,9 @@ from shardine._compat.dtensor import local_tensor, spec_of
 from shardine._compat.tensors import is_alias
 from shardine._tensor import attributes, full, layout
 from shardine._tensor.arguments import Args, Function, Kwargs, mapped, tensors_in
-from shardine._tensor.classes import ShardedTensor, ShardedView, as_ours, shard_count
+from shardine._tensor.classes import ShardedTensor, ShardedView, as_ours, is_by_rows, shard_count
 from shardine._tensor.gradients import is_tracked
+from shardine._tensor.subclasses import is_wrapper
 
 
 def stand_in(tensor: Tensor) -> Tensor:
@@ -40,6 +41,8 @@ def _view(base: ShardedTensor, view: Tensor) -> Tensor:
         return layout.replicated(layout.part_of(layout.rows_of(base), view), spec_of(base))
     keeps_shards = (
         is_all
+        and is_by_rows(spec_of(base))
+        and not is_wrapper(rows)
         and view.dim() > 0
         and view.nbytes == base.nbytes > 0
         and all(each.is_contiguous() for each in (view, base, rows))

@@ -33,32 +33,88 @@ void check_own_checksum(std::string_view text) {
   }
 }
 
+std::vector<int64_t> counts_in(const Json& list, size_t size) {
+  if (!list.is_array() || list.size() != size) {
+    throw Fault("a piece does not have the dimensions of its tensor");
+  }
+  std::vector<int64_t> counts;
+  for (const Json& count : list) {
+    counts.push_back(count_of(count, "pieces"));
+  }
+  return counts;
+}
+
+Piece piece_from(const Json& json, const TensorType& type) {
+  if (!json.is_array() || json.size() != 4 || !json[3].is_string()) {
+    throw Fault("a piece is not [file, start, size, checksums]");
+  }
+  Piece piece{static_cast<size_t>(count_of(json[0], "pieces")), {}, json[3].get<std::string>()};
+  if (json[1].is_array()) {
+    piece.box = {counts_in(json[1], type.shape.size()), counts_in(json[2], type.shape.size())};
+    return piece;
+  }
+  const Range rows{count_of(json[1], "pieces"), count_of(json[2], "pieces")};
+  if (type.shape.empty() && (rows.begin != 0 || rows.size != 1)) {
+    throw Fault("its pieces do not follow each other");
+  }
+  piece.box = Box::all_of(type.shape).with_rows(rows);
+  return piece;
+}
+
+Json json_of(const Piece& piece, const TensorType& type) {
+  const Range rows = piece.box.rows();
+  return piece.box == Box::all_of(type.shape).with_rows(rows)
+             ? Json{piece.file, rows.begin, rows.size, piece.checksums}
+             : Json{piece.file, piece.box.offsets, piece.box.sizes, piece.checksums};
+}
+
+/// Throws unless the pieces are a grid that covers the tensor once.
+void check_cover(const StoredTensor& tensor) {
+  const std::vector<Piece>& pieces = tensor.pieces;
+  if (pieces.empty() && tensor.type.bytes() > 0) {
+    throw Fault("its pieces hold 0 of its ", tensor.type.rows(), " rows");
+  }
+  size_t cells = 1;
+  for (size_t dim = 0; !pieces.empty() && dim < tensor.type.shape.size(); ++dim) {
+    std::set<std::pair<int64_t, int64_t>> ranges;
+    for (const Piece& piece : pieces) {
+      ranges.emplace(piece.box.offsets[dim], piece.box.sizes[dim]);
+    }
+    const int64_t all = tensor.type.shape[dim];
+    int64_t end = 0;
+    for (const auto& [begin, size] : ranges) {
+      if (begin != end || size == 0 || size > all - end) {
+        throw Fault("its pieces do not follow each other");
+      }
+      end += size;
+    }
+    if (end != all) {
+      throw Fault("its pieces hold ", end, " of its ", all, dim == 0 ? " rows" : " columns");
+    }
+    cells = std::min(cells * ranges.size(), pieces.size() + 1);
+  }
+  if (!pieces.empty() &&
+      (cells != pieces.size() ||
+       std::ranges::adjacent_find(pieces, std::greater_equal(), &Piece::box) != pieces.end())) {
+    throw Fault("its pieces do not follow each other");
+  }
+}
+
 StoredTensor tensor_from(const Json& json, size_t files) {
   StoredTensor tensor{TensorType::from(json)};
-  const int64_t rows = tensor.type.bytes() == 0 ? 0 : tensor.type.rows();
-  int64_t next_row = 0;
   std::set<size_t> used;
-  for (const Json& row : array_at(json, "pieces")) {
-    if (!row.is_array() || row.size() != 4 || !row[3].is_string()) {
-      throw Fault("a piece is not [file, first row, rows, checksums]");
-    }
-    const Piece& piece = tensor.pieces.emplace_back(
-        Piece{static_cast<size_t>(count_of(row[0], "pieces")), count_of(row[1], "pieces"),
-              count_of(row[2], "pieces"), row[3].get<std::string>()});
+  for (const Json& each : array_at(json, "pieces")) {
+    const Piece& piece = tensor.pieces.emplace_back(piece_from(each, tensor.type));
     if (piece.file >= files || !used.insert(piece.file).second) {
       throw Fault("a piece names a wrong file");
     }
-    if (piece.first_row != next_row || piece.rows == 0 || piece.rows > rows - next_row) {
-      throw Fault("its pieces do not follow each other");
-    }
-    const int64_t blocks = (((piece.rows * tensor.type.row_bytes()) - 1) / kBlockBytes) + 1;
+  }
+  check_cover(tensor);
+  for (const Piece& piece : tensor.pieces) {
+    const int64_t blocks = ((tensor.type.with_shape(piece.box.sizes).bytes() - 1) / kBlockBytes) + 1;
     if (piece.checksums.size() != blocks * kCrcDigits) {
       throw Fault("a piece has the wrong number of checksums");
     }
-    next_row += piece.rows;
-  }
-  if (next_row != rows) {
-    throw Fault("its pieces hold ", next_row, " of its ", rows, " rows");
   }
   return tensor;
 }
@@ -111,6 +167,12 @@ void each_named(const Json& object, const char* what, const auto& visit) {
 
 }  // namespace
 
+std::string without_rank(const std::string& key) {
+  constexpr std::string_view kRank = "@rank";
+  const std::string_view stem(key.data(), key.find_last_not_of("0123456789") + 1);
+  return stem.ends_with(kRank) ? key.substr(0, stem.size() - kRank.size()) : key;
+}
+
 Manifest Manifest::parse(std::string_view text) {
   const Json json = parse_json(text);
   check_version(json);
@@ -148,7 +210,7 @@ std::string Manifest::text() const {
   for (const auto& [key, tensor] : tensors) {
     Json& pieces = (json["tensors"][key] = tensor.type.json())["pieces"] = Json::array();
     for (const Piece& piece : tensor.pieces) {
-      pieces.push_back({piece.file, piece.first_row, piece.rows, piece.checksums});
+      pieces.push_back(json_of(piece, tensor.type));
     }
   }
   for (const auto& [name, item] : items) {

@@ -3,6 +3,7 @@
 // What a checkpoint holds, and where. docs/checkpoint-format.md specifies it.
 
 #include "checkpoint/format/tensor_type.h"
+#include "sharding/box.h"
 
 #include <map>
 
@@ -14,21 +15,20 @@ inline constexpr int64_t kLongestManifest = 1'000'000'000;
 /// Each block of a piece has a checksum, so that a rank can check some rows without reading all.
 inline constexpr int64_t kBlockBytes = int64_t{4} << 20;
 
-/// Rows of a tensor, which one file holds under the tensor's key.
+/// A box of a tensor, which one file holds under the tensor's key.
 struct Piece {
   size_t file;
-  int64_t first_row;
-  int64_t rows;
+  Box box;
   std::string checksums;  ///< one after the other; pretrained weights have none
 
   static auto fields(auto& self) {
-    return std::tie(self.file, self.first_row, self.rows, self.checksums);
+    return std::tie(self.file, self.box, self.checksums);
   }
 };
 
 struct StoredTensor {
   TensorType type;
-  std::vector<Piece> pieces = {};  ///< in order; none if the tensor has no element
+  std::vector<Piece> pieces = {};  ///< a grid, row by row; none if the tensor has no element
 
   static auto fields(auto& self) { return std::tie(self.type, self.pieces); }
 };
@@ -66,5 +66,7 @@ struct Manifest {
 
 /// What follows the key of a rank's own copy of a tensor.
 inline std::string suffix_of_rank(int rank) { return "@rank" + std::to_string(rank); }
+/// The key of the first copy.
+std::string without_rank(const std::string& key);
 
 }  // namespace shardine::detail

@@ -84,14 +84,6 @@ int64_t TensorType::row_bytes() const {
   return bytes;
 }
 
-TensorType TensorType::with_rows(int64_t rows) const {
-  TensorType type = *this;
-  if (!shape.empty()) {
-    type.shape[0] = rows;
-  }
-  return type;
-}
-
 TensorType TensorType::in_file() const {
   TensorType type = *this;
   if (dtype == c10::kComplexDouble) {

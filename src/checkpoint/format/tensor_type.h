@@ -29,7 +29,8 @@ struct TensorType {
   [[nodiscard]] int64_t rows() const { return shape.empty() ? 1 : shape[0]; }
   [[nodiscard]] int64_t row_bytes() const;
   [[nodiscard]] int64_t bytes() const { return rows() * row_bytes(); }
-  [[nodiscard]] TensorType with_rows(int64_t rows) const;
+  [[nodiscard]] TensorType with_shape(std::vector<int64_t> sizes) const {
+ return {.dtype = dtype, .shape = std::move(sizes), .unsupported = unsupported}; }
   /// As a safetensors file stores it. That format has no complex128, so we store pairs of doubles.
   [[nodiscard]] TensorType in_file() const;
 

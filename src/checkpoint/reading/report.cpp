@@ -2,6 +2,7 @@
 
 #include "checkpoint/format/values.h"
 #include "checkpoint/item.h"
+#include "checkpoint/model_parts.h"
 #include "checkpoint/reading/opening.h"
 
 namespace shardine::detail {
@@ -44,7 +45,10 @@ Json inspect_checkpoint(const Path& path) {
   report["items"] = report["tensors"] = Json::object();
   for (const auto& [name, item] : source.manifest().items) {
     std::set<std::string> keys;
-    each_tensor_in(item.value, [&](const Json& key) { keys.insert(key.get<std::string>()); });
+    const Json whole = item.kind == kinds::kOptimizer && is_saved_in_parts(item)
+                           ? optimizer_part(item.value, item, [](const auto&) { return true; })
+                           : whole_model(item.value, item);
+    each_tensor_in(whole, [&](const Json& key) { keys.insert(key.get<std::string>()); });
     int64_t bytes = 0;
     for (const std::string& key : keys) {
       bytes += source.type_of(key).bytes();

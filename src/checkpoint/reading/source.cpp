@@ -80,7 +80,7 @@ void Source::check_file(size_t file) {
     }
     const FileEntries entries = parse_header(header, opened->size());
     for (const auto& [tensor, piece] : contents_[file]) {
-      const TensorType expected = tensor->second.type.with_rows(piece->rows).in_file();
+      const TensorType expected = tensor->second.type.with_shape(piece->box.sizes).in_file();
       const auto found = entries.find(tensor->first);
       if (found == entries.end() || found->second.type != expected) {
         throw Fault("it does not hold ", in_quotes(tensor->first), " as ", expected.text());
@@ -115,7 +115,7 @@ void Source::read_segment(const Store::Reader& file, const Segment& segment) con
     }
   };
   const int64_t block = wanted.begin / kBlockBytes;
-  const int64_t piece_bytes = piece->rows * tensor->second.type.row_bytes();
+  const int64_t piece_bytes = tensor->second.type.with_shape(piece->box.sizes).bytes();
   read_and_sum(block * kBlockBytes, wanted.begin, nullptr);
   read_and_sum(wanted.begin, wanted.begin + wanted.size, target);
   read_and_sum(wanted.begin + wanted.size, std::min((block + 1) * kBlockBytes, piece_bytes),
@@ -127,40 +127,70 @@ void Source::read_segment(const Store::Reader& file, const Segment& segment) con
   }
 }
 
+void Source::add_segments(SegmentsByFile& segments, const Tensor& tensor, const Piece& piece,
+                          Range rows, void* target) {
+  const int64_t row_bytes = tensor.second.type.with_shape(piece.box.sizes).row_bytes();
+  const int64_t first = (rows.begin - piece.box.rows().begin) * row_bytes;
+  const int64_t end = first + (rows.size * row_bytes);
+  for (int64_t at = first; at < end;) {
+    const int64_t size = std::min(end - at, kBlockBytes - (at % kBlockBytes));
+    segments[piece.file].push_back(
+        {&tensor, &piece, {at, size}, static_cast<char*>(target) + (at - first)});
+    at += size;
+  }
+}
+
+void Source::read_overlap(const Tensor& tensor, const Piece& piece, const Box& box,
+                          const at::Tensor& target) const {
+  constexpr int64_t kBytesAtOnce = 16 * kBlockBytes;
+  const TensorType type = tensor.second.type.with_shape(piece.box.sizes);
+  const int64_t step = std::max<int64_t>(kBytesAtOnce / type.row_bytes(), 1);
+  const Range rows = piece.box.overlap(box).rows();
+  for (int64_t done = 0; done < rows.size; done += step) {
+    const Box some = piece.box.with_rows({rows.begin + done, std::min(step, rows.size - done)});
+    const at::Tensor values = at::empty(some.sizes, type.dtype);
+    SegmentsByFile segments;
+    add_segments(segments, tensor, piece, some.rows(), values.mutable_data_ptr());
+    read_segments(std::move(segments));
+    const Box both = some.overlap(box);
+    both.within(box).of(target).copy_(both.within(some).of(values));
+  }
+}
+
 std::vector<at::Tensor> Source::read(const std::vector<Request>& requests) {
   const auto each_overlap = [&](const Request& request, const auto& visit) {
     const Tensor& tensor = *manifest_.tensors.find(request.key);
     for (const Piece& piece : tensor.second.pieces) {
-      const int64_t first = std::max(piece.first_row, request.rows.begin);
-      const int64_t end =
-          std::min(piece.first_row + piece.rows, request.rows.begin + request.rows.size);
-      if (first < end) {
-        visit(tensor, piece, first, end);
+      if (const Box both = piece.box.overlap(request.box); both.numel() > 0) {
+        visit(tensor, piece, both.rows());
       }
     }
   };
   for (const Request& request : requests) {
-    each_overlap(request, [&](auto&, const Piece& piece, auto...) { check_file(piece.file); });
+    each_overlap(request, [&](auto&, const Piece& piece, Range) { check_file(piece.file); });
   }
 
   const PlainTensorScope plain;
   std::vector<at::Tensor> results;
-  std::map<size_t, std::vector<Segment>> by_file;
+  SegmentsByFile segments;
   for (const Request& request : requests) {
-    const TensorType type = type_of(request.key).with_rows(request.rows.size);
-    char* data = static_cast<char*>(
-        results.emplace_back(at::empty(type.shape, type.dtype)).mutable_data_ptr());
-    each_overlap(request,
-                 [&](const Tensor& tensor, const Piece& piece, int64_t first, int64_t end) {
-                   const int64_t last = (end - piece.first_row) * type.row_bytes();
-                   for (int64_t at = (first - piece.first_row) * type.row_bytes(); at < last;) {
-                     const int64_t size = std::min(last - at, kBlockBytes - (at % kBlockBytes));
-                     by_file[piece.file].push_back({&tensor, &piece, {at, size}, data});
-                     at += size;
-                     data += size;
-                   }
-                 });
+    const TensorType type = type_of(request.key).with_shape(request.box.sizes);
+    const at::Tensor& result = results.emplace_back(at::empty(type.shape, type.dtype));
+    each_overlap(request, [&](const Tensor& tensor, const Piece& piece, Range rows) {
+      if (piece.box.with_rows(rows) != request.box.with_rows(rows)) {
+        read_overlap(tensor, piece, request.box, result);
+        return;
+      }
+      const int64_t offset = (rows.begin - request.box.rows().begin) * type.row_bytes();
+      add_segments(segments, tensor, piece, rows,
+                   static_cast<char*>(result.mutable_data_ptr()) + offset);
+    });
   }
+  read_segments(std::move(segments));
+  return results;
+}
+
+void Source::read_segments(SegmentsByFile by_file) const {
   for (auto& in_file : by_file) {
     const auto file = open(in_file.first);
     std::vector<Segment>& segments = in_file.second;
@@ -174,14 +204,13 @@ std::vector<at::Tensor> Source::read(const std::vector<Request>& requests) {
       }
     });
   }
-  return results;
 }
 
 void Source::verify_file(size_t file, const std::function<void(int64_t)>& advance) {
   check_file(file);
   const auto opened = open(file);
   for (const auto& [tensor, piece] : contents_[file]) {
-    const int64_t bytes = piece->rows * tensor->second.type.row_bytes();
+    const int64_t bytes = tensor->second.type.with_shape(piece->box.sizes).bytes();
     for (int64_t at = 0; at < bytes && !piece->checksums.empty(); at += kBlockBytes) {
       read_segment(*opened, {tensor, piece, {at, 0}, nullptr});
       advance(std::min(kBlockBytes, bytes - at));

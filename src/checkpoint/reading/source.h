@@ -23,7 +23,7 @@ class Source {
  public:
   struct Request {
     std::string key;
-    Range rows;
+    Box box;
   };
 
   /// `folders` are where to look for a file, in turn. `path` names all of it in errors.
@@ -57,6 +57,15 @@ class Source {
     char* target;
   };
 
+  using SegmentsByFile = std::map<size_t, std::vector<Segment>>;
+
+  /// For these rows of the tensor, as far as the piece has them.
+  static void add_segments(SegmentsByFile& segments, const Tensor& tensor, const Piece& piece,
+                           Range rows, void* target);
+  void read_segments(SegmentsByFile by_file) const;
+  /// For a piece with other columns than `box`: copies what they share into `target`.
+  void read_overlap(const Tensor& tensor, const Piece& piece, const Box& box,
+                    const at::Tensor& target) const;
   [[nodiscard]] std::shared_ptr<const Store::Reader> open(size_t file) const;
   void check_file(size_t file);
   void read_segment(const Store::Reader& file, const Segment& segment) const;

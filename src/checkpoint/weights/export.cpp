@@ -1,6 +1,8 @@
 #include "checkpoint/weights/export.h"
 
+#include "checkpoint/copies.h"
 #include "checkpoint/format/values.h"
+#include "checkpoint/model_parts.h"
 #include "checkpoint/reading/opening.h"
 #include "checkpoint/stages.h"
 #include "comm/exchanges.h"
@@ -8,41 +10,81 @@
 #include "device/memory.h"
 #include "sharding/shard_spec.h"
 
+#include <ATen/ops/empty.h>
+
 namespace shardine::detail {
 namespace {
 
-/// Collective: on rank 0, the bytes of the full tensor.
-at::Tensor gather_on_first(const Stages& stages, const Shard& shard,
-                           c10::function_ref<void()> write_last) {
-  const ShardSpec& spec = shard.spec();
-  const std::vector<int> senders = spec.shard_group(0).peers();
-  const int rank = shard.group().rank();
-  const size_t element_size = shard.local().element_size();
-  at::Tensor own;
-  at::Tensor full;
-  Communicator& communicator = stages.group().communicator();
-  const ThreadGuard::Turn turn(communicator.threads(), stages.site());
-  stages.run([&] {
-    const PlainTensorScope plain;
-    write_last();
-    if (stages.rank() == 0 || std::ranges::count(senders, rank) > 0) {
-      own = full = bytes_of(plain_on_host(shard.local()));
-    }
-    if (stages.rank() == 0 && !spec.is_replicated()) {
-      full = host_bytes(full_type(shard).bytes());
-      part_of(full, spec.bytes(0, element_size)).copy_(own);
-    }
-  });
-  if (!spec.is_replicated()) {
-    communicator.wait(stages.site(), communicator.post(stages.site(), [&](Transfer& transfer) {
-      for (const int owner : senders) {
-        if (rank == 0) {
-          transfer.receives.push_back({owner, part_of(full, spec.bytes(owner, element_size))});
-        } else if (rank == owner) {
-          transfer.sends.push_back({0, own});
-        }
+/// What a rank has of the first copy of a tensor. See Note [Copies].
+struct Offer {
+  std::string name;
+  TensorType type;
+  Box box;
+
+  static auto fields(auto& self) { return std::tie(self.name, self.type, self.box); }
+};
+
+/// A model's tensors by name, each under the first of its names.
+struct Exported {
+  std::map<std::string, Shard> shards = {};
+  std::vector<std::string> order = {};
+  std::map<std::string, size_t> indices = {};  ///< in the item
+};
+
+/// On rank 0, the tensors of all ranks, and for each the ranks that send a box of it.
+struct ExportPlan {
+  std::vector<NamedType> types = {};
+  std::map<std::string, std::vector<std::pair<int, Box>>> boxes = {};
+};
+
+ExportPlan plan_of(const std::vector<std::vector<Offer>>& by_rank) {
+  ExportPlan plan;
+  for (int rank = 0; rank < std::ssize(by_rank); ++rank) {
+    for (const Offer& offer : by_rank[rank]) {
+      auto& boxes = plan.boxes[offer.name];
+      if (boxes.empty()) {
+        plan.types.push_back({offer.name, offer.type});
       }
-    }));
+      boxes.emplace_back(rank, offer.box);
+    }
+  }
+  return plan;
+}
+
+/// Collective. On rank 0, which passes all `boxes`, it returns the full tensor. `own` is this rank's
+/// box in host memory, or undefined if it sends none.
+at::Tensor gather_on_first(const Stages& stages, const at::Tensor& own, const TensorType& type,
+                           const std::vector<std::pair<int, Box>>& boxes) {
+  const PlainTensorScope plain;
+  Communicator& communicator = stages.group().communicator();
+  if (boxes.size() == 1 && own.defined()) {
+    return own;
+  }
+  at::Tensor full;
+  std::vector<std::pair<at::Tensor, at::Tensor>> copies;
+  const auto fill = [&](Transfer& transfer) {
+    if (stages.rank() != 0) {
+      if (own.defined()) {
+        transfer.sends.push_back({0, bytes_of(own)});
+      }
+      return;
+    }
+    full = at::empty(type.shape, type.dtype);
+    for (const auto& [rank, box] : boxes) {
+      const at::Tensor part = box.of(full);
+      if (rank == 0) {
+        part.copy_(own);
+      } else if (part.is_contiguous()) {
+        transfer.receives.push_back({rank, bytes_of(part)});
+      } else {
+        copies.emplace_back(part, at::empty(box.sizes, type.dtype));
+        transfer.receives.push_back({rank, bytes_of(copies.back().second)});
+      }
+    }
+  };
+  communicator.wait(stages.site(), communicator.post(stages.site(), fill));
+  for (const auto& [part, received] : copies) {
+    part.copy_(received);
   }
   return full;
 }
@@ -75,53 +117,90 @@ const std::pair<const std::string, StoredItem>& model_named(const Manifest& mani
   return *models[0];
 }
 
+Exported exported_of(const Item& item, const Group& group) {
+  std::multimap<size_t, std::string> in_order;
+  for (const auto& entry : item.value.items()) {
+    in_order.emplace(tensor_to_export(entry.key(), entry.value()).get<size_t>(), entry.key());
+  }
+  Exported exported;
+  std::set<Identity> seen;
+  for (const auto& [index, name] : in_order) {
+    const Shard& shard = item.tensors.at(index);
+    check_storable(name, shard, group);
+    if (shard.local().is_meta()) {
+      throw Fault(in_quotes(name), " is on the meta device, and has no values");
+    }
+    if (seen.insert(identity_of(shard)).second) {
+      exported.shards.emplace(name, shard);
+      exported.order.push_back(name);
+      exported.indices[name] = index;
+    }
+  }
+  return exported;
+}
+
+/// Also drops the tensors of which this rank sends nothing.
+std::vector<Offer> offers_of(Exported& exported, const Copies& copies) {
+  std::vector<Offer> offers;
+  for (const std::string& name : exported.order) {
+    const Shard shard = exported.shards.at(name);
+    if (copies.differs(name)) {
+      throw Fault("the ranks have copies of ", in_quotes(name), " that differ. Give the weights of ",
+                  "pipeline stages the names of the whole model, and start tensor-parallel ranks ",
+                  "from the same weights. To export one copy, name its mesh or group in the options");
+    }
+    const RankMesh& mesh = shard.spec().mesh();
+    if (copies.is_first(name) && mesh.replica_index(mesh.rank()) == mesh.replica_index(0)) {
+      offers.push_back({name, full_type(shard), shard.spec().box()});
+    } else {
+      exported.shards.erase(name);
+    }
+  }
+  return offers;
+}
+
 }  // namespace
 
 void export_item(const Group& group, const Path& folder, const std::function<Item()>& model,
-                 int64_t max_file_bytes) {
+                 int64_t max_file_bytes, const LateValues& late_values) {
   const Stages stages(group, "export", folder, "No earlier export is lost.");
   Item item;
-  std::vector<NamedType> types;
-  std::vector<const Shard*> shards;
-  std::string lines;
-  stages.run([&] {
-    item = model();
-    std::multimap<size_t, std::string> in_order;
-    for (const auto& entry : item.value.items()) {
-      in_order.emplace(tensor_to_export(entry.key(), entry.value()).get<size_t>(), entry.key());
-    }
-    std::set<Identity> seen;
-    for (const auto& [index, name] : in_order) {
-      const Shard& shard = item.tensors.at(index);
-      check_storable(name, shard, group);
-      if (shard.local().is_meta()) {
-        throw Fault(in_quotes(name), " is on the meta device, and has no values");
-      }
-      if (seen.insert(identity_of(shard)).second) {
-        types.push_back({name, full_type(shard)});
-        shards.push_back(&shard);
-        lines += c10::str(in_quotes(name), " as ", full_type(shard).text(), " in ",
-                          shard.spec().mesh().shards(), " shards\n");
-      }
-    }
-  });
-  stages.require_same(lines);
+  Exported exported;
+  stages.run([&] { exported = exported_of(item = model(), group); });
+  const Copies copies(stages, exported.shards, Copies::Compare::kSharded);
+  std::vector<Offer> offers;
+  stages.run([&] { offers = offers_of(exported, copies); });
+  ExportPlan plan = plan_of(stages.gather(offers));
 
   std::optional<WeightsWriter> writer;
-  stages.run([&] {
-    if (stages.rank() == 0) {
-      writer.emplace(folder, types, max_file_bytes, item.attachments);
-    }
+  std::vector<size_t> order;
+  const std::vector<std::string> names = stages.run_on_first([&] {
+    writer.emplace(folder, plan.types, max_file_bytes, item.attachments);
+    order = WeightsWriter::order_of(plan.types, max_file_bytes);
+    std::vector<std::string> in_order(order.size());
+    std::ranges::transform(order, in_order.begin(), [&](size_t i) { return plan.types[i].name; });
+    return in_order;
   });
   // Each write is part of the next stage, in which all ranks would hear of its error.
   at::Tensor last;
   const auto write_last = [&] {
-    if (const at::Tensor bytes = std::exchange(last, {}); writer && bytes.defined()) {
-      writer->append(bytes_in(bytes));
+    if (const at::Tensor full = std::exchange(last, {}); writer && full.defined()) {
+      writer->append(bytes_in(full));
     }
   };
-  for (const size_t index : WeightsWriter::order_of(types, max_file_bytes)) {
-    last = gather_on_first(stages, *shards[index], write_last);
+  for (size_t index = 0; index < names.size(); ++index) {
+    const ThreadGuard::Turn turn(group.communicator().threads(), stages.site());
+    at::Tensor own;
+    stages.run([&] {
+      write_last();
+      if (const auto shard = exported.shards.find(names[index]); shard != exported.shards.end()) {
+        const auto late = late_values ? late_values(exported.indices.at(shard->first)) : std::nullopt;
+        const PlainTensorScope plain;
+        own = plain_on_host(late.value_or(shard->second.local()));
+      }
+    });
+    last = gather_on_first(stages, own, writer ? plan.types[order[index]].type : TensorType(),
+                           plan.boxes[names[index]]);
   }
   stages.run([&] {
     write_last();
@@ -137,7 +216,8 @@ void export_stored(const Path& checkpoint, const std::string& name, const Path& 
   Source source = open_checked(local_store(), checkpoint);
   const auto& model = *about(checkpoint, [&] { return &model_named(source.manifest(), name); });
   std::map<std::string, std::string> names;  // by key
-  for (const auto& entry : model.second.value.items()) {
+  const Json whole = whole_model(model.second.value, model.second);
+  for (const auto& entry : whole.items()) {
     const std::string key = tensor_to_export(entry.key(), entry.value());
     if (!names.contains(key) || key == model.first + "." + entry.key()) {
       names[key] = entry.key();
@@ -158,7 +238,7 @@ void export_stored(const Path& checkpoint, const std::string& name, const Path& 
     const int64_t step =
         std::max<int64_t>(kBytesAtOnce / std::max<int64_t>(type.row_bytes(), 1), 1);
     for (int64_t row = 0; row < type.rows() && type.bytes() > 0; row += step) {
-      const at::Tensor rows = source.read({{key, {row, std::min(step, type.rows() - row)}}})[0];
+      const at::Tensor rows = source.read({{key, Box::all_of(type.shape).with_rows({row, std::min(step, type.rows() - row)})}})[0];
       writer.append(bytes_in(rows));
       progress(done += std::ssize(bytes_in(rows)), total);
     }

@@ -6,10 +6,14 @@
 
 namespace shardine::detail {
 
+/// The local values of the item's tensor with this index, if they are computed only when their turn
+/// comes, as those of a quantized weight are.
+using LateValues = std::function<std::optional<at::Tensor>(size_t index)>;
+
 /// Collective: rank 0 writes a model's tensors as they arrive, one at a time. A tie goes under its
 /// first name alone.
 void export_item(const Group& group, const Path& folder, const std::function<Item()>& model,
-                 int64_t max_file_bytes);
+                 int64_t max_file_bytes, const LateValues& late_values = {});
 
 /// The same from a checkpoint, in one process. `name` may be empty if it holds one model. It throws
 /// `Fault`s.

@@ -21,7 +21,7 @@ void add_weights(Manifest& manifest, const File& file, const std::string& name) 
        about(file.path(), [&] { return parse_header(header, file.size()); })) {
     StoredTensor& tensor = manifest.tensors[key] = {entry.type};
     if (entry.type.bytes() > 0) {
-      tensor.pieces.push_back({manifest.files.size(), 0, entry.type.rows(), ""});
+      tensor.pieces.push_back({manifest.files.size(), Box::all_of(entry.type.shape), ""});
     }
   }
   manifest.files.push_back({name, file.size(), crc_text(crc32c(header))});

@@ -82,7 +82,13 @@ void EditGuard::inspect(const ParameterList& parameters, Editor editor) {
   weights_.expect_writes(parameters);
   ParameterList later;
   for (const auto& parameter : parameters) {
-    parameter->unsharded().absorb_assignment();
+    if (!parameter->storage().holds_values() && editor == Editor::kForward &&
+        parameter->unsharded().shows_an_edit()) {
+      throw Error(error_text("forward", "the weight ", parameter->title(), " was edited in a ",
+                             "forward, and an edit of a tensor subclass cannot reach its shard. ",
+                             "Edit it between steps."));
+    }
+    parameter->unsharded().absorb_edits();
     StoreEntry* entry = parameter->storage().entry();
     if (entry != nullptr && editor == Editor::kUser) {
       if (std::optional<Checksum> before = std::exchange(entry->shard_checksum, std::nullopt)) {

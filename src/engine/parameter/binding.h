@@ -4,6 +4,8 @@
 
 namespace shardine::detail {
 
+class ParameterStorage;
+
 /// How a front end presents one parameter to its users. This is all that the engine knows of it.
 class Binding {
  public:
@@ -19,10 +21,10 @@ class Binding {
   [[nodiscard]] virtual at::Tensor local_of(const at::Tensor& tensor) const = 0;
   /// A gradient for the handle that has this local tensor.
   [[nodiscard]] virtual at::Tensor gradient_on(const at::Tensor& local) const = 0;
-  /// One for a shard on the host, uninitialized and laid out as the shard. New pages are slow
+  /// One for a shard on the host, as the storage makes it. New pages are slow
   /// there, so it may be the last one again. But nothing else may refer to that: users keep
   /// gradients across `zero_grad`.
-  [[nodiscard]] virtual at::Tensor new_gradient() = 0;
+  [[nodiscard]] virtual at::Tensor new_gradient(const ParameterStorage& storage) = 0;
   /// Frees what `new_gradient` keeps to use again.
   virtual void forget_last_gradient() = 0;
 
@@ -34,6 +36,14 @@ class Binding {
   virtual void show_shard() {}
   /// Whether the unsharded parameter is idle: no running call has it, so a use must gather it.
   virtual void set_idle(bool /*is_idle*/) {}
+  /// A pass is about to open. A shard that is derived from another tensor is brought up to date.
+  virtual void update_shard() {}
+  /// For a module that computes with something made from the unsharded parameter, such as a
+  /// DTensor. The first is called after each acquisition, and may throw. The second follows the last
+  /// release, and the third comes when no graph may read the values either.
+  virtual void present() {}
+  virtual void withdraw() noexcept {}
+  virtual void drop_values() noexcept {}
   /// Gradients may reach the unsharded parameter between these two.
   virtual void expect_gradients() {}
   virtual void expect_no_gradients() {}

@@ -49,6 +49,18 @@ at::Tensor GradientState::take_unreduced_as_it_is() {
   return take_unreduced();
 }
 
+at::Tensor GradientState::packed(at::Tensor gradient) const {
+  if (!gradient.defined() || gradient.numel() == 0 || storage_.spec().is_by_rows()) {
+    return gradient;
+  }
+  const PlainTensorScope plain;
+  const at::Tensor flat = gradient.new_empty(gradient.numel());
+  for (const auto& [packed, full] : storage_.spec().twins_in(flat, gradient)) {
+    packed.copy_(full);
+  }
+  return flat.view({gradient.size(storage_.spec().dim()), -1});
+}
+
 void GradientState::move_unreduced_to_host() {
   restore_partial();
   if (has_unreduced()) {
@@ -76,7 +88,7 @@ SumTarget GradientState::partial_target() {
   }
   const PlainTensorScope plain;
   const Layout& layout = storage_.reduce_layout();
-  partial_ = at::empty_strided(storage_.spec().box().sizes, layout.strides,
+  partial_ = at::empty_strided(storage_.spec().box().sizes, storage_.shard_layout().strides,
                                at::device(layout.device).dtype(layout.dtype));
   return {partial_, /*accumulate=*/false};
 }
@@ -90,11 +102,6 @@ void GradientState::set_aside() {
   }
 }
 
-bool GradientState::fits_shard(const at::Tensor& local) const {
-  return local.defined() && storage_.shard_layout().describes(local) &&
-         local.nbytes() == storage_.shard_bytes().nbytes();
-}
-
 SumTarget GradientState::reduced_target() {
   if (reduced_.defined()) {
     return {binding_.local_of(reduced_), /*accumulate=*/true};
@@ -102,23 +109,21 @@ SumTarget GradientState::reduced_target() {
   // The sum can go straight into `.grad`, unless the user's hooks must see it alone.
   const at::Tensor& handle = binding_.handle();
   if (handle.grad().defined() && !has_gradient_hooks(handle)) {
-    if (at::Tensor local = binding_.local_of(handle.grad()); fits_shard(local)) {
+    if (at::Tensor local = binding_.local_of(handle.grad()); storage_.fits_gradient(local)) {
       reduced_ = handle.grad();
       return {std::move(local), /*accumulate=*/true};
     }
   }
   const PlainTensorScope plain;
-  const at::Tensor shard = storage_.shard();
-  at::Tensor gradient = shard.is_cpu() ? binding_.new_gradient()
-                                       : binding_.gradient_on(new_like(shard, shard.scalar_type()));
-  at::Tensor local = binding_.local_of(gradient);
-  check_fit(local);
-  reduced_ = std::move(gradient);
-  return {std::move(local), /*accumulate=*/false};
+  check_unmoved();
+  reduced_ = storage_.shard_layout().device.is_cpu()
+                 ? binding_.new_gradient(storage_)
+                 : binding_.gradient_on(storage_.new_gradient());
+  return {binding_.local_of(reduced_), /*accumulate=*/false};
 }
 
-void GradientState::check_fit(const at::Tensor& local) const {
-  if (!fits_shard(local)) {
+void GradientState::check_unmoved() const {
+  if (!storage_.shard_layout().describes(storage_.shard())) {
     throw Error(error_text("backward", "the weight ", title_,
                            " changed its dtype, device or layout between forward and backward. "
                            "Cast the model before the forward."));
@@ -127,7 +132,7 @@ void GradientState::check_fit(const at::Tensor& local) const {
 
 void GradientState::check_shard() const {
   if (has_unreduced() && !storage_.shard_layout().describes(binding_.handle())) {
-    check_fit(storage_.shard());
+    check_unmoved();
   }
 }
 
@@ -138,7 +143,7 @@ bool GradientState::takes_any_memory() const {
 
 void GradientState::keep_as_reduced(const at::Tensor& memory) {
   const at::Tensor shard = storage_.shard();
-  check_fit(shard);
+  check_unmoved();
   reduced_ = binding_.gradient_on(tensor_on(memory.storage(), shard.sizes(), shard.strides(),
                                             memory.scalar_type(), memory.storage_offset()));
 }

@@ -40,6 +40,8 @@ class GradientState {
   at::Tensor take_unreduced();
   /// The same, but one that the reduction can widen exactly as it reads may keep its own dtype.
   at::Tensor take_unreduced_as_it_is();
+  /// What either has returned, in packed form. Its dim 0 is as long as the sharded dimension.
+  [[nodiscard]] at::Tensor packed(at::Tensor gradient) const;
   void move_unreduced_to_host();
 
   /// Adds the partial shard to this rank's rows of the unreduced gradient. The next reduction then
@@ -76,8 +78,7 @@ class GradientState {
   }
 
  private:
-  [[nodiscard]] bool fits_shard(const at::Tensor& local) const;
-  void check_fit(const at::Tensor& local) const;
+  void check_unmoved() const;
 
   const at::Tensor& unsharded_;
   const ParameterStorage& storage_;

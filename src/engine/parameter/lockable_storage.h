@@ -20,6 +20,8 @@ class LockableStorage {
   ~LockableStorage() { lock(); }
 
   [[nodiscard]] const c10::Storage& get() const { return storage_; }
+  /// Undefined while it is locked.
+  [[nodiscard]] const at::Tensor& memory() const { return memory_; }
   /// The text that a read throws while it is locked.
   void set_error(std::string error);
   void unlock(const at::Tensor& memory);

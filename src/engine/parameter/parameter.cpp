@@ -15,7 +15,7 @@ Parameter::Parameter(std::string name, at::IntArrayRef shape, Policy policy, at:
       title_("'" + name_ + "'"),
       policy_(std::move(policy)),
       binding_(std::move(binding)),
-      storage_(ShardSpec(shape, policy_.mesh), policy_, *binding_),
+      storage_(ShardSpec(shape, policy_.mesh, policy_.dim), policy_, *binding_),
       unsharded_(std::move(unsharded), storage_, *binding_, title_),
       gradient_(unsharded_.tensor(), storage_, *binding_, title_) {
   options_.may_be_unfilled = storage_.shard().is_meta();
@@ -60,7 +60,7 @@ void Parameter::move_unreduced_to_host() {
 
 void Parameter::check_values() {
   old_views_.check(binding_->handle(), title_);
-  if (options_.may_be_unfilled) {
+  if (options_.may_be_unfilled && storage_.holds_values()) {  // or else the front end checks
     const at::Tensor shard = storage_.shard();
     if (is_unfilled(shard)) {
       refuse_unfilled("the weight " + title_);

@@ -31,6 +31,8 @@ struct ParameterOptions {
   std::optional<double> gradient_divisor = {};
   /// It is the weight of an embedding with `max_norm`.
   bool is_renormed = false;
+  /// It is the bytes that a tensor subclass all-gathers. See `Policy::holds_values`.
+  bool is_payload = false;
   /// The front end calls `await_uploads` before it lets the host write the shard.
   bool awaits_uploads = false;
   /// It was on the meta device, and no forward has seen its values since.

@@ -21,9 +21,14 @@ struct Layout {
   [[nodiscard]] bool describes(const at::Tensor& tensor) const;
 };
 
-/// Strides for `shape` in that format. Dim 0 is outermost in all of them, so a shard is one run of
-/// the full tensor's bytes.
-std::vector<int64_t> strides_for(at::IntArrayRef shape, at::MemoryFormat format);
+/// The strides of a rank's shard. One by rows has the full tensor's in that format: dim 0 is
+/// outermost in all of them, so it is one run of the full tensor's bytes. Any other is contiguous.
+std::vector<int64_t> shard_strides(const ShardSpec& spec, int rank, at::MemoryFormat format);
+
+/// A leaf's `grad_dtype`, or its own if that allows any.
+inline at::ScalarType gradient_dtype_of(const at::Tensor& leaf) {
+  return leaf.grad_dtype().value_or(leaf.scalar_type());
+}
 
 class WeightStore;
 
@@ -50,7 +55,7 @@ struct StoreEntry {
 
   /// Null if the unsharded parameter is the shard itself.
   const WeightStore* store = nullptr;
-  /// The bytes of the unsharded parameter, while the store has them.
+  /// The bytes of the unsharded parameter in packed form, while the store has them.
   at::Tensor memory;
   /// They are an up-to-date copy of this rank's own, in which only a checksum can show an edit.
   bool is_current_copy = false;
@@ -81,6 +86,8 @@ class ParameterStorage {
   void set_layout(at::MemoryFormat format);
   [[nodiscard]] const Layout& shard_layout() const { return shard_layout_; }
   [[nodiscard]] const Layout& full_layout() const { return full_layout_; }
+  /// Of the shard's gradient: the shard's own, but for the handle's `grad_dtype`.
+  [[nodiscard]] const Layout& gradient_layout() const { return gradient_layout_; }
   /// Of the full gradient, when it is reduced.
   [[nodiscard]] const Layout& reduce_layout() const { return reduce_layout_; }
   [[nodiscard]] bool is_offloaded() const { return full_layout_.device != shard_layout_.device; }
@@ -88,8 +95,15 @@ class ParameterStorage {
   [[nodiscard]] bool is_converted() const {
     return full_layout_.dtype != shard_layout_.dtype || is_offloaded();
   }
-  /// Whether the full tensor is the shard's own memory.
-  [[nodiscard]] bool is_alias() const { return spec_.is_replicated() && !is_converted(); }
+  /// Whether the full tensor is the shard's own memory, or there is none, so that no store has it.
+  [[nodiscard]] bool is_alias() const {
+    return !holds_values() || (spec_.is_replicated() && !is_converted());
+  }
+  [[nodiscard]] bool holds_values() const { return policy_.holds_values; }
+
+  /// Uninitialized memory for the shard's gradient, and whether a tensor would do as that.
+  [[nodiscard]] at::Tensor new_gradient() const;
+  [[nodiscard]] bool fits_gradient(const at::Tensor& local) const;
 
   /// Moves the shard into `target`. Without one it stays where it is, if it is dense there.
   void place(std::unique_ptr<StoreEntry> entry, at::DataPtr target = {});
@@ -107,9 +121,17 @@ class ParameterStorage {
 
   // The full tensor.
   [[nodiscard]] size_t element_size() const { return c10::elementSize(full_layout_.dtype); }
-  [[nodiscard]] size_t full_size() const { return spec_.numel() * element_size(); }
+  [[nodiscard]] size_t full_size() const {
+ return holds_values() ? spec_.numel() * element_size() : 0; }
   [[nodiscard]] bool has_full_bytes() const { return entry_ && entry_->memory.defined(); }
   [[nodiscard]] const at::Tensor& full_bytes() const { return entry_->memory; }
+
+  /// The bytes that the model computes with: `full_bytes`, or a row-major copy of a packed form that
+  /// is not by rows.
+  [[nodiscard]] at::Tensor unpacked_bytes() const;
+  /// Brings what was written to such a copy into `full_bytes`, where edits are looked for.
+  void pack_edits(const at::Tensor& unpacked) const;
+  [[nodiscard]] bool is_unpacked() const { return holds_values() && !spec_.is_by_rows(); }
 
   /// Writes the shard, as the full tensor has it, into `bytes`. It does not wait for a device.
   void convert_shard(const at::Tensor& bytes) const;
@@ -117,13 +139,17 @@ class ParameterStorage {
   void copy_edit_to_shard() const;
 
  private:
+  [[nodiscard]] std::vector<ShardSpec::Twins> twins_with(const at::Tensor& unpacked) const;
+
   ShardSpec spec_;
   const Policy& policy_;
   const Binding& binding_;
   Layout shard_layout_;
+  Layout gradient_layout_;
   Layout full_layout_;
   Layout reduce_layout_;
   at::Tensor shard_bytes_;
+  std::vector<int64_t> shard_shape_;
   const void* placed_at_ = nullptr;
   std::unique_ptr<StoreEntry> entry_;
 };

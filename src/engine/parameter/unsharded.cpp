@@ -32,7 +32,19 @@ void UnshardedParameter::follow_title() { lockable_->set_error(locked_error()); 
 void UnshardedParameter::follow_layout() {
   lockable_ = std::make_unique<LockableStorage>(storage_.full_layout().device, storage_.full_size(),
                                                 locked_error());
+  binding_.drop_values();
   restore_tensor();
+  // With a grad_dtype, autograd adds up micro-batches in the dtype that they are reduced in.
+  const bool has_grad_dtype = storage_.gradient_layout().dtype != storage_.shard_layout().dtype;
+  const Layout& layout = has_grad_dtype ? storage_.reduce_layout() : storage_.full_layout();
+  if (tensor_.grad_dtype() != layout.dtype && !tensor_.grad().defined()) {
+    tensor_.set_grad_dtype(layout.dtype);
+  }
+}
+
+void UnshardedParameter::lock() {
+  lockable_->lock();
+  binding_.drop_values();
 }
 
 void UnshardedParameter::restore_tensor() {
@@ -78,21 +90,32 @@ void UnshardedParameter::absorb_assignment() {
   expected_version_ = -1;
 }
 
+void UnshardedParameter::absorb_edits() {
+  absorb_assignment();
+  if (storage_.is_unpacked() && lockable_->memory().defined() && storage_.has_full_bytes()) {
+    storage_.pack_edits(lockable_->memory());
+  }
+}
+
 bool UnshardedParameter::shows_an_edit() const { return version_of(tensor_) != expected_version_; }
 
 void UnshardedParameter::expect_no_edit() { expected_version_ = version_of(tensor_); }
 
 void UnshardedParameter::acquire() {
-  if (acquisitions_++ == 0) {
-    lockable_->unlock(storage_.full_bytes());
+  if (acquisitions_ == 0) {
+    lockable_->unlock(storage_.unpacked_bytes());
   }
+  ++acquisitions_;
   resume();
   show();
 }
 
 void UnshardedParameter::release() {
-  if (--acquisitions_ == 0 && after_release_ != Residency::kKeptReadable) {
-    lockable_->lock();
+  if (--acquisitions_ == 0) {
+    binding_.withdraw();
+    if (after_release_ != Residency::kKeptReadable) {
+      lock();
+    }
   }
   pause();
   hide();
@@ -118,6 +141,7 @@ void UnshardedParameter::borrow(const at::Tensor& values) {
 }
 
 void UnshardedParameter::give_back() {
+  binding_.withdraw();
   restore_tensor();
   pause();
   hide();
@@ -127,7 +151,7 @@ void UnshardedParameter::stop_keeping(Residency residency) {
   if (after_release_ <= residency &&
       std::exchange(after_release_, Residency::kSharded) == Residency::kKeptReadable &&
       acquisitions_ == 0) {
-    lockable_->lock();
+    lock();
   }
 }
 

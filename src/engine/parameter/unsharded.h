@@ -41,6 +41,8 @@ class UnshardedParameter {
 
   /// Turns `weight.data = ...` into an edit in place.
   void absorb_assignment();
+  /// The same, and then the store's memory has every edit.
+  void absorb_edits();
   /// Whether there was such an assignment, or a write that autograd saw, since `expect_no_edit`.
   [[nodiscard]] bool shows_an_edit() const;
   void expect_no_edit();
@@ -74,6 +76,7 @@ class UnshardedParameter {
  private:
   [[nodiscard]] std::string locked_error() const;
   void restore_tensor();
+  void lock();
 
   at::Tensor tensor_;
   const ParameterStorage& storage_;

@@ -94,7 +94,7 @@ bool LocalForwards::covers(const Unit& unit) const {
 // One rank has nobody to wait for, and ranks must merge the rows that an embedding renorms.
 bool LocalForwards::is_replica(const Parameter& parameter) const {
   return parameter.policy().strategy == Strategy::kDdp && context_.communicator.size() > 1 &&
-         !parameter.options().is_renormed;
+         !parameter.options().is_renormed && parameter.storage().holds_values();
 }
 
 ParameterList LocalForwards::to_evaluate(const std::shared_ptr<Unit>& root, Refresh refresh) {
@@ -159,6 +159,9 @@ std::shared_ptr<Call> LocalForwards::begin(const std::shared_ptr<Unit>& root, Re
                                                  parameter->title()));
     }
     forward.parameters.insert(parameter.get());
+  }
+  for (const auto& parameter : call->parameters) {
+    parameter->binding().present();
   }
   context_.edits.watch(forward.acquired);
   undo.release();

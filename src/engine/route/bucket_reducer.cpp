@@ -116,7 +116,7 @@ void BucketReducer::choose_targets(BucketSum& sum, size_t first,
   const auto takes_the_sum = [&](const Bucket::Slot& slot) {
     Parameter& parameter = *expected_[first + slot.index];
     return parameter.gradient().takes_any_memory() &&
-           parameter.storage().shard_layout().dtype == bucket.kind.dtype;
+           parameter.storage().gradient_layout().dtype == bucket.kind.dtype;
   };
   if (!has_given_up_ && !bucket.kind.custom && !bucket.kind.defers_all_reduce &&
       std::ranges::all_of(bucket.slots, takes_the_sum)) {
@@ -144,7 +144,7 @@ void BucketReducer::keep_own(size_t index) {
   if (parameter.gradient_scale() != 1) {
     sum = sum.to(parameter.storage().reduce_layout().dtype).mul(parameter.gradient_scale());
   }
-  const at::ScalarType dtype = parameter.storage().shard_layout().dtype;
+  const at::ScalarType dtype = parameter.storage().gradient_layout().dtype;
   if (parameter.gradient().takes_any_memory()) {
     parameter.gradient().keep_as_reduced(sum = sum.to(dtype));
     note_target(index, /*is_new=*/true, /*accumulates=*/false);

@@ -20,7 +20,7 @@ struct Reduction {
   at::ScalarType dtype;
   at::Device device;
   double scale;
-  /// This rank's unsharded gradient, dense with dim 0 outermost; undefined if it has none. For a
+  /// This rank's unsharded gradient, in packed form; undefined if it has none. For a
   /// bucket it may have a narrower dtype.
   at::Tensor gradient;
   /// Where the sum goes, on that device or on the host. Called once, and only if some rank has a

@@ -1,5 +1,7 @@
 #include "engine/route/weight_store.h"
 
+#include <c10/util/ScopeExit.h>
+
 namespace shardine::detail {
 
 void WeightStore::retain(const ParameterList& parameters, Retention retention) {
@@ -35,10 +37,17 @@ void WeightStore::acquire(const Site& site, const ParameterList& needed,
                              "forward."));
     }
   }
-  for (const auto& parameter : needed) {
-    parameter->unsharded().acquire();
-    parameter->storage().entry()->retention = Retention::kNone;
+  size_t acquired = 0;
+  auto undo = c10::make_scope_exit(
+      [&] { release({needed.begin(), needed.begin() + static_cast<ptrdiff_t>(acquired)}); });
+  for (; acquired < needed.size(); ++acquired) {
+    needed[acquired]->unsharded().acquire();
+    needed[acquired]->storage().entry()->retention = Retention::kNone;
   }
+  for (const auto& parameter : needed) {
+    parameter->binding().present();
+  }
+  undo.release();
 }
 
 void WeightStore::release(const ParameterList& parameters) {

@@ -48,10 +48,7 @@ int run_rank(const Job& job, std::chrono::milliseconds timeout,
                                 .timeout = timeout,
                                 .local_rank = local_rank_from_launcher(job.rank, job.size)};
     store = open_store(job, timeout);
-    world = connect(store, membership);
-    world.communicator().twin = [=, twin = std::optional<Group>()]() mutable {
-      return twin ? *twin : twin.emplace(connect(store, membership));
-    };
+    world = connect_for_good(store, membership);
     const JobScope scope(world);
     body(world);
     return 0;

@@ -26,7 +26,7 @@ import shardine
 from optimizers import NAMES, ours, theirs
 from programs import ROOT, TORCHRUN, run
 from ranks import ON_CPU, on_ranks
-from reference import (
+from reference import (Block,
     Net,
     assert_reference,
     assert_same,
@@ -174,9 +174,7 @@ def assert_runs_compiled(how):
         return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
 
     def build():
-        blocks = (
-            unit(nn.Sequential(nn.Linear(5, 7), nn.GELU(), nn.Linear(7, 5))) for _ in range(3)
-        )
+        blocks = (unit(nn.Sequential(nn.Linear(5, 5), nn.GELU(), Block())) for _ in range(3))
         return Net(lambda net, x, _: net.blocks(x), blocks=nn.Sequential(*blocks))
 
     def wrap(model):

@@ -69,6 +69,13 @@ class Backend final : public c10d::Backend {
     TORCH_CHECK(inputs.size() == 1, "the backend coalesces nothing");
     return _allgather_base(outputs[0], inputs[0], options);
   }
+  // And its reduce-scatter.
+  WorkPointer reduce_scatter_tensor_coalesced(std::vector<at::Tensor>& outputs,
+                                              std::vector<at::Tensor>& inputs,
+                                              const c10d::ReduceScatterOptions& options) override {
+    TORCH_CHECK(inputs.size() == 1, "the backend coalesces nothing");
+    return _reduce_scatter_base(outputs[0], inputs[0], options);
+  }
   WorkPointer alltoall_base(at::Tensor& output, at::Tensor& input, std::vector<int64_t>& /*sizes*/,
                             std::vector<int64_t>& /*sizes*/,
                             const c10d::AllToAllOptions& options) override {

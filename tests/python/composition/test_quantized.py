@@ -1,0 +1,193 @@
+"""Quantized weights shard, travel in their small form, and train as in one process."""
+
+import copy
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed import fsdp
+from torch.distributed.tensor import Shard
+from torch.testing import assert_close
+from torch.utils._pytree import tree_map_only
+
+import shardine
+from parallel import is_in_shared_memory, layouts_of, named_mesh
+from quantized import FORMATS, WIDTH, adapted, batch, output_of, shard_blocks, train, trainable
+from ranks import ON_CPU, on_ranks
+from reference import mlp, plain_loop, shard_marked, sharded, unsharded
+
+pytest.importorskip("torchao")
+pytest.importorskip("bitsandbytes")
+ONCE = ("shared",)
+
+
+def assert_trains_alike(model, form):
+    expected = adapted(form)
+    norms = train(model, [dist.get_rank()])
+    # A last bit can change how an activation rounds to bf16 or to 8 bits.
+    bound = 2e-3 if "float8" in form or "bnb" in form else 1e-5
+    assert_close(norms, train(expected, range(dist.get_world_size())), rtol=bound, atol=0, msg=form)
+    for own, full in zip(model, expected, strict=True):
+        assert_close(own.up.weight.full_tensor(), full.up.weight, rtol=0, atol=bound / 10, msg=form)
+    assert_close(output_of(model), output_of(expected), rtol=0, atol=10 * bound, msg=form)
+
+
+@on_ranks(2, 4, transports=ON_CPU)
+def test_each_format_trains_as_in_one_process_from_rank_0s_weights():
+    for form in FORMATS:
+        model = shard_blocks(adapted(form, seed=dist.get_rank()))
+        assert_trains_alike(model, form)
+        assert (model[0].base.weight.grad is None) == (form != "float8 training")
+
+
+@on_ranks(4, transports=ONCE)
+def test_replicas_another_strategy_and_copies():
+    for form in ("nf4", "int8", "bnb 8"):
+        assert_trains_alike(shard_blocks(adapted(form), mesh=named_mesh(replicate=2, shard=2)), form)
+        assert_trains_alike(shardine.shard(adapted(form), "ddp"), form)
+    for form in ("int8 training", "bnb 4"):
+        assert_trains_alike(copy.deepcopy(shard_blocks(adapted(form))), form)
+
+
+@on_ranks(3, transports=ONCE)
+def test_uneven_shards_work_where_the_format_allows_them():
+    for form in [each for each in FORMATS if each != "nf4"]:
+        assert_trains_alike(shard_blocks(adapted(form)), form)
+    model = adapted("nf4")
+    with pytest.raises(ValueError, match=r"'0.base.weight' is a NF4Tensor .* 3 shards .* fewer"):
+        shardine.fully_shard(model)
+    with pytest.raises(ValueError, match=r"'weight' is a NF4Tensor .* on dim 1.* Shard it on dim 0"):
+        shardine.fully_shard(model[0].base, shard_placement_fn=lambda _: Shard(1))
+    assert_close(output_of(model), output_of(adapted("nf4")))
+
+
+@on_ranks(2, transports=ONCE)
+def test_placements_and_gradients_are_those_of_fsdp2():
+    mesh = named_mesh(dp=2)
+    for form in ("nf4", "float8 training"):
+        models = [
+            shard_blocks(adapted(form), each, mesh=mesh)
+            for each in (shardine.fully_shard, fsdp.fully_shard)
+        ]
+        assert layouts_of(models[0]) == layouts_of(models[1])
+        for model in models:
+            model(batch(0, dist.get_rank())).square().mean().backward()
+        assert_close(*([each.grad.to_local() for each in trainable(model)] for model in models))
+
+
+@on_ranks(2, transports=("gloo",))
+def test_weights_travel_in_their_small_form_and_frozen_ones_are_not_reduced():
+    adapters = 6 * WIDTH * 4
+    for form, bytes_per_weight in {"nf4": 0.65, "int8": 1.15, "bnb 4": 0.6, "bnb 8": 1.1}.items():
+        model = shard_blocks(adapted(form))
+        train(model, [dist.get_rank()], steps=range(2))
+        before = shardine.summary()
+        model(batch(0, 0).requires_grad_()).sum().backward()
+        # Half of each of two blocks: all-gathered twice, and the adapters reduced once.
+        most = 2 * bytes_per_weight * WIDTH**2 + 3 * adapters
+        assert most / 2 < (shardine.summary() - before).bytes_sent <= most, (form, (shardine.summary() - before).bytes_sent, most)
+
+
+@on_ranks(2, transports=ONCE)
+def test_one_copy_is_stored_for_the_host_and_a_gathered_one_is_freed():
+    seen = []
+    model = shard_blocks(adapted("nf4"))
+    model[0].base.register_forward_pre_hook(lambda module, _: seen.append(module.weight))
+    train(model, [dist.get_rank()])
+    assert is_in_shared_memory(model[0].base.weight.to_local().quantized_data)
+    assert (type(seen[0]).__name__, seen[0].shape) == ("NF4Tensor", (WIDTH, WIDTH))
+    with pytest.raises(RuntimeError, match=r"'0.base.weight' of unit '0' was read while it is sharded"):
+        seen[0].quantized_data.sum()
+    for form in ("bnb 4", "bnb 8"):
+        model = shard_blocks(adapted(form))
+        train(model, [dist.get_rank()])
+        assert is_in_shared_memory(model[0].base.weight)
+
+
+@on_ranks(2, transports=ONCE)
+def test_our_optimizers_step_a_subclass_and_a_meta_model_is_filled():
+    form = "float8 training"
+    with torch.device("meta"):
+        model = shard_blocks(adapted(form))
+    model.to_empty(device="cpu")
+    with pytest.raises(RuntimeError, match=r"'0.base.weight' of unit '0' was built on the meta"):
+        model(batch(0, 0))
+    expected = adapted(form)
+    model.load_state_dict(tree_map_only(torch.Tensor, lambda each: each + 0, expected.state_dict()))
+    options = {"lr": 1e-3, "eps": 1e-3}
+    train(model, [dist.get_rank()], shardine.optim.AdamW(model.parameters(), **options))
+    train(expected, range(2), torch.optim.AdamW(expected.parameters(), **options))
+    assert_close(output_of(model), output_of(expected), rtol=2e-3, atol=2e-3)
+
+
+@on_ranks(2, transports=ONCE)
+def test_bitsandbytes_under_a_policy_and_before_it_has_quantized():
+    import bitsandbytes
+
+    policy = fsdp.MixedPrecisionPolicy(torch.float16)
+    torch.manual_seed(0)
+    layer = bitsandbytes.nn.Linear4bit(WIDTH, WIDTH, False, quant_storage=torch.bfloat16)
+    with pytest.raises(ValueError, match=r"'0' is a Linear4bit whose weight is not quantized yet"):
+        shardine.fully_shard(nn.Sequential(layer))
+    x = batch(0, 0).half()
+    expected = layer.to("cpu")(x)
+    assert_close(shardine.fully_shard(layer, mp_policy=policy).eval()(x), expected)
+
+
+class Halved(torch.Tensor):
+    """It travels as a half of each value, and makes new memory for the unsharded weight."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    def __new__(cls, inner):
+        return cls._make_wrapper_subclass(cls, inner.shape, dtype=inner.dtype, device=inner.device)
+
+    def __init__(self, inner):
+        self.inner = inner
+
+    def __tensor_flatten__(self):
+        return ["inner"], None
+
+    @staticmethod
+    def __tensor_unflatten__(inner, *_):
+        return Halved(inner["inner"])
+
+    @classmethod
+    def __torch_dispatch__(cls, func, _, args, kwargs=None):
+        args, kwargs = tree_map_only(cls, lambda each: each.inner, (args, kwargs or {}))
+        result = func(*args, **kwargs)
+        keeps_class = func.__name__.split(".")[0] in {"detach", "split", "_to_copy"}
+        return tree_map_only(torch.Tensor, cls, result) if keeps_class else result
+
+    def fsdp_pre_all_gather(self, mesh, outer_size, outer_stride, module, mp_policy):
+        assert (mesh.ndim, outer_stride[-1], mp_policy.param_dtype) == (1, 1, None)
+        assert outer_size == (module.out_features, module.in_features)
+        return (self.inner / 2,), 2
+
+    def fsdp_post_all_gather(self, outputs, factor, _, *, out=None):
+        if out is not None:
+            out.copy_(outputs[0] * factor)
+            return None
+        full = outputs[0] * factor
+        return full, (full,)
+
+
+def with_halved_weights(model, **options):
+    for layer in (model.first, model.second, model.head):
+        layer.weight = nn.Parameter(Halved(layer.weight.detach()))
+    return shard_marked(model, **options)
+
+
+@on_ranks(1, 2)
+def test_an_extension_of_ones_own_on_any_dimension():
+    for dim in (0, -1):
+        options = {"shard_placement_fn": lambda _, dim=dim: Shard(dim)}
+        actual = sharded(mlp, lambda model, options=options: with_halved_weights(model, **options))
+        expected = unsharded(mlp)
+        for each in (actual, expected):
+            plain_loop(each)
+        assert_close(dict(shardine.full_tensors(actual.model)), dict(expected.model.state_dict()))
+    actual.model.first.register_forward_pre_hook(lambda module, _: module.weight.detach().zero_())
+    with pytest.raises(RuntimeError, match="an edit of a tensor subclass cannot reach its shard"):
+        actual.loss(0)
