@@ -10,6 +10,8 @@ from pathlib import Path
 BENCHMARKS = {
     "training": 10,
     "memory": 9,
+    "meshes": 3,
+    "qlora": 10,
     "growth": 13,
     "network": 4,
     "many_ranks": 1,

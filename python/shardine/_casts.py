@@ -2,12 +2,13 @@
 
 import operator
 from collections import deque
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from shardine import _C
+from shardine._compat.distributed import AsyncCollectiveTensor
 from shardine._nests import attributes_of, members_of, replace_members, tensors_in
 
 
@@ -22,6 +23,25 @@ def cast_output(output: Any, dtype: torch.dtype) -> Any:
         if (copy := _copy_of(tensor, dtype, None)) is not tensor
     }
     return replace_members(output, copies, in_objects=False) if copies else output
+
+
+class _Awaited(torch.autograd.Function):
+    @staticmethod
+    def forward(_: Any, pending: Any) -> Tensor:
+        return cast("Tensor", pending.wait().detach())
+
+    @staticmethod
+    def backward(_: Any, gradient: Tensor) -> Tensor:  # type: ignore[override]
+        return gradient
+
+
+@torch.compiler.disable
+def awaited(args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Waits for the results of tensor parallelism's collectives among a unit's arguments.
+
+    A compiled unit would wait for them itself, and then send its gradient to the wrong node.
+    """
+    return tuple(_Awaited.apply(e) if isinstance(e, AsyncCollectiveTensor) else e for e in args)
 
 
 def _contents(container: Any) -> list[Any]:

@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from shardine._compat.dispatch import DisableTorchFunctionSubclass
+from shardine._compat.distributed import AsyncCollectiveTensor
 from shardine._compat.dtensor import DTensorSpec, local_tensor
 from shardine._compat.dynamo import never_compiled
 from shardine._extensions import Extension
@@ -71,7 +72,8 @@ class Presenter:
             if wanted != gradient.placements:
                 gradient = gradient.redistribute(placements=wanted)
             gradient = gradient.to_local() if gradient.requires_grad else local_tensor(gradient)
-        return gradient.wait() if hasattr(gradient, "wait") else plain_values(gradient)  # type: ignore[no-any-return]
+        is_pending = isinstance(gradient, AsyncCollectiveTensor)
+        return plain_values(gradient.wait() if is_pending else gradient)  # type: ignore[attr-defined]
 
 
 class _Present(torch.autograd.Function):

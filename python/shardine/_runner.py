@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from shardine import _C
-from shardine._casts import CastInputs, cast_output
+from shardine._casts import CastInputs, awaited, cast_output
 from shardine._compat.dynamo import skip_frame
 from shardine._nests import replace_members, tensors_in
 
@@ -39,6 +39,7 @@ class Runner:
         self.parameters_by_member: dict[int, list[_C.Parameter]] = {}
         #: Units of other meshes that run around each forward. See Note [Companions].
         self.companions: Sequence[Runner] = ()
+        self.is_tensor_parallel = False
         self.converts_inputs = False
         self.input_dtype: torch.dtype | None = None
         self.output_dtype: torch.dtype | None = None
@@ -97,6 +98,8 @@ class Runner:
             inputs = None
             if self.converts_inputs:
                 inputs, (args, kwargs) = self._cast_inputs((args, kwargs), call)
+            if self.is_tensor_parallel:
+                args = awaited(args)
             for companion in self.companions:
                 forward, args, kwargs = companion.run, (forward, args, kwargs, member), {}
             output = forward(*args, **kwargs)

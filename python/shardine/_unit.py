@@ -326,6 +326,7 @@ class UnitState(Runner):
             else:
                 companion._bind()
         self.parameters, self.children = list(parameters), list(children)
+        self.is_tensor_parallel = any(each.placed.outer_mesh is not None for each in parameters)
         for child in self.children:
             child._bind()
         self.version += 1

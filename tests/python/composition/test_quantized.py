@@ -78,15 +78,16 @@ def test_placements_and_gradients_are_those_of_fsdp2():
 
 @on_ranks(2, transports=("gloo",))
 def test_weights_travel_in_their_small_form_and_frozen_ones_are_not_reduced():
-    adapters = 6 * WIDTH * 4
-    for form, bytes_per_weight in {"nf4": 0.65, "int8": 1.15, "bnb 4": 0.6, "bnb 8": 1.1}.items():
+    adapters, bias = 6 * WIDTH * 4, WIDTH * 4
+    for form, bytes_per_weight in {"nf4": 0.63, "int8": 1.1, "bnb 4": 0.5, "bnb 8": 1}.items():
         model = shard_blocks(adapted(form))
         train(model, [dist.get_rank()], steps=range(2))
         before = shardine.summary()
         model(batch(0, 0).requires_grad_()).sum().backward()
         # Half of each of two blocks: all-gathered twice, and the adapters reduced once.
-        most = 2 * bytes_per_weight * WIDTH**2 + 3 * adapters
-        assert most / 2 < (shardine.summary() - before).bytes_sent <= most, (form, (shardine.summary() - before).bytes_sent, most)
+        expected = 2 * (bytes_per_weight * WIDTH**2 + bias) + 3 * adapters
+        sent = (shardine.summary() - before).bytes_sent
+        assert expected <= sent < expected + 1500, (form, sent, expected)  # with the agreements
 
 
 @on_ranks(2, transports=ONCE)

@@ -2,6 +2,8 @@
 
 import copy
 import functools
+from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -336,3 +338,17 @@ def test_bad_meshes_and_placements_raise_on_every_rank_and_change_nothing():
     with pytest.raises(ValueError, match=r"'bias' is placed as .*Partial.* Shard or Replicate"):
         shardine.fully_shard(odd, mesh=mesh["dp"])
     assert_trains_alike(shard(mesh=mesh["dp"]), mesh["dp"])
+
+
+@on_ranks(4, transports=ONCE)
+def test_the_example_learns_as_it_does_with_fsdp2():
+    source = (Path(__file__).parents[3] / "examples/tensor_parallel.py").read_text()
+    theirs = source.replace("from shardine import", "from torch.distributed.fsdp import")
+    losses = []
+    with mock.patch.multiple(dist, init_process_group=mock.DEFAULT, destroy_process_group=mock.DEFAULT):
+        for text in (source, theirs):
+            exec(text, names := {})
+            assert isinstance(names["model"], shardine.FSDPModule) == (text is source)
+            losses.append(names["loss"].to_local().item())
+    assert losses[0] == pytest.approx(losses[1], abs=1e-4)
+    assert losses[0] < 1.5  # of 4.2 at first
