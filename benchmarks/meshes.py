@@ -64,7 +64,11 @@ def measure(names: tuple[str, str], rounds: int) -> dict[str, Any]:
     steps = {name: new_step(name, mesh) for name in CONTENDERS}
     times = take_turns(steps, rounds, fence=dist.barrier)
     return {
-        name: {"ms": spread(each), "ratio": ratio_spread(each, times["Shardine"]), "loss": steps[name]()}
+        name: {
+            "ms": spread(each),
+            "ratio": ratio_spread(each, times["Shardine"]),
+            "loss": steps[name](),
+        }
         for name, each in times.items()
     }
 
@@ -79,7 +83,9 @@ def main() -> None:
         rows = figures[title] = run_ranks(functools.partial(measure, names, flags.rounds), 4)
         print(f"wide, with {title}\n{'ms (quartiles)':>46}{'/ Shardine':>22}{'last loss':>11}")
         for name, row in rows.items():
-            print(f"  {name:20}{shown(row['ms']):>24}{shown(row['ratio'], 2):>22}{row['loss']:11.4f}")
+            print(
+                f"  {name:20}{shown(row['ms']):>24}{shown(row['ratio'], 2):>22}{row['loss']:11.4f}"
+            )
             if abs(row["loss"] - rows["Shardine"]["loss"]) > 1e-3:
                 raise RuntimeError(f"{name} ended on another loss than Shardine.")
     results.write("meshes", figures)

@@ -24,7 +24,9 @@ CONTEXT = 128
 def _scales(rows: int, columns: int) -> dict[str, torch.Tensor]:
     """Those of a weight that is drawn as transformers draws it, with double quantization."""
     weight = torch.randn(rows, columns, dtype=torch.bfloat16).mul_(0.02)
-    _, state = bitsandbytes.functional.quantize_4bit(weight, compress_statistics=True, quant_type="nf4")
+    _, state = bitsandbytes.functional.quantize_4bit(
+        weight, compress_statistics=True, quant_type="nf4"
+    )
     return state.as_dict(packed=True)
 
 

@@ -101,9 +101,13 @@ for unit in [*model.layers, model]:
 optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
 torch.manual_seed(mesh["dp"].get_local_rank())  # tensor-parallel ranks take the same batch
 for step in range(1, 21):
-    tokens = (torch.randint(WORDS, (8, 1)) + torch.arange(CONTEXT + 1)) % WORDS  # it learns to count
+    tokens = (
+        torch.randint(WORDS, (8, 1)) + torch.arange(CONTEXT + 1)
+    ) % WORDS  # it learns to count
     with loss_parallel():
-        loss = functional.cross_entropy(model(tokens[:, :-1]).flatten(0, 1), tokens[:, 1:].flatten())
+        loss = functional.cross_entropy(
+            model(tokens[:, :-1]).flatten(0, 1), tokens[:, 1:].flatten()
+        )
         loss.backward()
     nn.utils.clip_grad_norm_(model.parameters(), 1.0)
     optimizer.step()

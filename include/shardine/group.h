@@ -40,9 +40,9 @@ class Group {
   /// Collective: the tensor of rank `from`. All ranks pass the same shape and dtype.
   [[nodiscard]] at::Tensor broadcast(const at::Tensor& tensor, int from = 0) const;
 
-  /// Collective: the ranks that pass the same `color`, in the order of their `key` and then of their
-  /// rank here. It has a connection of its own, and a model that is sharded over it waits for no
-  /// other rank.
+  /// Collective: the ranks that pass the same `color`, in the order of their `key` and then of
+  /// their rank here. It has a connection of its own, and a model that is sharded over it waits for
+  /// no other rank.
   [[nodiscard]] Group split(int color, int key = 0) const;
 
   bool operator==(const Group&) const = default;

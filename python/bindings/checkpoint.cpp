@@ -121,7 +121,9 @@ void bind_collectives(py::module_& module) {
   module.def(
       "export",
       [](const Group& group, const std::string& folder, const std::function<Item()>& model,
-         int64_t max_file_bytes, const detail::LateValues& late_values) { detail::export_item(group, folder, model, max_file_bytes, late_values); },
+         int64_t max_file_bytes, const detail::LateValues& late_values) {
+        detail::export_item(group, folder, model, max_file_bytes, late_values);
+      },
       WithoutGil());
 }
 

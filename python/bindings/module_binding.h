@@ -54,7 +54,8 @@ class ModuleBinding final : public detail::Binding {
     py::object handle;
     py::object unsharded;
     py::object plain_class;
-    /// A subclass that sees each use. A forward computes with the plain one, and pays nothing for it.
+    /// A subclass that sees each use. A forward computes with the plain one, and pays nothing for
+    /// it.
     py::object idle_class;
     py::object presenter;
     py::object presented = {};

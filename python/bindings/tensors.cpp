@@ -84,9 +84,10 @@ void Lender::add_gradient(detail::Gradients& gradients, py::handle parameter) {
     py::object mesh = spec.attr("mesh");
     py::object placements = spec.attr("placements");
     if (!mesh.is(last_mesh_) || !placements.equal(last_placements_)) {
-      const auto [group, counts, stages] = dtensor_helpers()
-                                               .attr("holders_of")(parameter)
-                                               .cast<std::tuple<Group, bool, std::optional<Group>>>();
+      const auto [group, counts, stages] =
+          dtensor_helpers()
+              .attr("holders_of")(parameter)
+              .cast<std::tuple<Group, bool, std::optional<Group>>>();
       last_holders_ = {group, counts};
       if (stages) {
         gradients.set_stages(*stages);

@@ -294,8 +294,8 @@ void bind_unit(py::module_& module) {
           "await_streams", [](const PythonUnit& self) { self.unit->engine->await_streams(); },
           WithoutGil())
       .def(
-          "finalize_backward", [](const PythonUnit& self) { self.unit->engine->finalize_backward(); },
-          WithoutGil())
+          "finalize_backward",
+          [](const PythonUnit& self) { self.unit->engine->finalize_backward(); }, WithoutGil())
       .def(
           "check_edits", [](const PythonUnit& self) { self.unit->engine->check_edits(); },
           WithoutGil())

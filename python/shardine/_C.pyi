@@ -31,7 +31,9 @@ class Policy:
     param_dtype: dtype | None
     dim: int
     holds_values: bool
-    def on_dim(self, dim: int, name: str, shape: Sequence[int], holds_values: bool, /) -> Policy: ...
+    def on_dim(
+        self, dim: int, name: str, shape: Sequence[int], holds_values: bool, /
+    ) -> Policy: ...
     def __init__(
         self,
         mesh: RankMesh,
@@ -165,7 +167,14 @@ class Parameter:
     @property
     def options(self) -> ParameterOptions: ...
     def __init__(
-        self, policy: Policy, shape: Sequence[int], handle: Tensor, unsharded: Tensor, idle_class: type[Tensor], presenter: object, /
+        self,
+        policy: Policy,
+        shape: Sequence[int],
+        handle: Tensor,
+        unsharded: Tensor,
+        idle_class: type[Tensor],
+        presenter: object,
+        /,
     ) -> None: ...
     @property
     def presented(self) -> Tensor | None: ...
@@ -273,9 +282,7 @@ class Shard:
     @overload
     def __init__(self, tensor: Tensor, /) -> None: ...
     @overload
-    def __init__(
-        self, rows: Tensor, spec: ShardSpec, group: Group, /
-    ) -> None: ...
+    def __init__(self, rows: Tensor, spec: ShardSpec, group: Group, /) -> None: ...
     def whole(self) -> Tensor: ...
 
 class OptimizerState:
@@ -380,7 +387,12 @@ def load_mapped(
     /,
 ) -> None: ...
 def export(
-    group: Group, folder: bytes, model: Callable[[], Item], max_file_bytes: int, late_values: Callable[[int], Tensor | None], /
+    group: Group,
+    folder: bytes,
+    model: Callable[[], Item],
+    max_file_bytes: int,
+    late_values: Callable[[int], Tensor | None],
+    /,
 ) -> None: ...
 def latest_checkpoint(folder: bytes, /) -> bytes | None: ...
 def local_path(path: bytes, operation: str, /) -> bytes: ...

@@ -4,6 +4,7 @@ Their packed weights are plain tensors, and are sharded as any other. Their scal
 of that, and stay whole on each rank.
 """
 
+import functools
 import sys
 from typing import Any
 
@@ -32,6 +33,25 @@ def is_8bit(module: Any) -> bool:
 def is_packed(module: nn.Module, tensor: Tensor) -> bool:
     """Whether its dtype is only storage, which no policy may cast."""
     return is_4bit(module) and hasattr(tensor, "quant_state")
+
+
+@functools.cache
+def class_in_forward(cls: Any) -> Any:
+    """Their `to` always makes a new parameter, which peft's DoRA puts into the module."""
+    if not cls.__module__.startswith("bitsandbytes."):
+        return cls
+
+    def to(self: Tensor, *args: Any, **kwargs: Any) -> Any:
+        is_same = Tensor.to(self, *args, **kwargs) is self
+        return self if is_same else cls.to(self, *args, **kwargs)
+
+    return type(cls.__name__, (cls,), {"to": to, "__slots__": ()})
+
+
+def lent_weights(model: nn.Module) -> list[Tensor]:
+    """Views of unsharded weights that layers keep for their backward. A copy needs none."""
+    states = (getattr(each, "state", None) for each in model.modules() if is_8bit(each))
+    return [state.CB for state in states if state is not None and state.CB is not None]
 
 
 def check_quantized(name: str, module: Any) -> None:
@@ -69,7 +89,10 @@ def release_weight(module: Any) -> None:
         module.weight.SCB, module.weight.CB = scales_of(module)["SCB"], None
         if hasattr(module, "state"):
             module.state.SCB, module.state.CB = module.weight.SCB, None
-    if _is_a(module, "Linear4bit", "Linear8bitLt") and _lend not in forward_pre_hooks(module).values():
+    if (
+        _is_a(module, "Linear4bit", "Linear8bitLt")
+        and _lend not in forward_pre_hooks(module).values()
+    ):
         module.register_forward_pre_hook(_lend)
         module.register_forward_hook(_take_back, always_call=True)
 

@@ -1,5 +1,6 @@
 """Gradient clipping with torch's signatures, right on shards."""
 
+import sys
 from collections.abc import Iterable
 
 from torch import Tensor
@@ -26,9 +27,10 @@ def clip_grad_norm_(
     Returns the norm that they had, as a plain tensor where they lie. Collective on shards.
     `foreach` is a hint with no effect.
     """
-    return _C.clip_grad_norm(
-        _listed(parameters), float(max_norm), float(norm_type), bool(error_if_nonfinite)
-    )
+    listed = _listed(parameters)
+    if not listed and (pipelining := sys.modules.get("shardine._pipelining")):
+        listed = pipelining.stand_in_for_stage()
+    return _C.clip_grad_norm(listed, float(max_norm), float(norm_type), bool(error_if_nonfinite))
 
 
 def clip_grad_value_(

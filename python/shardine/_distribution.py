@@ -42,7 +42,7 @@ def distribute(state: UnitState, outline: Outline) -> None:
         splits = None
         if not policy.holds_values:
             shard, splits = own_chunk(local, policy, options)
-        placed = state.layouts.setdefault((placed.mesh, placed.placements), placed)
+        placed = state.layouts.add(placed)
         parameter = replace_parameter(original, shard, policy, placed, options)
         if splits is not None:
             vars(parameter.handle)[SPLITS] = splits

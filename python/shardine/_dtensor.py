@@ -9,7 +9,7 @@ from torch.distributed.tensor import DTensor, Placement, distribute_tensor
 
 from shardine import _C
 from shardine._compat.dtensor import DTensorSpec, TensorMeta, spec_of
-from shardine._groups import group_among, group_of
+from shardine._groups import group_among, group_of, is_within
 from shardine._tensor import ShardedTensor, classes, layout
 
 
@@ -72,4 +72,9 @@ def holders_of(tensor: DTensor) -> tuple[_C.Group, bool, _C.Group | None]:
     dims = zip(tensor.placements, mesh.get_coordinate() or (), strict=True)
     is_first = not any(index for placement, index in dims if placement.is_replicate())
     stages = group_among(known.pipeline) if known and known.pipeline else None
-    return group_of(mesh), is_first, stages if stages and stages.size > 1 else None
+    group = group_of(mesh)
+    # The ranks of the unit around it train on other data, so what they hold is no copy of it.
+    outer = getattr(known and known.owner(), "outer_group", None)
+    if outer is not None and is_within(group, outer):
+        group = outer
+    return group, is_first, stages if stages and stages.size > 1 else None

@@ -1,8 +1,8 @@
 """All-gathers a tensor subclass in its own form, through FSDP2's two extension points.
 
-What `fsdp_pre_all_gather` returns is packed into one row of bytes on each rank, the *payload*. To
-the engine those rows are the shards of a frozen parameter. An inner tensor that is sent as it is
-lives in the row, so it is stored once.
+Each tensor that `fsdp_pre_all_gather` returns goes into a row of bytes on each rank. To the engine
+those rows are the shards of a frozen parameter, a *payload*. An inner tensor that is sent as it is
+lives in its row, so it is stored once. A subclass without those methods sends its inner tensors.
 """
 
 import inspect
@@ -18,14 +18,18 @@ from torch.distributed.tensor import DTensor
 
 from shardine import _C
 from shardine._compat.dtensor import local_tensor
-from shardine._compat.dynamo import never_compiled
 from shardine._compat.tensors import keeping_versions, version_of
 from shardine._groups import failing_together
 from shardine._options import Options
 from shardine._splitting import SPLITS
-from shardine._tensor.subclasses import inner_tensors, with_inner
+from shardine._tensor.subclasses import inner_tensors, is_wrapper, plain_parts, with_inner
 
-_ALIGNMENT = 64
+_ALIGNMENT = 16
+
+
+def needs_extension(local: Tensor) -> bool:
+    """A program may also give a plain shard the two methods."""
+    return is_wrapper(local) or hasattr(local, "fsdp_pre_all_gather")
 
 
 class _Input(NamedTuple):
@@ -34,51 +38,91 @@ class _Input(NamedTuple):
     dim: int
 
 
-class _Field(NamedTuple):
-    """Where one input is in each row."""
+class _Payload:
+    """One input of all shards. It is its parameter's presenter, and no module shows that."""
 
-    offset: int
-    dtype: torch.dtype
-    dim: int
-    shapes: list[list[int]]  # by shard
+    def __init__(
+        self, own: _Input, shapes: list[list[int]], shard: int, device: torch.device
+    ) -> None:
+        self._dtype, self._dim, self._shapes, self._shard = own.tensor.dtype, own.dim, shapes, shard
+        size = max(map(math.prod, shapes)) * self._dtype.itemsize
+        size = math.ceil(size / _ALIGNMENT) * _ALIGNMENT
+        self.row = torch.zeros(1, size, dtype=torch.uint8, device=device)
+        self.rows = torch.empty(0, dtype=torch.uint8, device="cpu")
 
-    def of(self, row: Tensor, shard: int) -> Tensor:
-        size = math.prod(self.shapes[shard]) * self.dtype.itemsize
-        return row[self.offset : self.offset + size].view(self.dtype).view(self.shapes[shard])
+    def _part(self, row: Tensor, shard: int) -> Tensor:
+        shape = self._shapes[shard]
+        return row[: math.prod(shape) * self._dtype.itemsize].view(self._dtype).view(shape)
+
+    def fits(self, tensor: Tensor) -> bool:
+        return (tensor.dtype, list(tensor.shape)) == (self._dtype, self._shapes[self._shard])
+
+    def store(self, tensor: Tensor, inner: list[Tensor]) -> None:
+        place = self._part(self.row.data[0], self._shard)
+        if place.data_ptr() != tensor.data_ptr():
+            place.copy_(tensor)
+            increment_version(self.row)
+            for each in inner:
+                if each.is_set_to(tensor):
+                    each.data = place
+
+    def concatenated(self, out: Tensor | None) -> Tensor:
+        parts = [self._part(row, shard) for shard, row in enumerate(self.rows)]
+        return torch.cat(parts, self._dim, out=None if out is None else out.data)
+
+    def update_shard(self) -> None:
+        pass
+
+    def fill(self) -> None:
+        pass
+
+    def make(self, _: Tensor) -> None:
+        pass
 
 
 class Extension:
     """`shape` is that of the unsharded subclass, and `dim` the dimension that it is sharded on."""
 
     def __init__(self, handle: DTensor, shape: torch.Size, dim: int, options: Options) -> None:
-        self._handle, self._shape, self._dim, self._options = handle, shape, dim, options
-        # Without them its inner tensors travel. Under "ddp" none is split, and so none does.
-        self._has_hooks = options.strategy != "ddp" and hasattr(
-            local_tensor(handle), "fsdp_pre_all_gather"
-        )
+        self._handle, self._dim, self._options = handle, dim, options
+        self._full = torch.empty(shape, device="meta")
+        self._kind = self._kind_now()
         self.title = ""
         self.module: weakref.ref[nn.Module] | None = None
-        self._fields: list[_Field] = []
+        self._payloads: list[_Payload] = []
         self._metadata: Any = None
         self._version = -1
-        self._row = self._rows = torch.empty(0)
-        self._outputs: tuple[Tensor, ...] = ()
+        self._outputs: tuple[Tensor, ...] | None = None
         self._result: Any = None
         #: The unsharded subclass, from the first `fill` on.
-        self.gathered = torch.empty(0)
+        self.gathered = self._full
+
+    def _kind_now(self) -> tuple[Any, ...]:
+        local = local_tensor(self._handle)
+        # Under "ddp" nothing is split, so nothing has to travel.
+        has_hooks = hasattr(local, "fsdp_pre_all_gather") and self._options.strategy != "ddp"
+        return has_hooks, type(local), local.dtype, local.device
+
+    @property
+    def is_current(self) -> bool:
+        """False once the shard has been cast or moved."""
+        return self._kind == self._kind_now()
 
     def _inputs(self) -> list[_Input]:
         local: Any = local_tensor(self._handle)
-        if not self._has_hooks:
-            splits, inner = vars(self._handle)[SPLITS], inner_tensors(local)
+        options, has_hooks = self._options, self._kind[0]
+        if not has_hooks:
+            dtype = options.mp_policy.param_dtype if local.is_floating_point() else None
+            cast = local.to(dtype) if dtype else local
+            self._metadata = cast if type(cast) is type(local) else local
+            splits, inner = vars(self._handle)[SPLITS], inner_tensors(self._metadata)
             return [_Input(inner[name], split.dim) for name, split in splits.items()]
-        options = self._options
         if self._handle.requires_grad and options.policy.home != options.policy.device:
             local = local.to(options.policy.device)  # it may compute there, or communicate
         arguments: list[Any] = [options.shard_mesh]
         if len(inspect.signature(local.fsdp_pre_all_gather).parameters) > 1:
-            strides = torch.empty(self._shape, device="meta").stride()
-            arguments += [self._shape, strides, self.module and self.module(), options.mp_policy]
+            module = self.module and self.module()
+            arguments += [self._full.shape, self._full.stride(), module, options.mp_policy]
         inputs, self._metadata = local.fsdp_pre_all_gather(*arguments)
         return [self._as_input(each, local) for each in inputs]
 
@@ -86,9 +130,8 @@ class Extension:
         if not isinstance(given, Tensor):  # torch's AllGatherInput
             tensor = torch.atleast_1d(given.tensor)
             return _Input(tensor, given.dim % tensor.dim())
-        if self._dim == 0 or given.shape[: self._dim] == local.shape[: self._dim]:
-            tensor = given if given.dim() > self._dim else given[..., None]
-            return _Input(tensor, self._dim)
+        if given.shape[: self._dim] == local.shape[: self._dim]:
+            return _Input(given if given.dim() > self._dim else given[..., None], self._dim)
         raise ValueError(
             f"[shardine.shard] fsdp_pre_all_gather of {self.title} returned a tensor of shape "
             f"{list(given.shape)}, which cannot be concatenated on dim {self._dim}. Shard this "
@@ -96,55 +139,44 @@ class Extension:
         )
 
     @torch.no_grad()
-    def new_payload(self) -> _C.Parameter:
+    def new_payloads(self) -> list[_C.Parameter]:
         """Collective."""
-        options = self._options
+        options, count = self._options, self._options.shard_count
         with failing_together(options.group):
             inputs = self._inputs()
         own = json.dumps([options.shard_index, [list(each.tensor.shape) for each in inputs]])
         texts = options.group.agree("shard", "the sharding of a model", own.encode())
-        by_shard = dict(json.loads(text or b"") for text in texts)
-        self._fields, size = [], 0
-        for index, (tensor, dim) in enumerate(inputs):
-            shapes = [by_shard[shard][index] for shard in range(options.shard_count)]
-            self._fields.append(_Field(size, tensor.dtype, dim, shapes))
-            largest = max(map(math.prod, shapes)) * tensor.element_size()
-            size += math.ceil(largest / _ALIGNMENT) * _ALIGNMENT
-        policy = options.policy
-        device = policy.home if policy.home != policy.device else self._handle.device
-        self._row = torch.zeros(1, size, dtype=torch.uint8, device=device)
-        self._rows = torch.empty(0, dtype=torch.uint8, device="cpu")
-        self._outputs, self._result = (), None
+        shapes = dict(json.loads(text or b"") for text in texts)
+        self._payloads = [
+            _Payload(
+                each,
+                [shapes[s][index] for s in range(count)],
+                options.shard_index,
+                self._handle.device,
+            )
+            for index, each in enumerate(inputs)
+        ]
         self._store(inputs)
-        shape = options.shard_count, size
-        payload = _C.Parameter(policy, shape, self._row, self._rows, Tensor, _Payload(self))
-        payload.options.is_payload = True
-        return payload
+        return [
+            _C.Parameter(
+                options.policy, (count, each.row.size(1)), each.row, each.rows, Tensor, each
+            )
+            for each in self._payloads
+        ]
 
     def _store(self, inputs: list[_Input]) -> None:
-        shard, local = self._options.shard_index, local_tensor(self._handle)
-        if local.device != self._row.device:
-            self._row.data = self._row.to(local.device)
-        is_changed = version_of(self._handle) != self._version
-        self._version = version_of(self._handle)
-        expected = [(field.dtype, field.shapes[shard]) for field in self._fields]
-        if [(each.tensor.dtype, list(each.tensor.shape)) for each in inputs] != expected:
+        pairs = list(zip(self._payloads, (each.tensor for each in inputs), strict=False))
+        if len(inputs) != len(self._payloads) or not all(each.fits(own) for each, own in pairs):
             raise RuntimeError(
                 f"[shardine.forward] what {self.title} all-gathers has changed its dtype or shape "
-                "since the first forward. Cast the model before that."
+                "since the first forward. Let fsdp_pre_all_gather always return the same."
             )
-        inner = inner_tensors(local).values()
-        for field, (tensor, _) in zip(self._fields, inputs, strict=True):
-            place = field.of(self._row.data[0], shard)
-            if place.data_ptr() != tensor.data_ptr():
-                place.copy_(tensor)
-                is_changed = True
-                if any(tensor is each for each in inner):
-                    tensor.data = place
-        if is_changed:
-            increment_version(self._row)
+        for payload, tensor in pairs:
+            payload.store(tensor, plain_parts(local_tensor(self._handle)))
+            if version_of(self._handle) != self._version:
+                increment_version(payload.row)
+        self._version = version_of(self._handle)
 
-    @never_compiled
     def update(self) -> None:
         """Collective if the subclass makes it so, as float8 does for its scale."""
         with torch.inference_mode(False), torch.no_grad():
@@ -153,56 +185,38 @@ class Extension:
     @torch.no_grad()
     def fill(self) -> tuple[list[Tensor], str] | None:
         """From the all-gathered rows. See `Presenter.fill`."""
-        is_new = not self._outputs or self._outputs[0].device != self._rows.device
-        parts = [[field.of(row, i) for i, row in enumerate(self._rows)] for field in self._fields]
-        if is_new:
-            self._result = None
-            self._outputs = tuple(
-                torch.cat(each, field.dim) for field, each in zip(self._fields, parts, strict=True)
-            )
-        else:
-            for field, each, output in zip(self._fields, parts, self._outputs, strict=True):
-                torch.cat(each, field.dim, out=output.data)
-        made = self._finish()
-        error = (
+        if self._outputs is not None:
+            for payload, output in zip(self._payloads, self._outputs, strict=True):
+                payload.concatenated(output)
+            self._finish(self._outputs)
+            return None
+        outputs = tuple(each.concatenated(None) for each in self._payloads)
+        made = self._finish(outputs)
+        self._outputs = outputs
+        return [*outputs, *made], (
             f"[shardine.gather] the weight {self.title} was read while it is sharded. Use it in "
             "that unit's forward, and return from that every tensor that the loss depends on."
         )
-        return ([*self._outputs, *made], error) if is_new else None
 
-    def _finish(self) -> list[Tensor]:
+    def _finish(self, outputs: tuple[Tensor, ...]) -> list[Tensor]:
         """Returns the tensors that the subclass has made, the first time."""
         local: Any = local_tensor(self._handle)
-        if not self._has_hooks:
-            outputs = dict(zip(vars(self._handle)[SPLITS], self._outputs, strict=True))
+        options, has_hooks = self._options, self._kind[0]
+        if not has_hooks:
+            by_name = dict(zip(vars(self._handle)[SPLITS], outputs, strict=True))
+            device = options.policy.device if options.policy.home != options.policy.device else None
             self.gathered = with_inner(
-                local,
-                lambda name, own: outputs[name] if name in outputs else own.to(self._rows.device),
-                torch.empty(self._shape, device="meta"),
+                self._metadata, lambda name, own: by_name.get(name, own).to(device), self._full
             )
             return []
-        dtype = self._options.mp_policy.param_dtype or local.dtype
-        if self._result is not None:
-            with keeping_versions((self._result, *self._outputs)):
-                local.fsdp_post_all_gather(self._outputs, self._metadata, dtype, out=self._result)
+        dtype = options.mp_policy.param_dtype or local.dtype
+        if self._outputs is not None:
+            with keeping_versions((self._result, *outputs)):
+                local.fsdp_post_all_gather(outputs, self._metadata, dtype, out=self._result)
             return []
-        self._result, made = local.fsdp_post_all_gather(self._outputs, self._metadata, dtype)
+        self._result, made = local.fsdp_post_all_gather(outputs, self._metadata, dtype)
         self.gathered = self._result
-        if self._result.shape != self._shape:  # it is flat, or its last shard was padded
-            strides = torch.empty(self._shape, device="meta").stride()
-            self.gathered = self._result.as_strided(self._shape, strides, 0)
-        own = {each.untyped_storage() for each in inner_tensors(local).values()}
+        if self._result.shape != self._full.shape:  # it is flat, or its last shard was padded
+            self.gathered = self._result.as_strided(self._full.shape, self._full.stride(), 0)
+        own = {each.untyped_storage() for each in plain_parts(local)}
         return [each for each in made if each.untyped_storage() not in own]
-
-
-class _Payload:
-    """The presenter of a payload, which no module shows."""
-
-    def __init__(self, extension: Extension) -> None:
-        self.update_shard = extension.update
-
-    def fill(self) -> None:
-        pass
-
-    def make(self, _: Tensor) -> None:
-        pass

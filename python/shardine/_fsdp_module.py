@@ -14,12 +14,13 @@ import torch.distributed.fsdp as torch_fsdp
 from torch import Tensor, nn
 
 from shardine import _C, _custom_collectives
+from shardine._bitsandbytes import lent_weights
 from shardine._compat.dynamo import skip_frame
 from shardine._parameters import ShardedParameter, keeping_attributes
 from shardine._parts import LOOP, Loop
 from shardine._resizing import with_full_embeddings
 from shardine._to_empty import Conversion, is_to_empty, materializing
-from shardine._unit import UnitState, state_of
+from shardine._unit import UnitState, living_units, state_of
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -204,7 +205,9 @@ class FSDPModule(torch_fsdp.FSDPModule):
 
     def _states(self, recurse: bool) -> list[UnitState]:
         module = cast("nn.Module", self)
-        states = dict.fromkeys(filter(None, map(state_of, module.modules() if recurse else [module])))
+        states = dict.fromkeys(
+            filter(None, map(state_of, module.modules() if recurse else [module]))
+        )
         return [each for state in states for each in state.with_companions()]
 
     def _roots(self, recurse: bool) -> list[UnitState]:
@@ -247,6 +250,9 @@ class FSDPModule(torch_fsdp.FSDPModule):
                 cores, lambda: self._as_plain_module()._apply(fn, *args, **kwargs)
             )
         _C.free_device_memory(cores)
+        if any(parameter.extension for parameter in parameters):
+            for state in list(living_units):  # the next forward looks at what they all-gather
+                state.core.remember([])
         return self
 
     def _save_to_state_dict(self, *args: Any, **kwargs: Any) -> None:
@@ -264,6 +270,7 @@ class FSDPModule(torch_fsdp.FSDPModule):
         for parameter in module.parameters():
             if known := ShardedParameter.find(parameter):  # a unit below may show its full tensors
                 memo[id(parameter)] = copy.deepcopy(known.handle, memo)
+        memo.update(dict.fromkeys(map(id, lent_weights(module))))
         clone = memo[id(self)] = object.__new__(type(self))
         cast("nn.Module", clone).__setstate__(copy.deepcopy(module.__getstate__(), memo))
         return clone

@@ -9,6 +9,7 @@ from torch.distributed.fsdp import FSDPModule as TorchFSDPModule
 from torch.distributed.fsdp import MixedPrecisionPolicy, OffloadPolicy
 
 from shardine import _C
+from shardine._companions import add_companion
 from shardine._compat.modules import own_parameters, register_as_fully_shard
 from shardine._distribution import distribute, mark_modules, watch_registrations
 from shardine._former import current
@@ -89,7 +90,7 @@ def fully_shard(
         state = UnitState(outermost(module), options, set(ignored_params or ()))
         own_meshes = _ask(shard_placement_fn, state) if shard_placement_fn else {}
     for own_mesh, tensors in own_meshes.items():
-        state.add_companion(own_mesh, tensors)
+        add_companion(state, own_mesh, tensors)
     make_unit(state)
     return module
 
@@ -98,9 +99,9 @@ def _ask(shard_placement_fn: PlacementFn, state: UnitState) -> dict[DeviceMesh, 
     """Notes each new parameter's dimension, and returns those that have a mesh of their own."""
     own_meshes: dict[DeviceMesh, list[Tensor]] = {}
     for name, _, _, tensor in state.slots(own_parameters):
-        if not (ShardedParameter.find(current(tensor)) or id(tensor) in state.chosen_dims):
+        if not (ShardedParameter.find(current(tensor)) or id(tensor) in state.layouts.chosen_dims):
             result = shard_placement_fn(cast("nn.Parameter", tensor))
-            state.chosen_dims[id(tensor)], mesh = choice_of(name, result)
+            state.layouts.chosen_dims[id(tensor)], mesh = choice_of(name, result)
             if mesh is not None and mesh != state.options.mesh:
                 own_meshes.setdefault(mesh, []).append(tensor)
     return own_meshes
@@ -114,9 +115,8 @@ def make_unit(state: UnitState) -> None:
     with failing_together(state.group):  # first, so that an error changes nothing
         for companion in state.companions:
             _C.check_model(outline_of(companion).for_engine)
-    for each in state.with_companions():
-        distribute(each, outline_of(each))
-    state.chosen_dims.clear()
+    for unit in state.with_companions():
+        distribute(unit, outline_of(unit))
     for each in modules:
         each.__dict__["_shardine"] = state
         each.__class__ = sharded_class(each)

@@ -104,7 +104,9 @@ def rank_mesh_of(mesh: DeviceMesh) -> _C.RankMesh:
     return _layout_of(mesh).rank_mesh
 
 
-def _split_order(mesh: DeviceMesh, placements: tuple[Placement, ...]) -> list[tuple[int, int]] | None:
+def _split_order(
+    mesh: DeviceMesh, placements: tuple[Placement, ...]
+) -> list[tuple[int, int]] | None:
     """The mesh dimensions that shard, each with the tensor's, in the order in which they divide."""
     by_dim: dict[int, list[int]] = {}
     for index in reversed(range(mesh.ndim)):
@@ -176,9 +178,17 @@ def world(device_type: str = "cpu") -> _C.Group:
     return _groups.get(default_group(), {}).get(ranks) or _connect(ranks, default_group())
 
 
+def _ranks_of(group: _C.Group) -> _Ranks:
+    return next(key for key, known in _groups[default_group()].items() if known is group)
+
+
+def is_within(some: _C.Group, others: _C.Group) -> bool:
+    return some.size <= others.size and set(_ranks_of(some)) <= set(_ranks_of(others))
+
+
 def twin_of(group: _C.Group) -> _C.Group:
     """The same ranks on another connection, for another thread. Collective the first time."""
-    ranks = next(key for key, known in _groups[default_group()].items() if known is group)
+    ranks = _ranks_of(group)
     twins = _twins.setdefault(default_group(), {})
     if ranks not in twins:
         twins[ranks] = _new_group(ranks, default_group())

@@ -57,7 +57,9 @@ def _weights_among(tensors: list[Tensor]) -> _Weights:
     weights, group = {}, None
     for tensor in tensors:
         base = tensor.sharded_base if isinstance(tensor, ShardedView) else tensor
-        known = ShardedParameter.find(base) if isinstance(base, ShardedTensor | IdleParameter) else None
+        known = (
+            ShardedParameter.find(base) if isinstance(base, ShardedTensor | IdleParameter) else None
+        )
         owner = known.owner() if known and tensor.dtype == base.dtype else None
         if known and owner and (group := group or owner.group) is owner.group:
             weights[id(tensor)] = known

@@ -70,7 +70,11 @@ def _sorted_parameters(optimizer: torch.optim.Optimizer) -> _Parameters:
 
 def _refuse_unsharded(optimizer: torch.optim.Optimizer, parameter: Tensor) -> None:
     sharded = ShardedParameter.find(parameter)
-    if sharded is not None and (sharded.is_presented or parameter.grad is None) and sharded.handle.grad is not None:
+    if (
+        sharded is not None
+        and (sharded.is_presented or parameter.grad is None)
+        and sharded.handle.grad is not None
+    ):
         raise RuntimeError(
             f"[shardine.optim] this {type(optimizer).__name__} would never update "
             f"{sharded.name!r} of unit {sharded.unit!r}: it was made between unshard() and "

@@ -13,7 +13,12 @@ from torch.distributed.tensor import Placement, Replicate, Shard
 
 from shardine import _C
 from shardine._bitsandbytes import is_packed
-from shardine._compat.distributed import FSDP2_REDUCES_IN_PARAM_DTYPE, concatenated, default_group, flattened
+from shardine._compat.distributed import (
+    FSDP2_REDUCES_IN_PARAM_DTYPE,
+    concatenated,
+    default_group,
+    flattened,
+)
 from shardine._compat.modules import own_buffers
 from shardine._groups import (
     accelerator_backends,

@@ -63,7 +63,7 @@ def _plan(state: UnitState, slot: Slot, tensor: Tensor) -> tuple[_C.Policy, Plac
         )
     local, options = local_of(tensor), state.options
     policy = options.policy_for(tensor, slot.module).on_dim(
-        state.chosen_dims.get(id(tensor), 0), slot.name, tensor.shape, not is_wrapper(local)
+        state.layouts.chosen_dims.get(id(tensor), 0), slot.name, tensor.shape, not is_wrapper(local)
     )
     placed = place(slot.name, tensor, policy.dim, options)
     if is_wrapper(local):

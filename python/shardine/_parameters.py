@@ -12,10 +12,11 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from shardine import _C, _dtensor
+from shardine._bitsandbytes import class_in_forward
 from shardine._compat.dtensor import local_of, local_tensor, set_members, spec_of
 from shardine._compat.modules import load_pre_hooks, own_parameters
 from shardine._compat.tensors import PARAMETER_FLAG, keep_hooks, move_hooks
-from shardine._extensions import Extension
+from shardine._extensions import Extension, needs_extension
 from shardine._former import current, forward_to
 from shardine._groups import group_of
 from shardine._options import Options
@@ -84,7 +85,7 @@ class ShardedParameter:
         policy: _C.Policy,
         placed: Placed,
         options: Options,
-        cls: type[Tensor] = nn.Parameter,
+        cls: type[nn.Parameter] = nn.Parameter,
     ) -> None:
         self.handle: DTensor = as_ours(handle)
         self.policy, self.placed = policy, placed
@@ -92,12 +93,14 @@ class ShardedParameter:
         self.unsharded = nn.Parameter(
             torch.empty(0, dtype=handle.dtype, device="cpu"), handle.requires_grad
         )
-        self.unsharded.__class__ = cls
+        self.unsharded.__class__ = class_in_forward(cls)
         self.unsharded.__dict__ = handle.__dict__  # so attributes go into a forward, and come out
         shape = placed.unsharded_shape(handle.shape)
-        #: For a tensor subclass, and the engine's record of its bytes. See Note [Presenters].
-        self.extension = None if policy.holds_values else Extension(handle, shape, placed.dim, options)
-        self.payload: _C.Parameter | None = None
+        #: For a tensor subclass, and the engine's records of its bytes. See Note [Presenters].
+        self.extension = (
+            None if policy.holds_values else Extension(handle, shape, placed.dim, options)
+        )
+        self._payloads: list[_C.Parameter] | None = None
         presenter = None
         if self.extension or placed.outer_mesh is not None:
             adopt = functools.partial(self._adopt, weakref.ref(self))
@@ -124,17 +127,19 @@ class ShardedParameter:
 
     @property
     def cores(self) -> list[_C.Parameter]:
-        return [self.core] if self.payload is None else [self.payload, self.core]
+        return [self.core, *(self._payloads or ())]
 
     @property
     def lacks_payload(self) -> bool:
-        return self.extension is not None and self.payload is None
+        return self.extension is not None and self._payloads is None
 
     def make_payload(self) -> None:
         """Collective. One on the meta device gets none, and its forward is refused."""
-        if self.extension and self.payload is None and not self.handle.is_meta:
-            self.payload = self.extension.new_payload()
-            self.payload.options.sharded_at = self.core.options.sharded_at
+        if self.extension and self._payloads is None and not self.handle.is_meta:
+            self._payloads = self.extension.new_payloads()
+            for payload in self._payloads:
+                payload.options.is_payload = True
+                payload.options.sharded_at = self.core.options.sharded_at
 
     @property
     def full(self) -> Tensor:
@@ -149,6 +154,20 @@ class ShardedParameter:
     def is_intact(self) -> bool:
         """False once `swap_tensors` has given the handle the layout of another tensor."""
         return isinstance(self.handle, DTensor) and self.handle.placements == self.placed.placements
+
+    @property
+    def has_changed_form(self) -> bool:
+        """Whether what it all-gathers is no longer what this object was made for."""
+        if self.extension:
+            return not self.extension.is_current
+        return needs_extension(local_tensor(self.handle))
+
+    def succeed(self, earlier: "ShardedParameter") -> None:
+        """For a new one of the same handle."""
+        self.origin, self.pipeline = earlier.origin, earlier.pipeline
+        for name in ("sharded_at", "may_be_unfilled"):
+            setattr(self.core.options, name, getattr(earlier.core.options, name))
+        move_hooks(earlier.unsharded, backward_to=self.unsharded, post_accumulate_to=self.unsharded)
 
     def rename(self, name: str, unit: str) -> None:
         self.name, self.unit = name, unit
@@ -208,7 +227,8 @@ def replace_parameter(
     # A subclass keeps its inner tensors among its attributes.
     own = vars(rows) if is_wrapper(rows) else ()
     handle.__dict__.update({k: v for k, v in users_attributes(original).items() if k not in own})
-    cls = type(original) if issubclass(type(original), nn.Parameter) else nn.Parameter
+    kind = type(original)
+    cls = kind if issubclass(kind, nn.Parameter) else nn.Parameter
     sharded = ShardedParameter(cast("DTensor", handle), policy, placed, options, cls)
     sharded.origin = _C.Origin(local_of(original))
     if policy.holds_values:

@@ -1,6 +1,7 @@
 """Pipeline stages: which schedules can run them, and which ranks have the other stages."""
 
 import functools
+import weakref
 from typing import Any
 
 import torch
@@ -9,6 +10,9 @@ import torch.distributed.fsdp as torch_fsdp
 from shardine._compat.distributed import default_group
 from shardine._compat.pipelining import before_schedule_steps, splits_backward
 from shardine._parameters import ShardedParameter
+
+#: The parameters of the pipeline that ran last.
+_latest: list["weakref.ref[ShardedParameter]"] = []
 
 
 def _note_stages(schedule: Any, stages: list[Any]) -> None:
@@ -32,6 +36,13 @@ def _note_stages(schedule: Any, stages: list[Any]) -> None:
         )
     for known, stage in sharded:
         known.pipeline = stage.group or default_group()
+    _latest[:] = [weakref.ref(known) for known, _ in sharded]
+
+
+def stand_in_for_stage() -> list[torch.Tensor]:
+    """A parameter without a gradient, with which a stage that clips nothing joins the others."""
+    handles = (known.handle for reference in _latest if (known := reference()))
+    return [each for each in handles if each.grad is None][:1]
 
 
 @functools.cache

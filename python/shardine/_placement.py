@@ -20,7 +20,7 @@ from shardine._compat.dtensor import (
 )
 from shardine._groups import arrangement_of
 from shardine._options import Options
-from shardine._tensor import layout
+from shardine._tensor import ShardedTensor, layout
 
 PlacementFn = Callable[[nn.Parameter], Any]
 
@@ -49,6 +49,34 @@ class Placed(NamedTuple):
         """Of what the engine all-gathers: under tensor parallelism, this rank's local tensor."""
         outer = self.outer_spec(shape, torch.float32)
         return layout.own_rows(torch.empty(shape, device="meta"), outer).shape if outer else shape
+
+
+class Layouts:
+    """How one unit shards its parameters. A deep copy of the unit knows its own by that."""
+
+    def __init__(self) -> None:
+        #: While the unit is being sharded: what `shard_placement_fn` chose, by the parameter's id.
+        self.chosen_dims: dict[int, int] = {}
+        self._known: dict[tuple[DeviceMesh, tuple[Placement, ...]], Placed] = {}
+
+    def copy(self) -> "Layouts":
+        clone = Layouts()
+        clone._known = dict(self._known)
+        return clone
+
+    def add(self, placed: Placed) -> Placed:
+        """Returns an equal one that it has, so that parameters share one mesh object."""
+        known = self._known.setdefault((placed.mesh, placed.placements), placed)
+        return known if known == placed else placed
+
+    def find(self, tensor: Tensor, options: Options) -> Placed | None:
+        if not isinstance(tensor, DTensor):
+            return None
+        key, is_ours = (tensor.device_mesh, tensor.placements), isinstance(tensor, ShardedTensor)
+        if is_ours and key in self._known:
+            return self._known[key]
+        is_by_default = key == (options.mesh, options.placements_for(tensor))
+        return Placed(*key) if is_by_default and options.spmd is None else None
 
 
 def _refusal(name: str, fault: str) -> ValueError:
@@ -126,7 +154,9 @@ def _parts_of(dim: int, tensor: DTensor, first: int) -> int:
     )
 
 
-def _within_mesh(name: str, tensor: DTensor, dim: int, options: Options, is_sharded: bool) -> Placed:
+def _within_mesh(
+    name: str, tensor: DTensor, dim: int, options: Options, is_sharded: bool
+) -> Placed:
     """For `dp_mesh_dims`. Several dimensions that shard become one."""
     assert options.spmd is not None
     mesh, shard_names, replicate_names = options.spmd

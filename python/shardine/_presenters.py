@@ -39,8 +39,11 @@ class Presenter:
             functools.partial(placed.outer_spec, handle.shape)
         )
 
+    @never_compiled
     def update_shard(self) -> None:
-        """The handle is the shard itself."""
+        """The engine comes here before it looks at the payloads."""
+        if self._extension:
+            self._extension.update()
 
     @never_compiled
     def fill(self) -> tuple[list[Tensor], str] | None:

@@ -7,7 +7,13 @@ from torch import Tensor
 
 from shardine import _C
 from shardine._options import Options
-from shardine._tensor.subclasses import has_inner_tensors, inner_tensors, is_wrapper, with_inner
+from shardine._tensor.subclasses import (
+    chunks_of,
+    has_inner_tensors,
+    inner_tensors,
+    is_wrapper,
+    own_copy,
+)
 
 #: In a sharded parameter's `__dict__`: a `Split` for each inner tensor that is divided, by name.
 SPLITS = "_shardine_splits"
@@ -20,32 +26,27 @@ class Split(NamedTuple):
     is_chunked: bool
 
 
-def _chunks(tensor: Tensor, dim: int, count: int) -> list[Tensor]:
-    """Formats implement one of these two operations, or both."""
-    if count == 1:
-        return [tensor]
-    try:
-        return list(tensor.chunk(count, dim))
-    except NotImplementedError:
-        each = -(-tensor.size(dim) // count)
-        starts = range(0, tensor.size(dim), each)
-        return [torch.ops.aten.slice(tensor, dim, s, min(s + each, tensor.size(dim)), 1) for s in starts]
-
-
 def _splits_of(tensor: Tensor, dim: int, count: int) -> dict[str, Split]:
     """Raises unless the inner tensors of the chunks add up to those of the tensor."""
-    chunks = _chunks(tensor, dim, count)
-    sizes = [each.shape for each in torch.empty(tensor.shape, device="meta").chunk(count, dim)]
-    if len(chunks) != count or [each.shape for each in chunks] != sizes:
+    chunks = chunks_of(tensor, dim, count)
+    plain = chunks_of(torch.empty(tensor.shape, device="meta"), dim, count)
+    if [each.shape for each in chunks] != [each.shape for each in plain]:
         raise ValueError(f"it splits into parts of the shapes {[list(e.shape) for e in chunks]}")
+    if not hasattr(tensor, "fsdp_post_all_gather") and any(
+        repr(each.__tensor_flatten__()[1]) != repr(tensor.__tensor_flatten__()[1])  # type: ignore[attr-defined]
+        for each in chunks
+    ):
+        raise ValueError("its blocks cross the shards")
     splits = {}
     for name, full in inner_tensors(tensor).items():
         parts = [inner_tensors(each)[name] for each in chunks]
-        along = next((d for d in range(full.dim()) if parts[0].size(d) != full.size(d)), None)
+        along = next((d for d in range(full.dim()) if parts[-1].size(d) != full.size(d)), None)
         if along is not None:
             if sum(each.size(along) for each in parts) != full.size(along):
                 raise ValueError(f"the parts of its {name} do not add up")
-            is_chunked = [e.shape for e in parts] == [e.shape for e in full.chunk(count, along)]
+            is_chunked = [e.shape for e in parts] == [
+                e.shape for e in chunks_of(full, along, count)
+            ]
             splits[name] = Split(along, tuple(full.shape), is_chunked)
     return splits
 
@@ -77,16 +78,13 @@ def check_subclass(name: str, tensor: Any, dim: int, options: Options) -> None:
 
 
 @torch.no_grad()
-def own_chunk(tensor: Tensor, policy: _C.Policy, options: Options) -> tuple[Tensor, dict[str, Split]]:
+def own_chunk(
+    tensor: Tensor, policy: _C.Policy, options: Options
+) -> tuple[Tensor, dict[str, Split]]:
     """Collective: this rank's shard of rank 0's values, in memory of its own."""
     tensor, count = tensor.detach(), options.shard_count
     _C.share_buffers(options.group, list(inner_tensors(tensor).items()), torch.device("cpu"))
-    chunk = _chunks(tensor, policy.dim, count)[options.shard_index]
+    chunk = chunks_of(tensor, policy.dim, count)[options.shard_index]
     device = tensor.device if tensor.is_meta else policy.home
-    like = torch.empty(chunk.shape, device="meta")
-    own = with_inner(
-        chunk,
-        lambda _, each: each.clone(memory_format=torch.contiguous_format),
-        like,
-    )
+    own = own_copy(chunk)
     return own if own.device == device else own.to(device), _splits_of(tensor, policy.dim, count)

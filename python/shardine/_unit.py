@@ -1,9 +1,4 @@
-"""Connects the modules of one unit to the engine.
-
-Note [Companions]
-An engine serves one set of ranks. So the parameters that `shard_placement_fn` gives a mesh of their
-own form a second unit on the same modules, a companion, which runs inside each forward of the first.
-"""
+"""Connects the modules of one unit to the engine."""
 
 import copy
 import dataclasses
@@ -13,8 +8,7 @@ from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Placement
+from torch.distributed.tensor import DTensor
 
 from shardine import _C
 from shardine._bitsandbytes import scales_of
@@ -25,22 +19,21 @@ from shardine._compat.modules import (
     own_buffers,
     own_parameters,
 )
+from shardine._extensions import needs_extension
 from shardine._first_weights import check_filled, compute_missing_buffers
-from shardine._former import current
 from shardine._options import Options
 from shardine._parameters import ShardedParameter
 from shardine._parts import Loop, watch_calls
-from shardine._placement import Placed
+from shardine._placement import Layouts, Placed
 from shardine._reductions import note_unfinished
 from shardine._replaced import note_replacements
 from shardine._runner import Runner
-from shardine._tensor import ShardedTensor
-from shardine._tensor.subclasses import is_wrapper
 from shardine._unreduced import watch_steps
 
 _IGNORED = "_shardine_ignored"
 # Each parameter keeps its unit's name for its errors, so a name must not grow with a list.
 _MOST_NAMED_MODULES = 4
+_BufferSlot = tuple[str, "weakref.ref[nn.Module]", str]
 
 
 class Slot(NamedTuple):
@@ -68,24 +61,13 @@ class UnitState(Runner):
 
     companions: list["UnitState"]
 
-    def __init__(
-        self,
-        modules: list[nn.Module],
-        options: Options,
-        ignored: set[Tensor],
-        *,
-        is_companion: bool = False,
-    ) -> None:
+    def __init__(self, modules: list[nn.Module], options: Options, ignored: set[Tensor]) -> None:
         super().__init__(options.group)
         self.companions = []
-        self._is_companion = is_companion
-        #: Whether it runs inside a unit of another engine, which this one cannot know.
-        self._is_nested = is_companion
-        #: While it is being sharded, by the id of each parameter: its dimension, and a companion's.
-        self.chosen_dims: dict[int, int] = {}
-        self._claimed: dict[int, Tensor] = {}
-        #: How it has sharded parameters, by their mesh and placements.
-        self.layouts: dict[tuple[DeviceMesh, tuple[Placement, ...]], Placed] = {}
+        #: Whether it runs inside a unit of another engine, which its own cannot know.
+        self._is_nested = False
+        self.outer_group: _C.Group | None = None
+        self.layouts = Layouts()
         living_units.add(self)
         #: It grows whenever the unit changes.
         self.version = 0
@@ -98,7 +80,7 @@ class UnitState(Runner):
         self.set_options(options)
         self.parameters: list[ShardedParameter] = []
         self.children: list[UnitState] = []
-        self._buffer_slots: list[tuple[str, weakref.ref[nn.Module], str]] = []
+        self._buffer_slots: list[_BufferSlot] = []
         #: After meta-device initialization, rank 0's buffers are sent at the first forward.
         self.awaits_buffers = False
         #: Whether the modules have a parameter that is yet to be sharded.
@@ -122,11 +104,10 @@ class UnitState(Runner):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "UnitState":
         # The copied modules are not filled in yet, so the copy finds its parameters at first use.
-        clone = memo[id(self)] = UnitState.__new__(UnitState)
-        modules = copy.deepcopy(self.modules, memo)
-        UnitState.__init__(clone, modules, self.options, set(), is_companion=self._is_companion)
+        clone = memo[id(self)] = object.__new__(type(self))
+        type(self).__init__(clone, copy.deepcopy(self.modules, memo), self.options, set())
         clone.companions = copy.deepcopy(self.companions, memo)
-        clone.layouts = dict(self.layouts)
+        clone.layouts = self.layouts.copy()
         clone.paths = [path for path, _ in self._named_modules()]
         clone.awaits_buffers = self.awaits_buffers
         clone._gradient_options = self._gradient_options | {"is_last_backward": True}
@@ -154,43 +135,16 @@ class UnitState(Runner):
         is_settled = not (self.awaits_buffers or self.has_new_parameters)
         return self.options.strategy == "ddp" and is_settled
 
-    def add_companion(self, mesh: DeviceMesh, parameters: list[Tensor]) -> None:
-        """Collective over that mesh."""
-        reshards = self.options.reshard_after_forward
-        options = dataclasses.replace(
-            self.options,
-            mesh=mesh,
-            spmd=None,
-            reshard_after_forward=None if reshards is None else bool(reshards),
-        )
-        companion = UnitState(self.modules, options, self.ignored, is_companion=True)
-        companion.chosen_dims, companion.paths = self.chosen_dims, self.paths
-        companion._claimed = {id(each): each for each in parameters}
-        self.companions.append(companion)
-
     def with_companions(self) -> list["UnitState"]:
         return [self, *self.companions]
 
-    def _claims(self, tensor: Tensor) -> bool:
-        """For a companion."""
-        if known := ShardedParameter.find(current(tensor)):
-            return known.mesh == self.options.mesh
-        return id(tensor) in self._claimed or self.placed_of(tensor) is not None
-
-    def _has(self, parameter: Tensor) -> bool:
-        if self._is_companion:
-            return self._claims(parameter)
-        return not any(each._claims(parameter) for each in self.companions)
+    def has(self, parameter: Tensor) -> bool:
+        """For a parameter of its modules."""
+        return not any(each.has(parameter) for each in self.companions)
 
     def placed_of(self, tensor: Tensor) -> Placed | None:
         """If it is a DTensor that is sharded as this unit shards."""
-        if not isinstance(tensor, DTensor):
-            return None
-        layout = tensor.device_mesh, tensor.placements
-        if layout == (self.options.mesh, self.options.placements_for(tensor)):
-            is_outer = self.options.spmd and not isinstance(tensor, ShardedTensor)
-            return None if is_outer else self.layouts.get(layout) or Placed(*layout)
-        return self.layouts.get(layout) if isinstance(tensor, ShardedTensor) else None
+        return self.layouts.find(tensor, self.options)
 
     def tree(self) -> list["UnitState"]:
         """This unit and those below it, each once, parents first."""
@@ -210,13 +164,14 @@ class UnitState(Runner):
         self.options = options
         self.version += 1
         # An engine keeps the weights of its outermost unit, unless it is told otherwise.
-        frees = self._is_nested and (options.strategy, options.reshard_after_forward) == ("full", None)
+        frees = self._is_nested and (options.strategy, options.reshard_after_forward) == (
+            "full",
+            None,
+        )
         self.core.set_policy(
             (dataclasses.replace(options, reshard_after_forward=True) if frees else options).policy
         )
         self.core.set_broadcast_buffers(options.broadcast_buffers is True)
-        if self._is_companion:
-            return
         precision = options.mp_policy
         self.input_dtype = precision.param_dtype if precision.cast_forward_inputs else None
         self.converts_inputs = bool(self.input_dtype) or options.mesh.device_type != "cpu"
@@ -270,7 +225,7 @@ class UnitState(Runner):
             if tensor is not None
             and tensor not in self.ignored
             and key not in module.__dict__.get(_IGNORED, ())
-            and (self._has(tensor) if members is own_parameters else not self._is_companion)
+            and (members is not own_parameters or self.has(tensor))
         ]
 
     def mark_ignored(self) -> None:
@@ -280,7 +235,8 @@ class UnitState(Runner):
             if state is self and keys:
                 module.__dict__[_IGNORED] = keys
         for each in self.with_companions():
-            each.ignored, each._claimed = set(), {}
+            each.ignored = set()
+            each.layouts.chosen_dims.clear()
 
     def bind(self) -> None:
         """Tells the engine which parameters and units the modules hold now."""
@@ -306,26 +262,7 @@ class UnitState(Runner):
             if isinstance(slot.module, nn.Embedding | nn.EmbeddingBag) and slot.module.max_norm:
                 parameter.core.options.is_renormed = True
             parameter.add_slot(slot.module, slot.key)
-        children: dict[UnitState, None] = {}
-        self.module_paths = {}
-        for path, module, state in () if self._is_companion else self.walk():
-            self.module_paths[id(module)] = path
-            if state is not self:
-                state.paths[state._indices[id(module)]] = path
-                if state.group is self.group:
-                    children[state] = None
-                elif not state._is_nested:
-                    state._is_nested = True
-                    state.set_options(state.options)
-            elif state_of(module) is None and next(module.parameters(), None) is not None:
-                watch_calls(self, module)
-        for companion in self.companions:
-            companion.paths = self.paths
-            if companion.group is self.group:
-                children[companion] = None
-            else:
-                companion._bind()
-        self.parameters, self.children = list(parameters), list(children)
+        self.parameters, self.children = list(parameters), self._find_children()
         self.is_tensor_parallel = any(each.placed.outer_mesh is not None for each in parameters)
         for child in self.children:
             child._bind()
@@ -340,26 +277,54 @@ class UnitState(Runner):
         }
         self.core.set_replicated(self._is_replicated)
         self.set_gradient_options()
-        self._list_buffers()
+        self._buffer_slots = self._list_buffers()
         self.core.bind(
             name,
             len(self.modules),
             [core for parameter in parameters for core in parameter.cores],
-            [child.core for child in children],
+            [child.core for child in self.children],
         )
 
-    def _list_buffers(self) -> None:
+    def _find_children(self) -> list["UnitState"]:
+        """The units right below it that its engine serves. It watches the modules above those."""
+        children: dict[UnitState, None] = {}
+        self.module_paths = {}
+        for path, module, state in self.walk():
+            self.module_paths[id(module)] = path
+            if state is not self:
+                state.paths[state._indices[id(module)]] = path
+                if state.group is self.group:
+                    children[state] = None
+                else:
+                    state.note_nested(self.group)
+            elif state_of(module) is None and next(module.parameters(), None) is not None:
+                watch_calls(self, module)
+        for companion in self.companions:
+            companion.paths, companion.outer_group = self.paths, self.group
+            if companion.group is self.group:
+                children[companion] = None
+            else:
+                companion._bind()
+        return list(children)
+
+    def note_nested(self, outer: _C.Group | None = None) -> None:
+        self.outer_group = outer
+        if not self._is_nested:
+            self._is_nested = True
+            self.set_options(self.options)
+
+    def _list_buffers(self) -> list[_BufferSlot]:
         """A module with an ignored parameter is each rank's own, and so are its buffers."""
         slots = [
             (_joined(path, key), weakref.ref(module), key)
             for path, module, state in self.walk()
-            if state is self and _IGNORED not in module.__dict__ and not self._is_companion
+            if state is self and _IGNORED not in module.__dict__
             for key, buffer in own_buffers(module).items()
             if key not in non_persistent_keys(module) and not isinstance(buffer, DTensor)
         ]
         slots += [slot for child in self.children for slot in child._buffer_slots]
         left_out = {name for module in self.modules for name in ignored_by_ddp(module)}
-        self._buffer_slots = [slot for slot in slots if slot[0] not in left_out]
+        return [slot for slot in slots if slot[0] not in left_out]
 
     def persistent_buffers(self) -> list[tuple[str, Tensor, bool]]:
         return [
@@ -372,18 +337,25 @@ class UnitState(Runner):
 
     def _parameter_in(self, slot: Slot) -> ShardedParameter | None:
         known = ShardedParameter.find(slot.tensor)
-        if known and (slot.tensor is not known.handle or known.is_intact):
+        if known and slot.tensor is not known.handle:
+            return known
+        if known and known.is_intact and not known.has_changed_form:
             return known
         if (placed := self.placed_of(slot.tensor)) is None:
             return None
         policy = self.options.policy_for(slot.tensor, slot.module).on_dim(
-            placed.dim, slot.name, slot.tensor.shape, not is_wrapper(local_of(slot.tensor))
+            placed.dim, slot.name, slot.tensor.shape, not needs_extension(local_of(slot.tensor))
         )
         parameter = ShardedParameter(cast("DTensor", slot.tensor), policy, placed, self.options)
+        if known:
+            parameter.succeed(known)
         parameter.core.options.may_be_unfilled |= (
             self.awaits_buffers
         )  # a copy of a model built on meta
         return parameter
+
+    def _buffers(self) -> list[Slot]:
+        return self.slots(own_buffers)
 
     def buffer_slots(self) -> list[Slot]:
         """With the scales of quantized weights, which their layers keep as attributes."""
@@ -393,7 +365,7 @@ class UnitState(Runner):
             if slot.key == "weight"
             for key, tensor in scales_of(slot.module).items()
         ]
-        return self.slots(own_buffers) + scales
+        return self._buffers() + scales
 
     def plain_buffers(self) -> list[tuple[str, Tensor]]:
         """Those that take rank 0's values when the unit is sharded."""

@@ -52,7 +52,8 @@ FirstOwners first_owners_of(const std::vector<Holdings>& by_rank) {
   for (const auto& [copy, held] : copies) {
     if (held.second != held.first->holders) {
       throw Fault("the ranks passed different state: ", in_quotes(copy.first), " is sharded over ",
-                  held.first->holders, " ranks from rank ", copy.second, " on, and ", "only ", held.second, " passed it");
+                  held.first->holders, " ranks from rank ", copy.second, " on, and ", "only ",
+                  held.second, " passed it");
     }
     if (previous != nullptr && previous->first == copy.first) {
       owners.insert(*previous);
@@ -130,7 +131,8 @@ Copies::Copies(const Stages& stages, const std::map<std::string, Shard>& tensors
   const std::vector<Hashes> all = stages.gather(hashes);
   const Verdict verdict = stages.run_on_first([&] { return verdict_on(holdings, all); });
   for (const auto& [key, holding] : own) {
-    if (const auto first = owners.find(key); first != owners.end() && first->second != holding.owner) {
+    if (const auto first = owners.find(key);
+        first != owners.end() && first->second != holding.owner) {
       later_[key] =
           holding.holders > 1
               ? std::ranges::binary_search(verdict.differing, KeyAndOwner(key, holding.owner))

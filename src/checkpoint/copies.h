@@ -16,8 +16,8 @@ class Copies {
  public:
   enum class Compare : uint8_t { kAll, kSharded };
 
-  /// Collective. Throws unless the ranks that a tensor is sharded over all have it, alike and at the
-  /// same optimizer step. It reads only those tensors that have several copies.
+  /// Collective. Throws unless the ranks that a tensor is sharded over all have it, alike and at
+  /// the same optimizer step. It reads only those tensors that have several copies.
   Copies(const Stages& stages, const std::map<std::string, Shard>& tensors, Compare compare);
 
   /// Whether this rank's copy has the lowest owner, as it does if there is no other.

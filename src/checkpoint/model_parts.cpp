@@ -49,7 +49,8 @@ NamesElsewhere names_elsewhere(const Stages& stages, const std::vector<Item>& it
   if (std::ranges::count(hashes, hashes[0]) == stages.size()) {
     return elsewhere;
   }
-  const bool speaks = std::ranges::find(hashes, hashes[stages.rank()]) - hashes.begin() == stages.rank();
+  const bool speaks =
+      std::ranges::find(hashes, hashes[stages.rank()]) - hashes.begin() == stages.rank();
   for (const NamesByItem& theirs : stages.share([&] { return speaks ? own : NamesByItem(); })) {
     for (const auto& [item, names] : theirs) {
       const std::set<std::string> here(own[item].begin(), own[item].end());
@@ -109,8 +110,13 @@ Json optimizer_part(const Json& own, const StoredItem& stored,
         if (!wanted(key) || !seen.insert(key).second) {
           continue;
         }
-        if (group.parameters.empty()) {  // stages may have had different options
+        if (group.parameters.empty()) {
           group.options = object_at(saved, "options");
+        } else if (group.options != object_at(saved, "options")) {
+          throw Fault(
+              "pipeline stages saved its group ", index - 1, " with different options, and ",
+              "one optimizer here has parameters of both. Load it on the stages that saved ",
+              "it, or leave the optimizer out");
         }
         group.parameters.push_back(parameters[position]);
         if (states.contains(key)) {

@@ -10,8 +10,8 @@ namespace shardine::detail {
 const Json& value_for_rank(const Item& item, const StoredItem& stored, const Manifest& manifest,
                            const Group& group);
 
-/// Throws a `Fault` if a sharded tensor was saved in copies that differ, and `key` is not the copy of
-/// the ranks that hold `target`. See Note [Copies].
+/// Throws a `Fault` if a sharded tensor was saved in copies that differ, and `key` is not the copy
+/// of the ranks that hold `target`. See Note [Copies].
 void check_own_copy(const std::string& key, const Shard& target, const Manifest& manifest,
                     const Group& group);
 

@@ -3,6 +3,7 @@
 #include <ATen/Context.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_like.h>
+#include <ATen/ops/zeros_like.h>
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/CachingDeviceAllocator.h>
 #include <c10/core/alignment.h>
@@ -61,6 +62,9 @@ at::Tensor part_of(const at::Tensor& flat, Range range) {
 }
 
 at::Tensor new_like(const at::Tensor& model, at::ScalarType dtype) {
+  if (is_python_subclass(model)) {  // torch's optimizers call this one, so subclasses have it
+    return at::zeros_like(model, at::dtype(dtype));
+  }
   const bool is_pinned =
       model.is_cpu() && !is_wrapper(model) && model.has_storage() && model.is_pinned();
   return at::empty_like(model, is_pinned ? at::dtype(dtype).pinned_memory(true) : at::dtype(dtype));

@@ -61,7 +61,9 @@ uint64_t digest_of_model(const ParameterList& parameters) {
     lines += c10::str(parameter->title(), " as ", handle.requires_grad() ? "trainable " : "frozen ",
                       describe(parameter->spec().shape(), handle.scalar_type()), " on ",
                       handle.device().type(),
-                      gradient_dtype_of(handle) == handle.scalar_type() ? "" : c10::str(" with grad_dtype ", gradient_dtype_of(handle)),
+                      gradient_dtype_of(handle) == handle.scalar_type()
+                          ? ""
+                          : c10::str(" with grad_dtype ", gradient_dtype_of(handle)),
                       parameter->has_custom_all_gather() ? " with a custom all-gather" : "", "\n");
   }
   const Difference difference = first_difference(communicator.agree(site, lines));

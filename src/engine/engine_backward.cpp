@@ -106,8 +106,8 @@ void Engine::run_empty_backward() {
 void Engine::finalize_backward() {
   const Lock lock = join();
   if (pass_) {
-    throw Error(error_text("backward", "finalize_backward() was called inside ", pass_->site().topic,
-                           ". Call it after the last backward has returned."));
+    throw Error(error_text("backward", "finalize_backward() was called inside ",
+                           pass_->site().topic, ". Call it after the last backward has returned."));
   }
   const c10::NoGradGuard no_grad;
   context_.kept.begin_plain_backward();

@@ -105,7 +105,7 @@ std::string Policy::text() const {
                   "\noutput_dtype=", or_unset(precision.output_dtype),
                   "\ncast_forward_inputs=", precision.cast_forward_inputs ? "true" : "false",
                   "\noffload=", offload ? "on" : "off", "\ndevice=", device.type(), "\n",
- dim == 0 ? "" : c10::str("the placement Shard(", dim, ")\n"));
+                  dim == 0 ? "" : c10::str("the placement Shard(", dim, ")\n"));
 }
 
 Policy Policy::on_dim(int64_t wanted, const std::string& name, c10::IntArrayRef shape) const {

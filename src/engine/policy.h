@@ -20,7 +20,8 @@ struct Policy {
   /// Whether two units with these policies could share a parameter.
   [[nodiscard]] bool treats_weights_as(const Policy& other) const;
   /// For a parameter that is sharded on this dimension, which may count from the end.
-  [[nodiscard]] Policy on_dim(int64_t wanted, const std::string& name, c10::IntArrayRef shape) const;
+  [[nodiscard]] Policy on_dim(int64_t wanted, const std::string& name,
+                              c10::IntArrayRef shape) const;
   /// Where new shards go.
   [[nodiscard]] c10::Device home() const { return offload ? c10::kCPU : device; }
 

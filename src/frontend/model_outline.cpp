@@ -136,7 +136,9 @@ bool is_on_default_device(const at::Tensor& tensor, at::Device computing) {
 }
 
 Origin::Origin(const at::Tensor& tensor)
-    : address_(tensor.is_meta() || tensor.numel() == 0 || is_wrapper(tensor) ? nullptr : tensor.const_data_ptr()),
+    : address_(tensor.is_meta() || tensor.numel() == 0 || is_wrapper(tensor)
+                   ? nullptr
+                   : tensor.const_data_ptr()),
       storage_(tensor.storage().getWeakStorageImpl()) {}
 
 bool Origin::is_same_memory(const Origin& other) const {

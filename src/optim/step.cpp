@@ -1,5 +1,6 @@
 #include "optim/step.h"
 
+#include "compat/tensor.h"
 #include "device/activity.h"
 #include "device/memory.h"
 #include "device/uploads.h"
@@ -161,7 +162,8 @@ class Clipper {
 }  // namespace
 
 Implementation implementation_for(const Plan& plan, const at::Tensor& param) {
-  if (plan.differentiable || plan.foreach == false) {
+  // As in torch, since a subclass need not implement the operations on lists.
+  if (plan.differentiable || !plan.foreach.value_or(!is_python_subclass(param))) {
     return Implementation::kLoop;
   }
   return plan.foreach == true || !(has_kernel(param) || has_grid_kernel(param))

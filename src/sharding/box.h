@@ -39,7 +39,8 @@ struct Box {
   [[nodiscard]] Box overlap(const Box& other) const {
     Box both = *this;
     for (size_t dim = 0; dim < sizes.size(); ++dim) {
-      const int64_t end = std::min(offsets[dim] + sizes[dim], other.offsets[dim] + other.sizes[dim]);
+      const int64_t end =
+          std::min(offsets[dim] + sizes[dim], other.offsets[dim] + other.sizes[dim]);
       both.offsets[dim] = std::max(offsets[dim], other.offsets[dim]);
       both.sizes[dim] = std::max<int64_t>(end - both.offsets[dim], 0);
     }

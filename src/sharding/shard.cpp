@@ -23,8 +23,7 @@ detail::RankMesh mesh_of(const Group& group, int replicas) {
 
 Shard::Shard(const at::Tensor& tensor) : Shard(tensor, tensor.sizes(), Group()) {}
 
-Shard::Shard(at::Tensor local, at::IntArrayRef shape, const Group& group, int replicas,
- int64_t dim)
+Shard::Shard(at::Tensor local, at::IntArrayRef shape, const Group& group, int replicas, int64_t dim)
     : Shard(std::move(local), detail::ShardSpec(shape, mesh_of(group, replicas), dim), group) {}
 
 Shard::Shard(at::Tensor local, const detail::ShardSpec& spec, Group group)

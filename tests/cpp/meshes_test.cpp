@@ -24,7 +24,7 @@ TEST(ShardDim, TrainsAsTheUnshardedModelDoes) {
 
 TEST(ShardDim, ThatAParameterLacksIsRefusedByName) {
   const auto shard = [] { sharded(mlp, {.shard_dim = [](auto&&...) { return 1; }}); };
-  EXPECT_TRUE(throws_with(shard, {"'first.bias'", "on dim 1", "from 0 to 0"}));
+  EXPECT_TRUE(throws_with(shard, {"'head.bias'", "on dim 1", "from 0 to 0"}));
 }
 
 TEST(ShardDim, ThePackedFormIsTheShardsOneAfterTheOther) {
@@ -49,7 +49,7 @@ TEST(ShardDim, ThePackedFormIsTheShardsOneAfterTheOther) {
 }
 
 TEST(ShardDim, AGradientHasItsParametersGradDtype) {
-  const nn::Linear layer(1, 4);
+  nn::Linear layer(1, 4);
   layer->to(at::kBFloat16);
   layer->weight.set_grad_dtype(at::kFloat);
   const auto model = shardine::shard(layer, world());
@@ -86,8 +86,8 @@ TEST_F(Subgroups, TrainApartAndTheirCheckpointOpensUnderAnotherLayout) {
   }
   shardine::save(folder, {{"model", model}, {"optimizer", optimizer}}, {.group = world()});
 
-  const auto whole = shardine::shard(
-      stages(world().size() > 1 ? std::vector{0, 1} : std::vector{0}), world());
+  const auto whole =
+      shardine::shard(stages(world().size() > 1 ? std::vector{0, 1} : std::vector{0}), world());
   shardine::optim::SGD resumed(whole.parameters(), {});
   shardine::load(folder, {{"model", whole}, {"optimizer", resumed}});
   for (const shardine::Shard& shard : whole.parameters()) {

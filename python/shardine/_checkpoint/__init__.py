@@ -124,4 +124,6 @@ def export(
     if hugging_face.is_peft(entry.model):
         pretrained.export_adapters(group, entry.model, folder)
     else:
-        _C.export(group, os.fsencode(folder), entry.exported_item, max_file_bytes, entry.late_values)
+        _C.export(
+            group, os.fsencode(folder), entry.exported_item, max_file_bytes, entry.late_values
+        )

@@ -13,6 +13,7 @@ from torch.distributed.tensor import DTensor
 from shardine import _C, _dtensor
 from shardine._checkpoint.entries import Copies
 from shardine._checkpoint.meta import leave_meta_device, replace_rows
+from shardine._checkpoint.quantized import has_scales, is_subclass
 from shardine._compat.dtensor import local_of
 from shardine._compat.modules import (
     CHECKPOINT_WRAPPERS,
@@ -25,6 +26,7 @@ from shardine._compat.modules import (
     own_children,
     own_parameters,
 )
+from shardine._tensor.subclasses import plain_parts
 
 #: Their pre-hooks only shard a tensor, or take a wrapper's name out of its key.
 _PASSIVE = ("shardine.", CHECKPOINT_WRAPPERS)
@@ -39,6 +41,8 @@ def _overrides(module: nn.Module, method: str) -> bool:
 
 def has_early_hook(module: nn.Module) -> bool:
     """Whether it has code that sees the saved tensors before they are copied."""
+    if has_scales(module):  # `ModelEntry` does what its hooks would
+        return False
     return _overrides(module, "_load_from_state_dict") or not all(
         (getattr(each, "__module__", None) or "").startswith(_PASSIVE)
         for each in load_pre_hooks(module)
@@ -90,6 +94,10 @@ def _rows_of(value: Tensor, own: Tensor) -> Tensor:
 
 def fill_tensor(own: Tensor, value: Tensor) -> None:
     """Gives a tensor, which may be sharded or on the meta device, its part of a full one."""
+    if is_subclass(own):
+        with torch.no_grad():
+            own.copy_(value)  # which quantizes it
+        return
     rows = _rows_of(value.detach(), own)
     if own.is_meta:
         leave_meta_device(own, rows)
@@ -130,6 +138,9 @@ class Backup:
     def add(self, tensor: Tensor) -> None:
         if nn.parameter.is_lazy(tensor):
             self._lazy.append((tensor, type(tensor), tensor.data))
+        elif is_subclass(tensor):
+            for each in plain_parts(local_of(tensor)):
+                self.add(each)
         elif id(tensor) not in self._rows:
             rows = local_of(tensor).detach()
             self._rows[id(tensor)] = tensor, rows.to("meta" if rows.is_meta else "cpu", copy=True)
@@ -191,6 +202,11 @@ class HookedLoad:
     def _last_hook(self, module: nn.Module, state: dict[str, Any], prefix: str, *rest: Any) -> None:
         self._visited.add(module)
         self._keys = IncompatibleKeys(*rest[2:4])
+        if has_scales(module) and f"{prefix}weight" in state:
+            raise _refusal(
+                f"{prefix}weight",
+                "is quantized by bitsandbytes, and the model has load hooks. Use from_pretrained",
+            )
         for name, own in _own_tensors(module):
             self._tensors[key := prefix + name] = own
             if isinstance(state.get(key), Tensor) and state[key] is not own:

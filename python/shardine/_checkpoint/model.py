@@ -31,7 +31,9 @@ def _unwrapped(model: Any) -> Any:
 
 def _reacts_to_loading(module: nn.Module) -> bool:
     cls = getattr(module, "_unsharded_class", type(module))
-    return not quantized.has_scales(module) and ( bool(load_post_hooks(module)) or not (loader_of(cls).__module__.startswith("torch.")))
+    return not quantized.has_scales(module) and (
+        bool(load_post_hooks(module)) or not (loader_of(cls).__module__.startswith("torch."))
+    )
 
 
 class ModelEntry(Entry):
@@ -54,6 +56,7 @@ class ModelEntry(Entry):
         self._parts: dict[str, Tensor] = {}
         #: The 4-bit layer of each name of a scale, and then what was loaded for each layer.
         self._layers: dict[str, nn.Module] = {}
+        self._scales: set[str] = set()
         self._quant_states: list[tuple[Any, Any]] = []
         self._late_values = quantized.LateValues()
         self._copies = Copies()
@@ -70,16 +73,18 @@ class ModelEntry(Entry):
 
     def is_own_tensors(self, state: dict[str, Any]) -> bool:
         own = {id(tensor) for tensor in (*self.model.parameters(), *self.model.buffers())}
-        return all(id(value) in own for value in state.values())
+        scales = set().union(*quantized.scale_names(self.model, state))
+        return all(id(value) in own or name in scales for name, value in state.items())
 
     def describe(self, encoder: Encoder, is_load: bool) -> Any:
         state = self.state()
         subclasses = {name: each for name, each in state.items() if quantized.is_subclass(each)}
         if is_load:
             scales, self._layers = quantized.scale_names(self.model, state)
-            is_all_own = self.is_own_tensors(
-                {n: each for n, each in state.items() if n not in scales and n not in self._layers}
-            ) and not any(each.is_meta for each in subclasses.values())
+            self._scales = scales | self._layers.keys()
+            is_all_own = self.is_own_tensors(state) and not any(
+                each.is_meta for each in subclasses.values()
+            )
             has_meta = any(getattr(value, "is_meta", False) for value in state.values())
             if has_meta and not is_all_own:
                 raise ValueError(
@@ -107,10 +112,9 @@ class ModelEntry(Entry):
         return self._late_values.of(self.tensors[index])
 
     def exported_item(self) -> "_C.Item":
-        state = {
-            name: self._late_values.placeholder(each) if quantized.is_subclass(each) else each
-            for name, each in self.state().items()
-        }
+        state: dict[str, Any] = {}
+        for name, each in self.state().items():
+            state |= self._late_values.entries(name, each)
         self.attachments = hugging_face.configuration(self.model, self.type)
         encoder = Encoder()
         return self._item(encoder.members(state, self.name), encoder)
@@ -118,9 +122,10 @@ class ModelEntry(Entry):
     def prepare(self, loaded: "_C.Loaded", transaction: "_C.LoadTransaction") -> None:
         transaction.on_commit(self.commit)
         tensors = (self._copies.take if self._is_in_place else take_shaped)(loaded, self.tensors)
-        if self._is_in_place and not (self._resizable or self._layers):
+        if self._is_in_place and not (self._resizable or self._scales):
             return
         saved = {name: decode(each, tensors) for name, each in json.loads(loaded.value).items()}
+        quantized.check_scales_come_along(self._scales, saved)
         scales = {name: saved.pop(name) for name in self._layers if name in saved}
         self._quant_states = quantized.new_quant_states(scales, self._layers)
         for name in () if self._is_in_place else self._parts.keys() & saved.keys():
@@ -186,6 +191,7 @@ class ModelEntry(Entry):
         for layer, quant_state in self._quant_states:
             layer.quant_state = layer.weight.quant_state = quant_state
         for parameter in self.model.parameters():
+            quantized.forget_cached_scale(parameter)
             if (known := ShardedParameter.find(parameter)) and known.is_presented:
                 increment_version(parameter)
                 note_load(parameter)  # the load itself knows only the tensors that it has filled

@@ -5,6 +5,7 @@ quantized only on its way, as for float8 training, is stored as the plain weight
 bitsandbytes' layers list their scales in their state dicts, and cannot load those themselves.
 """
 
+from collections.abc import Container, Iterable
 from typing import Any
 
 import torch
@@ -16,7 +17,14 @@ from shardine._compat.dtensor import local_of, spec_of
 from shardine._former import current
 from shardine._splitting import SPLITS
 from shardine._tensor.classes import shard_count
-from shardine._tensor.subclasses import has_inner_tensors, inner_tensors, master_of, plain_values
+from shardine._tensor.subclasses import (
+    CACHED_SCALE,
+    has_inner_tensors,
+    has_plain_values,
+    inner_tensors,
+    master_of,
+    plain_values,
+)
 
 
 def is_subclass(value: Any) -> bool:
@@ -33,19 +41,33 @@ def as_master(value: Any) -> Any:
     return value if master is None else _like(master, value)
 
 
+def is_quantized(value: Any) -> bool:
+    return is_subclass(value) and master_of(local_of(value)) is None
+
+
+def forget_cached_scale(parameter: Tensor) -> None:
+    """It is of the values from before a load."""
+    if getattr(local_of(parameter), CACHED_SCALE, None) is not None:
+        setattr(local_of(parameter), CACHED_SCALE, None)
+
+
 def _sharded_inner(name: str, key: str, inner: Tensor, weight: Tensor) -> Tensor:
     if not isinstance(weight, DTensor) or inner.shape == local_of(weight).shape:
         return _like(inner, weight)
     mesh, splits = weight.device_mesh, vars(weight).get(SPLITS)
     is_simple = all(each.is_replicate() for each in weight.placements[:-1])
     split = splits.get(key) if splits is not None and is_simple else None
-    if shard_count(spec_of(weight)) > 1 and not (splits and is_simple and (not split or split.is_chunked)):
+    if shard_count(spec_of(weight)) > 1 and not (
+        splits and is_simple and (not split or split.is_chunked)
+    ):
         raise NotImplementedError(
             f"[shardine.checkpoint] the {key} of {name!r} is not split in a way that a checkpoint "
             "can state. Save it without tensor parallelism, and in even shards."
         )
     placements = (*[Replicate()] * (mesh.ndim - 1), Shard(split.dim) if split else Replicate())
-    return _dtensor.wrap(inner, torch.Size(split.full_shape if split else inner.shape), mesh, placements)
+    return _dtensor.wrap(
+        inner, torch.Size(split.full_shape if split else inner.shape), mesh, placements
+    )
 
 
 def parts_of(name: str, weight: Tensor) -> dict[str, Tensor]:
@@ -73,7 +95,15 @@ class LateValues:
         self._weights: dict[int, tuple[Tensor, Tensor]] = {}
         self._placeholders: dict[int, Tensor] = {}
 
-    def placeholder(self, weight: Tensor) -> Tensor:
+    def entries(self, name: str, value: Any) -> dict[str, Any]:
+        """What stands for a member of a state dict."""
+        if not is_subclass(value):
+            return {name: value}
+        if has_plain_values(local_of(value)):
+            return {name: self._placeholder(value)}
+        return parts_of(name, value)
+
+    def _placeholder(self, weight: Tensor) -> Tensor:
         if id(weight) not in self._placeholders:
             local = local_of(weight)
             blank = torch.empty((), dtype=local.dtype, device=local.device).expand(local.shape)
@@ -103,6 +133,23 @@ def scale_names(model: nn.Module, state: dict[str, Any]) -> tuple[set[str], dict
         if found and path[1:] in modules:
             rebuilt[key] = modules[path[1:]]
     return in_place, rebuilt
+
+
+def check_scales_come_along(names: Iterable[str], loaded: Container[str]) -> None:
+    """`names` are those of scales."""
+    for name in names:
+        path = (
+            f".{name}".rpartition(".weight.")[0][1:]
+            if ".weight." in f".{name}"
+            else name.rpartition(".")[0]
+        )
+        weight = f"{path}.weight".removeprefix(".")
+        if weight in loaded and name not in loaded and not name.endswith("weight_format"):
+            raise RuntimeError(
+                f"[shardine.load] {weight!r} is quantized here, and the file lacks its scale "
+                f"{name!r}. Quantize the model as the file is, or use from_pretrained. Nothing was "
+                "loaded."
+            )
 
 
 def new_quant_states(saved: dict[str, Tensor], layers: dict[str, Any]) -> list[tuple[Any, Any]]:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from shardine import _C
-from shardine._checkpoint import adapters, hooks, hugging_face, ties
+from shardine._checkpoint import adapters, hooks, hugging_face, quantized, ties
 from shardine._checkpoint.loading import UnmatchedKeys
 from shardine._checkpoint.model import COMPILED, ModelEntry
 from shardine._checkpoint.ranks import group_for, local_path
@@ -126,7 +126,10 @@ def load_pretrained(
     """
     reshard_models([model])
     group, entry = group_for(mesh, alone), ModelEntry("model", model, is_pretrained=True)
-    is_plain = entry.is_own_tensors(entry.state()) and not hooks.has_load_hooks(entry.model)
+    state = entry.state()
+    is_plain = entry.is_own_tensors(state) and not (
+        hooks.has_load_hooks(entry.model) or any(map(quantized.is_quantized, state.values()))
+    )
     path = local_path(path, "load")
     if adapter_files := adapters.files_at(path, entry.model):
         return _load_through_hooks(group, path, entry, adapter_files, strict, rename or str)

@@ -1,4 +1,4 @@
-"""The two members of a `DTensor`, its local tensor and the spec of its layout, and strided shards."""
+"""A `DTensor`'s local tensor and the spec of its layout, and strided shards."""
 
 from collections.abc import Callable
 from operator import attrgetter
@@ -33,5 +33,5 @@ def shard_placement(dim: int, split_factor: int) -> Placement:
 def split_of(placement: Placement) -> tuple[int, int] | None:
     """The reverse, or None if it does not shard."""
     if isinstance(placement, _StridedShard):
-        return placement.dim, placement.split_factor
+        return placement.dim, int(placement.split_factor)
     return (placement.dim, 1) if type(placement) is Shard else None

@@ -21,6 +21,7 @@ from shardine._reductions import await_reductions, units_by_group
 from shardine._tensor.arguments import Args, Function, Kwargs, Rule, mapped, unchanged
 from shardine._tensor.idle import IdleParameter
 from shardine._tensor.local_gradient import LocalGradient, refuse_local_gradient
+from shardine._tensor.subclasses import has_inner_tensors, own_copy
 
 
 class _Rules(dict[Function, Rule]):
@@ -159,7 +160,15 @@ class ShardedTensor(DTensor):
                 "[shardine.tensor] only a leaf of the autograd graph can be deep-copied. Call "
                 "detach() first."
             )
-        clone = memo[id(self)] = self.detach().clone().requires_grad_(self.requires_grad)
+        if type(self) is ShardedTensor and has_inner_tensors(local := local_tensor(self)):
+            clone = DTensor.__new__(
+                ShardedTensor, own_copy(local), spec_of(self), requires_grad=False
+            )
+        else:
+            clone = self.detach().clone()
+        memo[id(self)] = clone.requires_grad_(self.requires_grad)
+        if self.grad_dtype != self.dtype:
+            clone.grad_dtype = self.grad_dtype
         if not isinstance(self, ShardedView):
             clone.__dict__.update(copy.deepcopy(self.__dict__, memo))
         if not isinstance(self, nn.Parameter):

@@ -9,13 +9,14 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from shardine._compat.dtensor import DTensorSpec, local_tensor, spec_of
+from shardine._compat.dtensor import DTensorSpec, local_of, local_tensor, spec_of
 from shardine._compat.tensors import increment_versions
 from shardine._tensor import full, gradients, layout
 from shardine._tensor.arguments import Args, Function, Kwargs, tensors_in
 from shardine._tensor.classes import ShardedTensor, ShardedView, has_shard_placement, is_by_rows
 from shardine._tensor.gradients import is_tracked
 from shardine._tensor.layout import from_rows, meta_of
+from shardine._tensor.subclasses import has_inner_tensors, is_nf4
 
 
 class _NotLocalError(Exception):
@@ -142,6 +143,23 @@ def update(func: Function, args: Args, kwargs: Kwargs) -> Any:
             increment_versions((target,))
             return target
     return full.write_own_rows(func, args, kwargs)
+
+
+def copy(func: Function, args: Args, kwargs: Kwargs) -> Any:
+    """`copy_`. A quantized weight is quantized as a whole, or takes its part of one that is."""
+    target, source = args[0], args[1] if len(args) > 1 else None
+    if (
+        type(target) is not ShardedTensor
+        or not has_inner_tensors(local := local_tensor(target))
+        or not isinstance(source, Tensor)
+        or is_tracked(args, kwargs)
+        or (isinstance(source, DTensor) and (not is_nf4(local) or is_nf4(local_of(source))))
+    ):
+        return update(func, args, kwargs)
+    whole = layout.full_of(source)
+    layout.copy_into(target, whole if whole.shape == target.shape else whole.expand(target.shape))
+    increment_versions((target,))
+    return target
 
 
 def _shape_of_result(args: Args, kwargs: Kwargs) -> torch.Size:

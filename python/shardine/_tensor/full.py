@@ -22,6 +22,7 @@ from shardine._tensor.classes import (
 )
 from shardine._tensor.gradients import NoGradient
 from shardine._tensor.layout import (
+    copy_into,
     empty_full,
     from_rows,
     full_of,
@@ -31,7 +32,7 @@ from shardine._tensor.layout import (
     replicated,
     spec_for,
 )
-from shardine._tensor.subclasses import plain_values
+from shardine._tensor.subclasses import has_plain_values, plain_values
 
 # A weight may be mixed with a plain tensor in these, since their results have no gradient.
 _COMPARISONS = {
@@ -122,8 +123,14 @@ class _Operand:
             )
         if self.is_copy:
             with torch.no_grad():
-                local_tensor(self.base).copy_(own_rows(self.full, spec_of(self.base)))
+                copy_into(self.base, self.full)
         increment_version(self.base)
+
+
+def _can_gather(tensor: DTensor) -> bool:
+    if isinstance(tensor, ShardedTensor):
+        return isinstance(tensor, ShardedView) or has_plain_values(local_tensor(tensor))
+    return is_by_rows(spec_of(tensor))
 
 
 def _run(
@@ -136,8 +143,7 @@ def _run(
     """`written` and `not_gathered` hold ids. Writes that a version counter shows need no naming."""
     tensors = list(tensors_in(args, kwargs))
     sharded = {id(each): each for each in tensors if isinstance(each, DTensor)}
-    if not all(
- isinstance(each, ShardedTensor) or is_by_rows(spec_of(each)) for each in sharded.values()):
+    if not all(map(_can_gather, sharded.values())):
         return func(*args, **kwargs)
     operands = {
         key: _Operand(each, _own_rows_only if key in not_gathered else gathered)

@@ -14,8 +14,22 @@ from shardine._compat.dtensor import DTensorSpec, TensorMeta, local_tensor, spec
 from shardine._compat.tensors import negative_view
 from shardine._groups import Arrangement, arrangement_of, group_of
 from shardine._tensor.averaging import mean_over
-from shardine._tensor.classes import ShardedTensor, ShardedView, as_ours, is_by_boxes, is_by_rows, shard_count
-from shardine._tensor.subclasses import plain_values
+from shardine._tensor.classes import (
+    ShardedTensor,
+    ShardedView,
+    as_ours,
+    is_by_boxes,
+    is_by_rows,
+    shard_count,
+)
+from shardine._tensor.subclasses import (
+    chunks_of,
+    has_inner_tensors,
+    has_plain_values,
+    inner_tensors,
+    is_nf4,
+    plain_values,
+)
 
 
 def meta_of(spec: DTensorSpec) -> TensorMeta:
@@ -88,6 +102,23 @@ def shard_spec(shape: Sequence[int], spec: DTensorSpec) -> _C.ShardSpec:
 def own_rows(full: Tensor, spec: DTensorSpec) -> Tensor:
     """The view of a full tensor that this rank would own."""
     return shard_spec(full.shape, spec).shard_of(full)
+
+
+def copy_into(tensor: DTensor, full: Any) -> None:
+    """Gives its local tensor this rank's part of a full one. Either may be quantized."""
+    local: Any = local_tensor(tensor)
+    spec = spec_of(tensor)
+    if is_nf4(local) and not is_nf4(full):  # all its blocks share a mean
+        full = type(local).from_tensor(
+            full.to(local.device), local.block_size, local.scaler_block_size
+        )
+    if not (has_inner_tensors(full) and type(full) is type(local) and is_by_rows(spec)):
+        local.copy_(own_rows(plain_values(full), spec))
+        return
+    count = shard_count(spec)
+    part = inner_tensors(chunks_of(full, 0, count)[(spec.mesh.get_coordinate() or [0])[-1] % count])
+    for name, inner in inner_tensors(local).items():
+        inner.copy_(part[name])
 
 
 def shard_like(value: Tensor, model: DTensor) -> ShardedTensor:
@@ -179,11 +210,14 @@ def full_of(tensor: Tensor) -> Tensor:
         return part_of(gathered(tensor.sharded_base), tensor.geometry)
     if not isinstance(tensor, DTensor):
         return tensor
-    return gathered(tensor) if is_by_boxes(spec_of(tensor)) else tensor.full_tensor()
+    if is_by_boxes(spec_of(tensor)) and has_plain_values(local_tensor(tensor)):
+        return gathered(tensor)
+    return DTensor.full_tensor(tensor)
 
 
 def full_copy(tensor: DTensor) -> Tensor:
     """Collective: its values, in new memory and without a gradient."""
     with DisableTorchFunctionSubclass(), torch.no_grad():
-        full = plain_values(full_of(tensor)).detach()
+        full = full_of(tensor).detach()
+        full = plain_values(full) if has_plain_values(full) else full
         return full.clone() if shard_count(spec_of(tensor)) == 1 else full

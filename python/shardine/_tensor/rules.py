@@ -68,6 +68,7 @@ _TABLE: list[tuple[str, Rule]] = [
     (" ".join(f"_foreach_{name}" for name in _ELEMENTWISE.split()), elementwise.compute_each),
     (" ".join(f"_foreach_{name}_" for name in _ELEMENTWISE.split()), elementwise.update_each),
     ("_fused_adagrad_ _fused_adam_ _fused_adamw_ _fused_sgd_", elementwise.update_each),
+    ("copy_", elementwise.copy),
     ("where", elementwise.where),
     (_WRITES_OF_OWN_ROWS, full.write_own_rows),
     ("sum", reductions.by(torch.sum)),
@@ -158,6 +159,6 @@ def traced_rule_for(func: Function) -> Rule:
     rule = rule_for(func)
     if rule in _NOT_TRACED:
         return break_graph
-    if rule in (elementwise.compute, elementwise.update):
+    if rule in (elementwise.compute, elementwise.update, elementwise.copy):
         return _trace_unless_mixed
     return unchanged if rule in _LOCAL else _trace_if_dtensor_can

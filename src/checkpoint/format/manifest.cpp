@@ -111,7 +111,8 @@ StoredTensor tensor_from(const Json& json, size_t files) {
   }
   check_cover(tensor);
   for (const Piece& piece : tensor.pieces) {
-    const int64_t blocks = ((tensor.type.with_shape(piece.box.sizes).bytes() - 1) / kBlockBytes) + 1;
+    const int64_t blocks =
+        ((tensor.type.with_shape(piece.box.sizes).bytes() - 1) / kBlockBytes) + 1;
     if (piece.checksums.size() != blocks * kCrcDigits) {
       throw Fault("a piece has the wrong number of checksums");
     }

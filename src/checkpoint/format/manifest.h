@@ -21,9 +21,7 @@ struct Piece {
   Box box;
   std::string checksums;  ///< one after the other; pretrained weights have none
 
-  static auto fields(auto& self) {
-    return std::tie(self.file, self.box, self.checksums);
-  }
+  static auto fields(auto& self) { return std::tie(self.file, self.box, self.checksums); }
 };
 
 struct StoredTensor {

@@ -30,7 +30,8 @@ struct TensorType {
   [[nodiscard]] int64_t row_bytes() const;
   [[nodiscard]] int64_t bytes() const { return rows() * row_bytes(); }
   [[nodiscard]] TensorType with_shape(std::vector<int64_t> sizes) const {
- return {.dtype = dtype, .shape = std::move(sizes), .unsupported = unsupported}; }
+    return {.dtype = dtype, .shape = std::move(sizes), .unsupported = unsupported};
+  }
   /// As a safetensors file stores it. That format has no complex128, so we store pairs of doubles.
   [[nodiscard]] TensorType in_file() const;
 

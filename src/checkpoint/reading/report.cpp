@@ -2,7 +2,6 @@
 
 #include "checkpoint/format/values.h"
 #include "checkpoint/item.h"
-#include "checkpoint/model_parts.h"
 #include "checkpoint/reading/opening.h"
 
 namespace shardine::detail {
@@ -45,10 +44,15 @@ Json inspect_checkpoint(const Path& path) {
   report["items"] = report["tensors"] = Json::object();
   for (const auto& [name, item] : source.manifest().items) {
     std::set<std::string> keys;
-    const Json whole = item.kind == kinds::kOptimizer && is_saved_in_parts(item)
-                           ? optimizer_part(item.value, item, [](const auto&) { return true; })
-                           : whole_model(item.value, item);
-    each_tensor_in(whole, [&](const Json& key) { keys.insert(key.get<std::string>()); });
+    const auto add = [&](const Json& key) {
+      if (const std::string first = without_rank(key); source.manifest().tensors.contains(first)) {
+        keys.insert(first);
+      }
+    };
+    each_tensor_in(item.value, add);
+    for (const auto& [rank, value] : item.rank_values) {  // of other pipeline stages
+      each_tensor_in(value, add);
+    }
     int64_t bytes = 0;
     for (const std::string& key : keys) {
       bytes += source.type_of(key).bytes();

@@ -51,8 +51,8 @@ ExportPlan plan_of(const std::vector<std::vector<Offer>>& by_rank) {
   return plan;
 }
 
-/// Collective. On rank 0, which passes all `boxes`, it returns the full tensor. `own` is this rank's
-/// box in host memory, or undefined if it sends none.
+/// Collective. On rank 0, which passes all `boxes`, it returns the full tensor. `own` is this
+/// rank's box in host memory, or undefined if it sends none.
 at::Tensor gather_on_first(const Stages& stages, const at::Tensor& own, const TensorType& type,
                            const std::vector<std::pair<int, Box>>& boxes) {
   const PlainTensorScope plain;
@@ -145,9 +145,10 @@ std::vector<Offer> offers_of(Exported& exported, const Copies& copies) {
   for (const std::string& name : exported.order) {
     const Shard shard = exported.shards.at(name);
     if (copies.differs(name)) {
-      throw Fault("the ranks have copies of ", in_quotes(name), " that differ. Give the weights of ",
-                  "pipeline stages the names of the whole model, and start tensor-parallel ranks ",
-                  "from the same weights. To export one copy, name its mesh or group in the options");
+      throw Fault(
+          "the ranks have copies of ", in_quotes(name), " that differ. Give the weights of ",
+          "pipeline stages the names of the whole model, and start tensor-parallel ranks ",
+          "from the same weights. To export one copy, name its mesh or group in the options");
     }
     const RankMesh& mesh = shard.spec().mesh();
     if (copies.is_first(name) && mesh.replica_index(mesh.rank()) == mesh.replica_index(0)) {
@@ -194,7 +195,8 @@ void export_item(const Group& group, const Path& folder, const std::function<Ite
     stages.run([&] {
       write_last();
       if (const auto shard = exported.shards.find(names[index]); shard != exported.shards.end()) {
-        const auto late = late_values ? late_values(exported.indices.at(shard->first)) : std::nullopt;
+        const auto late =
+            late_values ? late_values(exported.indices.at(shard->first)) : std::nullopt;
         const PlainTensorScope plain;
         own = plain_on_host(late.value_or(shard->second.local()));
       }
@@ -238,7 +240,8 @@ void export_stored(const Path& checkpoint, const std::string& name, const Path& 
     const int64_t step =
         std::max<int64_t>(kBytesAtOnce / std::max<int64_t>(type.row_bytes(), 1), 1);
     for (int64_t row = 0; row < type.rows() && type.bytes() > 0; row += step) {
-      const at::Tensor rows = source.read({{key, Box::all_of(type.shape).with_rows({row, std::min(step, type.rows() - row)})}})[0];
+      const at::Tensor rows = source.read(
+          {{key, Box::all_of(type.shape).with_rows({row, std::min(step, type.rows() - row)})}})[0];
       writer.append(bytes_in(rows));
       progress(done += std::ssize(bytes_in(rows)), total);
     }

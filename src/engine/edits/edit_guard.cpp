@@ -82,11 +82,11 @@ void EditGuard::inspect(const ParameterList& parameters, Editor editor) {
   weights_.expect_writes(parameters);
   ParameterList later;
   for (const auto& parameter : parameters) {
-    if (!parameter->storage().holds_values() && editor == Editor::kForward &&
+    if (!parameter->storage().holds_values() && editor != Editor::kRecomputation &&
         parameter->unsharded().shows_an_edit()) {
-      throw Error(error_text("forward", "the weight ", parameter->title(), " was edited in a ",
-                             "forward, and an edit of a tensor subclass cannot reach its shard. ",
-                             "Edit it between steps."));
+      throw Error(error_text("forward", "the weight ", parameter->title(), " was written while it ",
+                             "was unsharded, and an edit of a tensor subclass cannot reach its ",
+                             "shard. Edit it, and step, while it is sharded."));
     }
     parameter->unsharded().absorb_edits();
     StoreEntry* entry = parameter->storage().entry();

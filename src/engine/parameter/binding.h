@@ -39,8 +39,8 @@ class Binding {
   /// A pass is about to open. A shard that is derived from another tensor is brought up to date.
   virtual void update_shard() {}
   /// For a module that computes with something made from the unsharded parameter, such as a
-  /// DTensor. The first is called after each acquisition, and may throw. The second follows the last
-  /// release, and the third comes when no graph may read the values either.
+  /// DTensor. The first is called after each acquisition, and may throw. The second follows the
+  /// last release, and the third comes when no graph may read the values either.
   virtual void present() {}
   virtual void withdraw() noexcept {}
   virtual void drop_values() noexcept {}

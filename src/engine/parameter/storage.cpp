@@ -52,9 +52,9 @@ void ParameterStorage::set_layout(at::MemoryFormat format) {
   const auto computing_in = [&](std::optional<at::ScalarType> dtype, const Layout& otherwise) {
     return Layout{.dtype = dtype && local.is_floating_point() ? *dtype : otherwise.dtype,
                   .device = policy_.offload ? policy_.device : shard_layout_.device,
-                  .strides = spec_.is_by_rows()
-                                 ? shard_layout_.strides
-                                 : shard_strides(spec_.resharded(1), 0, at::MemoryFormat::Contiguous)};
+                  .strides = spec_.is_by_rows() ? shard_layout_.strides
+                                                : shard_strides(spec_.resharded(1), 0,
+                                                                at::MemoryFormat::Contiguous)};
   };
   full_layout_ = computing_in(policy_.precision.param_dtype, shard_layout_);
   reduce_layout_ = computing_in(policy_.precision.reduce_dtype, gradient_layout_);

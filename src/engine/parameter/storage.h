@@ -122,12 +122,13 @@ class ParameterStorage {
   // The full tensor.
   [[nodiscard]] size_t element_size() const { return c10::elementSize(full_layout_.dtype); }
   [[nodiscard]] size_t full_size() const {
- return holds_values() ? spec_.numel() * element_size() : 0; }
+    return holds_values() ? spec_.numel() * element_size() : 0;
+  }
   [[nodiscard]] bool has_full_bytes() const { return entry_ && entry_->memory.defined(); }
   [[nodiscard]] const at::Tensor& full_bytes() const { return entry_->memory; }
 
-  /// The bytes that the model computes with: `full_bytes`, or a row-major copy of a packed form that
-  /// is not by rows.
+  /// The bytes that the model computes with: `full_bytes`, or a row-major copy of a packed form
+  /// that is not by rows.
   [[nodiscard]] at::Tensor unpacked_bytes() const;
   /// Brings what was written to such a copy into `full_bytes`, where edits are looked for.
   void pack_edits(const at::Tensor& unpacked) const;

@@ -204,8 +204,9 @@ void BackwardPass::offer(Parameter& parameter) {
        .dtype = layout.dtype,
        .device = layout.device,
        .scale = parameter.gradient_scale(),
-       .gradient = gradient.packed(context().route.reduces_in_buckets() ? gradient.take_unreduced_as_it_is()
-                                                        : gradient.take_unreduced()),
+       .gradient =
+           gradient.packed(context().route.reduces_in_buckets() ? gradient.take_unreduced_as_it_is()
+                                                                : gradient.take_unreduced()),
        .target = [of = parameter.shared_from_this()] { return of->gradient().reduced_target(); },
        .unit = parameter.unit_name()});
 }

@@ -52,8 +52,8 @@ void GatheredWeights::place(const Site& site, const ParameterList& parameters) {
     ParameterStorage& storage = parameter->storage();
     const std::optional<CPUOffloadPolicy>& offload = parameter->policy().offload;
     const at::Tensor shard = storage.shard();
-    const bool pins = offload && offload->pin_memory && !device.is_cpu() && storage.holds_values() && shard.numel() > 0 &&
-                      !shard.is_pinned();
+    const bool pins = offload && offload->pin_memory && !device.is_cpu() &&
+                      storage.holds_values() && shard.numel() > 0 && !shard.is_pinned();
     storage.place(std::make_unique<GatheredEntry>(),
                   pins ? pinned_memory(shard.nbytes(), device) : at::DataPtr());
     storage.entry()->is_for_custom = parameter->has_custom_all_gather();

@@ -49,8 +49,8 @@ const SharedWeights::Entry* SharedWeights::entry_of(const Parameter& parameter) 
 // All ranks must decide alike, so every shard group must be on one host.
 bool SharedWeights::can_share(const Parameter& parameter) const {
   const ShardSpec& spec = parameter.spec();
-  return !spec.is_replicated() && parameter.storage().holds_values() && parameter.device().is_cpu() &&
-         !parameter.has_custom_all_gather() &&
+  return !spec.is_replicated() && parameter.storage().holds_values() &&
+         parameter.device().is_cpu() && !parameter.has_custom_all_gather() &&
          std::ranges::all_of(spec.replica_group().ranks(), [&](int rank) {
            return communicator_.shares_memory_among(spec.shard_group(rank).ranks());
          });

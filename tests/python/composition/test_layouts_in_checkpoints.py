@@ -107,11 +107,16 @@ def test_exports_have_plain_full_tensors_and_torch_reads_the_pieces():
 @on_ranks(4, transports=ONCE)
 def test_a_pipeline_resumes_with_tensor_parallelism():
     pipeline, expected = Pipeline(named_mesh(pp=2, dp=2)), Decoder(DEPTH)
-    state = {"model": pipeline.model, "optimizer": torch.optim.SGD(pipeline.model.parameters(), 0.2, 0.9)}
+    state = {
+        "model": pipeline.model,
+        "optimizer": torch.optim.SGD(pipeline.model.parameters(), 0.2, 0.9),
+    }
     pipeline.train(state["optimizer"], range(2))
     shardine.save("run", state)
     model = layouts()["tensor"](1)
-    shardine.load("run", {"model": model, "optimizer": (own := torch.optim.SGD(model.parameters()))})
+    shardine.load(
+        "run", {"model": model, "optimizer": (own := torch.optim.SGD(model.parameters()))}
+    )
     train(model, [dist.get_rank() // 2], own, [2])
     train(expected, range(2))
     assert_same_weights(model, expected)
@@ -127,6 +132,13 @@ def test_what_would_give_a_stage_anothers_state_is_refused():
     with pytest.raises(RuntimeError, match=r"the model here has no 'layers.3"):
         shardine.load("stages", {"model": shard_layers(Decoder(DEPTH - 1))})
 
+    state["optimizer"].param_groups[0]["lr"] = 1 + mesh["pp"].get_local_rank()
+    shardine.save("rates", state)
+    shardine.load("rates", same := stepped(Pipeline(mesh).model, []))
+    assert same["optimizer"].param_groups[0]["lr"] == 1 + mesh["pp"].get_local_rank()
+    with pytest.raises(RuntimeError, match="saved its group 0 with different options"):
+        shardine.load("rates", stepped(shard_layers(Decoder(DEPTH)), []))
+
     def with_the_same_names(seed, mesh):
         torch.manual_seed(seed + dist.get_rank() // 2)
         return shardine.fully_shard(nn.Linear(4, 4), mesh=mesh)
@@ -139,7 +151,10 @@ def test_what_would_give_a_stage_anothers_state_is_refused():
             shardine.load("alike", {"model": with_the_same_names(0, other)})
     with pytest.raises(RuntimeError, match=r"copies of 'weight' that differ"):
         shardine.export(saved, "export")
-    for other, fault in ((nn.Linear(4, 4), "is not sharded on rank 0"), (nn.Tanh(), "only 1 passed")):
+    for other, fault in (
+        (nn.Linear(4, 4), "is not sharded on rank 0"),
+        (nn.Tanh(), "only 1 passed"),
+    ):
         with pytest.raises(RuntimeError, match=f"different state: 'model.bias' .*{fault}"):
             shardine.save("part", {"model": saved if dist.get_rank() else other})
 
@@ -182,3 +197,19 @@ def test_an_export_has_the_values_of_torchaos_weights_and_the_bytes_of_bitsandby
         exported, plain = load_file(f"{form}/model.safetensors"), quantized.adapted(form)
         assert exported.keys() == plain.state_dict().keys()
         assert_close(exported["1.base.weight"], values_of(plain[1].base.weight), rtol=0, atol=0)
+
+
+@on_ranks(2, transports=ONCE)
+def test_load_pretrained_quantizes_for_torchao_and_needs_the_scales_of_bitsandbytes():
+    pytest.importorskip("torchao")
+    pytest.importorskip("bitsandbytes")
+    for form in ("bnb 4", "bnb 8", "float8 training"):
+        shardine.export(quantized.shard_blocks(quantized.adapted(form)), form)
+        shardine.load_pretrained(model := quantized.shard_blocks(quantized.adapted(form, 1)), form)
+        assert_close(*map(quantized.output_of, (model, quantized.adapted(form))), rtol=0, atol=0)
+    floats = "float8 training"  # whose export has plain weights
+    model = quantized.shard_blocks(quantized.adapted("nf4", 1))
+    shardine.load_pretrained(model, floats, strict=False)
+    assert_close(*map(quantized.output_of, (model, quantized.adapted("nf4"))), rtol=0, atol=0)
+    with pytest.raises(RuntimeError, match=r"base.weight' is quantized here.* lacks its scale"):
+        shardine.load_pretrained(quantized.adapted("bnb 8"), floats, strict=False)

@@ -95,6 +95,19 @@ def test_all_stages_clip_by_one_norm_and_skip_one_step():
 
 
 @needs_finalization
+@on_ranks(4, transports=("shared",))
+def test_a_frozen_stage_that_passes_no_parameters_gets_the_norm_too():
+    mesh = named_mesh(pp=2, dp=2)
+    pipeline, expected = Pipeline(mesh), Decoder(DEPTH)
+    for frozen in (expected.embed, expected.layers["0"], expected.layers["1"]):
+        frozen.requires_grad_(False)
+    pipeline.model.requires_grad_(pipeline.is_last)
+    pipeline.backward(0)
+    norm = shardine.clip_grad_norm_([e for e in pipeline.model.parameters() if e.requires_grad], 1)
+    assert_close(norm.item(), train(expected, range(2), steps=[0])[0], rtol=1e-5, atol=0)
+
+
+@needs_finalization
 @on_ranks(2, transports=("shared",))
 def test_a_zero_bubble_schedule_is_refused_by_name_before_it_runs():
     pipeline = Pipeline(named_mesh(pp=2, dp=1), pipelining.ScheduleInterleavedZeroBubble)

@@ -1,5 +1,6 @@
 """`shard_placement_fn` may name any dimension, and a parameter may have its own `grad_dtype`."""
 
+import copy
 import functools
 
 import pytest
@@ -106,6 +107,7 @@ def test_gradients_are_summed_and_delivered_in_their_grad_dtype(is_set_late):
             model.weight.grad_dtype = torch.float32
         if not is_late:
             shardine.fully_shard(model)
+    model = copy.deepcopy(model)
     # No partial sum of these is a bf16 number.
     for step, x in enumerate((1.0, 2.0**-10)):
         model.set_requires_gradient_sync(step == 1)

@@ -44,10 +44,13 @@ def test_each_format_trains_as_in_one_process_from_rank_0s_weights():
 @on_ranks(4, transports=ONCE)
 def test_replicas_another_strategy_and_copies():
     for form in ("nf4", "int8", "bnb 8"):
-        assert_trains_alike(shard_blocks(adapted(form), mesh=named_mesh(replicate=2, shard=2)), form)
+        assert_trains_alike(
+            shard_blocks(adapted(form), mesh=named_mesh(replicate=2, shard=2)), form
+        )
         assert_trains_alike(shardine.shard(adapted(form), "ddp"), form)
-    for form in ("int8 training", "bnb 4"):
-        assert_trains_alike(copy.deepcopy(shard_blocks(adapted(form))), form)
+    for form in ("nf4", "int8 training", "bnb 4", "bnb 8"):
+        (model := shard_blocks(adapted(form)))(batch(0, 0)).sum().backward()
+        assert_trains_alike(copy.deepcopy(model), form)
 
 
 @on_ranks(3, transports=ONCE)
@@ -57,9 +60,70 @@ def test_uneven_shards_work_where_the_format_allows_them():
     model = adapted("nf4")
     with pytest.raises(ValueError, match=r"'0.base.weight' is a NF4Tensor .* 3 shards .* fewer"):
         shardine.fully_shard(model)
-    with pytest.raises(ValueError, match=r"'weight' is a NF4Tensor .* on dim 1.* Shard it on dim 0"):
+    with pytest.raises(
+        ValueError, match=r"'weight' is a NF4Tensor .* on dim 1.* Shard it on dim 0"
+    ):
         shardine.fully_shard(model[0].base, shard_placement_fn=lambda _: Shard(1))
     assert_close(output_of(model), output_of(adapted("nf4")))
+    with pytest.raises(ValueError, match=r"'weight' is a Int8Tensor .* blocks cross the shards"):
+        shardine.fully_shard(adapted("int8")[0].base, shard_placement_fn=lambda _: Shard(-1))
+
+
+@on_ranks(2, transports=ONCE)
+def test_full_weights_load_into_shards_quantized_or_not_and_a_cast_is_followed():
+    for form in ("nf4", "int8 training", "int8"):
+        model, expected = shard_blocks(adapted(form, seed=1)), adapted(form)
+        output_of(model)
+        model.load_state_dict(expected.state_dict())
+        assert_close(output_of(model), output_of(expected), rtol=0, atol=0)
+    model, expected = shard_blocks(adapted("nf4", seed=1)), adapted("nf4")
+    weight = torch.randn(WIDTH, WIDTH, generator=torch.Generator().manual_seed(0))
+    for each in (model, expected):
+        each.load_state_dict(adapted("nf4").state_dict() | {"0.base.weight": weight})
+    assert_close(output_of(model), output_of(expected), rtol=0, atol=0)
+    x = batch(0, 0).bfloat16()
+    assert_close(model.bfloat16()(x).float(), expected(x.float()), rtol=0, atol=0.1)
+
+
+@on_ranks(2, transports=ONCE)
+def test_our_sgd_trains_int8_weights():
+    model = shard_blocks(adapted("int8 training").requires_grad_())
+    before = output_of(model).square().mean()
+    train(model, [dist.get_rank()], shardine.optim.SGD([e.base.weight for e in model], 5), range(9))
+    assert output_of(model).square().mean() < 0.9 * before
+
+
+@on_ranks(2, transports=ONCE)
+def test_qlora_and_dora_on_a_llama_from_transformers():
+    import peft
+    import transformers
+
+    torch.manual_seed(0)
+    config = transformers.LlamaConfig(
+        vocab_size=32,
+        hidden_size=64,
+        intermediate_size=64,
+        num_hidden_layers=2,
+        num_attention_heads=2,
+    )
+    shardine.export(shardine.shard(transformers.LlamaForCausalLM(config)), "base")
+
+    def build(use_dora):
+        bits = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_use_double_quant=True)
+        model = transformers.AutoModelForCausalLM.from_pretrained("base", quantization_config=bits)
+        torch.manual_seed(0)
+        lora = peft.LoraConfig(target_modules="all-linear", use_dora=use_dora)
+        return peft.get_peft_model(peft.prepare_model_for_kbit_training(model), lora).train()
+
+    for use_dora in (False, True):
+        model, expected = shardine.shard(build(use_dora)), build(use_dora)
+        for each, ranks in ((model, [dist.get_rank()]), (expected, range(2))):
+            optimizer = torch.optim.SGD(trainable(each), 1)
+            for step in range(2):
+                for tokens in (batch(step, rank)[:2, :8].mul(5).abs().long() for rank in ranks):
+                    (each(input_ids=tokens, labels=tokens).loss / len(ranks)).backward()
+                optimizer.step()
+        assert_close([each.full_tensor() for each in trainable(model)], trainable(expected))
 
 
 @on_ranks(2, transports=ONCE)
@@ -98,7 +162,9 @@ def test_one_copy_is_stored_for_the_host_and_a_gathered_one_is_freed():
     train(model, [dist.get_rank()])
     assert is_in_shared_memory(model[0].base.weight.to_local().quantized_data)
     assert (type(seen[0]).__name__, seen[0].shape) == ("NF4Tensor", (WIDTH, WIDTH))
-    with pytest.raises(RuntimeError, match=r"'0.base.weight' of unit '0' was read while it is sharded"):
+    with pytest.raises(
+        RuntimeError, match=r"'0.base.weight' of unit '0' was read while it is sharded"
+    ):
         seen[0].quantized_data.sum()
     for form in ("bnb 4", "bnb 8"):
         model = shard_blocks(adapted(form))
@@ -158,7 +224,7 @@ class Halved(torch.Tensor):
     def __torch_dispatch__(cls, func, _, args, kwargs=None):
         args, kwargs = tree_map_only(cls, lambda each: each.inner, (args, kwargs or {}))
         result = func(*args, **kwargs)
-        keeps_class = func.__name__.split(".")[0] in {"detach", "split", "_to_copy"}
+        keeps_class = func.__name__.split(".")[0] in {"detach", "split", "new_zeros", "_to_copy"}
         return tree_map_only(torch.Tensor, cls, result) if keeps_class else result
 
     def fsdp_pre_all_gather(self, mesh, outer_size, outer_stride, module, mp_policy):
@@ -192,3 +258,47 @@ def test_an_extension_of_ones_own_on_any_dimension():
     actual.model.first.register_forward_pre_hook(lambda module, _: module.weight.detach().zero_())
     with pytest.raises(RuntimeError, match="an edit of a tensor subclass cannot reach its shard"):
         actual.loss(0)
+
+
+@on_ranks(2, transports=ONCE)
+def test_methods_that_are_given_to_a_plain_shard_after_sharding_are_called():
+    def pre(self, _mesh):
+        return (self.bfloat16(),), None
+
+    def post(_self, outputs, _metadata, _dtype, *, out=None):
+        full = outputs[0].float() if out is None else out.copy_(outputs[0])
+        return full, (full,)
+
+    torch.manual_seed(0)
+    model, x = shardine.fully_shard(nn.Linear(4, 3, bias=False)), torch.ones(1, 4)
+    local = model.weight._local_tensor
+    local.fsdp_pre_all_gather, local.fsdp_post_all_gather = pre.__get__(local), post.__get__(local)
+    for _ in range(2):
+        assert_close(
+            model(x), x @ model.weight.full_tensor().bfloat16().float().T, rtol=0, atol=1e-7
+        )
+        model(x).sum().backward()
+        shardine.optim.SGD(model.parameters(), 0.1).step()
+    assert_close(model.weight.grad.full_tensor(), torch.full((3, 4), 2.0))
+
+
+@on_ranks(2, transports=ONCE)
+def test_a_subclass_of_two_tensors_trains_and_saves_both():
+    from torch.testing._internal.two_tensor import TwoTensor
+
+    def build(seed):
+        torch.manual_seed(seed)
+        model = nn.Linear(4, 1, bias=False)  # with fewer rows than ranks
+        model.weight = nn.Parameter(TwoTensor(torch.randn(1, 4), torch.randn(1, 4)))
+        return model
+
+    model, expected = shardine.fully_shard(build(0)), build(0).weight
+    model(torch.ones(1, 4)).sum().backward()
+    torch.optim.SGD(model.parameters(), 1).step()
+    shardine.save("two", {"model": model})
+    shardine.load("two", {"model": (other := build(1))})
+    assert_close((other.weight.a, other.weight.b), (expected.a - 1, expected.b - 1))
+    model.unshard()
+    model.weight.detach().mul_(2)
+    with pytest.raises(RuntimeError, match="an edit of a tensor subclass cannot reach its shard"):
+        model.reshard()

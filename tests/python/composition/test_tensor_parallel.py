@@ -230,7 +230,9 @@ def mixture():
 def with_expert_parallelism(mesh):
     model = mixture()
     for layer in model.layers.values():
-        layer.experts.weight = nn.Parameter(distribute_tensor(layer.experts.weight, mesh, [Shard(0)]))
+        layer.experts.weight = nn.Parameter(
+            distribute_tensor(layer.experts.weight, mesh, [Shard(0)])
+        )
     return model
 
 
@@ -239,10 +241,23 @@ def test_experts_shard_over_a_mesh_of_their_own():
     world, mesh = named_mesh(dp=4), named_mesh(shard=2, ep=2)
     model = with_expert_parallelism(mesh["ep"])
     for layer in model.layers.values():
-        shardine.fully_shard(layer.experts, mesh=mesh["shard"], shard_placement_fn=lambda _: Shard(1))
+        shardine.fully_shard(
+            layer.experts, mesh=mesh["shard"], shard_placement_fn=lambda _: Shard(1)
+        )
         layer.experts.set_gradient_divide_factor(4)
     assert_trains_alike(shard_layers(model, mesh=world), world, mixture)
     assert model.layers["0"].experts.weight.placements == (Shard(1), Shard(0))
+
+
+@on_ranks(4, transports=ONCE)
+def test_experts_that_are_plain_modules_of_some_ranks_all_count_in_the_norm():
+    mesh = named_mesh(shard=2, ep=2)
+    model = nn.Sequential(nn.Linear(2, 2, bias=False), nn.Linear(2, 2, bias=False))
+    shardine.fully_shard(model[1], mesh=mesh["shard"])
+    shardine.fully_shard(model)
+    model[0].weight.grad = torch.ones(2, 2)
+    model[1].weight.grad = torch.full((2, 2), 2.0 + mesh["ep"].get_local_rank())
+    assert shardine.clip_grad_norm_(model.parameters(), 99).item() == pytest.approx((4 * 14) ** 0.5)
 
 
 @needs_mesh_dims
@@ -317,7 +332,9 @@ def test_bad_meshes_and_placements_raise_on_every_rank_and_change_nothing():
     for other in (None, mesh["tp"], DeviceMesh("cpu", [3, 2, 1, 0], mesh_dim_names=("dp",))):
         with pytest.raises(ValueError, match=r"weight' is a DTensor on .* mesh\['dp'\]"):
             shard(mesh=other)
-    with pytest.raises(ValueError, match=r"'layers.0.norm.weight' has the shape \[6\], so .* 0 to 0"):
+    with pytest.raises(
+        ValueError, match=r"'layers.0.norm.weight' has the shape \[6\], so .* 0 to 0"
+    ):
         shard(mesh=mesh["dp"], shard_placement_fn=lambda _: Shard(1))
     with pytest.raises(ValueError, match=r"'embed.weight' got Replicate.* Return a Shard"):
         shard(mesh=mesh["dp"], shard_placement_fn=lambda _: Replicate())
@@ -345,7 +362,9 @@ def test_the_example_learns_as_it_does_with_fsdp2():
     source = (Path(__file__).parents[3] / "examples/tensor_parallel.py").read_text()
     theirs = source.replace("from shardine import", "from torch.distributed.fsdp import")
     losses = []
-    with mock.patch.multiple(dist, init_process_group=mock.DEFAULT, destroy_process_group=mock.DEFAULT):
+    with mock.patch.multiple(
+        dist, init_process_group=mock.DEFAULT, destroy_process_group=mock.DEFAULT
+    ):
         for text in (source, theirs):
             exec(text, names := {})
             assert isinstance(names["model"], shardine.FSDPModule) == (text is source)

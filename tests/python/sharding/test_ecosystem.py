@@ -26,7 +26,8 @@ import shardine
 from optimizers import NAMES, ours, theirs
 from programs import ROOT, TORCHRUN, run
 from ranks import ON_CPU, on_ranks
-from reference import (Block,
+from reference import (
+    Block,
     Net,
     assert_reference,
     assert_same,
