@@ -66,7 +66,7 @@ def build(layers: int) -> nn.Module:
     for module in (inner.embed_tokens, inner.norm, model.lm_head):
         nn.init.normal_(module.to_empty(device="cpu").weight, float(module is inner.norm), 0.02)
         shardine.fully_shard(module.requires_grad_(False))
-    model.gradient_checkpointing_enable({"use_reentrant": False})
+    model.gradient_checkpointing_enable()
     return shardine.fully_shard(model)
 
 

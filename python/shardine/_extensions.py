@@ -147,6 +147,8 @@ class Extension:
         own = json.dumps([options.shard_index, [list(each.tensor.shape) for each in inputs]])
         texts = options.group.agree("shard", "the sharding of a model", own.encode())
         shapes = dict(json.loads(text or b"") for text in texts)
+        for shard in range(count):  # on the `fake` backend, no other rank answers
+            shapes.setdefault(shard, shapes[options.shard_index])
         self._payloads = [
             _Payload(
                 each,

@@ -37,6 +37,15 @@ void return_freed_memory() {
 #endif
 }
 
+void note_freed(int64_t bytes) {
+  constexpr int64_t kBetweenReturns = 64 << 20;
+  static std::atomic<int64_t> freed = 0;
+  if ((freed += bytes) > kBetweenReturns) {
+    freed = 0;
+    return_freed_memory();
+  }
+}
+
 double proportional_memory() {
   return bytes_listed("/proc/self/smaps_rollup", {"Pss_Anon:", "Pss_Shmem:"});
 }

@@ -3,6 +3,7 @@
 // How much of the host's memory this process uses, in bytes. Mapped files do not count.
 
 #include <atomic>
+#include <cstdint>
 #include <thread>
 
 namespace shardine::detail {
@@ -12,6 +13,9 @@ double proportional_memory();
 
 /// Gives the system what this process has freed and its allocator still keeps.
 void return_freed_memory();
+/// The same, once so many bytes have added up to enough. malloc keeps freed blocks of up to 32 MB,
+/// so a model that is replaced a weight at a time would otherwise exist twice.
+void note_freed(int64_t bytes);
 
 /// The most by which it has risen since this was made.
 class PeakMemory {

@@ -4,6 +4,7 @@
 #include "comm/exchanges.h"
 #include "comm/thread_guard.h"
 #include "compat/tensor.h"
+#include "device/host_memory.h"
 #include "device/memory.h"
 #include "engine/parameter/parameter.h"
 #include "sharding/random_fills.h"
@@ -118,7 +119,9 @@ void distribute_model(const ModelOutline& model, const ParameterSteps& steps) {
     }
     at::Tensor full;
     communicator.prepare(sharding_site(), [&] { full = steps.first_value(parameter.tensor); });
+    const int64_t bytes = full.is_cpu() ? full.numel() * full.element_size() : 0;
     steps.take_over(parameter, scatter(communicator, parameter.policy, full));
+    note_freed(bytes);
   }
   if (leaves_a_device) {
     empty_cache_of(device.type());  // that device is another rank's

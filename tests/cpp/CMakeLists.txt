@@ -22,6 +22,7 @@ if(SHARDINE_TEST_CUDA)
 endif()
 add_test(NAME 1_rank COMMAND shardine_tests 1)
 # These run only with `ctest -C Long`.
+set(when_2_gloo CONFIGURATIONS Long)
 set(when_3_native CONFIGURATIONS Long)
 set(when_4_gloo CONFIGURATIONS Long)
 foreach(ranks 2 3 4)

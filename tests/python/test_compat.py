@@ -406,6 +406,25 @@ def test_torch_batches_only_the_listed_subclasses(monkeypatch):
     assert is_batched() == (True, True)
 
 
+def test_a_strided_shard_tells_its_split_factor():
+    for factor in (1, 3):
+        assert dtensor.split_of(dtensor.shard_placement(1, factor)) == (1, factor)
+    assert dtensor.shard_placement(1, 1) == Shard(1) != dtensor.shard_placement(1, 3)
+
+
+def test_slices_of_a_mesh_are_joined_and_flattened(mesh):
+    cube = init_device_mesh(mesh.device_type, (1, 1, 1), mesh_dim_names=("a", "b", "c"))
+    joined = distributed.concatenated([cube["c"], distributed.flattened(cube, ("a", "b"))])
+    assert joined.mesh_dim_names == ("c", "a_b")
+
+
+def test_a_write_can_keep_the_version():
+    tensor = torch.zeros(1)
+    with tensors.keeping_versions((tensor,)):
+        tensor.add_(1)
+    assert (tensor.item(), tensors.version_of(tensor)) == (1, 0)
+
+
 def test_a_scaler_keeps_its_device():
     assert optim.device_of_scaler(torch.amp.GradScaler("cpu")) == "cpu"
 

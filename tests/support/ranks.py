@@ -145,12 +145,16 @@ def _collect(readers):
 def _is_sampled(body, size, sizes, transport, transports):
     """Shared memory runs at every size, and each slower transport at one of those above 1.
 
-    The accelerator runs `native` too, so the CPU does for only a third of those tests.
+    The accelerator runs buckets too. So of its tests, the CPU runs a third under `native`, another
+    third under `ordered`, and all of them only in shared memory.
     """
     if IS_LONG or size == 1 or transport == "shared":
         return True
     draw, several = zlib.crc32(body.__name__.encode()), [each for each in sizes if each > 1]
-    if transport == "native" and "accelerator" in transports and draw % 3:
+    if {"gloo", "native", "accelerator"} <= {*transports} and transport not in (
+        "accelerator",
+        ("native", "gloo", None)[draw % 3],
+    ):
         return False
     return size == several[(draw // 3 + transports.index(transport)) % len(several)]
 

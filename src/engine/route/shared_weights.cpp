@@ -2,6 +2,7 @@
 
 #include "comm/shared/mapping.h"
 #include "comm/shared/ring.h"
+#include "device/host_memory.h"
 #include "device/memory.h"
 #include "engine/route/fork_guard.h"
 
@@ -107,6 +108,7 @@ bool SharedWeights::place_in_one_arena(const Site& site, const ParameterList& pa
     }
     lock_in_forked_children(parameter->unsharded().storage());
     arena->members.push_back(parameter);
+    note_freed(own.size);
   }
   // Each rank makes some of the huge pages, which spreads them over the NUMA nodes; then all map
   // them. That is done last, or the memory of all weights would be taken before any is freed.

@@ -228,7 +228,7 @@ def test_a_slice_of_the_mesh_saves_on_its_own():
     torch.manual_seed(rank())
     first, second = (shard_marked(mlp(), mesh=mesh) for _ in range(2))
     with pytest.raises(RuntimeError, match="sharded over other ranks"):
-        shardine.save("ckpt", {"model": first})
+        shardine.save("ckpt", {"model": first}, mesh=mesh_of(2, 2)["replicate"])
     shardine.async_save(f"half-{rank() // 2}", {"model": first}, mesh=mesh).wait()
     shardine.load(f"half-{rank() // 2}", {"model": second}, mesh=mesh)
     assert_equal(snapshot({"m": second}), snapshot({"m": first}))

@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_map_only
 import shardine
 from parallel import is_in_shared_memory, layouts_of, named_mesh
 from quantized import FORMATS, WIDTH, adapted, batch, output_of, shard_blocks, train, trainable
-from ranks import ON_CPU, on_ranks
+from ranks import ON_CPU, on_ranks, run_alone
 from reference import mlp, plain_loop, shard_marked, sharded, unsharded
 
 pytest.importorskip("torchao")
@@ -302,3 +302,17 @@ def test_a_subclass_of_two_tensors_trains_and_saves_both():
     model.weight.detach().mul_(2)
     with pytest.raises(RuntimeError, match="an edit of a tensor subclass cannot reach its shard"):
         model.reshard()
+
+
+def step_as_one_of_many_ranks():
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    dist.init_process_group("fake", store=FakeStore(), rank=5, world_size=16)
+    model = shard_blocks(adapted("int8"))
+    model(batch(0, 0)).sum().backward()
+    assert model[0].base.weight.to_local().qdata.shape == (WIDTH // 16, WIDTH)
+    assert model[0].up.weight.grad.to_local().shape == (WIDTH // 16, 3)
+
+
+def test_a_quantized_model_runs_on_the_fake_backend():
+    run_alone(step_as_one_of_many_ranks, {})

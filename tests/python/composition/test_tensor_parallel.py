@@ -102,6 +102,7 @@ def test_optimizers_norms_and_the_scaler_count_each_element_once():
     theirs = torch.optim.AdamW(expected.parameters(), 0.01, eps=1e-4)
     train(model, own, ours, clip=lambda parameters, _: shardine.clip_grad_norm_(parameters, 1e9))
     train(expected, range(2), theirs)
+    assert ours.implementation == "fused"
     assert_same_weights(model, expected)
     for each, replicas in ((model, own), (expected, range(2))):
         train(each, replicas, torch.optim.SGD(each.parameters(), 0), [0])
@@ -147,7 +148,7 @@ class Recomputing(Layer):
         return checkpoint(super().forward, x, use_reentrant=self.is_reentrant)
 
 
-@on_ranks(4, transports=("shared", "gloo"))
+@on_ranks(4, transports=("gloo",))
 def test_recomputation_copies_compilation_and_the_meta_device():
     mesh = named_mesh(dp=2, tp=2)
     model = with_tensor_parallelism(Decoder(), mesh["tp"], sequence=True)

@@ -11,7 +11,7 @@ import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file, save_file
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import Shard, distribute_tensor
+from torch.distributed.tensor import DTensor, Partial, Shard, distribute_tensor
 from torch.testing import assert_close
 from torch.testing._internal.two_tensor import TwoTensor
 
@@ -100,14 +100,14 @@ def a_tuple_becomes_a_list():
     assert pair[1] == 3
 
 
-def columns_go_through_torchs_checkpoints():
+def a_partial_sum_is_redistributed():
     values = torch.arange(8.0).view(2, 4)
-    columns, loaded = (distribute_tensor(values * k, mesh_of(2), [Shard(1)]) for k in (1, 0))
-    with refused("only rows can be sharded. Use torch.distributed.checkpoint"):
-        shardine.save("columns", {"columns": columns})
-    dcp.save({"columns": columns}, checkpoint_id="columns")
-    dcp.load({"columns": loaded}, checkpoint_id="columns")
-    assert_close(loaded.full_tensor(), values)
+    partial = DTensor.from_local(values, mesh_of(2), [Partial()])
+    with refused("placed as .*Partial.* Redistribute it to Shard or Replicate"):
+        shardine.save("sum", {"sum": partial})
+    shardine.save("sum", {"sum": partial.redistribute(placements=[Shard(1)])})
+    shardine.load("sum", state := {"sum": None})
+    assert_close(state["sum"], 2 * values)
 
 
 def an_optimizer_with_more_state_is_passed_as_a_value():
@@ -310,7 +310,7 @@ CASES = [
     a_value_is_converted,
     an_entry_is_renamed,
     a_tuple_becomes_a_list,
-    columns_go_through_torchs_checkpoints,
+    a_partial_sum_is_redistributed,
     an_optimizer_with_more_state_is_passed_as_a_value,
     a_save_goes_to_another_path,
     a_series_is_named_as_the_message_shows,

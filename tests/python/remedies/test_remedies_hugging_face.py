@@ -133,8 +133,8 @@ def a_model_on_the_meta_device_is_filled():
 def a_quantized_model_is_loaded_in_bf16():
     on_first(lambda: seeded(llama).save_pretrained("published"))
     model = hf.LlamaForCausalLM.from_pretrained("published")
-    model.is_quantized = True  # as a quantizer of transformers marks it
-    with refused("a quantized model cannot be sharded. Load it in bf16"):
+    model.is_quantized, model.quantization_method = True, "gptq"  # as transformers marks it
+    with refused("quantized by gptq cannot be sharded. Load it in bf16"):
         Accelerator().prepare(model)
     model, plain = (
         hf.LlamaForCausalLM.from_pretrained("published", dtype=torch.bfloat16) for _ in range(2)

@@ -67,7 +67,7 @@ def a_method_of_fsdp2_is_left_out_or_called_under_torchs_fully_shard():
         ("needs the inner state of torch's FSDP2", lambda model: model._get_fsdp_state()),
         (
             "is not supported. Remove the call, or use torch's fully_shard",
-            lambda model: model.set_manual_backward_finalization(False),
+            lambda model: model.set_keep_unsharded_storage(False),
         ),
     ]:
         print(message)

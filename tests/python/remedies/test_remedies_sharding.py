@@ -168,11 +168,10 @@ CASES = [
         call(with_options(strategy="full", reshard_after_forward=True)),
     ),
     (
-        "is not supported. Leave it out, or use torch's fully_shard",
+        "cannot be sharded on dim 1. Choose a dimension from 0 to 0",
         as_built,
         lambda model: shardine.fully_shard(model, shard_placement_fn=lambda _: Shard(1)),
-        call(shardine.fully_shard),
-        call(lambda m: fsdp.fully_shard(m, mesh=mesh_of(2), shard_placement_fn=lambda _: Shard(0))),
+        call(lambda m: shardine.fully_shard(m, shard_placement_fn=lambda p: Shard(p.dim() - 1))),
     ),
     (
         "is not sharded. Call shard.. or fully_shard",

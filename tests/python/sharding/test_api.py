@@ -107,7 +107,7 @@ def test_refuses_bad_arguments_and_leaves_the_model_alone():
     model = mlp()
     before = list(model.parameters())
     for options, error, message in [
-        ({"shard_placement_fn": lambda _: Shard(1)}, NotImplementedError, "placement"),
+        ({"shard_placement_fn": lambda _: Shard(2)}, ValueError, "cannot be sharded on dim 2"),
         ({"mesh": "world"}, TypeError, "expected a DeviceMesh"),
     ]:
         with pytest.raises(error, match=message):

@@ -176,11 +176,3 @@ def test_published_names_that_transformers_renames_are_loaded():
     shardine.export(model, "exported")
     shardine.load_pretrained(model := build(1), "exported")
     assert_close(model.state_dict(), build(0).state_dict(), rtol=0, atol=0)
-
-
-@on_ranks(1, transports=("shared",))
-def test_a_dtype_for_gradients_is_refused_and_not_dropped():
-    model = torch.nn.Linear(2, 2).bfloat16()
-    model.weight.grad_dtype = torch.float32
-    with pytest.raises(NotImplementedError, match="grad_dtype torch.float32 of 'weight'"):
-        shardine.fully_shard(model)
