@@ -3,6 +3,7 @@
 #include <malloc.h>
 
 #include <algorithm>
+#include <chrono>
 #include <fstream>
 #include <initializer_list>
 #include <string>
@@ -43,6 +44,19 @@ void note_freed(int64_t bytes) {
   if ((freed += bytes) > kBetweenReturns) {
     freed = 0;
     return_freed_memory();
+  }
+}
+
+void limit_heap_growth() {
+  constexpr double kGrowth = 128 << 20;
+  constexpr std::chrono::seconds kBetweenLooks(1);
+  static std::atomic<std::chrono::steady_clock::time_point> last_look;
+  static std::atomic<double> after_last_return = 0;
+  if (const auto now = std::chrono::steady_clock::now(); now - last_look.load() > kBetweenLooks) {
+    last_look = now;
+    if (private_memory() > after_last_return + kGrowth) {
+      after_last_return = private_memory_in_use();
+    }
   }
 }
 

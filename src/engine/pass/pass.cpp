@@ -2,6 +2,7 @@
 
 #include "compat/autograd.h"
 #include "device/activity.h"
+#include "device/host_memory.h"
 #include "engine/adoption.h"
 
 #include <c10/util/ScopeExit.h>
@@ -194,6 +195,9 @@ void Pass::acquire(Call& call, const ParameterList& next) {
   move_to(*call.unit);
   context_.route.reducer().advance(site_);
   context_.edits.late().make_room();
+  if (!call.parameters.empty() && call.parameters[0]->device().is_cpu()) {
+    limit_heap_growth();
+  }
   context_.weights.acquire(site_, call.parameters, next);
   call.is_acquired = true;
 }

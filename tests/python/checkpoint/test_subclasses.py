@@ -11,7 +11,7 @@ from torch.testing._internal.two_tensor import TwoTensor
 import shardine
 from checkpoints import rank, rewrite_manifest
 from ranks import on_ranks, run_ranks
-from reference import local, local, mesh_of
+from reference import local, mesh_of
 
 OPTIMIZERS = ["AdamW8bit", "AdamW4bit", "AdamWFp8"]
 
