@@ -6,7 +6,7 @@ file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 if(SHARDINE_CHECKPOINTS)
   list(FILTER sources EXCLUDE REGEX "/no_checkpoint.cpp$")
 else()
-  list(FILTER sources EXCLUDE REGEX "/(checkpoint|parity|weights).cpp$")
+  list(FILTER sources EXCLUDE REGEX "/(checkpoint|parity|remote_store|weights).cpp$")
 endif()
 Python_add_library(_C MODULE WITH_SOABI ${sources})
 set_target_properties(_C PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0 CXX_VISIBILITY_PRESET hidden

@@ -19,6 +19,7 @@ void bind_parameter(py::module_& module);
 void bind_unit(py::module_& module);
 void bind_summary(py::module_& module);
 void bind_checkpoint(py::module_& module);
+void bind_remote_store(py::module_& module);
 void bind_weights(py::module_& module);
 void bind_parity(py::module_& module);
 

@@ -60,6 +60,33 @@ std::string report_text(const Json& report) {
   return report.dump(-1, ' ', false, Json::error_handler_t::replace);
 }
 
+/// A checkpoint of another format: the JSON of its items, an example of each of its tensors, and
+/// what reads a box (key, offsets, sizes).
+using ForeignBox = std::tuple<std::string, std::vector<int64_t>, std::vector<int64_t>>;
+using Foreign = std::tuple<std::string, std::map<std::string, at::Tensor>,
+                           std::function<std::vector<at::Tensor>(std::vector<ForeignBox>)>>;
+
+detail::Source foreign_source(const std::string& path, Foreign foreign) {
+  auto& [items, tensors, fetch] = foreign;
+  detail::Manifest manifest;
+  const Json parsed = detail::parse_json(items);
+  for (const auto& item : parsed.items()) {
+    manifest.items[item.key()] = {item.value().at("kind"), item.value().at("type"),
+                                  item.value().at("value")};
+  }
+  for (const auto& [key, tensor] : tensors) {
+    manifest.tensors[key].type = {tensor.scalar_type(), tensor.sizes().vec()};
+  }
+  return {path, std::move(manifest), [fetch = std::move(fetch)](const auto& requests) {
+            std::vector<ForeignBox> boxes;
+            boxes.reserve(requests.size());
+            for (const auto& [key, box] : requests) {
+              boxes.emplace_back(key, box.offsets, box.sizes);
+            }
+            return fetch(std::move(boxes));
+          }};
+}
+
 void bind_state(py::module_& module) {
   py::class_<Shard>(module, "Shard")
       .def(py::init<const at::Tensor&>())
@@ -73,6 +100,9 @@ void bind_state(py::module_& module) {
                              [](const OptimizerState& self) { return self.states.dump(); })
       .def_readonly("local_names", &OptimizerState::local_names)
       .def_readonly("has_saved_dtype", &OptimizerState::has_saved_dtype);
+  py::class_<detail::ByteProgress>(module, "ByteProgress")
+      .def(py::init<std::string, int64_t, bool>())
+      .def("advance", &detail::ByteProgress::advance);
   py::class_<Item>(module, "Item").def(py::init(&new_item)).def(py::init(&new_optimizer_item));
   py::class_<detail::LoadTarget>(module, "LoadTarget").def(py::init(&new_load_target));
   py::class_<LoadTransaction>(module, "LoadTransaction")
@@ -112,9 +142,13 @@ void bind_collectives(py::module_& module) {
       "load",
       [](const Group& group, const std::string& path,
          const decltype(detail::LoadRequest::targets)& targets, bool strict,
-         std::optional<bool> random_state) {
-        auto [missing, unexpected] =
-            detail::load_items({group, path, targets, strict, random_state});
+         std::optional<bool> random_state, const std::function<std::optional<Foreign>()>& foreign) {
+        detail::LoadRequest request{group, path, targets, strict, random_state};
+        request.open_foreign = [&]() -> std::optional<detail::Source> {
+          std::optional<Foreign> found = foreign();
+          return found ? std::optional(foreign_source(path, std::move(*found))) : std::nullopt;
+        };
+        auto [missing, unexpected] = detail::load_items(request);
         return std::pair(std::move(missing), std::move(unexpected));
       },
       WithoutGil());
@@ -140,24 +174,30 @@ void bind_folder_writer(py::module_& module) {
 }
 
 void bind_commands(py::module_& module) {
-  module.def("latest_checkpoint", [](const std::string& folder) -> std::optional<py::bytes> {
+  module.def("latest_checkpoint", [](const std::string& folder) {
     torch::PyWarningHandler warnings;  // so that its warning is Python's
-    const auto path = detail::as_error("latest", [&] {
+    const auto found = detail::as_error("latest", [&] {
       const py::gil_scoped_release released;
       return detail::find_and_hold_latest(folder);
     });
-    return path ? std::optional(py::bytes(path->string())) : std::nullopt;
+    return found ? std::optional(std::pair(py::bytes(found->path.string()), found->saved_at)) : std::nullopt;
   });
-  module.def("local_path", [](const std::string& path, const std::string& operation) {
+  module.def("absolute_path", [](const std::string& path, const std::string& operation) {
     return py::bytes(
         detail::as_error(operation.c_str(), [&] { return detail::absolute_path(path).string(); }));
   });
   module.def(
       "finish_killed_writes",
       [](const std::string& folder) { detail::finish_killed_writes(folder); }, WithoutGil());
+  module.def("tensor_type", [](c10::ScalarType dtype, std::vector<int64_t> shape) {
+    return detail::TensorType{dtype, std::move(shape)}.json().dump();
+  });
   module.def("checkpoint_file_patterns", &detail::checkpoint_file_patterns);
   module.def("is_leftover", [](const std::string& path) {
-    return detail::is_leftover(detail::local_store(), path);
+    return detail::as_error("latest", [&] {
+      const detail::Path own = detail::expanded(path);
+      return detail::is_leftover(detail::store_of(own), own);
+    });
   });
   module.def("has_checkpoint", [](const std::string& path) {
     return detail::as_error("load", [&] { return detail::has_checkpoint(path); });
@@ -172,18 +212,19 @@ void bind_commands(py::module_& module) {
   module.def("verify_checkpoint", [](const std::string& path, const detail::OnBytes& progress) {
     return detail::as_error("verify",
                             [&] { return report_text(detail::verify_checkpoint(path, progress)); });
-  });
+  }, WithoutGil());
   module.def("export_checkpoint", [](const std::string& path, const std::string& name,
                                      const std::string& folder, int64_t max_file_bytes,
                                      const detail::OnBytes& progress) {
     detail::as_error("export",
                      [&] { detail::export_stored(path, name, folder, max_file_bytes, progress); });
-  });
+  }, WithoutGil());
 }
 
 }  // namespace
 
 void bind_checkpoint(py::module_& module) {
+  bind_remote_store(module);
   bind_state(module);
   bind_collectives(module);
   bind_folder_writer(module);

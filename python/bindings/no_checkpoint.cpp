@@ -1,4 +1,4 @@
-// Stands in for checkpoint.cpp, parity.cpp and weights.cpp when SHARDINE_CHECKPOINTS is off.
+// Stands in for the files that need checkpoints, when SHARDINE_CHECKPOINTS is off.
 
 #include "bindings.h"
 

@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from shardine._fsdp_module import FSDPModule, register_fsdp_forward_method
     from shardine._full_state import full_state_dict, full_tensors
     from shardine._fully_shard import fully_shard
+    from shardine._pretrained import from_pretrained
     from shardine._shard import describe, shard
 
 #: For CMake's `CMAKE_PREFIX_PATH`: where `find_package(shardine)` finds the C++ library.
@@ -46,6 +47,7 @@ _LAZY = {
     "full_state_dict": "shardine._full_state",
     "full_tensors": "shardine._full_state",
     "fully_shard": "shardine._fully_shard",
+    "from_pretrained": "shardine._pretrained",
     "describe": "shardine._shard",
     "shard": "shardine._shard",
     "Saving": "shardine._checkpoint",
@@ -58,7 +60,7 @@ _LAZY = {
     "save": "shardine._checkpoint",
 }
 
-_LAZY_MODULES = {"accelerate", "lightning", "testing", "transformers"}
+_LAZY_MODULES = {"accelerate", "lightning", "testing", "transformers", "trl"}
 
 __all__ = [
     "CPUOffloadPolicy",
@@ -77,6 +79,7 @@ __all__ = [
     "cmake_prefix_path",
     "describe",
     "export",
+    "from_pretrained",
     "full_state_dict",
     "full_tensors",
     "fully_shard",

@@ -16,7 +16,8 @@ from unittest.mock import patch
 from shardine import _C, _groups
 from shardine._checkpoint import framework_folders
 from shardine._checkpoint.framework_folders import WEIGHTS, as_meant, has_any, together
-from shardine._checkpoint.ranks import local_path, text_of_first
+from shardine._checkpoint.paths import AnyPath, as_path, path_of
+from shardine._checkpoint.ranks import text_of_first
 from shardine._checkpoint.subfolder import SUBFOLDER, is_superseded
 
 _NAME = re.compile(r"checkpoint_\d+")
@@ -33,27 +34,27 @@ _OWN_FILES = (
 )
 
 
-def _is_complete(folder: Path) -> bool:
+def _is_complete(folder: AnyPath) -> bool:
     """Of one that DDP wrote, the optimizer's file is the only sign."""
     _C.finish_killed_writes(os.fsencode(folder))
     return _C.has_checkpoint(os.fsencode(folder / SUBFOLDER)) or (folder / _OPTIMIZER).exists()
 
 
-def _is_unfinished(folder: Path) -> bool:
+def _is_unfinished(folder: AnyPath) -> bool:
     """Accelerate alone writes the weights before the rest."""
     lacks_weights = has_any(folder, ["random_states_*.pkl"]) and not has_any(folder, WEIGHTS)
     return not _is_complete(folder) and (lacks_weights or framework_folders.shows_our_work(folder))
 
 
-def _number(folder: Path) -> int:
+def _number(folder: AnyPath) -> int:
     return int(folder.name.rpartition("_")[2])
 
 
-def _parent(accelerator: Any) -> Path:
-    return Path(as_meant(accelerator.project_dir), "checkpoints")
+def _parent(accelerator: Any) -> AnyPath:
+    return as_path(as_meant(accelerator.project_dir)) / "checkpoints"
 
 
-def _numbered(parent: Path) -> dict[Path, bool]:
+def _numbered(parent: AnyPath) -> dict[AnyPath, bool]:
     """Collective: whether rank 0 finds each complete. Unfinished ones, then oldest first."""
     found = sorted(
         (not _is_unfinished(each), _number(each), each.name, _is_complete(each))
@@ -68,7 +69,11 @@ def _numbered(parent: Path) -> dict[Path, bool]:
 def to_load(accelerator: Any, input_dir: Any) -> str | None:
     """Collective."""
     folder = _meant(accelerator, input_dir)
-    if folder and Path(folder, SUBFOLDER).exists() and is_superseded(Path(folder), _OPTIMIZER):
+    if (
+        folder
+        and (as_path(folder) / SUBFOLDER).exists()
+        and is_superseded(as_path(folder), _OPTIMIZER)
+    ):
         raise ValueError(
             f"[shardine.accelerate] Accelerate's own save_state has written over {folder!r}, so "
             f"its folder {SUBFOLDER} is of an earlier save than the other files. Load it with "
@@ -79,7 +84,7 @@ def to_load(accelerator: Any, input_dir: Any) -> str | None:
 
 def _meant(accelerator: Any, input_dir: Any) -> str | None:
     if input_dir is not None:
-        _C.finish_killed_writes(os.fsencode(local_path(input_dir, "load")))
+        _C.finish_killed_writes(os.fsencode(path_of(input_dir, "load")))
         return as_meant(input_dir)
     if not accelerator.project_configuration.automatic_checkpoint_naming:
         return None
@@ -91,7 +96,9 @@ def _meant(accelerator: Any, input_dir: Any) -> str | None:
     )
 
 
-def _writing(folder: Path, beside: Path | None = None) -> contextlib.AbstractContextManager[Path]:
+def _writing(
+    folder: AnyPath, beside: Path | None = None
+) -> contextlib.AbstractContextManager[Path]:
     return framework_folders.writing(
         folder,
         is_collective=True,
@@ -101,7 +108,7 @@ def _writing(folder: Path, beside: Path | None = None) -> contextlib.AbstractCon
     )
 
 
-def _remove(folder: Path, beside: Path | None) -> None:
+def _remove(folder: AnyPath, beside: Path | None) -> None:
     def unmark() -> None:
         _C.remove_checkpoint(os.fsencode(folder / SUBFOLDER))
         (folder / _OPTIMIZER).unlink(missing_ok=True)
@@ -110,16 +117,20 @@ def _remove(folder: Path, beside: Path | None) -> None:
 
 
 @contextlib.contextmanager
-def saving(accelerator: Any, output_dir: Any) -> Iterator[tuple[Path, Path]]:
+def saving(accelerator: Any, output_dir: Any) -> Iterator[tuple[Path, AnyPath]]:
     """Collective: yields the folder to give to Accelerate, and the one where its files end up."""
     project = accelerator.project_configuration
     if not project.automatic_checkpoint_naming:
-        with _writing(folder := Path(as_meant(output_dir))) as written:
+        with _writing(folder := as_path(as_meant(output_dir))) as written:
             yield written, folder
         return
 
     parent = _parent(accelerator)
-    parent.mkdir(parents=True, exist_ok=True)
+    beside = None
+    if isinstance(parent, Path):
+        parent.mkdir(parents=True, exist_ok=True)
+        # Other programs list `checkpoints` as Accelerate does, so nothing hidden goes there.
+        beside = parent.parent if os.access(parent.parent, os.W_OK) else None
     folder, found = parent / f"checkpoint_{accelerator.save_iteration}", _numbered(parent)
     older = [each for each, is_complete in found.items() if is_complete or each != folder]
     excess = 0 if project.total_limit is None else max(0, len(older) + 1 - project.total_limit)
@@ -133,8 +144,6 @@ def saving(accelerator: Any, output_dir: Any) -> Iterator[tuple[Path, Path]]:
         # The numbers have restarted. The limit and load_state would prefer the earlier run's.
         project.iteration = max(map(_number, found)) + 1
         folder = parent / f"checkpoint_{project.iteration}"
-    # Other programs list `checkpoints` as Accelerate does, so nothing hidden goes there.
-    beside = parent.parent if os.access(parent.parent, os.W_OK) else None
     with (
         _writing(folder, beside) as written,
         patch.object(project, "automatic_checkpoint_naming", new=False),

@@ -14,8 +14,8 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from shardine import _C, _accelerate_folders, _checkpoint, _groups
-from shardine._checkpoint.framework_folders import together
-from shardine._checkpoint.subfolder import SUBFOLDER
+from shardine._checkpoint.framework_folders import together, upload_written
+from shardine._checkpoint.subfolder import subfolder_of
 from shardine._checkpoint.unsharded import is_first, unsharded
 from shardine._compat.dispatch import tree_leaves
 
@@ -54,7 +54,7 @@ def _unsharded(models: list[nn.Module]) -> contextlib.AbstractContextManager[Non
     return unsharded(nn.ModuleList(models))
 
 
-def save_state(accelerator: Any, output_dir: Any, original: Callable[[str], object]) -> Path:
+def save_state(accelerator: Any, output_dir: Any, original: Callable[[str], object]) -> Any:
     is_first(_groups.world(), "save_state")
     models = accelerator._models
     with _accelerate_folders.saving(accelerator, output_dir) as (written, folder):
@@ -66,16 +66,17 @@ def save_state(accelerator: Any, output_dir: Any, original: Callable[[str], obje
                 state = _named("model", models) | state
                 with _replacing(accelerator, _models=[]):
                     original(os.fspath(written))
+        upload_written(written)
         # Last, and even with nothing to hold, since it marks the folder as complete.
-        _checkpoint.save(written / SUBFOLDER, state or {"complete": True})
-    return folder
+        _checkpoint.save(subfolder_of(written), state or {"complete": True})
+    return folder if isinstance(folder, Path) else str(folder)
 
 
 def load_state(accelerator: Any, original: Callable[[], None], strict: bool) -> None:
     models = _named("model", accelerator._models)
 
     def load(left_by_hooks: list[nn.Module], folder: str) -> None:
-        path = Path(folder, SUBFOLDER)
+        path = subfolder_of(folder)
         saved = json.loads(_C.inspect_checkpoint(os.fsencode(path)))["items"]
         has_weights = any(name.partition(".")[0] == "model" for name in saved)
         showing.close()

@@ -48,6 +48,24 @@ def class_in_forward(cls: Any) -> Any:
     return type(cls.__name__, (cls,), {"to": to, "__slots__": ()})
 
 
+def class_of(shard: Tensor) -> Any:
+    """That of the quantized parameter which it is a shard of, or None."""
+    modules = sys.modules.get("bitsandbytes.nn.modules")
+    for key, name in (("quant_state", "Params4bit"), ("SCB", "Int8Params")):
+        if modules is not None and vars(shard).get(key) is not None:
+            return getattr(modules, name)
+    return None
+
+
+def take_scales(module: nn.Module, shard: Tensor, weight: Tensor) -> None:
+    """For a shard that has been given the values of a newly quantized weight."""
+    if class_of(shard):
+        vars(shard).update(
+            {k: vars(weight)[k] for k in ("quant_state", "SCB") if k in vars(weight)}
+        )
+        release_weight(module)
+
+
 def lent_weights(model: nn.Module) -> list[Tensor]:
     """Views of unsharded weights that layers keep for their backward. A copy needs none."""
     states = (getattr(each, "state", None) for each in model.modules() if is_8bit(each))

@@ -7,7 +7,6 @@ import json
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from pathlib import Path
 from typing import Any, NoReturn
 
 from shardine import _C, __version__, _doctor, _plan
@@ -96,12 +95,14 @@ def _show_verification(report: _Report, _: argparse.Namespace) -> None:
 
 
 def _export(flags: argparse.Namespace) -> _Report:
+    from shardine._checkpoint.paths import path_of
+
     source, folder = os.fsencode(flags.checkpoint), os.fsencode(flags.folder)
     with _progress("exporting") as progress:
         _C.export_checkpoint(
             source, os.fsencode(flags.model), folder, flags.max_file_bytes, progress
         )
-    written = Path(os.fsdecode(_C.local_path(folder, "export")))
+    written = path_of(flags.folder, "export")
     return {"path": flags.folder, "files": sorted(each.name for each in written.iterdir())}
 
 

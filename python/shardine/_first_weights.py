@@ -28,7 +28,7 @@ def _own_modules(state: "UnitState") -> Iterator[tuple[str, nn.Module]]:
     return ((path and f"{path}.", each) for path, each, owner in state.walk() if owner is state)
 
 
-def _is_unfilled(module: nn.Module, key: str, tensor: Tensor | None) -> bool:
+def is_unfilled(module: nn.Module, key: str, tensor: Tensor | None) -> bool:
     if tensor is None:
         return False
     if known := ShardedParameter.find(tensor):
@@ -44,17 +44,17 @@ def _is_unfilled(module: nn.Module, key: str, tensor: Tensor | None) -> bool:
 def compute_missing_buffers(root: nn.Module) -> None:
     """Lets the models of transformers compute the unfilled buffers that no checkpoint holds."""
     buffers = [
-        (module, key, tensor, _is_unfilled(module, key, tensor))
+        (module, key, tensor, is_unfilled(module, key, tensor))
         for module in root.modules()
         for key, tensor in own_buffers(module).items()
         if key in non_persistent_keys(module)
     ]
-    if any(is_unfilled for *_, is_unfilled in buffers):
+    if any(is_empty for *_, is_empty in buffers):
         from shardine._checkpoint import hugging_face  # that package imports this module
 
         hugging_face.compute_buffers(root, everything=True)
-        for module, key, tensor, is_unfilled in buffers:
-            if not is_unfilled:  # the program has filled it
+        for module, key, tensor, is_empty in buffers:
+            if not is_empty:  # the program has filled it
                 own_buffers(module)[key] = tensor
 
 
@@ -63,7 +63,7 @@ def check_filled(state: "UnitState") -> None:
     for prefix, module in _own_modules(state):
         for kind, members in (("weight", own_parameters(module)), ("buffer", own_buffers(module))):
             for key, tensor in members.items():
-                if _is_unfilled(module, key, tensor):
+                if is_unfilled(module, key, tensor):
                     raise RuntimeError(
                         f"[shardine.forward] the {kind} {prefix + key!r} of unit {state.name!r} "
                         "was built on the meta device and never filled, or not all of it. "

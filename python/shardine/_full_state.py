@@ -13,7 +13,7 @@ from shardine._tensor.layout import full_copy
 from shardine._unit import state_of
 
 
-def _group_of(model: nn.Module) -> _C.Group:
+def widest_group(model: nn.Module) -> _C.Group:
     if not isinstance(model, nn.Module):
         raise TypeError(f"[shardine.shard] expected a module, got {model!r:.100}.")
     groups = [state.group for state in map(state_of, model.modules()) if state]
@@ -35,13 +35,13 @@ def full_tensors(model: nn.Module) -> Iterator[tuple[str, Any]]:
 
     All ranks get the same, so buffers are rank 0's. Only one is gathered at a time.
     """
-    group = _group_of(model)
+    group = widest_group(model)
     return ((name, _full_copy(value, group)) for name, value in model.state_dict().items())
 
 
 def full_state_dict(model: nn.Module) -> dict[str, Any]:
     """Collective: on rank 0, the unsharded model's state dict, on the CPU. Elsewhere, empty."""
-    group = _group_of(model)
+    group = widest_group(model)
     state = model.state_dict(keep_vars=True)
     copies: dict[int, Any] = {}  # so that tied weights stay one tensor
     for name, value in list(state.items()):

@@ -15,6 +15,7 @@ from shardine._distribution import distribute, mark_modules, watch_registrations
 from shardine._former import current
 from shardine._fsdp_module import FSDPModule, sharded_class
 from shardine._groups import failing_together, group_of
+from shardine._libraries import extend_libraries
 from shardine._on_demand import watch_autograd
 from shardine._optimizer_hooks import watch_optimizers
 from shardine._options import NO_MIXED_PRECISION, NO_OFFLOAD, Options, checked_mesh, checked_spmd
@@ -125,6 +126,7 @@ def make_unit(state: UnitState) -> None:
     mark_modules(state)
     state.mark_ignored()
     state.bind()
+    extend_libraries(module for _, module, _ in state.walk())
     watch_optimizers()
     watch_autograd()
     watch_registrations()

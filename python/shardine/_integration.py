@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -33,6 +33,12 @@ class Sharding:
     mp_policy: MixedPrecisionPolicy
     offload_policy: OffloadPolicy
     broadcast_buffers: bool = True
+    #: The names of the classes that become units, beside those that `shard` picks.
+    unit_classes: tuple[str, ...] = ()
+    #: Whether it turns on the model's activation checkpointing.
+    recomputes: bool = False
+    #: The members that a config has set, which a model that is sharded already must have too.
+    configured: frozenset[str] = frozenset()
 
     def __post_init__(self) -> None:
         _C.check_strategy(self.strategy)
@@ -41,11 +47,19 @@ class Sharding:
     def is_offloaded(self) -> bool:
         return isinstance(self.offload_policy, CPUOffloadPolicy)
 
-    def apply(self, modules: list[nn.Module], device: torch.device) -> None:
+    def apply(
+        self, modules: list[nn.Module], device: torch.device, mesh: DeviceMesh | None = None
+    ) -> None:
         """Collective: shards those that are not yet, in that order."""
-        if waiting := [module for module in modules if state_of(module) is None]:
-            mesh = self._mesh(waiting[-1], device)
-        for module in waiting:
+        root = modules[-1]
+        self._check(root)
+        if self.recomputes:
+            cast("Any", root).gradient_checkpointing_enable({"use_reentrant": False})
+        named = [each for each in root.modules() if type(each).__name__ in self.unit_classes]
+        for module in dict.fromkeys([*reversed(named), *modules]):
+            if state_of(module) is not None:
+                continue
+            mesh = mesh or self.mesh_for(root, device)
             shard(
                 module,
                 self.strategy,
@@ -56,7 +70,28 @@ class Sharding:
                 broadcast_buffers=self.broadcast_buffers,
             )
 
-    def _mesh(self, root: nn.Module, device: torch.device) -> DeviceMesh:
+    def _check(self, root: nn.Module) -> None:
+        name = type(root).__name__
+        classes = {type(each).__name__ for each in root.modules()}
+        if self.unit_classes and classes.isdisjoint(self.unit_classes):
+            raise ValueError(
+                f"[shardine.accelerate] this {name} has none of the classes {self.unit_classes} "
+                "in fsdp_transformer_layer_cls_to_wrap. Correct that setting, or remove it."
+            )
+        if self.recomputes and not hasattr(root, "gradient_checkpointing_enable"):
+            raise ValueError(
+                f"[shardine.accelerate] fsdp_activation_checkpointing needs a model of "
+                f"transformers, got a {name}. Remove it, and use torch.utils.checkpoint."
+            )
+        own = next(filter(None, map(state_of, root.modules())), None)
+        for key in self.configured if own else ():
+            if own and getattr(own.options, key, getattr(self, key)) != getattr(self, key):
+                raise ValueError(
+                    f"[shardine.accelerate] FSDP's settings ask for {key}={getattr(self, key)!r}, "
+                    f"and this {name} is sharded otherwise. Pass that where you shard it."
+                )
+
+    def mesh_for(self, root: nn.Module, device: torch.device) -> DeviceMesh:
         if own := next(filter(None, map(state_of, root.modules())), None):
             return own.options.mesh  # that of the units which the user has made
         _groups.world(device.type)

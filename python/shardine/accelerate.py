@@ -1,19 +1,27 @@
 """Hugging Face's `Accelerator`, which shards the models that it prepares."""
 
+import contextlib
 import dataclasses
 import functools
 import os
 import types
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, OffloadPolicy
 
-from shardine import _accelerate_folders, _accelerate_state, _groups, _integration
-from shardine._checkpoint import hugging_face, pretrained, unsharded
-from shardine._checkpoint.ranks import local_path
+from shardine import (
+    _accelerate_config,
+    _accelerate_folders,
+    _accelerate_state,
+    _groups,
+    _integration,
+)
+from shardine._checkpoint import framework_folders, hugging_face, pretrained, unsharded
+from shardine._checkpoint.paths import path_of
 from shardine._clip import clip_grad_norm_, clip_grad_value_
 from shardine._fsdp_module import register_fsdp_forward_method
 from shardine._options import NO_MIXED_PRECISION, NO_OFFLOAD
@@ -49,9 +57,16 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         sharding = _integration.Sharding(
             strategy, shards, reshard_after_forward, mp_policy, offload_policy
         )
+        if kwargs.get("fsdp_plugin") is not None:
+            raise ValueError(
+                "[shardine.accelerate] leave fsdp_plugin out: Shardine does the sharding. Pass "
+                "strategy=, reshard_after_forward= or offload_policy=, or use a launch config."
+            )
+        sharding = _accelerate_config.applied_to(sharding)
         if _accelerate_job.job_size() > 1 and not torch.accelerator.is_available():
             kwargs.setdefault("cpu", True)  # or each process would train alone
-        super().__init__(*args, **kwargs)
+        with _accelerate_config.hidden():
+            super().__init__(*args, **kwargs)
         self._take_over(sharding)
 
     def _take_over(self, sharding: _integration.Sharding) -> None:
@@ -148,7 +163,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         self, model: nn.Module, save_directory: str | os.PathLike[str], *args: Any, **kwargs: Any
     ) -> None:
         """Collective. It adds the files with which `from_pretrained` opens the folder."""
-        original, folder = super().save_model, local_path(save_directory, "save")
+        original, folder = super().save_model, path_of(save_directory, "save")
         inner = self.unwrap_model(model, keep_torch_compile=False)
 
         def write() -> None:
@@ -164,7 +179,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         if not unsharded.is_sharded(model):
             if writes:
                 write()
-            else:
+            elif isinstance(folder, Path):
                 original(model, os.fspath(folder), *args, **kwargs)
             return
         unsharded.is_first(_groups.world(), "save_model")
@@ -179,6 +194,8 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
 
     def load_state(self, input_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
         """Collective. Its hooks see full tensors on every rank, and their writes are kept."""
-        folder = _accelerate_folders.to_load(self, input_dir)
-        original = functools.partial(super().load_state, folder, *args, **kwargs)
-        _accelerate_state.load_state(self, original, kwargs.get("strict", True))
+        with contextlib.ExitStack() as stack:
+            if folder := _accelerate_folders.to_load(self, input_dir):
+                folder = stack.enter_context(framework_folders.reading(folder))
+            original = functools.partial(super().load_state, folder, *args, **kwargs)
+            _accelerate_state.load_state(self, original, kwargs.get("strict", True))

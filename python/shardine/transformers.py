@@ -5,17 +5,19 @@ import functools
 import os
 import traceback
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, OffloadPolicy
 
-from shardine import _checkpoint, _groups, _integration, optim
+from shardine import _accelerate_config, _checkpoint, _groups, _integration, optim
 from shardine._checkpoint import hugging_face, pretrained, unsharded
-from shardine._checkpoint.framework_folders import as_meant
-from shardine._checkpoint.subfolder import SUBFOLDER
+from shardine._checkpoint.framework_folders import reading
+from shardine._checkpoint.paths import Url, as_path
+from shardine._checkpoint.subfolder import subfolder_of
+from shardine._checkpoint.transfers import origin_of
 from shardine._options import NO_MIXED_PRECISION, NO_OFFLOAD
 from shardine.accelerate import Accelerator
 
@@ -25,6 +27,7 @@ try:
 
     from shardine import _trainer_checkpoints
     from shardine._accelerate_job import job_size
+    from shardine._trainer_checkpoints import as_meant, get_last_checkpoint
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(
         "[shardine.transformers] this needs transformers: pip install 'shardine[huggingface]'."
@@ -32,7 +35,7 @@ except ModuleNotFoundError as error:
 
 hugging_face.require_recent("transformers")
 
-__all__ = ["Seq2SeqTrainer", "Trainer"]
+__all__ = ["Seq2SeqTrainer", "Trainer", "get_last_checkpoint", "sharded"]
 
 #: A program may cause these on one rank alone, or before there are shards.
 _LOCAL_EVENTS = {"on_init_end", "on_log", "on_push_begin"}
@@ -40,7 +43,6 @@ _LOCAL_EVENTS = {"on_init_end", "on_log", "on_push_begin"}
 
 def _check_arguments(args: Any) -> None:
     for name, remedy in (
-        ("fsdp", "Shardine does the sharding"),
         ("deepspeed", "Shardine does the sharding"),
         ("auto_find_batch_size", "ranks would retry alone; set the batch size"),
         ("enable_jit_checkpoint", "each rank would save at its own moment; set save_steps"),
@@ -48,11 +50,20 @@ def _check_arguments(args: Any) -> None:
     ):
         if getattr(args, name, None):
             raise ValueError(f"[shardine.transformers] leave {name} out: {remedy}.")
+    if args.push_to_hub and isinstance(as_path(as_meant(args.output_dir)), Url):
+        raise ValueError(
+            "[shardine.transformers] push_to_hub uploads a local output_dir, and this one is a "
+            "URL. Leave one of the two out."
+        )
     if args.n_gpu > 1:
         raise ValueError(
             "[shardine.transformers] one process sees several GPUs, and would use DataParallel. "
             "Launch one for each with torchrun."
         )
+
+
+def _fsdp_config_of(args: Any) -> Any:
+    return args.fsdp_config if getattr(args, "fsdp", None) else None
 
 
 def _is_raised_by_shardine(error: Exception) -> bool:
@@ -162,7 +173,27 @@ class _ShardedMethods(transformers.Trainer):  # type: ignore[misc]
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         folder = _trainer_checkpoints.to_resume(resume_from_checkpoint, self.args.output_dir)
-        return super().train(folder, *args, **kwargs)
+        with contextlib.ExitStack() as stack:
+            if folder:
+                folder = stack.enter_context(self._reading(folder, "_load_from_checkpoint"))
+            return super().train(folder, *args, **kwargs)
+
+    def _reads_own_rows(self, loader: str) -> bool:
+        """Whether Shardine reads the weights at a URL, which then are not downloaded."""
+        return not (hugging_face.is_peft(self.model) or pretrained.is_overridden(self, loader))
+
+    def _reading(self, folder: str, loader: str) -> contextlib.AbstractContextManager[str]:
+        return reading(folder, ["model*.safetensors"] if self._reads_own_rows(loader) else [])
+
+    def _load_weights(self, model: Any, folder: str, loader: str, load: Callable[[], None]) -> None:
+        if isinstance(url := origin_of(folder), Url) and self._reads_own_rows(loader):
+            self.accelerator._shard(model)
+            _checkpoint.load_pretrained(model, url)
+            return
+        if any(each.is_meta for each in model.parameters()) and not hugging_face.is_peft(model):
+            self.accelerator._shard(model)
+            _checkpoint.load_pretrained(model, folder, strict=False)
+        pretrained.load(model, folder, load)
 
     def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
         original = functools.partial(super()._save_checkpoint, model, trial)
@@ -170,7 +201,9 @@ class _ShardedMethods(transformers.Trainer):  # type: ignore[misc]
 
     def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
         with _trainer_checkpoints.removing_atomically():
-            return super()._finalize_training(*args, **kwargs)
+            result = super()._finalize_training(*args, **kwargs)
+        _trainer_checkpoints.keep_only_best(self)
+        return result
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """Collective."""
@@ -181,7 +214,8 @@ class _ShardedMethods(transformers.Trainer):  # type: ignore[misc]
         def write(*, is_collective: bool = False) -> None:
             # Without the upload, for which the other ranks need not wait.
             if not (is_collective or self.args.should_save):
-                original(folder, _internal_call=True)
+                if not isinstance(as_path(folder), Url):
+                    original(folder, _internal_call=True)
                 return
             with pretrained.writing(model, folder, is_collective=is_collective) as written:
                 original(os.fspath(written), _internal_call=True)
@@ -209,26 +243,25 @@ class _ShardedMethods(transformers.Trainer):  # type: ignore[misc]
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
         model = self.model if model is None else model
-        if any(each.is_meta for each in model.parameters()) and not hugging_face.is_peft(model):
-            self.accelerator._shard(model)
-            _checkpoint.load_pretrained(model, resume_from_checkpoint, strict=False)
         original = functools.partial(super()._load_from_checkpoint, resume_from_checkpoint, model)
-        pretrained.load(model, resume_from_checkpoint, original)
+        self._load_weights(model, resume_from_checkpoint, "_load_from_checkpoint", original)
 
     def _load_best_model(self) -> None:
-        pretrained.load(self.model, self.state.best_model_checkpoint, super()._load_best_model)
+        with (
+            self._reading(self.state.best_model_checkpoint, "_load_best_model") as folder,
+            patch.object(self.state, "best_model_checkpoint", folder),
+        ):
+            self._load_weights(self.model, folder, "_load_best_model", super()._load_best_model)
 
     def _optimizer_state(self) -> dict[str, Any]:
         return {"optimizer": self.optimizer.optimizer, "scheduler": self.lr_scheduler}
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
-        _checkpoint.save(Path(output_dir, SUBFOLDER), self._optimizer_state())
+        _checkpoint.save(subfolder_of(output_dir), self._optimizer_state())
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | os.PathLike[str] | None) -> None:
         if checkpoint is not None and _trainer_checkpoints.has_sharded_optimizer(checkpoint):
-            _checkpoint.load(
-                Path(checkpoint, SUBFOLDER), self._optimizer_state(), random_state=False
-            )
+            _checkpoint.load(subfolder_of(checkpoint), self._optimizer_state(), random_state=False)
         else:  # one that DDP wrote
             super()._load_optimizer_and_scheduler(checkpoint)
             _integration.follow_sharding(self.optimizer.optimizer)
@@ -237,7 +270,8 @@ class _ShardedMethods(transformers.Trainer):  # type: ignore[misc]
 class Trainer(_ShardedMethods):
     """It adds the options of `shardine.accelerate.Accelerator`.
 
-    To shard a subclass of Hugging Face's, put this first: `class Mine(Trainer, SFTTrainer)`.
+    To shard a subclass of Hugging Face's, put this first, as in `class Mine(Trainer, Theirs)`, or
+    call `sharded(Theirs)`.
     """
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -274,8 +308,10 @@ class Trainer(_ShardedMethods):
             self.args.__dict__.pop("_setup_devices", None)
             self.args._setup_devices  # noqa: B018
         _check_arguments(self.args)
-        self.args.output_dir = as_meant(self.args.output_dir)
-        super().create_accelerator_and_postprocess()
+        self._sharding = _accelerate_config.applied_to(self._sharding, _fsdp_config_of(self.args))
+        self.args.output_dir = _trainer_checkpoints.local_output(self.args.output_dir)
+        with _accelerate_config.hidden(), patch.object(self.args, "fsdp_plugin_args", None):
+            super().create_accelerator_and_postprocess()
         # The Trainer has no way to be given another class, but a subclass may have made its own.
         if not isinstance(self.accelerator, Accelerator):
             made = type(self.accelerator)
@@ -288,3 +324,16 @@ class Trainer(_ShardedMethods):
 
 class Seq2SeqTrainer(Trainer, transformers.Seq2SeqTrainer):  # type: ignore[misc]
     """Hugging Face's, sharded."""
+
+
+@functools.cache
+def sharded(cls: type[Any]) -> type[Any]:
+    """A subclass of Hugging Face's Trainer, with the sharding and the options of `Trainer`."""
+    if not (isinstance(cls, type) and issubclass(cls, transformers.Trainer)):
+        raise TypeError(
+            f"[shardine.transformers] expected a subclass of transformers.Trainer, got {cls!r}."
+        )
+    if issubclass(cls, Trainer):
+        return cls
+    members = {"__module__": __name__, "__doc__": cls.__doc__}
+    return type(cls.__name__, (Trainer, cls), members)

@@ -101,10 +101,20 @@ UnmatchedNames load_items(const LoadRequest& request) {
   const NamesElsewhere elsewhere = names_elsewhere(stages, items);
   std::vector<Loaded> loaded;
   const SourceKind kind = request.rename ? SourceKind::kWeights : SourceKind::kCheckpoint;
-  const Path path = read_together(stages, request.path, kind, [&](Source& source) {
+  const auto read = [&](Source& source) {
     loaded = read_items(source, items, request, elsewhere);
     check_generators(items, loaded.back());
-  });
+  };
+  const auto read_foreign = [&] {
+    std::optional<Source> source = request.open_foreign();
+    if (source) {
+      read(*source);
+    }
+    return source.has_value();
+  };
+  const bool is_foreign =
+      request.open_foreign && std::ranges::count(stages.share(read_foreign), false) == 0;
+  const Path path = is_foreign ? request.path : read_together(stages, request.path, kind, read);
   UnmatchedNames unmatched;
   bool is_committing = false;
   const auto if_interrupted = c10::make_scope_exit([&] {

@@ -7,6 +7,7 @@
 
 #include "checkpoint/item.h"
 #include "checkpoint/load_transaction.h"
+#include "checkpoint/reading/source.h"
 
 #include <functional>
 
@@ -57,6 +58,8 @@ struct LoadRequest {
   std::function<std::optional<std::string>(const std::string&)> rename = {};
   /// Whether a name of the model may be missing even from a strict load.
   std::function<bool(const std::string&)> may_lack = {};
+  /// Opens the path if it is a checkpoint of another format. It runs after `targets`.
+  std::function<std::optional<Source>()> open_foreign = {};
 };
 
 /// Collective: fills the targets and restores torch's random state, or throws on all ranks.

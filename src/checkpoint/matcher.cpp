@@ -252,7 +252,7 @@ void Matcher::want(Json& key, const Item& item, std::optional<size_t> like, Load
 }
 
 void Matcher::read() {
-  const std::vector<at::Tensor> tensors = source_.read(requests_);
+  const std::vector<at::Tensor> tensors = source_.read(requests_, group_.rank() == 0);
   const PlainTensorScope plain;
   for (const Tie& tie : ties_) {
     const auto values_of = [&](size_t request) {

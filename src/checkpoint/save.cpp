@@ -5,6 +5,7 @@
 #include "checkpoint/generators.h"
 #include "checkpoint/pending_save.h"
 #include "checkpoint/portion.h"
+#include "checkpoint/progress.h"
 #include "checkpoint/reading/held_checkpoint.h"
 #include "checkpoint/reading/series.h"
 #include "checkpoint/reading/series_name.h"
@@ -57,7 +58,7 @@ struct WriteReport {
 
 WriteReport write_portion(Portion& portion, const Path& folder, const FileOrder& order, int rank) {
   const std::string name = shard_file_name(rank, order.id);
-  const auto file = local_store().create(folder / name, order.access);
+  const auto file = store_of(folder).create(folder / name, order.access);
   const FileLayout layout = lay_out_portion(portion, order.id);
   WriteReport report{.file = {name, layout.size, crc_text(crc32c(layout.header))}};
   std::map<int64_t, Portion::Part*> by_offset;
@@ -67,12 +68,17 @@ WriteReport write_portion(Portion& portion, const Path& folder, const FileOrder&
       by_offset.emplace(layout.offsets[by_offset.size()], &part);
     }
   }
-  file->append(layout.header);
+  ByteProgress progress("save", layout.size, rank == 0);
+  const auto append = [&](std::string_view bytes) {
+    file->append(bytes);
+    progress.advance(std::ssize(bytes));
+  };
+  append(layout.header);
   for (const auto& [offset, part] : by_offset) {
     const at::Tensor plain = plain_on_host(std::exchange(part->tensor, {}));
     report.tensors[part->key].pieces.push_back(
         {static_cast<size_t>(rank), part->box,
-         checksums_of(bytes_in(plain), [&](std::string_view bytes) { file->append(bytes); })});
+         checksums_of(bytes_in(plain), append)});
   }
   file->finish();
   if (rank != 0) {
@@ -101,8 +107,8 @@ std::string manifest_text(const Staging& staging, Manifest manifest,
   for (int rank = 0; rank < manifest.world_size; ++rank) {
     add_report(manifest, rank, reports[rank]);
     const Path file = folder / manifest.files.back().name;
-    if (!local_store().await(file) ||
-        local_store().open_existing(file)->size() != manifest.files.back().size) {
+    if (!store_of(file).await(file) ||
+        store_of(file).open_existing(file)->size() != manifest.files.back().size) {
       throw Fault("rank 0 does not see all of ", file.string(),
                   ". All ranks must share the file system");
     }
@@ -129,7 +135,7 @@ struct PlannedSave {
 
   /// Collective.
   void carry_out(Stages stages) {
-    Store& store = local_store();
+    Store& store = store_of(target);
     std::optional<Staging> staging;
     const FileOrder order = stages.run_on_first([&] {
       const Staging& made = staging.emplace(store, resolved(target));
@@ -144,7 +150,7 @@ struct PlannedSave {
     Path in_series;  // if it is a link, the series is beside the link
     stages.run([&] {
       if (staging) {
-        in_series = resolved(target.parent_path()) / target.filename();
+        in_series = is_url(target) ? target : resolved(target.parent_path()) / target.filename();
         Manifest manifest{.world_size = stages.size(),
                           .saved_at = time_of_saving(store, in_series),
                           .items = std::move(portion.items)};
@@ -169,6 +175,7 @@ PlannedSave plan_save(const Stages& stages, const SaveRequest& request) {
     PendingSave::finish_last();
     take_held_checkpoint();
     planned.target = absolute_path(request.path);
+    store_of(planned.target);  // which may refuse a URL
     if (request.keep) {
       check_keep(planned.target, *request.keep);
     }

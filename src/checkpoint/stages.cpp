@@ -92,11 +92,11 @@ Path Stages::share_folder(const Path& target, const Path& made) const {
   run([&] {
     // A link may lead elsewhere on this host. It is followed only now, and only if it must be,
     // since NFS caches that a path was not found.
-    if (local_store().exists_now(folder)) {
+    if (store_of(folder).exists_now(folder)) {
       return;
     }
     folder = (resolved(target) / shared.relative_to_target).lexically_normal();
-    if (!local_store().await(folder)) {
+    if (!store_of(folder).await(folder)) {
       throw Fault("rank ", rank(), " does not see ", shared.on_first_rank,
                   ", which rank 0 has made. All ranks must share the file system");
     }

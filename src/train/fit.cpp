@@ -127,7 +127,10 @@ class Fit {
       schedules_.emplace_back(*optimizers_[i], options_.schedule.value_or(optim::Curve()), plateau);
     }
     if (!options_.folder.empty()) {
-      folder_ = as_error("fit", [&] { return resolved(options_.folder); });
+      folder_ = as_error("fit", [&] {
+        store_of(expanded(options_.folder));  // which refuses a URL
+        return resolved(options_.folder);
+      });
       if (group_.rank() == 0) {
         as_error("fit", [&] { claim_.emplace(folder_); });
       }

@@ -1,7 +1,10 @@
 import os
 from pathlib import Path
 
+import pytest
 from hypothesis import HealthCheck, settings
+
+import s3
 
 settings.register_profile(
     "seeded",
@@ -13,11 +16,23 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 # For the processes that tests start.
 _support = str(Path(__file__).parent.parent / "support")
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [_support, os.environ.get("PYTHONPATH")]))
 if os.environ.get("SHARDINE_TEST_PRETRAINED") != "1":
     os.environ["HF_HUB_OFFLINE"] = "1"
+
+
+@pytest.fixture(scope="session")
+def s3_server():
+    with s3.running() as server:
+        yield server
+
+
+@pytest.fixture
+def bucket(s3_server):
+    return s3_server.new_bucket()
 
 
 def pytest_runtest_logreport(report):

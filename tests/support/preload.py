@@ -8,6 +8,7 @@ import os
 names = [
     "hypothesis.strategies",
     "pytest",
+    "s3fs",
     "shardine._shard",
     "torch.distributed.checkpoint.state_dict",
 ]
@@ -19,6 +20,9 @@ if os.environ.get("SHARDINE_TEST_DEVICE", "simulated") == "simulated":
         "transformers.modeling_utils",
         "transformers.generation.utils",
         "transformers.trainer",
+        "trl.trainer.dpo_trainer",
+        "trl.trainer.grpo_trainer",
+        "trl.trainer.sft_trainer",
     ]
 for name in names:
     with contextlib.suppress(ModuleNotFoundError):  # scripts/gpu-check does without the frameworks

@@ -2,7 +2,9 @@
 
 import atexit
 import functools
+import importlib
 import os
+import threading
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -15,10 +17,12 @@ from shardine import _C, _groups
 if not hasattr(_C, "save"):
     raise ImportError("[shardine] this build has no checkpoints: SHARDINE_CHECKPOINTS was off.")
 
-from shardine._checkpoint import hugging_face, pretrained
+from shardine._checkpoint import dcp_files, hugging_face, pretrained
+from shardine._checkpoint.framework_folders import as_meant
 from shardine._checkpoint.loading import UnmatchedKeys as UnmatchedKeys
 from shardine._checkpoint.loading import load as load
 from shardine._checkpoint.model import ModelEntry
+from shardine._checkpoint.paths import Url, as_path
 from shardine._checkpoint.ranks import group_for
 from shardine._checkpoint.state import entries_of, reshard_models
 from shardine._checkpoint.weights import load_pretrained as load_pretrained
@@ -47,6 +51,9 @@ class Saving:
 @functools.cache
 def _finish_saving_at_exit() -> None:
     atexit.register(_C.PendingSave.has_last_failed)  # before the process groups are destroyed
+    # Python shuts its thread pools down before `atexit`, and fsspec needs them to reach a server.
+    importlib.import_module("concurrent.futures.thread")
+    threading._register_atexit(_C.PendingSave.has_last_failed)  # type: ignore[attr-defined]
     finish_at_os_exit()
 
 
@@ -64,6 +71,8 @@ def save(
     alone: bool = False,
 ) -> None:
     """Collective: writes the state, and each rank's random state, to a folder that all ranks see.
+
+    `path` may be a URL that fsspec opens, such as `s3://bucket/run/step-100`.
 
     The state names modules, optimizers, anything else with a `state_dict`, and plain values.
     An earlier checkpoint at `path` is replaced only once the new one is complete and on the disk,
@@ -94,14 +103,16 @@ def async_save(
     return Saving(pending)
 
 
-def latest_checkpoint(folder: _Path) -> Path | None:
-    """The newest checkpoint in a folder, or the folder itself if it is one.
+def latest_checkpoint(folder: _Path) -> Path | str | None:
+    """The newest checkpoint in a folder, or the folder itself if it is one. A URL is a string.
 
     It warns of one whose manifest or headers are damaged and passes it over, and raises if that
-    leaves none.
+    leaves none. Folders of `torch.distributed.checkpoint` count too.
     """
     found = _C.latest_checkpoint(os.fsencode(folder))
-    return None if found is None else Path(os.fsdecode(found))
+    ours = None if found is None else as_path(os.fsdecode(found[0]))
+    latest = dcp_files.newest(as_path(as_meant(folder)), ours, found[1] / 1e6 if found else 0)
+    return str(latest) if isinstance(latest, Url) else latest
 
 
 def export(

@@ -2,8 +2,9 @@
 
 import dataclasses
 import json
-from pathlib import Path
 from typing import Any
+
+from shardine._checkpoint.paths import AnyPath
 
 #: Any other field has to be the same, also one that a later peft adds.
 _IGNORED = {
@@ -26,6 +27,10 @@ _PLAIN_INITIALIZATIONS = {
 }
 
 
+def changes_base_weights(config: Any) -> bool:
+    return any(getattr(config, k, True) not in plain for k, plain in _PLAIN_INITIALIZATIONS.items())
+
+
 def _effect(model: Any, key: str, value: Any) -> Any:
     """Equal for values of a field that mean the same."""
     if key in _IGNORED or "dropout" in key or value in _PLAIN_INITIALIZATIONS.get(key, ()):
@@ -38,7 +43,7 @@ def _effect(model: Any, key: str, value: Any) -> Any:
     return None if value in ([], {}) else value
 
 
-def check_settings(model: Any, name: str, path: Path) -> None:
+def check_settings(model: Any, name: str, path: AnyPath) -> None:
     """`path` is an adapter's configuration. A field that its peft did not have has its default."""
     config, saved = model.peft_config[name], json.loads(path.read_bytes())
     own = config.to_dict()

@@ -1,6 +1,5 @@
 """The folders that peft writes, which hold a model's adapters and nothing else."""
 
-from pathlib import Path
 from typing import Any
 
 from torch import Tensor
@@ -8,35 +7,42 @@ from torch import Tensor
 from shardine._checkpoint import hugging_face
 from shardine._checkpoint.adapter_settings import check_settings
 from shardine._checkpoint.hooks import HookedLoad
+from shardine._checkpoint.paths import AnyPath
 
 _WEIGHTS = "adapter_model.safetensors"
 #: `from_pretrained` applies an adapter if the folder itself has this file.
 _CONFIG = "adapter_config.json"
 
 
-def files_at(path: Path, model: Any) -> dict[str, Path]:
+def _weights_in(folder: AnyPath) -> AnyPath:
+    older = folder / "adapter_model.bin"
+    return older if not (folder / _WEIGHTS).is_file() and older.is_file() else folder / _WEIGHTS
+
+
+def files_at(path: AnyPath, model: Any) -> dict[str, AnyPath]:
     """By the name of the model's adapter. Empty unless both the model and the path have one."""
     if not hugging_face.is_peft(model):
         return {}
     if not (path.is_dir() or path.name.startswith("adapter")):
         return {}
     # peft writes the adapter "default" into the folder, and each other into a folder of its name.
-    files = {name: path / name / _WEIGHTS for name in model.peft_config}
+    files = {name: _weights_in(path / name) for name in model.peft_config}
     files = {name: file for name, file in files.items() if file.is_file()}
-    if (file := path / _WEIGHTS if path.is_dir() else path).is_file():
+    if (file := _weights_in(path) if path.is_dir() else path).is_file():
         active = model.active_adapters
         names = (file.parent.name, "default", *(active() if callable(active) else active))
         files.setdefault(next(name for name in names if name in model.peft_config), file)
     return files
 
 
-def check_none_is_dropped(path: Path) -> None:
+def check_none_is_dropped(path: AnyPath) -> None:
     """For a load of full weights from `path`."""
     if not (path / _CONFIG).is_file():
         return
     for file in (
         *sorted(path.glob("*.safetensors.index.json")),
         *sorted(path.glob("*.safetensors")),
+        *sorted(path.glob("pytorch_model.bin*")),
     ):
         if file.name != _WEIGHTS:
             raise ValueError(
@@ -48,13 +54,13 @@ def check_none_is_dropped(path: Path) -> None:
 
 
 def load(
-    model: Any, name: str, file: Path, state: dict[str, Tensor], hooked: HookedLoad
+    model: Any, name: str, file: AnyPath, state: dict[str, Tensor], hooked: HookedLoad
 ) -> tuple[list[str], list[str]]:
     """The keys that only the adapter has, and that only the file has."""
     import peft
 
-    if file.with_name(_CONFIG).is_file():
-        check_settings(model, name, file.with_name(_CONFIG))
+    if (file.parent / _CONFIG).is_file():
+        check_settings(model, name, file.parent / _CONFIG)
     try:
         missing, unexpected = hooked.run(
             lambda: peft.set_peft_model_state_dict(model, state, name), set()

@@ -81,6 +81,10 @@ class Entry:
     def describe(self, encoder: Encoder, is_load: bool) -> Any:
         raise NotImplementedError
 
+    def present(self) -> Any:
+        """The program's own value, for a kind that is saved as one."""
+        return None
+
     def prepare(self, loaded: "_C.Loaded", transaction: "_C.LoadTransaction") -> None:
         """Checks what was read, and tells the transaction how to commit or undo it.
 
@@ -168,6 +172,9 @@ class ValueEntry(Entry):
             )
         transaction.on_commit(self._commit)
 
+    def present(self) -> Any:
+        return self._container[self._key]
+
     def _commit(self) -> None:
         self._copies.run()
         present = self._container[self._key]
@@ -191,6 +198,9 @@ class ObjectEntry(Entry):
     ) -> None:
         super().__init__(name)
         self.kind, self._get, self._put = kind, get, put
+
+    def present(self) -> Any:
+        return self._get()
 
     def describe(self, encoder: Encoder, is_load: bool) -> Any:  # noqa: ARG002
         return encoder.encode(self._get(), self.name)

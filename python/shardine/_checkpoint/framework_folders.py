@@ -1,6 +1,7 @@
 """Lets a framework's own code write a folder whose files appear, and go, all at one instant."""
 
 import contextlib
+import fnmatch
 import glob
 import os
 import re
@@ -12,9 +13,11 @@ from pathlib import Path
 import torch.distributed as dist
 
 from shardine import _C, _groups
-from shardine._checkpoint.ranks import failing_together, local_path
+from shardine._checkpoint import remote, transfers
+from shardine._checkpoint.paths import AnyPath, Url, path_of
+from shardine._checkpoint.ranks import failing_together
 from shardine._checkpoint.staging import replacing
-from shardine._checkpoint.subfolder import SUBFOLDER_FILES
+from shardine._checkpoint.subfolder import SUBFOLDER, SUBFOLDER_FILES
 
 _Path = str | os.PathLike[str]
 
@@ -41,8 +44,9 @@ _open: list[Path] = []
 
 
 def as_meant(path: _Path) -> str:
-    """`~` and file:// are expanded and any other URL is refused. A plain path keeps its text."""
-    local = local_path(path)
+    """`~` and file:// are expanded. A plain path keeps its text."""
+    if isinstance(local := path_of(path), Url):
+        return local.text
     return os.fspath(path if os.path.realpath(path) == os.path.realpath(local) else local)
 
 
@@ -70,11 +74,12 @@ def _other_splits(written: Path) -> Iterator[str]:
             yield f"{stem}.{extension}.index{variant}.json"
 
 
-def _remove_files(folder: Path, patterns: Iterable[str]) -> None:
+def _remove_files(folder: AnyPath, patterns: Iterable[str]) -> None:
     for file in [each for pattern in patterns for each in folder.glob(pattern) if each.is_file()]:
         file.unlink()
-        with contextlib.suppress(OSError):
-            os.removedirs(file.parent)  # the write's hidden folder stops it
+        if isinstance(file, Path):
+            with contextlib.suppress(OSError):
+                os.removedirs(file.parent)  # the write's hidden folder stops it
 
 
 def _move_entries(source: Path, target: Path) -> None:
@@ -90,7 +95,7 @@ def _move_entries(source: Path, target: Path) -> None:
 
 
 @contextlib.contextmanager
-def _with_model_card(folder: Path, written: Path) -> Iterator[None]:
+def _with_model_card(folder: AnyPath, written: Path) -> Iterator[None]:
     """peft and huggingface_hub keep the text of a README.md that they find, or write their own."""
     card, copy = folder / "README.md", written / "README.md"
     if not card.is_file():
@@ -100,6 +105,62 @@ def _with_model_card(folder: Path, written: Path) -> Iterator[None]:
     yield
     if copy.is_file() and copy.read_bytes() == text:
         copy.unlink()
+
+
+@contextlib.contextmanager
+def _handed_over(
+    folder: AnyPath, written: Path, removed: Iterable[str], is_first: bool, is_collective: bool
+) -> Iterator[None]:
+    """Around the code that writes."""
+    with contextlib.ExitStack() as stack:
+        with together(is_collective):
+            written.mkdir(parents=True, exist_ok=True)
+            if is_first:
+                _remove_files(folder, removed)
+            if is_first and written != folder:
+                stack.enter_context(_with_model_card(folder, written))
+        _open.append(written)
+        stack.callback(_open.remove, written)
+        with together(is_collective):
+            yield
+
+
+def upload_written(written: Path, is_collective: bool = True) -> None:
+    """If `writing` has yielded it for a URL, moves there what each rank has written so far.
+
+    The files by which readers take a folder for complete go last, after those of all ranks.
+    """
+    if not isinstance(url := transfers.origin_of(written), Url):
+        return
+    files = sorted(each for each in written.parent.rglob("*") if each.is_file())
+    is_first = not (dist.is_initialized() and dist.get_rank())
+
+    def turn_of(file: Path) -> int:
+        is_weights = bool(_WEIGHTS_FILE.fullmatch(file.name))
+        return 3 if file.name == "trainer_state.json" else 2 * (".index." in file.name) + is_weights
+
+    for turn in range(4):
+        with together(is_collective):
+            for file in (each for each in files if turn_of(each) == turn):
+                above = written if file.is_relative_to(written) else written.parent
+                target = url if above == written else url.parent
+                transfers.upload(file, target / file.relative_to(above), is_first)
+
+
+@contextlib.contextmanager
+def reading(path: _Path, left_out: Iterable[str] = ()) -> Iterator[str]:
+    """Collective: the folder itself, or for a URL a local copy, without our own checkpoint in it
+    and without the files that match `left_out`."""
+    if not isinstance(url := path_of(path, "load"), Url):
+        yield os.fspath(path)
+        return
+    patterns = [SUBFOLDER, _PARTIAL, *left_out]
+
+    def is_wanted(each: Url) -> bool:
+        return not any(fnmatch.fnmatchcase(each.name, pattern) for pattern in patterns)
+
+    with transfers.downloaded(_groups.world(), url, is_wanted) as local:
+        yield os.fspath(local)
 
 
 @contextlib.contextmanager
@@ -119,33 +180,36 @@ def writing(
 
     Files that match `superseded` go unless they are written again, as do other splits of the new
     weights. With no rename, a folder that has a file which matches `protected` is refused.
+    So it is for a URL, where each rank gets a temporary folder whose files are then uploaded.
     """
-    folder = local_path(path, operation)
-    if any(map(folder.is_relative_to, _open)):
+    folder = path_of(path, operation)
+    if isinstance(folder, Path) and any(map(folder.is_relative_to, _open)):
         yield folder
         return
 
     group = _groups.world() if is_collective else _C.Group()
     is_first = not (is_collective and dist.is_initialized() and dist.get_rank())
+    patterns = list(protected)
+    if isinstance(folder, Url):
+        with (
+            replacing(group, folder, patterns, operation),
+            transfers.standing_in(folder) as written,
+        ):
+            with _handed_over(folder, written, superseded, is_first, is_collective):
+                yield written
+            upload_written(written, is_collective)
+        return
     for parent in (folder, beside or folder.parent) if is_first else ():
         for left in parent.glob(f"{_REMOVED}*"):
             shutil.rmtree(left, ignore_errors=True)
-    patterns = list(protected)
     with replacing(group, folder, patterns, operation, beside) as hidden:
         is_hidden = hidden.resolve() != folder.resolve()
         name = Path(os.path.normpath(folder)).name or "root"
         written = hidden / ".parent" / name if is_hidden else folder
-        with contextlib.ExitStack() as stack:
-            with together(is_collective):
-                written.mkdir(parents=True, exist_ok=True)
-                if is_first and is_hidden:
-                    stack.enter_context(_with_model_card(folder, written))
-                elif is_first:
-                    _remove_files(folder, superseded)
-            _open.append(written)
-            stack.callback(_open.remove, written)
-            with together(is_collective):
-                yield written
+        with _handed_over(
+            folder, written, () if is_hidden else superseded, is_first, is_collective
+        ):
+            yield written
         if not is_hidden:
             patterns += [*WEIGHTS, *superseded]  # there they are what gets synced
         elif is_first:
@@ -154,16 +218,16 @@ def writing(
             _move_entries(written.parent, folder.parent)
 
 
-def has_any(folder: Path, patterns: Iterable[str]) -> bool:
+def has_any(folder: AnyPath, patterns: Iterable[str]) -> bool:
     return any(any(folder.glob(pattern)) for pattern in patterns)
 
 
-def shows_our_work(folder: Path) -> bool:
+def shows_our_work(folder: AnyPath) -> bool:
     """Whether a save of ours, or a removal, has begun there."""
     return has_any(folder, (*SUBFOLDER_FILES, f"{_PARTIAL}/in-place", f"{_REMOVED}*"))
 
 
-def _is_in_use(folder: Path) -> bool:
+def _is_in_use(folder: AnyPath) -> bool:
     """A write of nothing clears up after the writes that have ended, and only after those."""
     if has_any(folder, [_PARTIAL]):
         with contextlib.suppress(RuntimeError), replacing(_C.Group(), folder, [_REMOVED]):
@@ -171,7 +235,9 @@ def _is_in_use(folder: Path) -> bool:
     return has_any(folder, [_PARTIAL])
 
 
-def remove_folder(folder: Path, unmark: Callable[[], object], beside: Path | None = None) -> None:
+def remove_folder(
+    folder: AnyPath, unmark: Callable[[], object], beside: Path | None = None
+) -> None:
     """Removes a framework's old checkpoint, so that a kill leaves it intact or out of sight.
 
     `beside` is where it is hidden meanwhile, if not in its parent. Where it cannot be renamed,
@@ -180,16 +246,24 @@ def remove_folder(folder: Path, unmark: Callable[[], object], beside: Path | Non
     if folder.is_symlink() or _is_in_use(folder):
         return
     name = f"{_REMOVED}{secrets.token_hex(8)}"
+    if isinstance(folder, Url):
+        entries = list(folder.iterdir())
+        with folder.requesting("remove"):
+            remote.Upload((folder / name).text).finish()  # as the folder below does
+        unmark()
+        for each in (*entries, folder / name, folder):
+            transfers.remove_all(each)
+        return
     try:
         folder = folder.rename((beside or folder.parent) / name)
     except FileNotFoundError:
         return
     except OSError:
-        entries = list(folder.iterdir())
+        members = list(folder.iterdir())
         (folder / name).mkdir()  # it goes last, so that what a kill leaves is known for ours
         unmark()
-        for each in entries:
-            shutil.rmtree(each, ignore_errors=True)
+        for member in members:
+            shutil.rmtree(member, ignore_errors=True)
             with contextlib.suppress(OSError):
-                each.unlink()
+                member.unlink()
     shutil.rmtree(folder, ignore_errors=True)

@@ -177,6 +177,19 @@ class HookedLoad:
         self._keys: Any = IncompatibleKeys([], [])
         self.widened: list[str] = []
         self.fills_any = False
+        self._source = ""
+        self._progress = _C.ByteProgress("load", 0, False)
+
+    def prepare_for_all(self, source: str, shows_progress: bool) -> None:
+        """For a load of the whole model from those files, in which a hook may write to any tensor."""
+        tensors = [*self._model.parameters(), *self._model.buffers()]
+        for tensor in tensors:
+            self._backup.add(tensor)
+        sizes = (0 if nn.parameter.is_lazy(each) else local_of(each).nbytes for each in tensors)
+        self._source, self._progress = (
+            f"{source}: ",
+            _C.ByteProgress("load", sum(sizes), shows_progress),
+        )
 
     def run(self, load: Callable[[], Any], offered: set[str]) -> tuple[list[str], list[str]]:
         """The missing and the unexpected keys of `load`, which was `offered` those."""
@@ -203,9 +216,9 @@ class HookedLoad:
         self._visited.add(module)
         self._keys = IncompatibleKeys(*rest[2:4])
         if has_scales(module) and f"{prefix}weight" in state:
-            raise _refusal(
+            raise self._refusal(
                 f"{prefix}weight",
-                "is quantized by bitsandbytes, and the model has load hooks. Use from_pretrained",
+                "is quantized by bitsandbytes, and the model has load hooks. Use shardine.from_pretrained",
             )
         for name, own in _own_tensors(module):
             self._tensors[key := prefix + name] = own
@@ -218,25 +231,30 @@ class HookedLoad:
     def _take(self, key: str, saved: Tensor, own: Tensor) -> Tensor:
         """What is left for torch to copy."""
         if saved.dtype == torch.bits8:
-            raise _refusal(key, "has a dtype that is not supported. Dequantize the weights")
-        value = _C.weight_for(saved, own.dtype, own.shape)
+            raise self._refusal(key, "has a dtype that is not supported. Dequantize the weights")
+        is_shard = isinstance(saved, DTensor) and saved.shape == own.shape
+        value = saved if is_shard else _C.weight_for(saved, own.dtype, own.shape)
         if value is None:
-            raise _refusal(key, f"has the shape {list(saved.shape)}, and {list(own.shape)} here")
+            raise self._refusal(
+                key, f"has the shape {list(saved.shape)}, and {list(own.shape)} here"
+            )
         if value.is_meta:
             return own
         rows = _rows_of(value, own)
         other, before = self._filled.setdefault(id(own), (key, rows))
         if other != key and not torch.equal(bytes_of(rows, own), bytes_of(before, own)):
-            raise _refusal(key, f"differs from {other!r}, and they are tied here. Untie them")
+            raise self._refusal(key, f"differs from {other!r}, and they are tied here. Untie them")
         if _C.is_widened(value.dtype, own.dtype):
             self.widened.append(key)
         self.fills_any |= not key.endswith("num_batches_tracked")  # a batch norm makes one up
         self._backup.add(own)
+        self._progress.advance(rows.numel() * own.element_size())
         if not (own.is_meta or isinstance(own, DTensor)):
             return value
         fill_tensor(own, value)
         return own
 
-
-def _refusal(key: str, fault: str) -> RuntimeError:
-    return RuntimeError(f"[shardine.load] the weight {key!r} {fault}. Nothing was loaded.")
+    def _refusal(self, key: str, fault: str) -> RuntimeError:
+        return RuntimeError(
+            f"[shardine.load] {self._source}the weight {key!r} {fault}. Nothing was loaded."
+        )

@@ -3,13 +3,15 @@
 import copy
 import importlib
 import re
-from collections.abc import Callable, Container
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from shardine import _C
+from shardine._checkpoint.paths import AnyPath
+from shardine._checkpoint.transfers import downloaded
 from shardine._compat.modules import (
     non_persistent_keys,
     own_buffers,
@@ -47,6 +49,8 @@ def is_pretrained(model: object) -> bool:
 
 def configuration(model: Any, class_name: str) -> dict[str, str]:
     """The files that `from_pretrained` wants beside the weights, by name."""
+    if any(cls.__name__ == "ModelMixin" for cls in type(model).__mro__):  # of diffusers
+        return {"config.json": model.to_json_string()}
     if not is_pretrained(model):
         return {}
     config = copy.deepcopy(model.config)
@@ -58,7 +62,7 @@ def configuration(model: Any, class_name: str) -> dict[str, str]:
     return files
 
 
-def published_generation_config(model: Any, path: Path) -> Any:
+def published_generation_config(model: Any, path: AnyPath) -> Any:
     """The one beside pretrained weights, under the settings that the program has changed.
 
     None if there is none. A model that is built from its config alone lacks most of it.
@@ -68,74 +72,25 @@ def published_generation_config(model: Any, path: Path) -> Any:
     if not (can_generate and (folder / "generation_config.json").is_file()):
         return None
     cls = type(model.generation_config)
-    published, built = cls.from_pretrained(folder), vars(cls.from_model_config(model.config))
+    with downloaded(_C.Group(), folder / "generation_config.json") as file:
+        published = cls.from_pretrained(file.parent)
+    built = vars(cls.from_model_config(model.config))
     for key, value in vars(model.generation_config).items():
         if not key.startswith("_") and value != built.get(key):
             setattr(published, key, value)
     return published
 
 
-def weights_at(model: Any, path: Path) -> Path:
+def weights_at(model: Any, path: AnyPath) -> AnyPath:
     """A configuration may name the file of its weights."""
     name = getattr(model.config, "transformers_weights", None) if is_pretrained(model) else None
-    return path / name if name and name == Path(name).name and (path / name).is_file() else path
+    return path / name if name and "/" not in name and (path / name).is_file() else path
 
 
 def may_lack(model: Any) -> Callable[[str], bool]:
     """Whether `from_pretrained` does not miss a name."""
     patterns = (model._keys_to_ignore_on_load_missing or ()) if is_pretrained(model) else ()
     return lambda name: any(re.search(pattern, name) for pattern in patterns)
-
-
-def renaming(model: Any, names: Container[str]) -> Callable[[str], str | None]:
-    """The model's name for a key of pretrained weights, or None for one that it ignores.
-
-    transformers keeps the published names in files, and renames many as it loads them.
-    """
-    if not is_pretrained(model):
-        return str
-    require_recent("transformers")
-    from transformers import core_model_loading as loading
-    from transformers.conversion_mapping import get_model_conversion_mapping
-
-    rules = get_model_conversion_mapping(model)
-    renamings = [rule for rule in rules if isinstance(rule, loading.WeightRenaming)]
-    converters = [rule for rule in rules if isinstance(rule, loading.WeightConverter)]
-    # One that checks dimensions leaves a tensor of the right shape as it is.
-    always = {
-        pattern
-        for rule in converters
-        for pattern in rule.source_patterns
-        if not all(getattr(each, "check_dims", False) for each in rule.operations)
-    }
-    prefix = f"{model.base_model_prefix}."
-    modules = {path for path, _ in model.named_modules(remove_duplicate=False) if path}
-    # Buffers that were once saved, and are now computed.
-    ignored = [
-        *(model._keys_to_ignore_on_load_unexpected or ()),
-        r"rotary_emb\.inv_freq$",
-        r"(^|\.)position_ids$",
-    ]
-
-    def spellings(key: str) -> list[str]:
-        return [key, prefix + key, key.removeprefix(prefix)]
-
-    def rename(key: str) -> str | None:
-        renamed, converter = loading.rename_source_key(key, renamings, converters)
-        candidates = [*spellings(renamed), *spellings(key)]
-        name = next((name for name in candidates if name in names), None)
-        if name and converter and (converter in always or name not in spellings(key)):
-            raise NotImplementedError(
-                f"[shardine.load] transformers fuses, splits or reorders {key!r} to make the "
-                f"model's {name!r}, and load_pretrained does not. Load the model with "
-                "from_pretrained, and then shard it. Nothing was loaded."
-            )
-        if name or any(re.search(each, text) for each in ignored for text in (key, renamed)):
-            return name
-        # A load hook of the module that it names may know it.
-        return next((name for name in candidates if name.rpartition(".")[0] in modules), key)
-
-    return rename
 
 
 def _hollow(module: Any, twins: dict[nn.Module, Any]) -> Any:

@@ -7,8 +7,11 @@ from typing import Any, NamedTuple
 from torch.distributed.device_mesh import DeviceMesh
 
 from shardine import _C
+from shardine._checkpoint import dcp_files, dcp_items
+from shardine._checkpoint.entries import Entry
 from shardine._checkpoint.model import ModelEntry
 from shardine._checkpoint.optimizer import OptimizerEntry
+from shardine._checkpoint.paths import path_of
 from shardine._checkpoint.ranks import group_for
 from shardine._checkpoint.state import entries_of, reshard_models
 
@@ -22,8 +25,7 @@ class UnmatchedKeys(NamedTuple):
     unexpected_keys: list[str]
 
 
-def _targets_of(state: MutableMapping[str, Any]) -> list["_C.LoadTarget"]:
-    entries = entries_of(state)
+def _targets_of(entries: list[Entry]) -> list["_C.LoadTarget"]:
     optimizers = (entry for entry in entries if isinstance(entry, OptimizerEntry))
     optimized = {id(each) for entry in optimizers for each in entry.parameters()}
     for entry in entries:
@@ -48,9 +50,21 @@ def load(
 
     With `strict`, a model and its saved state must have the same names, and without it at least
     one. Random state is restored if an optimizer is, unless `random_state` says otherwise.
+
+    `path` may also be a folder of `torch.distributed.checkpoint`, whose entries have these names.
     """
     reshard_models(state)
     group = group_for(mesh, alone)
-    return UnmatchedKeys(
-        *_C.load(group, os.fsencode(path), lambda: _targets_of(state), strict, random_state)
-    )
+    entries: list[Entry] = []
+
+    def targets() -> list["_C.LoadTarget"]:
+        entries[:] = entries_of(state)
+        return _targets_of(entries)
+
+    def foreign() -> Any:
+        folder = path_of(path, "load")
+        if dcp_files.is_dcp(folder) and not _C.has_checkpoint(os.fsencode(folder)):
+            return dcp_items.described(folder, entries, group.rank == 0)
+        return None
+
+    return UnmatchedKeys(*_C.load(group, os.fsencode(path), targets, strict, random_state, foreign))

@@ -8,15 +8,17 @@ from typing import Any
 
 from torch import Tensor, nn
 from torch.autograd.graph import increment_version
+from torch.distributed.tensor import DTensor
 
-from shardine import _C
-from shardine._checkpoint import hooks, hugging_face, quantized, resizing
+from shardine import _C, _dtensor
+from shardine._checkpoint import conversions, hooks, hugging_face, quantized, resizing
 from shardine._checkpoint.entries import Copies, Entry, take_shaped
 from shardine._checkpoint.meta import leave_meta_device
 from shardine._checkpoint.values import Encoder, decode
 from shardine._compat.dtensor import local_of
 from shardine._compat.modules import COMPILED_CHILD, load_post_hooks, loader_of, own_children
 from shardine._parameters import ShardedParameter, note_load
+from shardine._tensor.layout import full_copy
 from shardine._unit import state_of
 
 COMPILED = f"{COMPILED_CHILD}."
@@ -59,6 +61,7 @@ class ModelEntry(Entry):
         self._scales: set[str] = set()
         self._quant_states: list[tuple[Any, Any]] = []
         self._late_values = quantized.LateValues()
+        self._exporter: conversions.Exporter | None = None
         self._copies = Copies()
         self._is_in_place = True
         self._has_loaded_state_dict = False
@@ -109,12 +112,27 @@ class ModelEntry(Entry):
         return encoder.members(state, self.name)
 
     def late_values(self, index: int) -> Tensor | None:
-        return self._late_values.of(self.tensors[index])
+        """Collective."""
+        tensor = self.tensors[index]
+        made = self._exporter.value_of(tensor, self._full_value) if self._exporter else None
+        return self._late_values.of(tensor) if made is None else made
+
+    def _full_value(self, tensor: Tensor) -> Tensor:
+        if (rows := self._late_values.of(tensor)) is not None:
+            tensor = _dtensor.wrap_like(rows, tensor) if isinstance(tensor, DTensor) else rows
+        if tensor.is_meta:
+            raise RuntimeError(
+                "[shardine.export] a weight is on the meta device, and has no values."
+            )
+        return (full_copy(tensor) if isinstance(tensor, DTensor) else tensor).detach().cpu()
 
     def exported_item(self) -> "_C.Item":
         state: dict[str, Any] = {}
         for name, each in self.state().items():
             state |= self._late_values.entries(name, each)
+        if hugging_face.is_pretrained(self.model):
+            self._exporter = conversions.Exporter(self.model, state)
+            state = self._exporter.published_state()
         self.attachments = hugging_face.configuration(self.model, self.type)
         encoder = Encoder()
         return self._item(encoder.members(state, self.name), encoder)

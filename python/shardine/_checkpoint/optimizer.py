@@ -81,6 +81,9 @@ class OptimizerEntry(Entry):
     def parameters(self) -> list[Tensor]:
         return [each for group in self._optimizer.param_groups for each in group["params"]]
 
+    def groups(self) -> list[list[Tensor]]:
+        return [parameters_of([group]) for group in self._optimizer.param_groups]
+
     def describe(self, encoder: Encoder, is_load: bool) -> Any:
         saved = self._optimizer.state_dict()
         indices = [index for group in saved["param_groups"] for index in group["params"]]

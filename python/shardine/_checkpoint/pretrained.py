@@ -1,6 +1,7 @@
 """Runs `save_pretrained`, and the loaders of transformers and peft, on a sharded model."""
 
 import contextlib
+import contextvars
 import copy
 import functools
 import glob
@@ -17,19 +18,28 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from shardine import _C, _groups
-from shardine._checkpoint import framework_folders, unsharded
+from shardine._checkpoint import framework_folders, transfers, unsharded
 from shardine._checkpoint.hugging_face import is_peft, is_pretrained
-from shardine._checkpoint.ranks import local_path, text_of_first
+from shardine._checkpoint.paths import path_of
+from shardine._checkpoint.ranks import text_of_first
 from shardine._compat.dtensor import local_tensor
 from shardine._compat.modules import COMPILED_CHILD
+from shardine._full_state import widest_group
 
 _LIBRARIES = {"accelerate", "diffusers", "peft", "shardine", "transformers"}
+
+#: Set while a library's own `save_pretrained` runs on what Shardine has prepared for it.
+is_prepared = contextvars.ContextVar("is_prepared", default=False)
 
 
 def is_overridden(thing: object, method: str) -> bool:
     """Whether the method is a user's, of which it is unknown what it reads, and on which rank."""
     cls = getattr(thing, "_unsharded_class", type(thing))
-    module = getattr(getattr(cls, method, None), "__module__", None) or "shardine"
+    return _is_users(getattr(cls, method, None))
+
+
+def _is_users(method: object) -> bool:
+    module = getattr(method, "__module__", None) or "shardine"
     return module.partition(".")[0] not in _LIBRARIES
 
 
@@ -69,6 +79,14 @@ def writing(
     )
 
 
+def _call_prepared(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    token = is_prepared.set(True)
+    try:
+        return method(*args, **kwargs)
+    finally:
+        is_prepared.reset(token)
+
+
 def export_adapters(group: _C.Group, model: Any, folder: str | os.PathLike[str]) -> None:
     """Collective: the first rank writes what peft writes."""
     for name, shard in unsharded.shards_of(model).items():
@@ -78,14 +96,14 @@ def export_adapters(group: _C.Group, model: Any, folder: str | os.PathLike[str])
                 "it. Call export on all of those, with their mesh."
             )
 
-    folder = local_path(folder, "export")
+    folder = path_of(folder, "export")
 
     def write() -> None:
         # transformers writes on the job's rank 0 alone, which need not be among these ranks.
         vars(model)["should_save_on_this_rank"] = bool
         try:
             with writing(model, folder, call="export") as written:
-                type(model).save_pretrained(model, os.fspath(written))
+                _call_prepared(type(model).save_pretrained, model, os.fspath(written))
         finally:
             del vars(model)["should_save_on_this_rank"]
 
@@ -125,22 +143,25 @@ def _gathered(state: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _save_hidden(
-    model: Any, args: Any, kwargs: Any, is_asked: bool, *, is_collective: bool = False
+    save: Any, model: Any, args: Any, kwargs: Any, is_asked: bool, *, is_collective: bool = False
 ) -> Any:
     """Calls the model's `save_pretrained` on a hidden folder, and uploads after the commit."""
-    method = functools.partial(type(model).save_pretrained, model)
+    method = functools.partial(_call_prepared, save, model)
     given = args[0] if args else kwargs.get("save_directory")
     if not isinstance(given, str | os.PathLike):  # an override with arguments of its own
         return method(*args, **kwargs)
-    folder, upload = local_path(given, "save"), None
+    folder, upload = path_of(given, "save"), None
     writes = model.should_save_on_this_rank(is_asked) if is_pretrained(model) else is_asked
     with contextlib.ExitStack() as stack:
-        if is_pretrained(model) and kwargs.get("push_to_hub"):
+        if is_pretrained(model) and kwargs.get("push_to_hub") and isinstance(folder, Path):
             before = model._get_files_timestamps(folder) if folder.is_dir() else {}
             upload = stack.enter_context(patch.object(model, "_upload_modified_files"))
-        written = folder
         if writes or is_collective:
             written = stack.enter_context(writing(model, folder, is_collective=is_collective))
+        elif isinstance(folder, Path):
+            written = folder
+        else:  # the library makes the folder on every rank
+            written = stack.enter_context(transfers.standing_in(folder))
         path = written if isinstance(given, Path) else os.fspath(written)
         if args:
             result = method(path, *args[1:], **kwargs)
@@ -154,38 +175,44 @@ def _save_hidden(
 
 def save_pretrained(model: Any, *args: Any, **kwargs: Any) -> Any:
     """The model's own method. It is collective, unless it is given a state dict of full tensors."""
-    method = type(model).save_pretrained
+    return save_with(type(model).save_pretrained, model, args, kwargs)
+
+
+def save_with(method: Callable[..., Any], model: Any, args: Any, kwargs: Any) -> Any:
     options = inspect.signature(method).bind(model, *args, **kwargs).arguments | kwargs
     state = options.get("state_dict")
     if state is not None and any(isinstance(each, DTensor) for each in state.values()):
-        unsharded.is_first(_groups.world(), "save_pretrained")
+        unsharded.is_first(widest_group(model), "save_pretrained")
         shards, state = state, _gathered(state)
         args = tuple(state if each is shards else each for each in args)
         kwargs = {key: state if each is shards else each for key, each in kwargs.items()}
     is_asked = options.get("is_main_process", True)
-    save = functools.partial(_save_hidden, model, args, kwargs, is_asked)
+    save = functools.partial(_save_hidden, method, model, args, kwargs, is_asked)
     if not unsharded.is_sharded(model):
         return save()
     if state is not None:
         return _save_given(model, state, save)
 
-    group = _groups.world()
+    group = widest_group(model)
     is_first = unsharded.is_first(group, "save_pretrained")
-    if is_overridden(model, "save_pretrained"):
+    if _is_users(method):
         with unsharded.unsharded(model):
             result = save(is_collective=True)
         unsharded.is_first(group, "save_pretrained")
         return result
 
     # peft writes on every rank that is not told otherwise. Once is enough for each folder.
-    folder = local_path(options["save_directory"], "save")
+    folder = path_of(options["save_directory"], "save")
     destination = f"{socket.gethostname()}:{folder}" if is_asked else ""
     is_elsewhere = destination != text_of_first(group, destination) and is_peft(model)
     writes = is_asked and (is_first or is_elsewhere)
     # To convert an adapter, peft loads its initial one, which may be computed from the base model.
     converts = options.get("path_initial_model_for_weight_conversion")
     names = None if converts else names_in_files(model)
-    return unsharded.write_unsharded(group, model, folder, save if writes else None, names)
+    with contextlib.ExitStack() as stack:
+        if is_pretrained(model) and group is not _groups.world():  # its rank 0 may be elsewhere
+            stack.enter_context(patch.object(model, "should_save_on_this_rank", bool))
+        return unsharded.write_unsharded(group, model, folder, save if writes else None, names)
 
 
 @contextlib.contextmanager

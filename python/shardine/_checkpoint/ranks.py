@@ -1,9 +1,8 @@
-"""The ranks that take part in a save or a load, how they agree, and the path that they mean."""
+"""The ranks that take part in a save or a load, and how they agree."""
 
 import contextlib
 import os
 from collections.abc import Iterator
-from pathlib import Path
 
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
@@ -24,12 +23,12 @@ def text_of_first(group: _C.Group, text: str) -> str:
 
 
 @contextlib.contextmanager
-def failing_together(group: _C.Group, failed: str) -> Iterator[None]:
+def failing_together(group: _C.Group, failed: str, operation: str = "save") -> Iterator[None]:
     """Collective on exit: waits for all ranks, and an exception on one raises on all.
 
     The other ranks' error says "rank 1 `failed`", and the cause.
     """
-    site = "save", "the end of a step of a save"
+    site = operation, f"the end of a step of a {operation}"
     try:
         yield
     except Exception as error:
@@ -38,9 +37,4 @@ def failing_together(group: _C.Group, failed: str) -> Iterator[None]:
         raise
     for rank, cause in enumerate(group.agree(*site, None)):
         if cause is not None:
-            raise _C.PeerError(f"[shardine.save] rank {rank} {failed}: {cause.decode()}")
-
-
-def local_path(path: str | os.PathLike[str], operation: str = "checkpoint") -> Path:
-    """Absolute, with `~` and `file://` spelled out. It raises for any other URL."""
-    return Path(os.fsdecode(_C.local_path(os.fsencode(path), operation)))
+            raise _C.PeerError(f"[shardine.{operation}] rank {rank} {failed}: {cause.decode()}")

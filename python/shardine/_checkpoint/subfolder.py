@@ -2,16 +2,22 @@
 
 import json
 import os
-from pathlib import Path
 
 from shardine import _C
+from shardine._checkpoint.paths import AnyPath, PathLike
+from shardine._checkpoint.transfers import origin_of
 
 SUBFOLDER = "shardine"
 #: Patterns for its files.
 SUBFOLDER_FILES = tuple(f"{SUBFOLDER}/{name}" for name in _C.checkpoint_file_patterns())
 
 
-def is_superseded(folder: Path, optimizer_file: str) -> bool:
+def subfolder_of(folder: PathLike) -> AnyPath:
+    """Ranks write and read it in place, also where the framework has a stand-in for a URL."""
+    return origin_of(folder) / SUBFOLDER
+
+
+def is_superseded(folder: AnyPath, optimizer_file: str) -> bool:
     """Whether the plain framework has saved to the folder since, which leaves the subfolder there.
 
     Our saves remove its optimizer's file, but those of format version 1 did not.

@@ -5,25 +5,27 @@ import copy
 import os
 import warnings
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from shardine import _C
-from shardine._checkpoint import hugging_face, unsharded
+from shardine._checkpoint import hugging_face, mapped, pickled, unsharded
+from shardine._checkpoint.paths import AnyPath
 from shardine._compat.modules import own_parameters
 
 
 def _differing(
-    group: _C.Group, path: Path, model: Any, rename: Callable[[str], str | None]
+    group: _C.Group, path: AnyPath, model: Any, rename: Callable[[str], str | None]
 ) -> list[str]:
     """Collective: the later names of the ties that the files hold twice, with other values."""
     if not (hugging_face.is_pretrained(model) and model.all_tied_weights_keys):
         return []
-    names = set(map(rename, _C.keys_of_weights(group, os.fsencode(path))))
     tensors = dict(model.named_parameters(remove_duplicate=False))
+    names: set[str | None] = set(tensors)
+    if not pickled.find(path):
+        names = set(map(rename, _C.keys_of_weights(group, os.fsencode(path))))
     ties = [
         (later, first)
         for later, first in model.all_tied_weights_keys.items()
@@ -36,17 +38,17 @@ def _differing(
 
     def compare(weights: list[dict[str, Tensor]], _: object) -> "_C.ModelFit":
         for index, tie in enumerate(ties if is_first else ()):
-            differs[index] = not torch.equal(*(weights[0][n].to(tensors[n].dtype) for n in tie))
+            if weights[0].keys() >= set(tie):
+                differs[index] = not torch.equal(*(weights[0][n].to(tensors[n].dtype) for n in tie))
         return _C.ModelFit([], [], [], True)
 
-    encoded = os.fsencode(path)
-    _C.load_mapped(group, encoded, [encoded], compare, False, rename, bool)
+    mapped.load(group, path, [path], compare, False, rename, bool)
     return [tie[0] for tie, does in zip(ties, group.broadcast(differs), strict=True) if does]
 
 
 @contextlib.contextmanager
 def untying(
-    group: _C.Group, path: Path, model: Any, rename: Callable[[str], str | None]
+    group: _C.Group, path: AnyPath, model: Any, rename: Callable[[str], str | None]
 ) -> Iterator[None]:
     """Collective: unties those weights, as `from_pretrained` does, unless the load within fails."""
     names = _differing(group, path, model, rename)

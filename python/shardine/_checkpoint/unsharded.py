@@ -11,13 +11,17 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from shardine import _C, _dtensor
+from shardine import _C, _bitsandbytes, _dtensor
+from shardine._checkpoint import conversions
 from shardine._checkpoint.entries import Copies, shaped_like
-from shardine._checkpoint.ranks import failing_together, local_path
+from shardine._checkpoint.hugging_face import is_pretrained
+from shardine._checkpoint.paths import path_of
+from shardine._checkpoint.ranks import failing_together
 from shardine._compat.dtensor import local_of
 from shardine._compat.modules import own_parameters
 from shardine._fsdp_module import FSDPModule
 from shardine._parameters import ShardedParameter
+from shardine._tensor.classes import users_attributes
 from shardine._tensor.layout import full_copy
 from shardine._unit import state_of
 
@@ -81,19 +85,31 @@ def showing(model: nn.Module, stand_ins: Mapping[int, nn.Parameter]) -> Iterator
         raise
 
 
-def _gathered(name: str, shard: DTensor) -> Tensor:
+def stand_in(shard: Tensor, full: Tensor) -> nn.Parameter:
+    """A parameter with the full values. A quantized one has its class and its scales too."""
+    parameter = nn.Parameter(full, shard.requires_grad)
+    if cls := _bitsandbytes.class_of(shard):
+        parameter.__class__ = cls
+        vars(parameter).update(users_attributes(shard))
+    return parameter
+
+
+def _gathered(name: str, shard: DTensor, on_host: bool = True) -> Tensor:
     if shard.is_meta:
         raise RuntimeError(
             f"[shardine.save] the weight {name!r} is on the meta device, and has no values. Fill "
             "the model with shardine.load_pretrained first."
         )
     full: Tensor = full_tensor(shard)
-    return full.detach().cpu()
+    known = ShardedParameter.find(shard)
+    return full.detach().to("cpu" if on_host else known.policy.device if known else full.device)
 
 
 @contextlib.contextmanager
-def unsharded(model: nn.Module, names: Container[str] | None = None) -> Iterator[None]:
-    """Collective on entry: on every rank the model shows full tensors, on the host.
+def unsharded(
+    model: nn.Module, names: Container[str] | None = None, *, on_host: bool = True
+) -> Iterator[None]:
+    """Collective on entry: on every rank the model shows full tensors.
 
     What is written to them reaches the shards. With `names`, the other parameters stay sharded.
     """
@@ -103,13 +119,16 @@ def unsharded(model: nn.Module, names: Container[str] | None = None) -> Iterator
     owners = {name: model.get_submodule(name.rpartition(".")[0]) for name in shards}
     with torch.inference_mode(False):
         stand_ins = {
-            id(each): nn.Parameter(_gathered(name, each), each.requires_grad)
+            id(each): stand_in(each, _gathered(name, each, on_host))
             for name, each in shards.items()
         }
     with showing(model, stand_ins):
         yield
         shown = {name: own_parameters(owners[name]).get(name.rpartition(".")[2]) for name in shards}
     _write_back({name: (shards[name], each) for name, each in shown.items() if each is not None})
+    for name, each in shown.items():
+        if each is not None and each is not stand_ins[id(shards[name])]:
+            _bitsandbytes.take_scales(owners[name], shards[name], each)
 
 
 def _write_back(pairs: Mapping[str, tuple[DTensor, Tensor]]) -> None:
@@ -188,7 +207,8 @@ def write_unsharded(
     The others keep none, and wait for the writers. If one fails, all raise. With `names`, the
     other parameters are meanwhile on the meta device.
     """
-    destination = local_path(folder, "save")
+    destination = path_of(folder, "save")
+    scratch = destination if isinstance(destination, Path) else Path(tempfile.gettempdir())
     shards = shards_of(model)
     wanted = {name: each for name, each in shards.items() if names is None or name in names}
     fits = write is None or _fits_in_memory(wanted.values())
@@ -199,8 +219,11 @@ def write_unsharded(
             if name in wanted:
                 full = _gathered(name, shard)
             if write is not None:
-                full = full if fits or full.is_meta else _in_file(full, destination)
-                stand_ins[id(shard)] = nn.Parameter(full, shard.requires_grad)
+                full = full if fits or full.is_meta else _in_file(full, scratch)
+                stand_ins[id(shard)] = stand_in(shard, full)
         if write is not None:
-            with showing(model, stand_ins):
+            with contextlib.ExitStack() as stack:
+                stack.enter_context(showing(model, stand_ins))
+                if not fits and any(map(is_pretrained, model.modules())):
+                    stack.enter_context(conversions.storing(lambda each: _in_file(each, scratch)))
                 write()

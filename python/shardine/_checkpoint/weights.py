@@ -3,35 +3,70 @@
 import functools
 import os
 from collections.abc import Callable
-from pathlib import Path
 
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from shardine import _C
-from shardine._checkpoint import adapters, hooks, hugging_face, quantized, ties
+from shardine._checkpoint import (
+    adapters,
+    conversions,
+    hooks,
+    hugging_face,
+    mapped,
+    new_adapters,
+    pickled,
+    quantized,
+    ties,
+)
 from shardine._checkpoint.loading import UnmatchedKeys
+from shardine._checkpoint.mapped import Rename
 from shardine._checkpoint.model import COMPILED, ModelEntry
-from shardine._checkpoint.ranks import group_for, local_path
+from shardine._checkpoint.paths import AnyPath, path_of
+from shardine._checkpoint.ranks import group_for
 from shardine._checkpoint.state import reshard_models
+from shardine._checkpoint.unsharded import sharded_like
 from shardine._compat.modules import COMPILED_CHILD, own_children
 
-_Rename = Callable[[str], str | None]
 
+class _Names:
+    """Finds a model's name for each key of full weights, and which names the files may lack."""
 
-def _default_rename(wrapped: nn.Module, entry: ModelEntry) -> _Rename:
-    """A file may have been saved from the model with or without its wrappers."""
-    is_ddp = any(
-        isinstance(each, nn.parallel.DistributedDataParallel)
-        for each in (wrapped, own_children(wrapped).get(COMPILED_CHILD))
-    )
-    published = hugging_face.renaming(entry.model, entry.names)
+    def __init__(self, wrapped: nn.Module, entry: ModelEntry, rename: Rename | None) -> None:
+        model, self._own = entry.model, entry.names
+        #: A file may have been saved from the model with or without its wrappers.
+        self._is_ddp = any(
+            isinstance(each, nn.parallel.DistributedDataParallel)
+            for each in (wrapped, own_children(wrapped).get(COMPILED_CHILD))
+        )
+        self.base, self._prefix = model, ""
+        self._now = {name: name for name in entry.names}
+        if hugging_face.is_peft(model):
+            self.base, self._prefix = new_adapters.base_of(model)
+            self._now = new_adapters.base_names(model, entry.names)
+        self.of_adapters = new_adapters.independent_names(model)
+        self.importer = None
+        if rename is None and hugging_face.is_pretrained(self.base):
+            self.importer = conversions.Importer(self.base, self._now)
+        self.rename: Rename = functools.cache(rename or self._rename)
 
-    def rename(key: str) -> str | None:
+    def _rename(self, key: str) -> str | None:
         key = key.replace(COMPILED, "")
-        return published(key.removeprefix("module.") if is_ddp and key not in entry.names else key)
+        key = key.removeprefix("module.") if self._is_ddp and key not in self._own else key
+        name = self.importer.rename(key) if self.importer else key
+        return name and self._now.get(name, name)
 
-    return rename
+    def is_unsaved(self, name: str) -> bool:
+        return hugging_face.may_lack(self.base)(name.removeprefix(self._prefix))
+
+    def may_lack(self, name: str) -> bool:
+        return name in self.of_adapters or self.is_unsaved(name)
+
+    def convert(self, weights: dict[str, Tensor], state: dict[str, Tensor]) -> None:
+        """In place. Of each tensor that it makes, it keeps this rank's shard."""
+        for name, full in self.importer.converted(weights) if self.importer else ():
+            own = self._now.get(name, name)
+            weights[own] = sharded_like(full, state.get(own))
 
 
 def _with_own_keys(entry: ModelEntry, weights: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -48,62 +83,108 @@ def _with_own_keys(entry: ModelEntry, weights: dict[str, Tensor]) -> dict[str, T
 
 
 def _load_in_place(
-    group: _C.Group, path: Path, entry: ModelEntry, strict: bool, rename: _Rename
+    group: _C.Group, path: AnyPath, entry: ModelEntry, strict: bool, names: _Names
 ) -> UnmatchedKeys:
-    may_lack = hugging_face.may_lack(entry.model)
-    missing, unexpected = _C.load_weights(
-        group, os.fsencode(path), lambda: [entry.load_target()], strict, rename, may_lack
+    return UnmatchedKeys(
+        *_C.load_weights(
+            group,
+            os.fsencode(path),
+            lambda: [entry.load_target()],
+            strict,
+            names.rename,
+            names.may_lack,
+        )
     )
-    return UnmatchedKeys(missing, unexpected)
+
+
+_Results = list[tuple[list[str], list[str]]]
 
 
 def _load_through_hooks(
-    group: _C.Group,
-    path: Path,
     entry: ModelEntry,
-    adapter_files: dict[str, Path],
-    strict: bool,
-    rename: _Rename,
+    load: Callable[[list[dict[str, Tensor]], hooks.HookedLoad], _Results],
+    open_files: Callable[..., None],
 ) -> UnmatchedKeys:
-    model, unmatched = entry.model, UnmatchedKeys([], [])
+    """`open_files` is `mapped.load` without its `fill`."""
+    unmatched = UnmatchedKeys([], [])
 
     def fill_model(
         weights: list[dict[str, Tensor]], transaction: "_C.LoadTransaction"
     ) -> "_C.ModelFit":
-        backup = hooks.Backup(model)
+        backup = hooks.Backup(entry.model)
         transaction.on_undo(backup.restore)
         transaction.on_commit(entry.commit)
-        hooked = hooks.HookedLoad(model, backup)
-        if adapter_files:
-            results = [
-                adapters.load(model, name, file, state, hooked)
-                for (name, file), state in zip(adapter_files.items(), weights, strict=True)
-            ]
-        else:
-            for tensor in (*model.parameters(), *model.buffers()):  # a hook may write to any
-                backup.add(tensor)
-            state = _with_own_keys(entry, weights[0])
-            results = [hooked.run(lambda: hooks.load_state_dict(model, state), set(state))]
-        for missing, unexpected in results:
+        hooked = hooks.HookedLoad(entry.model, backup)
+        for missing, unexpected in load(weights, hooked):
             unmatched.missing_keys.extend(key.replace(COMPILED, "") for key in missing)
             unmatched.unexpected_keys.extend(key.replace(COMPILED, "") for key in unexpected)
         return _C.ModelFit(*unmatched, hooked.widened, hooked.fills_any)
 
-    files = [os.fsencode(each) for each in adapter_files.values() or [path]]
-    may_lack = hugging_face.may_lack(model)
-    _C.load_mapped(group, os.fsencode(path), files, fill_model, strict, rename, may_lack)
+    open_files(fill=fill_model)
     return unmatched
 
 
-def _compute_unsaved(entry: ModelEntry, missing: list[str]) -> None:
-    """Takes out of `missing` what a model of transformers expects no file to hold."""
-    if not (names := list(filter(hugging_face.may_lack(entry.model), missing))):
-        return
+def _load_adapters(
+    group: _C.Group, path: AnyPath, entry: ModelEntry, strict: bool, rename: Rename
+) -> UnmatchedKeys:
+    model, files = entry.model, adapters.files_at(path, entry.model)
+
+    def load(weights: list[dict[str, Tensor]], hooked: hooks.HookedLoad) -> _Results:
+        pairs = zip(files.items(), weights, strict=True)
+        return [adapters.load(model, name, file, state, hooked) for (name, file), state in pairs]
+
+    opening = functools.partial(mapped.load, group, path, list(files.values()))
+    options = {"strict": strict, "rename": rename, "may_lack": hugging_face.may_lack(model)}
+    unmatched = _load_through_hooks(entry, load, functools.partial(opening, **options))
+    vars(model).setdefault(new_adapters.LOADED, set()).update(files)
+    return unmatched
+
+
+def _load_full_tensors(
+    group: _C.Group, path: AnyPath, entry: ModelEntry, strict: bool, names: _Names
+) -> UnmatchedKeys:
+    model = entry.model
+
+    def load(weights: list[dict[str, Tensor]], hooked: hooks.HookedLoad) -> _Results:
+        hooked.prepare_for_all(str(path), group.rank == 0)
+        names.convert(weights[0], entry.state())
+        state = _with_own_keys(entry, weights[0])
+        return [hooked.run(lambda: hooks.load_state_dict(model, state), set(state))]
+
+    options = {"strict": strict, "rename": names.rename, "may_lack": names.may_lack}
+    return _load_through_hooks(
+        entry, load, functools.partial(mapped.load, group, path, [path], **options)
+    )
+
+
+def _needs_full_tensors(group: _C.Group, path: AnyPath, entry: ModelEntry, names: _Names) -> bool:
+    """Collective."""
     state = entry.state()
-    unsaved = {name: state[name] for name in names if isinstance(state.get(name), Tensor)}
-    for name, value in hugging_face.computed_values(entry.model, unsaved).items():
-        hooks.fill_tensor(unsaved[name], value)
-    missing[:] = [name for name in missing if name not in unsaved or unsaved[name].is_meta]
+    if (
+        not entry.is_own_tensors(state)
+        or hooks.has_load_hooks(entry.model)
+        or any(map(quantized.is_quantized, state.values()))
+        or pickled.find(path)
+    ):
+        return True
+    if names.importer is None or not names.importer.may_convert:
+        return False
+    for key in _C.keys_of_weights(group, os.fsencode(path)):
+        names.rename(key)
+    return names.importer.converts
+
+
+def _fill_the_rest(group: _C.Group, entry: ModelEntry, names: _Names, missing: list[str]) -> None:
+    """Computes what no file is expected to hold, and takes that out of `missing`."""
+    if unsaved_names := list(filter(names.is_unsaved, missing)):
+        state = entry.state()
+        unsaved = {x: state[x] for x in unsaved_names if isinstance(state.get(x), Tensor)}
+        for name, value in hugging_face.computed_values(names.base, unsaved).items():
+            hooks.fill_tensor(unsaved[name], value)
+        missing[:] = [name for name in missing if name not in unsaved or unsaved[name].is_meta]
+    if not names.of_adapters.isdisjoint(missing):
+        settled = names.of_adapters - new_adapters.start(group, entry.model)
+        missing[:] = [name for name in missing if name not in settled]
 
 
 def load_pretrained(
@@ -115,35 +196,33 @@ def load_pretrained(
     mesh: DeviceMesh | None = None,
     alone: bool = False,
 ) -> UnmatchedKeys:
-    """Collective: fills a model from a safetensors file, an index, or a folder with either.
+    """Collective: fills a model from a file of weights, an index, or a folder with either.
 
     The model may be sharded, and on the meta device. Each rank reads only its rows. Tensors are
-    cast, and the modules' load hooks run, as in `load_state_dict`. A PEFT model also takes a folder
-    of adapters. If anything does not fit, or nothing is filled, all ranks raise.
+    cast, and the modules' load hooks run, as in `load_state_dict`. A PEFT model takes a folder of
+    adapters, or its base model's weights, after which its empty adapters start as peft starts them.
+    If anything does not fit, or nothing is filled, all ranks raise.
 
     `rename` gives the model's name for a key of the files, or None to pass it over. The default
-    follows Hugging Face's rules for a base model's prefix, old names, and keys to ignore.
+    follows the rules of transformers for prefixes, old names, fused layouts and keys to ignore.
     """
     reshard_models([model])
     group, entry = group_for(mesh, alone), ModelEntry("model", model, is_pretrained=True)
-    state = entry.state()
-    is_plain = entry.is_own_tensors(state) and not (
-        hooks.has_load_hooks(entry.model) or any(map(quantized.is_quantized, state.values()))
-    )
-    path = local_path(path, "load")
-    if adapter_files := adapters.files_at(path, entry.model):
-        return _load_through_hooks(group, path, entry, adapter_files, strict, rename or str)
+    entry.state()
+    path = path_of(path, "load")
+    if adapters.files_at(path, entry.model):
+        return _load_adapters(group, path, entry, strict, rename or str)
 
     adapters.check_none_is_dropped(path)
-    generation_config = hugging_face.published_generation_config(entry.model, path)
-    path = hugging_face.weights_at(entry.model, path)
-    renamed = functools.cache(rename or _default_rename(model, entry))
-    with ties.untying(group, path, entry.model, renamed):
-        if is_plain:
-            unmatched = _load_in_place(group, path, entry, strict, renamed)
-        else:
-            unmatched = _load_through_hooks(group, path, entry, {}, strict, renamed)
-    _compute_unsaved(entry, unmatched.missing_keys)
+    names = _Names(model, entry, rename)
+    generation_config = hugging_face.published_generation_config(names.base, path)
+    path = hugging_face.weights_at(names.base, path)
+    load = _load_full_tensors if _needs_full_tensors(group, path, entry, names) else _load_in_place
+    with ties.untying(group, path, entry.model, names.rename):
+        unmatched = load(group, path, entry, strict, names)
+    _fill_the_rest(group, entry, names, unmatched.missing_keys)
+    if names.importer:
+        names.importer.remember()
     if generation_config is not None:
-        entry.model.generation_config = generation_config
+        names.base.generation_config = generation_config
     return unmatched

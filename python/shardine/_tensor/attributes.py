@@ -69,6 +69,8 @@ def set_data(_: Function, args: Args, __: Kwargs) -> None:
     """As in torch, an earlier `.data` keeps the old values, so that they can be assigned back."""
     tensor, value = args[0], current(args[1])
     _check_fits("the new .data of a sharded tensor", value, tensor)
+    if value.dtype != tensor.dtype and vars(tensor).get("quant_state") is not None:
+        return  # peft casts every weight whose class is not bitsandbytes' own, but these are bytes
     if isinstance(tensor, ShardedView):
         replace(tensor, layout.replicated(layout.full_of(value).detach(), spec_of(tensor)))
         return

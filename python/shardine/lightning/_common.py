@@ -29,6 +29,13 @@ from shardine._unit import state_of
 from shardine.lightning._checkpoints import is_same
 
 _BUILT_IN_FULL = "_shardine_was_built_in_full"
+#: These tune DDP's buckets, or ask for what Shardine always does.
+_HINTS_OF_DDP = {
+    "bucket_cap_mb",
+    "find_unused_parameters",
+    "gradient_as_bucket_view",
+    "static_graph",
+}
 
 
 class Wrapper(nn.Module):
@@ -161,11 +168,8 @@ def adapt_scaler(precision: Any) -> None:
 
 
 def refuse_options_of_ddp(options: Mapping[str, Any]) -> None:
-    if options:
-        raise TypeError(
-            f"[shardine.lightning] {sorted(options)} are for DDP. Leave them out: unused "
-            "parameters need no option here."
-        )
+    if names := sorted(options.keys() - _HINTS_OF_DDP):
+        raise TypeError(f"[shardine.lightning] {names} are for DDP. Leave them out.")
 
 
 def check_checkpoint_io(plugin: object) -> None:

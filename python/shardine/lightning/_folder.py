@@ -6,44 +6,43 @@ import os
 import re
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
-from lightning.fabric.utilities.cloud_io import _is_local_file_protocol
 from torch import nn
 from torch.distributed.tensor import DTensor
 
 from shardine import _C, _checkpoint, _groups
-from shardine._checkpoint import ranks
+from shardine._checkpoint import paths, ranks
+from shardine._checkpoint.paths import AnyPath
 from shardine.lightning._values import restored
 
 
-def local_path(path: Any, storage_options: Any = None) -> Path:
-    if storage_options is not None or not _is_local_file_protocol(path):
+def path_of(path: Any, storage_options: Any = None) -> AnyPath:
+    if storage_options is not None:
         raise ValueError(
-            f"[shardine.lightning] checkpoints go to a folder that all ranks see, with no "
-            f"storage_options, got {str(path)!r}. Save there, and upload the folder."
+            "[shardine.lightning] storage_options are for a CheckpointIO plugin. Leave them out, "
+            "and configure a URL's file system through fsspec."
         )
     # The Trainer shortens a default_root_dir of file:///run to file:/run.
-    return ranks.local_path(re.sub("^file:/(?!/)", "/", os.fspath(path)), "lightning")
+    return paths.path_of(re.sub("^file:/(?!/)", "/", os.fspath(path)), "lightning")
 
 
-def path_to_save(path: Any, storage_options: Any) -> Path:
+def path_to_save(path: Any, storage_options: Any) -> AnyPath:
     """Collective: rank 0's, since a name may hold a metric that differs by rank.
 
     It travels over Shardine's own connection, where a rank that saves alone is told so.
     """
-    return local_path(ranks.text_of_first(_groups.world(), str(path)), storage_options)
+    return path_of(ranks.text_of_first(_groups.world(), str(path)), storage_options)
 
 
 def is_ours(path: Any) -> bool:
     """Lightning's own checkpoints are files."""
     is_path = isinstance(path, str | os.PathLike)
-    return is_path and _is_local_file_protocol(path) and not local_path(path).is_file()
+    return is_path and not str(path).startswith(("http:", "https:")) and not path_of(path).is_file()
 
 
 def remove_checkpoint(path: Any) -> None:
-    own = local_path(path)
+    own = path_of(path)
     if own.is_symlink() or own.is_file():
         own.unlink()
     else:
@@ -90,7 +89,7 @@ def _as_state_dict(optimizer: Mapping[str, Any]) -> dict[str, Any]:
 
 class Folder:
     def __init__(self, path: Any) -> None:
-        self.path = local_path(path)
+        self.path = path_of(path)
         try:
             self._report = self._inspect()
         except RuntimeError as error:

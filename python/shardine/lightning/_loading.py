@@ -14,7 +14,7 @@ from lightning.pytorch.core import datamodule, module, saving
 from shardine._compat.tensors import device_for
 from shardine._unsharded import keeping_unsharded
 from shardine.lightning._checkpoints import Checkpoint
-from shardine.lightning._folder import is_ours, local_path
+from shardine.lightning._folder import is_ours, path_of
 from shardine.lightning._values import MISSING
 
 _Loaded = TypeVar("_Loaded", bound=LightningModule | LightningDataModule)
@@ -54,7 +54,7 @@ def _build_from_either(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    if not (is_ours(path) and local_path(path).is_dir()):
+    if not (is_ours(path) and path_of(path).is_dir()):
         with keeping_unsharded():
             return _build(cls, path, map_location, hparams_file, *args, **kwargs)
     checkpoint = Checkpoint(path)
@@ -88,7 +88,7 @@ def load_from_checkpoint(
 
     `kwargs` are Lightning's own options, and replacements for saved hyperparameters.
     """
-    source = local_path(path) if is_ours(path) else path
+    source = os.fspath(path_of(path)) if is_ours(path) else path
     options = kwargs if strict is None else {**kwargs, "strict": strict}
     load: Any = cls.load_from_checkpoint
     code = getattr(load, "__func__", load).__code__

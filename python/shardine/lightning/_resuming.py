@@ -1,8 +1,10 @@
 """Lightning finds the checkpoint to resume from by its name. This keeps that true after a kill."""
 
 import contextlib
+import datetime
 import functools
 import glob
+import json
 import os
 import re
 import secrets
@@ -17,7 +19,8 @@ from lightning.pytorch.callbacks import ModelCheckpoint, model_checkpoint
 from lightning.pytorch.trainer.connectors import checkpoint_connector
 
 from shardine import _C
-from shardine.lightning._folder import local_path, remove_checkpoint
+from shardine._checkpoint.paths import AnyPath
+from shardine.lightning._folder import path_of, remove_checkpoint
 
 _HEX = "[0-9a-f]"
 
@@ -25,24 +28,55 @@ _HEX = "[0-9a-f]"
 _moved_off: set[Path] = set()
 
 
-def _is_leftover(path: Path) -> bool:
+def _is_leftover(path: str) -> bool:
     """With no rename, a killed save or removal leaves a folder that has no checkpoint in it."""
     return _C.is_leftover(os.fsencode(path))
 
 
-class _WithoutLeftovers(LocalFileSystem):  # type: ignore[misc]
+class _WithoutLeftovers:
+    """Stands for one of fsspec's file systems."""
+
+    def __init__(self, files: Any) -> None:
+        self._files = files
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or name == "_files":  # a copy asks before it has its members
+            raise AttributeError(name)
+        return getattr(self._files, name)
+
+    def _url(self, path: Any) -> str:
+        own = self._files._strip_protocol(path)
+        is_local = isinstance(self._files, LocalFileSystem)
+        return str(own if is_local else self._files.unstrip_protocol(own))
+
     def ls(self, path: Any, detail: bool = False, **kwargs: Any) -> list[Any]:
-        found = super().ls(path, detail, **kwargs)
-        return [each for each in found if not _is_leftover(Path(each["name"] if detail else each))]
+        self._files.invalidate_cache()
+        found = self._files.ls(path, detail=detail, **kwargs)
+        return [x for x in found if not _is_leftover(self._url(x["name"] if detail else x))]
+
+    def listdir(self, path: Any, detail: bool = True, **kwargs: Any) -> list[Any]:
+        return self.ls(path, detail, **kwargs)
 
     def exists(self, path: Any, **kwargs: Any) -> bool:
-        own = Path(self._strip_protocol(path))
-        return super().exists(path, **kwargs) and own not in _moved_off and not _is_leftover(own)
+        self._files.invalidate_cache()
+        own = self._url(path)
+        return self._files.exists(path, **kwargs) and not (
+            Path(own) in _moved_off or _is_leftover(own)
+        )
+
+    def modified(self, path: Any) -> Any:
+        own = os.fsencode(self._url(path))
+        if not (_C.is_url(own) and _C.has_checkpoint(own)):
+            return self._files.modified(path)
+        saved_at = json.loads(_C.inspect_checkpoint(own))[
+            "saved_at"
+        ]  # a bucket's folder has no time
+        return datetime.datetime.fromtimestamp(saved_at / 1e6, datetime.timezone.utc)
 
 
 def _url_to_fs(path: Any, **kwargs: Any) -> tuple[Any, str]:
     files, rest = url_to_fs(str(path), **kwargs)
-    return _WithoutLeftovers() if type(files) is LocalFileSystem else files, rest
+    return _WithoutLeftovers(files) if not str(path).startswith("http") else files, rest
 
 
 def _spare_name(last: Path) -> Path:
@@ -75,7 +109,7 @@ def _point(link: Path, target: Path) -> None:
 
 def _link_checkpoint(trainer: Any, filepath: str, linkpath: str) -> None:
     """Lightning's own removes the old link first, and where there are no links copies one file."""
-    target, link, has_failed = local_path(filepath), local_path(linkpath), False
+    target, link, has_failed = Path(path_of(filepath)), Path(path_of(linkpath)), False
     _moved_off.clear()
     if trainer.is_global_zero and target != link:
         try:
@@ -91,14 +125,18 @@ def _callbacks(trainer: Any) -> Iterable[Any]:
     return (each for each in trainer.checkpoint_callbacks if isinstance(each, ModelCheckpoint))
 
 
-def move_links_off(trainer: Any, doomed: Path) -> None:
+def move_links_off(trainer: Any, doomed: AnyPath) -> None:
     """Lightning removes the checkpoint that `last.ckpt` points at before it points at the new."""
     for callback in _callbacks(trainer):
         if callback.save_last == "link" and (newest := callback._last_checkpoint_saved):
             for link in map(Path, callback._find_last_checkpoints(trainer)):
-                if link.is_symlink() and link != doomed and link.resolve() == doomed.resolve():
+                if (
+                    link.is_symlink()
+                    and link != doomed
+                    and link.resolve() == Path(doomed).resolve()
+                ):
                     with contextlib.suppress(OSError):
-                        _point(link, local_path(newest))
+                        _point(link, Path(path_of(newest)))
                         _moved_off.add(link)
 
 
@@ -109,13 +147,14 @@ def _is_lightnings_file(path: Path) -> bool:
     return False
 
 
-def save_over(trainer: Any, path: Path, save: Callable[[Path], object]) -> None:
+def save_over(trainer: Any, path: AnyPath, save: Callable[[AnyPath], object]) -> None:
     """Collective: a save replaces a checkpoint file of Lightning's own. It also replaces the link
     `last.ckpt`, and not the best one that it points at."""
+    if not isinstance(path, Path):
+        save(path)
+        return
     strategy = trainer.strategy
-    lasts = [
-        local_path(each.last_model_path) for each in _callbacks(trainer) if each.last_model_path
-    ]
+    lasts = [path_of(each.last_model_path) for each in _callbacks(trainer) if each.last_model_path]
     is_in_the_way = trainer.is_global_zero and (
         (path in lasts and path.is_symlink()) or _is_lightnings_file(path)
     )
@@ -139,8 +178,8 @@ def _folder_as_meant(folder: Any) -> Any:
     """ModelCheckpoint takes a `dirpath` of file:///run for a folder "file:" in the working one."""
     if url := re.search("(?:^|/)file:(/.*)", str(folder)):
         return os.path.realpath(url[1])
-    local_path(folder)  # refuses any other URL before training
-    return folder
+    own = path_of(folder)
+    return folder if isinstance(own, Path) else str(own)
 
 
 def extend_model_checkpoint_for(strategy_class: type) -> None:

@@ -290,7 +290,7 @@ class ShardineStrategy(DDPStrategy):
 
     def remove_checkpoint(self, filepath: Any) -> None:
         if self.is_global_zero:
-            _resuming.move_links_off(self._module.trainer, _folder.local_path(filepath))
+            _resuming.move_links_off(self._module.trainer, _folder.path_of(filepath))
             _folder.remove_checkpoint(filepath)
 
     def load_checkpoint(

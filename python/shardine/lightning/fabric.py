@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -209,7 +210,7 @@ class ShardineStrategy(DDPStrategy):
                 _common.share_buffers(module)
         plugin, self.checkpoint_io = self.checkpoint_io, _Opened(checkpoint)
         try:
-            rest = super().load_checkpoint(folder.path, others, strict)
+            rest = super().load_checkpoint(os.fspath(folder.path), others, strict)
         finally:
             self.checkpoint_io = plugin
         if waiting:

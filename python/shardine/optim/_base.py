@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, ClassVar, Literal, overload
 
@@ -10,11 +11,15 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from shardine import _C
+from shardine._compat.dcp import let_checkpoints_lack
 from shardine._compat.dynamo import never_compiled
 from shardine._compat.optim import step_hooks
 from shardine._former import all_current, follow_sharding
 
 Groups = list[dict[str, Any]]
+
+#: Those that torch's optimizers, and so their checkpoints, do not have.
+_OWN_OPTIONS = frozenset({"master_weights", "max_grad_norm"})
 
 
 def parameters_of(groups: Groups) -> list[Tensor]:
@@ -182,6 +187,11 @@ class Optimizer(torch.optim.Optimizer):
             for key, value in state.items():
                 if isinstance(value, Tensor):
                     state[key] = value.cpu()
+
+    def state_dict(self) -> dict[str, Any]:
+        if "torch.distributed.checkpoint" in sys.modules:
+            let_checkpoints_lack(_OWN_OPTIONS)
+        return super().state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Copies the state to where each parameter is, or raises and changes nothing."""

@@ -15,8 +15,8 @@ inline constexpr int64_t kLengthBytes = 8;
 inline constexpr int64_t kLongestHeader = 100'000'000;
 inline constexpr size_t kMostTensors = 1'000'000;
 inline constexpr const char* kConvertPickle =
-    "Convert it with torch.load and safetensors.torch.save_model, or with from_pretrained and "
-    "save_pretrained";
+    "Pass that file to Python's shardine.load_pretrained, or convert it with torch.load and "
+    "safetensors.torch.save_model";
 
 struct FileEntry {
   TensorType type;

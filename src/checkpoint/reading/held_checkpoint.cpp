@@ -64,16 +64,17 @@ class HeldCheckpoint {
 
 }  // namespace
 
-std::optional<Path> find_and_hold_latest(const Path& folder) {
-  std::optional<Source> latest = latest_in(local_store(), folder);
+std::optional<Latest> find_and_hold_latest(const Path& folder) {
+  std::optional<Source> latest = latest_in(store_of(expanded(folder)), folder);
   if (!latest) {
     return std::nullopt;
   }
-  Path path = latest->path();
-  if (latest->hold_files()) {
+  const Path path = latest->path();
+  const int64_t saved_at = latest->manifest().saved_at;
+  if (!is_url(path) && latest->hold_files()) {
     HeldCheckpoint::of_process().hold(absolute_path(path), std::move(*latest));
   }
-  return path;
+  return Latest{path, saved_at};
 }
 
 std::optional<Source> take_held_checkpoint(const Path& path) {

@@ -8,8 +8,13 @@
 
 namespace shardine::detail {
 
-/// The path of what `latest_in` finds on the local store.
-std::optional<Path> find_and_hold_latest(const Path& folder);
+struct Latest {
+  Path path;
+  int64_t saved_at;
+};
+
+/// What `latest_in` finds. Remote files cannot be held.
+std::optional<Latest> find_and_hold_latest(const Path& folder);
 
 /// Lets go of the held checkpoint, and returns it if it is of that path.
 std::optional<Source> take_held_checkpoint(const Path& path = {});

@@ -17,6 +17,10 @@ Fault absence_of(Store& store, const Path& path, const Contents& contents) {
   if (!contents.exists) {
     return Fault(path.string(), " does not exist");
   }
+  if (contents.is_folder && store.status(path / ".metadata")) {
+    return Fault(path.string(), " is a checkpoint of torch.distributed.checkpoint, which only ",
+                 "Python's shardine.load opens");
+  }
   if (path.extension() == ".safetensors" || (contents.is_folder && find_weights(path))) {
     return Fault(path.string(), " holds weights and is no checkpoint. Use load_pretrained");
   }
@@ -59,11 +63,12 @@ struct Found {
 
 /// Every export replaces the index, or the one file, at the instant that it replaces the rest.
 std::string signature_of_weights(const Path& path) {
-  if (local_store().exists_now(path) && is_folder(path) && !find_weights(path)) {
+  Store& store = store_of(path);
+  if (store.exists_now(path) && is_folder(path) && !find_weights(path)) {
     finish_killed_writes(path);
   }
   const std::optional<Path> file = is_folder(path) ? find_weights(path) : path;
-  const Store::Status status = local_store().status(file.value_or(path)).value_or(Store::Status());
+  const Store::Status status = store.status(file.value_or(path)).value_or(Store::Status());
   return c10::str(file.value_or(""), status.identity, " ",
                   status.modified.time_since_epoch().count());
 }
@@ -73,7 +78,7 @@ std::string signature_of_weights(const Path& path) {
 /// belongs to that manifest.
 Path read_checkpoint(const Stages& stages, const Path& folder,
                      c10::function_ref<void(Source&)> read) {
-  Store& store = local_store();
+  Store& store = store_of(folder);
   std::optional<Source> held;
   const std::vector<std::optional<int64_t>> times = stages.share([&] {
     held = take_held_checkpoint(folder);
@@ -118,7 +123,7 @@ Path read_weights(const Stages& stages, const Path& path, c10::function_ref<void
   bool has_read = false;
   const auto open = [&] {
     WeightsFiles files = read_weights_files(path);
-    source.emplace(local_store(), files.path, std::vector{files.folder}, std::move(files.manifest));
+    source.emplace(store_of(path), files.path, std::vector{files.folder}, std::move(files.manifest));
     has_read = !source->hold_files();
     source->check_files(stages.rank(), stages.size());
     if (has_read) {
@@ -190,7 +195,7 @@ void open_weights_together(const Stages& stages, const std::vector<Path>& paths,
 Path read_together(const Stages& stages, const Path& path, SourceKind kind,
                    c10::function_ref<void(Source&)> read) {
   Path local;
-  stages.run([&] { local = expanded(path); });
+  stages.run([&] { store_of(local = expanded(path)); });
   return kind == SourceKind::kWeights ? read_weights(stages, local, read)
                                       : read_checkpoint(stages, local, read);
 }

@@ -22,7 +22,7 @@ Json summary_of_source(const Source& source) {
 
 /// As after a copy of one checkpoint over another.
 void add_stray_files(Json& faults, const Source& source) {
-  const Contents contents = Contents::of(local_store(), source.path());
+  const Contents contents = Contents::of(store_of(source.path()), source.path());
   const auto is_listed = [&](const Contents::Published& file) {
     return std::ranges::count(source.manifest().files, file.name, &StoredFile::name) > 0;
   };
@@ -39,7 +39,7 @@ void add_stray_files(Json& faults, const Source& source) {
 }  // namespace
 
 Json inspect_checkpoint(const Path& path) {
-  const Source source = open_checked(local_store(), path);
+  const Source source = open_checked(store_of(expanded(path)), path);
   Json report = summary_of_source(source);
   report["items"] = report["tensors"] = Json::object();
   for (const auto& [name, item] : source.manifest().items) {
@@ -73,7 +73,7 @@ Json inspect_checkpoint(const Path& path) {
 }
 
 Json verify_checkpoint(const Path& path, const OnBytes& progress) {
-  Source source = open_checkpoint(local_store(), path);
+  Source source = open_checkpoint(store_of(expanded(path)), path);
   Json report = summary_of_source(source);
   report["faults"] = Json::array();
   const int64_t total = report["bytes"];

@@ -66,6 +66,8 @@ class Survey {
   void noting_faults(const auto& work) {
     try {
       work();
+    } catch (const RemoteFault&) {
+      throw;  // or a failed request would pass for damage, and a run would resume from an older one
     } catch (const Fault& fault) {
       faults_.emplace_back(fault.what());
     }

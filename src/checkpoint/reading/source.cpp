@@ -6,14 +6,36 @@
 #include "device/threads.h"
 
 #include <ATen/ops/empty.h>
+#include <c10/util/ScopeExit.h>
 
 #include <algorithm>
+#include <atomic>
+#include <future>
 
 namespace shardine::detail {
 namespace {
 
 /// Read and then summed while it is in the cache.
 constexpr int64_t kChunkBytes = int64_t{256} << 10;
+
+/// A range of a file, which one request has fetched.
+class Excerpt final : public Store::Reader {
+ public:
+  Excerpt(const Store::Reader& file, Range range)
+      : file_(file), begin_(range.begin), bytes_(file.read(range.begin, range.size)) {}
+
+  [[nodiscard]] const Path& path() const override { return file_.path(); }
+  [[nodiscard]] int64_t size() const override { return file_.size(); }
+  void read(int64_t offset, std::span<char> bytes) const override {
+    bytes_.copy(bytes.data(), bytes.size(), offset - begin_);
+  }
+
+ private:
+  const Store::Reader& file_;
+  int64_t begin_;
+  std::string bytes_;
+};
+
 }  // namespace
 
 std::string read_header(const Store::Reader& file) {
@@ -33,6 +55,11 @@ Source::Source(Store& store, Path path, std::vector<Path> folders, Manifest mani
       contents_[piece.file].emplace_back(&tensor, &piece);
     }
   }
+}
+
+Source::Source(Path path, Manifest manifest, Fetch fetch)
+    : Source(local_store(), std::move(path), {}, std::move(manifest)) {
+  fetch_ = std::move(fetch);
 }
 
 const TensorType& Source::type_of(const std::string& key) const {
@@ -157,7 +184,10 @@ void Source::read_overlap(const Tensor& tensor, const Piece& piece, const Box& b
   }
 }
 
-std::vector<at::Tensor> Source::read(const std::vector<Request>& requests) {
+std::vector<at::Tensor> Source::read(const std::vector<Request>& requests, bool shows_progress) {
+  if (fetch_) {
+    return fetch_(requests);
+  }
   const auto each_overlap = [&](const Request& request, const auto& visit) {
     const Tensor& tensor = *manifest_.tensors.find(request.key);
     for (const Piece& piece : tensor.second.pieces) {
@@ -173,6 +203,7 @@ std::vector<at::Tensor> Source::read(const std::vector<Request>& requests) {
   const PlainTensorScope plain;
   std::vector<at::Tensor> results;
   SegmentsByFile segments;
+  int64_t bytes = 0;
   for (const Request& request : requests) {
     const TensorType type = type_of(request.key).with_shape(request.box.sizes);
     const at::Tensor& result = results.emplace_back(at::empty(type.shape, type.dtype));
@@ -182,25 +213,83 @@ std::vector<at::Tensor> Source::read(const std::vector<Request>& requests) {
         return;
       }
       const int64_t offset = (rows.begin - request.box.rows().begin) * type.row_bytes();
+      bytes += rows.size * type.row_bytes();
       add_segments(segments, tensor, piece, rows,
                    static_cast<char*>(result.mutable_data_ptr()) + offset);
     });
   }
-  read_segments(std::move(segments));
+  ByteProgress progress("load", bytes, shows_progress);
+  read_segments(std::move(segments), &progress);
   return results;
 }
 
-void Source::read_segments(SegmentsByFile by_file) const {
+Range Source::extent_of(const Segment& segment) const {
+  const int64_t base = offsets_.at(segment.piece);
+  if (segment.piece->checksums.empty()) {
+    return {base + segment.bytes.begin, segment.bytes.size};
+  }
+  const int64_t begin = segment.bytes.begin / kBlockBytes * kBlockBytes;
+  const int64_t all = segment.tensor->second.type.with_shape(segment.piece->box.sizes).bytes();
+  return {base + begin, std::min(kBlockBytes, all - begin)};
+}
+
+void Source::read_remotely(const Store::Reader& file, std::span<const Segment> segments,
+                           ByteProgress* progress) const {
+  // S3's guidelines advise ranges of 8 to 16 MB, over several connections.
+  constexpr int64_t kRequestBytes = int64_t{16} << 20;
+  constexpr size_t kRequestsAtOnce = 8;
+  std::vector<std::pair<Range, std::span<const Segment>>> runs;
+  for (const Segment& segment : segments) {
+    const Range own = extent_of(segment);
+    if (runs.empty() || own.begin > runs.back().first.begin + runs.back().first.size ||
+        own.begin + own.size > runs.back().first.begin + kRequestBytes) {
+      runs.emplace_back(own, std::span(&segment, 0));
+    }
+    auto& [range, members] = runs.back();
+    range.size = std::max(range.size, own.begin + own.size - range.begin);
+    members = {members.data(), members.size() + 1};
+  }
+  std::atomic<size_t> next = 0;
+  const auto work = [&] {
+    const auto stop_the_others = c10::make_scope_exit([&] { next = runs.size(); });
+    for (size_t index = next++; index < runs.size(); index = next++) {
+      const Excerpt excerpt(file, runs[index].first);
+      for (const Segment& segment : runs[index].second) {
+        read_segment(excerpt, segment);
+        if (progress != nullptr) {
+          progress->advance(segment.bytes.size);
+        }
+      }
+    }
+  };
+  std::vector<std::future<void>> others;
+  while (others.size() + 1 < std::min(kRequestsAtOnce, runs.size())) {
+    others.push_back(std::async(std::launch::async, work));
+  }
+  work();
+  for (std::future<void>& other : others) {
+    other.get();
+  }
+}
+
+void Source::read_segments(SegmentsByFile by_file, ByteProgress* progress) const {
   for (auto& in_file : by_file) {
     const auto file = open(in_file.first);
     std::vector<Segment>& segments = in_file.second;
     std::ranges::sort(segments, {}, [&](const Segment& segment) {
       return offsets_.at(segment.piece) + segment.bytes.begin;
     });
+    if (store_->is_remote()) {
+      read_remotely(*file, segments, progress);
+      continue;
+    }
     const int tasks = segments.size() > 1 ? threads_for(file->size()) : 1;
     run_on_threads(tasks, [&](int task) {
       for (size_t i = task; i < segments.size(); i += tasks) {
         read_segment(*file, segments[i]);
+        if (progress != nullptr) {
+          progress->advance(segments[i].bytes.size);
+        }
       }
     });
   }
@@ -212,7 +301,9 @@ void Source::verify_file(size_t file, const std::function<void(int64_t)>& advanc
   for (const auto& [tensor, piece] : contents_[file]) {
     const int64_t bytes = tensor->second.type.with_shape(piece->box.sizes).bytes();
     for (int64_t at = 0; at < bytes && !piece->checksums.empty(); at += kBlockBytes) {
-      read_segment(*opened, {tensor, piece, {at, 0}, nullptr});
+      const Segment block{tensor, piece, {at, 0}, nullptr};
+      store_->is_remote() ? read_remotely(*opened, {&block, 1}, nullptr)
+                          : read_segment(*opened, block);
       advance(std::min(kBlockBytes, bytes - at));
     }
   }

@@ -3,6 +3,7 @@
 #include "base/range.h"
 #include "checkpoint/format/manifest.h"
 #include "checkpoint/format/safetensors.h"
+#include "checkpoint/progress.h"
 #include "checkpoint/store/files.h"
 
 #include <ATen/core/Tensor.h>
@@ -26,6 +27,10 @@ class Source {
     Box box;
   };
 
+  /// Reads boxes from files of another format, in which the manifest's tensors have no pieces.
+  using Fetch = std::function<std::vector<at::Tensor>(const std::vector<Request>&)>;
+
+  Source(Path path, Manifest manifest, Fetch fetch);
   /// `folders` are where to look for a file, in turn. `path` names all of it in errors.
   Source(Store& store, Path path, std::vector<Path> folders, Manifest manifest);
 
@@ -43,7 +48,8 @@ class Source {
   /// Checks the size and the header of every `step`th file from `first` on.
   void check_files(size_t first = 0, size_t step = 1);
   /// New tensors in host memory. All headers are checked before any is made.
-  [[nodiscard]] std::vector<at::Tensor> read(const std::vector<Request>& requests);
+  [[nodiscard]] std::vector<at::Tensor> read(const std::vector<Request>& requests,
+                                             bool shows_progress = false);
   /// Reads and checks all of one file, in little memory. `advance` gets the bytes of each step.
   void verify_file(size_t file, const std::function<void(int64_t)>& advance);
 
@@ -62,7 +68,12 @@ class Source {
   /// For these rows of the tensor, as far as the piece has them.
   static void add_segments(SegmentsByFile& segments, const Tensor& tensor, const Piece& piece,
                            Range rows, void* target);
-  void read_segments(SegmentsByFile by_file) const;
+  void read_segments(SegmentsByFile by_file, ByteProgress* progress = nullptr) const;
+  /// With few requests, several at a time. The segments are sorted.
+  void read_remotely(const Store::Reader& file, std::span<const Segment> segments,
+                     ByteProgress* progress) const;
+  /// What must be read of the file, to check the segment too.
+  [[nodiscard]] Range extent_of(const Segment& segment) const;
   /// For a piece with other columns than `box`: copies what they share into `target`.
   void read_overlap(const Tensor& tensor, const Piece& piece, const Box& box,
                     const at::Tensor& target) const;
@@ -79,6 +90,7 @@ class Source {
   std::vector<bool> is_checked_;
   std::vector<std::shared_ptr<const Store::Reader>> held_;
   std::map<const Piece*, int64_t> offsets_;
+  Fetch fetch_;
 };
 
 }  // namespace shardine::detail

@@ -21,7 +21,8 @@ Contents replaceable_contents(Store& store, const Path& target) {
 }  // namespace
 
 bool has_checkpoint(const Path& folder) {
-  return Contents::of(local_store(), expanded(folder)).has_checkpoint();
+  const Path path = expanded(folder);
+  return Contents::of(store_of(path), path).has_checkpoint();
 }
 
 Staging::Staging(Store& store, const Path& target)
@@ -68,7 +69,7 @@ void Staging::stage_inside(const Contents& contents) {
   folder_ = target_ / staging_name(id());
   leave_note(store_, target_, id(), /*is_folder_ours=*/!contents.exists);
   store_.make_folder(folder_, store_.access_of(target_));
-  store_.create(folder_ / kStartedMark, {});  // a bucket has no empty folders for others to see
+  store_.put(folder_ / kStartedMark);  // a bucket has no empty folders for others to see
 }
 
 void Staging::commit(std::string_view manifest) {
@@ -129,9 +130,9 @@ void remove_checkpoint(Store& store, const Path& folder, const WriteId& id) {
 
 void remove_checkpoint(const Path& folder) {
   const Path target = resolved(folder);
-  const Contents contents = Contents::of(local_store(), target);
+  const Contents contents = Contents::of(store_of(target), target);
   if (contents.has_checkpoint() || !contents.staged.empty()) {
-    remove_checkpoint(local_store(), target, contents.current_id());
+    remove_checkpoint(store_of(target), target, contents.current_id());
   }
 }
 

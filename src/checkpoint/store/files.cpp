@@ -105,6 +105,9 @@ void NewFile::finish() {
 }
 
 bool is_folder(const Path& path) {
+  if (is_url(path)) {
+    return store_of(path).status(path).value_or(Store::Status()).is_folder;
+  }
   std::error_code error;
   return std::filesystem::is_directory(path, error);
 }

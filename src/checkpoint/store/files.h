@@ -59,10 +59,10 @@ auto as_error(const char* operation, const auto& work) {
 }
 
 inline std::string read_text(const Path& path, int64_t longest) {
-  return local_store().open_existing(path)->read_all(longest);
+  return store_of(path).open_existing(path)->read_all(longest);
 }
 /// False only if the path is known not to exist. A link to nothing exists.
-inline bool path_exists(const Path& path) { return local_store().status(path).has_value(); }
+inline bool path_exists(const Path& path) { return store_of(path).status(path).has_value(); }
 bool is_folder(const Path& path);
 
 /// Sets the mode and the group, as far as this user and the file system can.

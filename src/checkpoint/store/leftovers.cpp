@@ -107,6 +107,8 @@ bool is_leftover(Store& store, const Path& path) {
   try {
     const Contents contents = Contents::of(store, path);
     return contents.is_folder && !contents.has_files_of_others && !contents.has_checkpoint();
+  } catch (const RemoteFault&) {
+    throw;
   } catch (const Fault&) {
     return false;  // we may not list it
   }
@@ -131,9 +133,12 @@ std::vector<Path> partials_marked(Store& store, const Path& folder, const char* 
 }
 
 bool stage_for_rename(Store& store, const Path& parent, const WriteId& id) {
+  if (store.is_remote()) {
+    return false;
+  }
   const Path probe = parent / (partial_name(id) + kProbeSuffix);
   store.make_folder(probe, {});
-  store.create(probe / kStartedMark, {});  // some stores rename only empty folders
+  store.put(probe / kStartedMark);  // some stores rename only empty folders
   if (store.move(probe, parent / partial_name(id)) == Store::Move::kDone) {
     return true;
   }
@@ -144,8 +149,8 @@ bool stage_for_rename(Store& store, const Path& parent, const WriteId& id) {
 void leave_note(Store& store, const Path& target, const WriteId& id, bool is_folder_ours) {
   if_possible([&] {
     // Not made durable: it only speeds up the cleaning.
-    store.create(note_path(target, id), {})
-        ->append(c10::str(is_folder_ours ? '+' : '-', target.filename().string()));
+    store.put(note_path(target, id),
+              c10::str(is_folder_ours ? '+' : '-', target.filename().string()));
   });
 }
 

@@ -75,19 +75,27 @@ std::string without_tilde(const std::string& text) {
   return home ? *home + text.substr(end) : text;
 }
 
-void refuse_url(const Path& path) {
+/// A library may have made a URL absolute, as if it were a relative path.
+void refuse_url_within(const Path& path) {
   Path start;
   for (const Path& name : path) {
-    const bool is_first = start.empty();
     start /= name;
-    // Further on it is a URL that a library has made absolute, unless that folder is there.
     std::error_code ignored;
-    if (is_scheme(name.native()) && start != path &&
-        (is_first || !std::filesystem::exists(start, ignored))) {
-      throw Fault(in_quotes(path.native()), " is a URL, and remote storage is not supported. ",
-                  "Use a folder that all ranks see, such as a mount of the bucket");
+    if (is_scheme(name.native()) && start != path && !std::filesystem::exists(start, ignored)) {
+      throw Fault(in_quotes(path.native()), " has a URL in its middle. Pass the URL itself, as a ",
+                  "string");
     }
   }
+}
+
+Path normal_url(const std::string& text) {
+  const size_t slash = text.find('/');
+  const Path rest = Path(text.substr(slash + (text[slash + 1] == '/' ? 2 : 1))).lexically_normal();
+  const Path location = rest.has_filename() ? rest : rest.parent_path();
+  if (location.empty() || location == "." || *location.begin() == "..") {
+    throw Fault("the URL ", in_quotes(text), " names no bucket or folder");
+  }
+  return text.substr(0, slash) + "//" + location.native();
 }
 
 /// Unlike `weakly_canonical`, it follows a link to a folder that a save has yet to make.
@@ -113,19 +121,28 @@ Path following_links(const Path& path, int& links_left) {
 
 }  // namespace
 
+bool is_url(const Path& path) {
+  const std::string_view text = path.native();
+  const size_t slash = text.find('/');
+  return slash != std::string_view::npos && is_scheme(text.substr(0, slash));
+}
+
 Path expanded(const Path& path) {
   Path local = without_tilde(without_file_scheme(path.native()));
   if (local.empty() || local.native().find('\0') != std::string::npos) {
     throw Fault("the path is empty, or holds a zero byte");
   }
-  refuse_url(local);
+  if (is_url(local)) {
+    return normal_url(local.native());
+  }
+  refuse_url_within(local);
   return local.has_filename() ? local : local.parent_path();
 }
 
 Path absolute_path(const Path& path) {
   std::error_code error;
   const Path local = expanded(path);
-  Path full = local.is_absolute() ? local : std::filesystem::current_path(error) / local;
+  Path full = local.is_absolute() || is_url(local) ? local : std::filesystem::current_path(error) / local;
   if (error) {
     throw Fault(in_quotes(path.native()), " is relative to a working directory that cannot be ",
                 "found: ", error.message());
@@ -135,7 +152,8 @@ Path absolute_path(const Path& path) {
 
 Path resolved(const Path& path) {
   int links_left = 40;
-  return following_links(absolute_path(path), links_left);
+  const Path full = absolute_path(path);
+  return is_url(full) ? full : following_links(full, links_left);
 }
 
 }  // namespace shardine::detail

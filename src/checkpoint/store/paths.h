@@ -11,7 +11,10 @@ namespace shardine::detail {
 
 using Path = std::filesystem::path;
 
-/// With `~` and `file://` spelled out, and no slash at its end. Throws a `Fault` for another URL.
+/// Whether a path that is `expanded` starts with a scheme, such as `s3://`.
+bool is_url(const Path& path);
+
+/// With `~` and `file://` spelled out, and no slash at its end. Any other URL gets its two slashes.
 Path expanded(const Path& path);
 /// The same, and absolute. It looks up nothing, since NFS would cache what it did not find.
 Path absolute_path(const Path& path);

@@ -1,6 +1,29 @@
 #include "checkpoint/store/store.h"
 
+#include <atomic>
+
 namespace shardine::detail {
+namespace {
+
+std::atomic<Store*>& remote_store() {
+  static std::atomic<Store*> store = nullptr;
+  return store;
+}
+
+}  // namespace
+
+void set_remote_store(Store& store) { remote_store() = &store; }
+
+Store& store_of(const Path& path) {
+  if (!is_url(path)) {
+    return local_store();
+  }
+  if (Store* store = remote_store()) {
+    return *store;
+  }
+  throw Fault(in_quotes(path.native()), " is a URL, and remote storage needs Python. Use a ",
+              "folder that all ranks see, such as a mount of the bucket");
+}
 
 std::string Store::Reader::read(int64_t offset, int64_t count) const {
   std::string bytes(count, '\0');
@@ -40,6 +63,12 @@ void Store::write_all(const Path& path, std::string_view text,
   const std::unique_ptr<Writer> file = create(path, access);
   file->append(text);
   file->finish();
+}
+
+void Store::put(const Path& path, std::string_view text) {
+  const std::unique_ptr<Writer> file = create(path, {});
+  file->append(text);
+  file->close();
 }
 
 void Store::walk(const Path& path, c10::function_ref<void(const Path&, const Status&)> visit) {

@@ -32,6 +32,12 @@ class SystemFault : public Fault {
   int error_;
 };
 
+/// A call to remote storage has failed. That says nothing about the state of the files there.
+class RemoteFault : public Fault {
+ public:
+  using Fault::Fault;
+};
+
 /// Who may use a file.
 struct Access {
   uint32_t mode;
@@ -67,7 +73,9 @@ class Store {
    public:
     virtual ~Writer() = default;
     virtual void append(std::string_view bytes) = 0;
-    /// Returns once all of it is durable. Without this call a power cut may lose the file.
+    /// Returns once others see all of it. A store may drop a file that was not closed or finished.
+    virtual void close() {}
+    /// The same, and it is durable. Without this call a power cut may lose the file.
     virtual void finish() = 0;
   };
 
@@ -92,6 +100,8 @@ class Store {
   /// Over a file or an empty folder. A store need not support it, or only for files.
   virtual Move move(const Path& from, const Path& to) = 0;
 
+  /// Whether each call is a request to a server. Such a store moves nothing.
+  [[nodiscard]] virtual bool is_remote() const { return false; }
   /// Whether a path exists, even if this host has cached that it does not.
   [[nodiscard]] virtual bool exists_now(const Path& path) { return status(path).has_value(); }
   /// The same for what another host has just made, which may take a moment to show here.
@@ -104,6 +114,8 @@ class Store {
   /// As `open`, but it throws for a file that does not exist.
   [[nodiscard]] std::unique_ptr<Reader> open_existing(const Path& path);
   void write_all(const Path& path, std::string_view text, const std::optional<Access>& access = {});
+  /// As `write_all`, but a power cut may lose the file.
+  void put(const Path& path, std::string_view text = {});
   /// Visits all that is below a path, and then the path. It follows no link.
   void walk(const Path& path, c10::function_ref<void(const Path&, const Status&)> visit);
   void remove_all(const Path& path);
@@ -111,5 +123,10 @@ class Store {
 
 /// The file systems that this host has mounted.
 Store& local_store();
+
+/// The store that has a path, which must be `expanded`.
+Store& store_of(const Path& path);
+/// From now on URLs are served by this store, which must last as long as the process.
+void set_remote_store(Store& store);
 
 }  // namespace shardine::detail

@@ -32,7 +32,7 @@ void put_guard(Store& store, const Path& path) {
   const Json metadata = {{"DCP_SHARDING_INFO", "This checkpoint is being replaced."}};
   for (int tries = 1;; ++tries) {
     try {
-      store.create(path, {})->append(lay_out_file({}, metadata).header);
+      store.put(path, lay_out_file({}, metadata).header);
       return;
     } catch (const Fault&) {
       // Another job's will do, and so will an empty one on a full disk.

@@ -174,29 +174,36 @@ void export_item(const Group& group, const Path& folder, const std::function<Ite
   ExportPlan plan = plan_of(stages.gather(offers));
 
   std::optional<WeightsWriter> writer;
+  std::optional<ByteProgress> progress;
   std::vector<size_t> order;
   const std::vector<std::string> names = stages.run_on_first([&] {
     writer.emplace(folder, plan.types, max_file_bytes, item.attachments);
+    int64_t bytes = 0;
+    for (const NamedType& each : plan.types) {
+      bytes += each.type.bytes();
+    }
+    progress.emplace("export", bytes, true);
     order = WeightsWriter::order_of(plan.types, max_file_bytes);
     std::vector<std::string> in_order(order.size());
     std::ranges::transform(order, in_order.begin(), [&](size_t i) { return plan.types[i].name; });
     return in_order;
   });
-  // Each write is part of the next stage, in which all ranks would hear of its error.
   at::Tensor last;
   const auto write_last = [&] {
-    if (const at::Tensor full = std::exchange(last, {}); writer && full.defined()) {
+    if (const at::Tensor full = std::exchange(last, {}); writer && progress && full.defined()) {
       writer->append(bytes_in(full));
+      progress->advance(std::ssize(bytes_in(full)));
     }
   };
   for (size_t index = 0; index < names.size(); ++index) {
     const ThreadGuard::Turn turn(group.communicator().threads(), stages.site());
     at::Tensor own;
+    stages.run(write_last);
     stages.run([&] {
-      write_last();
+      const auto known = exported.indices.find(names[index]);
+      const auto late = late_values && known != exported.indices.end() ? late_values(known->second)
+                                                                       : std::nullopt;
       if (const auto shard = exported.shards.find(names[index]); shard != exported.shards.end()) {
-        const auto late =
-            late_values ? late_values(exported.indices.at(shard->first)) : std::nullopt;
         const PlainTensorScope plain;
         own = plain_on_host(late.value_or(shard->second.local()));
       }
@@ -215,7 +222,7 @@ void export_item(const Group& group, const Path& folder, const std::function<Ite
 void export_stored(const Path& checkpoint, const std::string& name, const Path& folder,
                    int64_t max_file_bytes, const OnBytes& progress) {
   constexpr int64_t kBytesAtOnce = int64_t{256} << 20;
-  Source source = open_checked(local_store(), checkpoint);
+  Source source = open_checked(store_of(expanded(checkpoint)), checkpoint);
   const auto& model = *about(checkpoint, [&] { return &model_named(source.manifest(), name); });
   std::map<std::string, std::string> names;  // by key
   const Json whole = whole_model(model.second.value, model.second);

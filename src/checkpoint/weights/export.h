@@ -7,7 +7,8 @@
 namespace shardine::detail {
 
 /// The local values of the item's tensor with this index, if they are computed only when their turn
-/// comes, as those of a quantized weight are.
+/// comes, as those of a quantized weight are. Every rank that has the tensor calls it, so it may
+/// all-gather.
 using LateValues = std::function<std::optional<at::Tensor>(size_t index)>;
 
 /// Collective: rank 0 writes a model's tensors as they arrive, one at a time. A tie goes under its

@@ -20,7 +20,7 @@ constexpr const char* kOwnPatterns = "own-patterns";
 
 /// Every file at or below a path, relative to `root`.
 void add_files(std::set<Path>& names, const Path& root, const Path& path) {
-  local_store().walk(path, [&](const Path& each, const Store::Status& status) {
+  store_of(path).walk(path, [&](const Path& each, const Store::Status& status) {
     if (!status.is_folder || status.is_link) {
       names.insert(each.lexically_relative(root));
     }
@@ -31,7 +31,7 @@ void add_files(std::set<Path>& names, const Path& root, const Path& path) {
 void add_matches(std::set<Path>& names, const Path& root, const Path& folder, Path::iterator part,
                  const Path::iterator& end) {
   const Path pattern = *part++;
-  for (const std::string& name : local_store().names_in(folder)) {
+  for (const std::string& name : store_of(folder).names_in(folder)) {
     if (::fnmatch(pattern.c_str(), name.c_str(), FNM_PERIOD) != 0) {
       continue;
     }
@@ -173,7 +173,7 @@ bool FolderWriter::stage_inside() {
     access->mode &= ~static_cast<uint32_t>(S_IRWXG | S_IRWXO);
     grant(hidden_, access);
   }
-  store_.create(hidden_ / kProbe, {});
+  store_.put(hidden_ / kProbe);
   return store_.move(hidden_ / kProbe, hidden_ / kStartedMark) == Store::Move::kDone;
 }
 
@@ -223,7 +223,7 @@ void FolderWriter::commit(const Patterns& superseded) {
   }
   if (path_ == folder_) {
     for (const Path& name : files_matching(folder_, superseded)) {
-      sync_path(folder_ / name);
+      store_.sync(folder_ / name);
     }
     store_.remove(hidden_ / kInPlaceMark);
   } else if (!store_.names_in(path_).empty() || !files_matching(folder_, superseded).empty()) {
@@ -285,7 +285,7 @@ void FolderWriter::switch_files(const Patterns& superseded) {
 
 void finish_killed_writes(const Path& folder) {
   try {
-    if (!partials_marked(local_store(), folder, kSwitchingMark).empty()) {
+    if (!is_url(folder) && !partials_marked(local_store(), folder, kSwitchingMark).empty()) {
       Claim claim = Claim::after("");
       const Path hidden = folder / partial_name(claim.id());
       local_store().make_folder(hidden, {});

@@ -35,8 +35,8 @@ class FolderWriter {
   void move_inside();
   void switch_files(const Patterns& superseded);
 
-  Store& store_ = local_store();
   Path folder_;
+  Store& store_ = store_of(folder_);
   Patterns superseded_;
   Claim claim_ = Claim::after("");
   Path hidden_;

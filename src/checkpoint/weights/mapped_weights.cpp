@@ -55,12 +55,14 @@ void load_mapped(const MappedRequest& request) {
   // No rank changes its model before all have opened the files.
   std::vector<MappedWeights> weights;
   stages.run(PendingSave::finish_last);
-  open_weights_together(stages, request.files, [&] {
-    weights.clear();
-    for (const Path& path : request.files) {
-      weights.push_back(map_weights(path, request.rename));
-    }
-  });
+  if (!request.files.empty()) {
+    open_weights_together(stages, request.files, [&] {
+      weights.clear();
+      for (const Path& path : request.files) {
+        weights.push_back(map_weights(path, request.rename));
+      }
+    });
+  }
   LoadTransaction::run(stages, request.path, [&](LoadTransaction& transaction) {
     request.fill(weights, &transaction).check(request.strict, request.may_lack);
   });

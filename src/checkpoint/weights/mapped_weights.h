@@ -16,7 +16,8 @@ using MappedWeights = std::map<std::string, at::Tensor>;
 struct MappedRequest {
   Group group;
   Path path;
-  /// Each is a safetensors file, an index, or a folder with either.
+  /// Each is a safetensors file, an index, or a folder with either. All are local. There is none
+  /// if `fill` has opened files of another format itself.
   std::vector<Path> files;
   /// Gets the tensors of each, by name, and changes the model.
   std::function<ModelFit(const std::vector<MappedWeights>&, LoadTransaction*)> fill;

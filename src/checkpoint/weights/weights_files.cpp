@@ -15,7 +15,7 @@ constexpr std::array kWeightNames{"model.safetensors", "model.safetensors.index.
                                   "diffusion_pytorch_model.safetensors.index.json"};
 
 /// As in `from_pretrained`, a tensor replaces that of an earlier file with the same key.
-void add_weights(Manifest& manifest, const File& file, const std::string& name) {
+void add_weights(Manifest& manifest, const Store::Reader& file, const std::string& name) {
   const std::string header = read_header(file);
   for (const auto& [key, entry] :
        about(file.path(), [&] { return parse_header(header, file.size()); })) {
@@ -32,7 +32,7 @@ Manifest manifest_of_index(const Path& index) {
   const std::string text = read_text(index, kLongestHeader);
   Manifest manifest;
   for (const std::string& name : about(index, [&] { return parse_index(text); })) {
-    add_weights(manifest, File::open(index.parent_path() / name), name);
+    add_weights(manifest, *store_of(index).open_existing(index.parent_path() / name), name);
     about(index, [&] { check_tensor_count(manifest.tensors.size()); });
   }
   return manifest;
@@ -49,7 +49,7 @@ bool is_variant(const std::string& name) {
 
 /// For a folder that has none of the usual names: its only variant.
 Path variant_in(const Path& folder) {
-  const std::vector<std::string> names = local_store().names_in(folder);
+  const std::vector<std::string> names = store_of(folder).names_in(folder);
   if (std::ranges::count_if(names, is_variant) == 1) {
     return folder / *std::ranges::find_if(names, is_variant);
   }
@@ -74,7 +74,7 @@ Path variant_in(const Path& folder) {
   } else if (!others.empty()) {
     advice = ". Pass the file to load: it has " + others;
   } else if (!pickled.empty()) {
-    advice = c10::str(". Its ", pickled, " is a pickled file, which is not read. ", kConvertPickle);
+    advice = c10::str(". Its ", pickled, " is a pickled file. ", kConvertPickle);
   }
   throw Fault(folder.string(), " has neither ", kWeightNames[0], " nor ", kWeightNames[1], advice);
 }
@@ -84,7 +84,7 @@ Path variant_in(const Path& folder) {
 std::optional<Path> find_weights(const Path& folder) {
   for (const char* name : kWeightNames) {
     // While an export is switched, a name that only the other version has is a link to nothing.
-    if (std::error_code ignored; std::filesystem::exists(folder / name, ignored)) {
+    if (std::error_code ignored; is_url(folder) ? path_exists(folder / name) : std::filesystem::exists(folder / name, ignored)) {
       return folder / name;
     }
   }
@@ -98,11 +98,11 @@ WeightsFiles read_weights_files(const Path& path) {
     file = usual ? *usual : variant_in(path);
   }
   if (file.extension() == ".json") {
-    const Path index = Path(".") / file;
+    const Path index = is_url(file) ? file : Path(".") / file;
     return {file, index.parent_path(), manifest_of_index(index)};
   }
   Manifest manifest;
-  add_weights(manifest, File::open(file), file);
+  add_weights(manifest, *store_of(file).open_existing(file), file);
   return {file, Path(), std::move(manifest)};
 }
 

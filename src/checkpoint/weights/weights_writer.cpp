@@ -6,16 +6,30 @@
 #include <algorithm>
 #include <iomanip>
 #include <numeric>
+#include <set>
 
 namespace shardine::detail {
 namespace {
 
-constexpr const char* kIndexName = "model.safetensors.index.json";
+constexpr const char* kIndexSuffix = ".safetensors.index.json";
 
-Patterns files_of_an_export() {
+/// How the names of the files start, for the library that has written this configuration.
+std::string stem_for(const std::map<std::string, std::string>& attachments) {
+  const auto config = attachments.find("config.json");
+  const bool is_of_diffusers =
+      config != attachments.end() && parse_json(config->second).contains("_diffusers_version");
+  return is_of_diffusers ? "diffusion_pytorch_model" : "model";
+}
+
+/// Readers prefer the stem "model", so those files never stay.
+Patterns files_of_an_export(const std::string& own_stem) {
   const std::string digits = "[0-9][0-9][0-9][0-9][0-9]";
-  return {"model.safetensors", kIndexName,
-          c10::str("model-", digits, "-of-", digits, ".safetensors")};
+  Patterns patterns;
+  for (const std::string& stem : std::set<std::string>{"model", own_stem}) {
+    patterns.insert(patterns.end(), {stem + ".safetensors", stem + kIndexSuffix,
+                                     c10::str(stem, "-", digits, "-of-", digits, ".safetensors")});
+  }
+  return patterns;
 }
 
 std::string five_digits(size_t number) { return c10::str(std::setfill('0'), std::setw(5), number); }
@@ -46,7 +60,7 @@ FileLayout lay_out_weights(std::span<const NamedType> tensors) {
 
 WeightsWriter::WeightsWriter(const Path& folder, const std::vector<NamedType>& tensors,
                              int64_t max_file_bytes, std::map<std::string, std::string> attachments)
-    : attachments_(std::move(attachments)) {
+    : attachments_(std::move(attachments)), stem_(stem_for(attachments_)) {
   require("export", max_file_bytes > 0, "max_file_bytes must be positive",
           static_cast<double>(max_file_bytes));
   if (has_checkpoint(folder)) {
@@ -64,14 +78,14 @@ WeightsWriter::WeightsWriter(const Path& folder, const std::vector<NamedType>& t
     const std::string number =
         c10::str("-", five_digits(outputs_.size() + 1), "-of-", five_digits(files.size()));
     outputs_.push_back(
-        {"model" + (files.size() > 1 ? number : "") + ".safetensors", lay_out_weights(file)});
+        {stem_ + (files.size() > 1 ? number : "") + ".safetensors", lay_out_weights(file)});
     for (const auto& [name, type] : file) {
       weight_map[name] = outputs_.back().name;
       bytes += type.bytes();
     }
   }
   index_ = Json{{"metadata", {{"total_size", bytes}}}, {"weight_map", weight_map}}.dump(2) + "\n";
-  folder_.emplace(folder, files_of_an_export());
+  folder_.emplace(folder, files_of_an_export(stem_));
 }
 
 std::vector<size_t> WeightsWriter::order_of(const std::vector<NamedType>& tensors,
@@ -93,7 +107,7 @@ void WeightsWriter::start_next_file() {
     file_->finish();
   }
   const Output& next = outputs_.at(started_++);
-  file_ = local_store().create(folder_->path() / next.name, {});
+  file_ = store_of(folder_->path()).create(folder_->path() / next.name, {});
   file_->append(next.layout.header);
   bytes_left_ = next.layout.size - std::ssize(next.layout.header);
 }
@@ -110,7 +124,7 @@ void WeightsWriter::append(std::string_view bytes) {
 }
 
 void WeightsWriter::finish() {
-  Store& store = local_store();
+  Store& store = store_of(folder_->path());
   while (started_ < outputs_.size()) {
     start_next_file();
   }
@@ -120,9 +134,9 @@ void WeightsWriter::finish() {
     store.write_all(folder_->path() / name, text);
   }
   if (outputs_.size() > 1) {
-    store.write_all(folder_->path() / kIndexName, index_);
+    store.write_all(folder_->path() / (stem_ + kIndexSuffix), index_);
   }
-  folder_->commit(files_of_an_export());
+  folder_->commit(files_of_an_export(stem_));
   folder_.reset();
 }
 // NOLINTEND(*-optional-access)

@@ -30,6 +30,7 @@ class WeightsWriter {
   void start_next_file();
 
   std::map<std::string, std::string> attachments_;
+  std::string stem_;
   std::vector<Output> outputs_;
   std::string index_;
   std::optional<FolderWriter> folder_;

@@ -94,7 +94,9 @@ UnmatchedKeys load(const std::filesystem::path& path, const State& state,
 }
 
 std::optional<std::filesystem::path> latest_checkpoint(const std::filesystem::path& folder) {
-  return detail::as_error("latest", [&] { return detail::find_and_hold_latest(folder); });
+  const auto found =
+      detail::as_error("latest", [&] { return detail::find_and_hold_latest(folder); });
+  return found ? std::optional(found->path) : std::nullopt;
 }
 
 UnmatchedKeys load_pretrained(const Stateful& model, const std::filesystem::path& path,
