@@ -12,6 +12,7 @@ BENCHMARKS = {
     "memory": 9,
     "meshes": 3,
     "qlora": 10,
+    "loading": 3,
     "growth": 13,
     "network": 4,
     "many_ranks": 1,

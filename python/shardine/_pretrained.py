@@ -29,6 +29,7 @@ from shardine._compat.modules import own_parameters
 from shardine._former import current
 from shardine._integration import Sharding
 from shardine._options import NO_MIXED_PRECISION, NO_OFFLOAD, Options, checked_mesh
+from shardine._parameters import ShardedParameter
 from shardine._tensor import layout
 from shardine._tensor.subclasses import is_wrapper
 from shardine._unit import state_of
@@ -107,7 +108,9 @@ class _Rows:
         while self._kept:
             stand_in, rows = self._kept.pop()
             if (shard := current(stand_in)) is not stand_in:
-                replace_rows(shard, rows.to(shard.dtype))
+                replace_rows(shard, rows)
+            if known := ShardedParameter.find(shard):  # packed bytes may look like the mark, NaN
+                known.core.options.may_be_unfilled = False
 
 
 def _load(load: Callable[[], Any], name: object, rows: _Rows) -> Any:
@@ -125,7 +128,8 @@ def _load(load: Callable[[], Any], name: object, rows: _Rows) -> Any:
     if not hugging_face.is_pretrained(model):
         raise TypeError(
             f"[shardine.load] from_pretrained needs a class of transformers, and got a "
-            f"{type(model).__name__}. Build it on the meta device, shard it, and call load_pretrained."
+            f"{type(model).__name__}. Build it on the meta device, shard it, and call "
+            "load_pretrained."
         )
     if not rows.has_loaded_any:
         raise RuntimeError(

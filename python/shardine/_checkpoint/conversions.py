@@ -165,7 +165,7 @@ class Exporter:
 
 @contextlib.contextmanager
 def storing(store: Callable[[Tensor], Tensor]) -> Iterator[None]:
-    """Meanwhile each tensor that a converter of transformers makes is replaced by what `store` gives."""
+    """Meanwhile `store` replaces each tensor that a converter of transformers makes."""
     cls = _library().WeightConverter
     convert = cls.convert
 

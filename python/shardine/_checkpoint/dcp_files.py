@@ -59,6 +59,8 @@ class _IndexUnpickler(pickle.Unpickler):
 class _Destinations:
     """As much of a `LoadPlanner` as the reader calls."""
 
+    supports_batched_resolve = False
+
     def __init__(self) -> None:
         self.tensors: dict[int, Tensor] = {}
         self.values: dict[str, Any] = {}
@@ -103,7 +105,8 @@ class Folder:
 
     def _fault(self, name: str, cause: object) -> RuntimeError:
         return RuntimeError(
-            f"[shardine.load] could not read {self._path / name}: {cause!s:.400}. Nothing was loaded."
+            f"[shardine.load] could not read {self._path / name}: {cause!s:.400}. Nothing was "
+            "loaded."
         )
 
     def example_of(self, key: str) -> Tensor | None:

@@ -181,7 +181,7 @@ class HookedLoad:
         self._progress = _C.ByteProgress("load", 0, False)
 
     def prepare_for_all(self, source: str, shows_progress: bool) -> None:
-        """For a load of the whole model from those files, in which a hook may write to any tensor."""
+        """For a load of the whole model from those files. A hook may write to any tensor."""
         tensors = [*self._model.parameters(), *self._model.buffers()]
         for tensor in tensors:
             self._backup.add(tensor)
@@ -218,7 +218,8 @@ class HookedLoad:
         if has_scales(module) and f"{prefix}weight" in state:
             raise self._refusal(
                 f"{prefix}weight",
-                "is quantized by bitsandbytes, and the model has load hooks. Use shardine.from_pretrained",
+                "is quantized by bitsandbytes, and the load needs full tensors. Use "
+                "shardine.from_pretrained",
             )
         for name, own in _own_tensors(module):
             self._tensors[key := prefix + name] = own

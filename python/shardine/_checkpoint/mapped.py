@@ -29,7 +29,7 @@ def load(
     rename: Rename,
     may_lack: Callable[[str], bool],
 ) -> None:
-    """Collective: calls `fill` with the tensors of each of `files`, which it downloads if need be."""
+    """Collective: calls `fill` with the tensors of each of `files`. It downloads a URL."""
     with contextlib.ExitStack() as stack:
         local = [_local(stack, group, each) for each in files]
         pickles = [pickled.find(each) for each in local]

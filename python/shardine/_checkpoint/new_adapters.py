@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import json
 import re
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -10,10 +11,12 @@ import torch
 from torch import Tensor, nn
 
 from shardine import _C, _groups
-from shardine._checkpoint import hooks, hugging_face, unsharded
+from shardine._checkpoint import hooks, unsharded
 from shardine._checkpoint.adapter_settings import changes_base_weights
+from shardine._compat.dtensor import local_of
 from shardine._compat.modules import own_buffers, own_children, own_parameters, shallow_copy
 from shardine._first_weights import is_unfilled
+from shardine._parameters import ShardedParameter
 from shardine._tensor import ShardedTensor
 
 #: The members in which peft's layers keep the module that they wrap.
@@ -68,28 +71,42 @@ def base_names(model: Any, names: Iterable[str]) -> dict[str, str]:
     }
 
 
-def _adapters_tensors(model: Any) -> Iterator[tuple[str, str, Tensor, bool]]:
-    """Each with its name and its adapter's, and whether it is yet to be filled."""
+def _adapters_tensors(model: Any) -> Iterator[tuple[str, str, Tensor]]:
+    """Each with its name and its adapter's."""
     for path, module in model.named_modules(remove_duplicate=False):
         for key, each in (own_parameters(module) | own_buffers(module)).items():
             if each is not None and (adapter := _adapter_in(model, name := f"{path}.{key}")):
-                yield name, adapter, each, is_unfilled(module, key, each) or each.is_meta
+                yield name, adapter, each
 
 
-def independent_names(model: Any) -> set[str]:
+def _is_empty(model: Any, name: str, tensor: Tensor) -> bool:
+    if tensor.is_meta:
+        return True
+    if known := ShardedParameter.find(tensor):
+        return known.core.options.may_be_unfilled and _C.is_unfilled(local_of(tensor))
+    path, _, key = name.rpartition(".")
+    return is_unfilled(model.get_submodule(path), key, tensor)
+
+
+def empty_names(group: _C.Group, model: Any) -> set[str]:
+    """Collective, since a rank may have no rows: the adapters' tensors that have no values."""
+    own = [name for name, _, each in _adapters_tensors(model) if _is_empty(model, name, each)]
+    reports = group.agree("load", "the adapters of a model", json.dumps(own).encode())
+    return {name for each in reports for name in json.loads(each or b"[]")}
+
+
+def independent_names(model: Any, empty: set[str]) -> set[str]:
     """The adapters' tensors that a load of the base weights need not fill.
 
     `start` fills the empty ones. One with values can stay unless it was made from other weights.
     """
     names = set()
-    for name, adapter, _, is_empty in (
-        _adapters_tensors(model) if hugging_face.is_peft(model) else ()
-    ):
+    for name, adapter, _ in _adapters_tensors(model):
         is_derived = any(part in name for part in ("modules_to_save", "magnitude", "tokens_"))
         can_stay = not changes_base_weights(model.peft_config[adapter]) and (
             not is_derived or adapter in vars(model).get(LOADED, ())
         )
-        if not name.startswith("prompt_encoder.") if is_empty else can_stay:
+        if not name.startswith("prompt_encoder.") if name in empty else can_stay:
             names.add(name)
     return names
 
@@ -108,13 +125,13 @@ def _without_adapters(module: Any, twins: dict[nn.Module, Any]) -> Any:
     return twin
 
 
-def start(group: _C.Group, model: Any) -> set[str]:
+def start(group: _C.Group, model: Any, names: set[str]) -> set[str]:
     """Collective, once the base weights are there: peft makes each empty adapter again, on a copy
     of the modules, and this one takes its values. Returns the names that are still empty."""
     import peft
 
     base, prefix = base_of(model)
-    empty = [each[:3] for each in _adapters_tensors(model) if each[3]]
+    empty = [each for each in _adapters_tensors(model) if each[0] in names]
     flags = [(each, each.requires_grad) for each in model.parameters()]
     left = set()
     for adapter in dict.fromkeys(adapter for _, adapter, _ in empty):

@@ -63,8 +63,8 @@ def _state_in(file: Path) -> Mapping[str, Any]:
         cause = next((x for x in str(error).splitlines() if "Unsupported" in x), str(error))
         raise _refusal(
             file,
-            f"holds more than tensors, and is read with weights_only ({cause.strip():.300}). If you "
-            "trust it, load it yourself and save the state dict alone",
+            f"is refused by weights_only: {cause.strip().partition('. ')[0]:.300}. If you trust "
+            "it, load it yourself and save the state dict alone",
         ) from error
     except Exception as error:
         raise _refusal(file, f"cannot be read: {error!s:.300}") from error

@@ -32,7 +32,9 @@ from shardine._compat.modules import COMPILED_CHILD, own_children
 class _Names:
     """Finds a model's name for each key of full weights, and which names the files may lack."""
 
-    def __init__(self, wrapped: nn.Module, entry: ModelEntry, rename: Rename | None) -> None:
+    def __init__(
+        self, group: _C.Group, wrapped: nn.Module, entry: ModelEntry, rename: Rename | None
+    ) -> None:
         model, self._own = entry.model, entry.names
         #: A file may have been saved from the model with or without its wrappers.
         self._is_ddp = any(
@@ -41,10 +43,13 @@ class _Names:
         )
         self.base, self._prefix = model, ""
         self._now = {name: name for name in entry.names}
+        self.empty: set[str] = set()
+        self.of_adapters: set[str] = set()
         if hugging_face.is_peft(model):
             self.base, self._prefix = new_adapters.base_of(model)
             self._now = new_adapters.base_names(model, entry.names)
-        self.of_adapters = new_adapters.independent_names(model)
+            self.empty = new_adapters.empty_names(group, model)
+            self.of_adapters = new_adapters.independent_names(model, self.empty)
         self.importer = None
         if rename is None and hugging_face.is_pretrained(self.base):
             self.importer = conversions.Importer(self.base, self._now)
@@ -183,7 +188,9 @@ def _fill_the_rest(group: _C.Group, entry: ModelEntry, names: _Names, missing: l
             hooks.fill_tensor(unsaved[name], value)
         missing[:] = [name for name in missing if name not in unsaved or unsaved[name].is_meta]
     if not names.of_adapters.isdisjoint(missing):
-        settled = names.of_adapters - new_adapters.start(group, entry.model)
+        settled = names.of_adapters - new_adapters.start(
+            group, entry.model, names.empty & {*missing}
+        )
         missing[:] = [name for name in missing if name not in settled]
 
 
@@ -214,7 +221,7 @@ def load_pretrained(
         return _load_adapters(group, path, entry, strict, rename or str)
 
     adapters.check_none_is_dropped(path)
-    names = _Names(model, entry, rename)
+    names = _Names(group, model, entry, rename)
     generation_config = hugging_face.published_generation_config(names.base, path)
     path = hugging_face.weights_at(names.base, path)
     load = _load_full_tensors if _needs_full_tensors(group, path, entry, names) else _load_in_place

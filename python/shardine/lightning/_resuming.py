@@ -196,6 +196,18 @@ def extend_model_checkpoint_for(strategy_class: type) -> None:
         found = own_folder(callback, trainer)
         return _folder_as_meant(found) if isinstance(trainer.strategy, strategy_class) else found
 
+    find_last = cls._find_last_checkpoints
+
+    @functools.wraps(find_last)
+    def find_last_urls(callback: ModelCheckpoint, trainer: Any) -> set[str]:
+        """Lightning drops the scheme of a URL here, and would then start from the beginning."""
+        found: set[str] = find_last(callback, trainer)
+        is_ours = isinstance(trainer.strategy, strategy_class)
+        if is_ours and not isinstance(url := path_of(folder(callback, trainer)), Path):
+            return {str(url / Path(each).name) for each in found}
+        return found
+
+    cls._find_last_checkpoints = find_last_urls
     cls._link_checkpoint, cls._ModelCheckpoint__resolve_ckpt_dir = staticmethod(link), folder
 
 

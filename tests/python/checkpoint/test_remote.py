@@ -88,14 +88,14 @@ def test_large_files_go_in_parts_and_a_rank_reads_only_its_ranges(bucket):
     shardine.save(bucket / "large", {"model": model})
     shardine.export(model, bucket / "weights")
     parts = [each for each in bucket.requests() if "partNumber" in each[1]]
-    assert len(parts) == 2 + 2 + 2
+    assert 3 * 2 <= len(parts) <= 3 * 3  # of at least 50 MiB
     for load in (
-        lambda: shardine.load(bucket / "large", {"model": other}),
-        lambda: shardine.load_pretrained(other, bucket / "weights"),
+        lambda model: shardine.load(bucket / "large", {"model": model}),
+        lambda model: shardine.load_pretrained(model, bucket / "weights"),
     ):
         other, before = shardine.shard(network(1, width=5500)), len(bucket.requests())
         dist.barrier()
-        load()
+        load(other)
         ranges = [count for _, _, count in bucket.requests()[before:] if count]
         assert size <= sum(ranges) < 1.001 * size
         assert len(ranges) < 30

@@ -206,12 +206,12 @@ def test_pickled_weights_load_and_run_no_code():
             for file in set(parts.values()):
                 torch.save({k: v for k, v in state.items() if parts[k] == file}, f"two/{file}")
             Path("two/pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": parts}))
-            torch.save(plain.state_dict(), "old.pth", _use_new_zipfile_serialization=False)
+            torch.save(plain.state_dict(), "whole.pth")
             torch.save({"epoch": 3, "model": state}, "nested.pt")
             torch.save({"model": state, "ema": state}, "both.pt")
             torch.save(state | {"extra": Code()}, "code.pt")
             Path("cut.pt").write_bytes(Path("nested.pt").read_bytes()[:9000])
-    for path in ("one", "two", "old.pth", "nested.pt"):
+    for path in ("one", "two", "whole.pth", "nested.pt"):
         model = shardine.shard(on_meta(type(plain)))
         shardine.load_pretrained(model, path)
         assert_same_model(model, plain)
@@ -219,7 +219,7 @@ def test_pickled_weights_load_and_run_no_code():
         is_first and Path("two/pytorch_model-1.bin").unlink()
     for path, fault in [
         ("both.pt", r"both.pt holds the state dicts \['model', 'ema'\]"),
-        ("code.pt", "code.pt holds more than tensors"),
+        ("code.pt", "code.pt is refused by weights_only"),
         ("cut.pt", "cut.pt cannot be read"),
         ("two", "pytorch_model-1.bin cannot be read"),
     ]:

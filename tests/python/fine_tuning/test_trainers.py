@@ -74,7 +74,9 @@ def test_trls_trainers_end_on_ddps_weights(kind):
         assert any(
             not torch.equal(v, start.get(k, 0 * v)) for k, v in expected.items() if "_A" not in k
         )
-        assert_equal(shardine.full_tensors(ours.model), expected)
+        # torch's SGD rounds twice where ours has one fused multiply and add.
+        got = dict(shardine.full_tensors(ours.model))
+        torch.testing.assert_close(got, dict(expected), rtol=0, atol=2e-7)
 
 
 LAUNCHED = {
