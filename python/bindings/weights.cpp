@@ -1,6 +1,7 @@
 #include "bindings.h"
 #include "checkpoint/load.h"
 #include "checkpoint/weights/mapped_weights.h"
+#include "device/host_memory.h"
 
 #include <pybind11/functional.h>
 
@@ -12,6 +13,11 @@ void bind_weights(py::module_& module) {
   using detail::ModelFit;
   using Names = std::vector<std::string>;
   py::class_<ModelFit>(module, "ModelFit").def(py::init<Names, Names, Names, bool>());
+  module.def("prefer_huge_pages", [](const at::Tensor& fresh) {
+    if (fresh.is_cpu()) {
+      detail::prefer_huge_pages(fresh.mutable_data_ptr(), static_cast<int64_t>(fresh.nbytes()));
+    }
+  });
   module.def("is_widened", &detail::is_widened);
   module.def("weight_for",
              [](const at::Tensor& saved, c10::ScalarType dtype,

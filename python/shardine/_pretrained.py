@@ -41,30 +41,42 @@ class _Rows:
     def __init__(self, options: Options) -> None:
         self._options = options
         self._kept: list[tuple[Tensor, Tensor]] = []
+        self._whole: dict[int, Tensor] = {}
         self.has_loaded_any = False
         self.reports: list[Any] = []
 
-    def keep(self, model: Any, name: str) -> None:
-        self.has_loaded_any = True
+    def note_loaded(self, model: Any, name: str) -> None:
+        """transformers compares tied weights, and takes the model's device from its first one."""
         path, _, key = name.rpartition(".")
         slots, ties = own_parameters(model.get_submodule(path)), model.all_tied_weights_keys
-        full = slots.get(key)
-        # transformers compares tied weights, and takes the model's device from its first weight.
-        if full is None or full.is_meta or is_wrapper(full) or full is next(model.parameters()):
+        self.has_loaded_any = True
+        if (full := slots.get(key)) is None or full.is_meta or is_wrapper(full):
             return
-        if name in ties or name in ties.values():
-            return
+        if name in ties or name in ties.values() or full is next(model.parameters()):
+            self._whole[id(full)] = full
+        else:
+            slots[key] = self._keep_rows(full)
+
+    def keep_the_rest(self, model: nn.Module) -> None:
+        stand_ins = {
+            id(each): self._keep_rows(each) for each in model.parameters() if id(each) in self._whole
+        }
+        for slots in map(own_parameters, model.modules()):
+            slots.update({key: stand_ins.get(id(each), each) for key, each in slots.items()})
+        self._whole.clear()
+
+    def _keep_rows(self, full: Tensor) -> nn.Parameter:
         options = self._options
-        rows = layout.own_rows(
-            full.detach(), DTensorSpec(options.mesh, options.placements_for(full))
-        )
-        rows = rows.to(options.policy.home, copy=True, memory_format=torch.contiguous_format)
+        own = layout.own_rows(full.detach(), DTensorSpec(options.mesh, options.placements_for(full)))
+        rows = torch.empty(own.shape, dtype=own.dtype, device=options.policy.home)
+        _C.prefer_huge_pages(rows)
         empty = torch.empty(full.shape, dtype=full.dtype, device="meta")
-        stand_in = slots[key] = nn.Parameter(empty, full.requires_grad)
-        stand_in.__class__ = type(full)
+        stand_in = nn.Parameter(empty, full.requires_grad)
+        stand_in.__class__ = type(full)  # type: ignore[assignment]
         # bitsandbytes keeps a second reference to an 8-bit weight.
         vars(stand_in).update(vars(full) | ({"CB": None} if "CB" in vars(full) else {}))
-        self._kept.append((stand_in, rows))
+        self._kept.append((stand_in, rows.copy_(own)))
+        return stand_in
 
     @contextlib.contextmanager
     def taking(self) -> Iterator[None]:
@@ -78,7 +90,7 @@ class _Rows:
 
         def assign_rows(model: Any, name: str, *args: Any, **kwargs: Any) -> None:
             assign(model, name, *args, **kwargs)
-            self.keep(model, name)
+            self.note_loaded(model, name)
 
         def note_report(*args: Any, **kwargs: Any) -> None:
             self.reports.append(kwargs["loading_info"])
@@ -135,6 +147,7 @@ def _load(load: Callable[[], Any], name: object, rows: _Rows) -> Any:
         raise RuntimeError(
             f"[shardine.load] {name} holds no weight of a {type(model).__name__}. Check the class."
         )
+    rows.keep_the_rest(model)
     return model
 
 

@@ -1,11 +1,13 @@
 #include "device/host_memory.h"
 
 #include <malloc.h>
+#include <sys/mman.h>
 
 #include <algorithm>
 #include <chrono>
 #include <fstream>
 #include <initializer_list>
+#include <memory>
 #include <string>
 
 namespace shardine::detail {
@@ -57,6 +59,14 @@ void limit_heap_growth() {
     if (private_memory() > after_last_return + kGrowth) {
       after_last_return = private_memory_in_use();
     }
+  }
+}
+
+void prefer_huge_pages(void* data, int64_t bytes) {
+  constexpr size_t kHugePage = size_t{2} << 20;
+  auto left = static_cast<size_t>(bytes);
+  if (std::align(kHugePage, kHugePage, data, left) != nullptr) {
+    ::madvise(data, left / kHugePage * kHugePage, MADV_HUGEPAGE);
   }
 }
 

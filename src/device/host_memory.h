@@ -21,6 +21,9 @@ void note_freed(int64_t bytes);
 /// state it does nothing but read the clock.
 void limit_heap_growth();
 
+/// For new memory that is about to be filled, which takes half as long with fewer page faults.
+void prefer_huge_pages(void* data, int64_t bytes);
+
 /// The most by which it has risen since this was made.
 class PeakMemory {
  public:

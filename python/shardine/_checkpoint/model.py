@@ -201,9 +201,12 @@ class ModelEntry(Entry):
         hugging_face.compute_buffers(self.model, self._is_pretrained)
         buffers, pairs = Copies(), self._copies.pairs
         buffers.pairs = [pair for pair in pairs if not isinstance(pair[0], nn.Parameter)]
+        # The files may tie what the model does not.
+        owners = {rows.data_ptr(): id(own) for own, rows in pairs if isinstance(own, nn.Parameter)}
         for index in reversed(range(len(pairs))):
-            if pairs[index][0].is_meta:
-                leave_meta_device(*pairs[index])
+            if (own := pairs[index][0]).is_meta:
+                rows = pairs[index][1]
+                leave_meta_device(own, rows, may_keep=owners.get(rows.data_ptr()) == id(own))
                 del pairs[index]
         self._copies.run()
         for layer, quant_state in self._quant_states:

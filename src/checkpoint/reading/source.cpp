@@ -2,6 +2,7 @@
 
 #include "checkpoint/format/crc.h"
 #include "checkpoint/item.h"
+#include "device/host_memory.h"
 #include "device/memory.h"
 #include "device/threads.h"
 
@@ -207,6 +208,7 @@ std::vector<at::Tensor> Source::read(const std::vector<Request>& requests, bool 
   for (const Request& request : requests) {
     const TensorType type = type_of(request.key).with_shape(request.box.sizes);
     const at::Tensor& result = results.emplace_back(at::empty(type.shape, type.dtype));
+    prefer_huge_pages(result.mutable_data_ptr(), type.bytes());
     each_overlap(request, [&](const Tensor& tensor, const Piece& piece, Range rows) {
       if (piece.box.with_rows(rows) != request.box.with_rows(rows)) {
         read_overlap(tensor, piece, request.box, result);

@@ -94,6 +94,23 @@ def test_a_4_bit_model_dequantizes_into_shards():
     assert_same_model(model, AUTO.from_pretrained("base", **options).dequantize())
 
 
+@on_ranks(2, **SHARED)
+def test_adalora_trains_as_in_one_process():
+    def trained(wrap):
+        torch.manual_seed(0)
+        config = peft.AdaLoraConfig(init_r=4, target_r=2, total_step=4, target_modules=["q_proj"])
+        model = wrap(peft.get_peft_model(published.llama().double(), config))
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for step in range(4):
+            model(input_ids=TOKENS, labels=TOKENS).loss.backward()
+            optimizer.step()
+            model.base_model.update_and_allocate(step)
+            optimizer.zero_grad()
+        return dict(shardine.full_tensors(model))
+
+    torch.testing.assert_close(trained(shardine.shard), trained(lambda model: model))
+
+
 def unet():
     import diffusers
 
