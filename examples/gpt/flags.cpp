@@ -7,12 +7,16 @@
 #include <array>
 #include <charconv>
 #include <climits>
+#include <cstdint>
 #include <span>
 #include <stdexcept>
 
 namespace {
 
-constexpr std::array<argp_option, 8> kOptions{{
+/// The flags that have no letter.
+enum Key : uint8_t { kMuon = 1, kNoClipping, kBf16, kSmallState, kStepInBackward };
+
+constexpr std::array<argp_option, 13> kOptions{{
     {"text", 't', "FILE", 0, "what to learn; its last tenth is held out (required)", 0},
     {"out", 'o', "DIR", 0,
      "for checkpoints and the loss curve; a run resumes from it (default: a new one in runs/)", 0},
@@ -22,6 +26,11 @@ constexpr std::array<argp_option, 8> kOptions{{
      "copies of the model, each sharded over its share of the ranks (default 1)", 0},
     {"steps", 'n', "N", 0, "optimizer steps (default 1000)", 0},
     {"seed", 's', "N", 0, "seed of the weights and batches (default 0)", 0},
+    {"muon", kMuon, nullptr, 0, "Muon for the blocks' matrices, and AdamW for the rest", 0},
+    {"no-clipping", kNoClipping, nullptr, 0, "leave the gradients' norm as it is", 0},
+    {"bf16", kBf16, nullptr, 0, "bf16 weights, rounded at random, with no fp32 copy", 0},
+    {"int8-state", kSmallState, nullptr, 0, "keep the optimizer's state in 8 bits", 0},
+    {"step-in-backward", kStepInBackward, nullptr, 0, "keep no gradients; implies --no-clipping", 0},
     {nullptr, 'h', nullptr, OPTION_HIDDEN, nullptr, 0},
 }};
 
@@ -55,6 +64,21 @@ error_t take_flag(int key, char* value, argp_state* state) {
       break;
     case 's':
       flags.seed = number("--seed", 0, INT_MAX);
+      break;
+    case kMuon:
+      flags.muon = true;
+      break;
+    case kBf16:
+      flags.bf16 = true;
+      break;
+    case kSmallState:
+      flags.small_state = true;
+      break;
+    case kStepInBackward:
+      flags.step_in_backward = true;
+      [[fallthrough]];
+    case kNoClipping:
+      flags.clips = false;
       break;
     case 'h':
       argp_state_help(state, stdout, ARGP_HELP_STD_HELP);

@@ -9,6 +9,11 @@ struct Flags {
   int replicas = 1;
   int steps = 1000;
   int seed = 0;
+  bool muon = false;
+  bool clips = true;
+  bool bf16 = false;
+  bool small_state = false;
+  bool step_in_backward = false;
 };
 
 /// Ends the program after `--help`. For a bad flag, it ends it with status 2 and a message, or

@@ -10,6 +10,8 @@
 
 namespace {
 
+namespace optim = shardine::optim;
+
 constexpr GptConfig kConfig{.vocabulary = 256, .context = 64, .width = 128, .layers = 4};
 constexpr int64_t kMostHeldOutBytes = 1024 * kConfig.context;
 
@@ -27,7 +29,7 @@ std::string sample(const shardine::Sharded<GptImpl>& model, const torch::Tensor&
 
 shardine::SummedLoss token_loss(const torch::Tensor& logits, const torch::Tensor& targets) {
   const auto tokens = static_cast<double>(targets.numel());
-  return {.sum = loss_of(logits, targets) * tokens, .count = tokens};
+  return {.sum = loss_of(logits.to(torch::kFloat), targets) * tokens, .count = tokens};
 }
 
 /// The first of runs/gpt-1, runs/gpt-2 and so on that rank 0 can make: no other job gets that one.
@@ -41,6 +43,14 @@ std::string new_run_folder(const shardine::Group& world) {
   return folder(world.broadcast(torch::tensor(number)).item<int64_t>());
 }
 
+template <typename Optimizer>
+Optimizer::Options with_memory_flags(const Flags& flags, typename Optimizer::Options options) {
+  options.state_dtype = flags.small_state ? std::optional(torch::kInt8) : std::nullopt;
+  options.stochastic_rounding = flags.bf16;
+  options.step_in_backward = flags.step_in_backward;
+  return options;
+}
+
 void run(const shardine::Group& world, const Flags& flags, std::string& text) {
   using shardine::Loader, shardine::Tokens, shardine::optim::cosine, shardine::optim::warmup;
   const auto bytes = torch::from_blob(text.data(), {std::ssize(text)}, torch::kByte);
@@ -52,27 +62,40 @@ void run(const shardine::Group& world, const Flags& flags, std::string& text) {
 
   const std::string folder = flags.out.empty() ? new_run_folder(world) : flags.out;
   torch::manual_seed(flags.seed);
+  Gpt gpt(kConfig);
+  gpt->to(flags.bf16 ? torch::kBFloat16 : torch::kFloat);
   shardine::Trainer trainer(
-      Gpt(kConfig), world,
+      gpt, world,
       {.steps = flags.steps,
        .shard = {.mesh = shardine::Mesh{.replicas = flags.replicas,
                                         .shards = world.size() / flags.replicas}},
-       .max_grad_norm = 1.0,
+       .one_backward = true,
+       .max_grad_norm = flags.clips ? std::optional(1.0) : std::nullopt,
        .schedule = warmup(flags.steps / 20) * cosine(flags.steps, 0.05),
        .validate_every = 200,
        .folder = folder,
        .checkpoint_every = 100,
        .log_every = std::clamp(flags.steps / 20, 1, 100),
        .count_name = "tokens"});
-  shardine::optim::AdamW optimizer(trainer.parameters(),
-                                   {.lr = 3e-3, .betas = {0.9, 0.99}, .weight_decay = 0.1});
+  std::vector<shardine::Shard> matrices;
+  std::vector<shardine::Shard> others;
+  for (const auto& [name, shard] : trainer.model().named_parameters()) {
+    const bool is_hidden_matrix = name.starts_with("blocks") && shard.local().dim() == 2;
+    (flags.muon && is_hidden_matrix ? matrices : others).push_back(shard);
+  }
+  optim::AdamW adamw(others, with_memory_flags<optim::AdamW>(flags, {.lr = 3e-3, .betas = {0.9, 0.99}, .weight_decay = 0.1}));
+  std::optional<optim::Muon> muon;
+  if (flags.muon) {
+    muon.emplace(matrices, with_memory_flags<optim::Muon>(flags, {.lr = 3e-3, .adjust_lr_fn = optim::rules::AdjustLr::kMatchRmsAdamW}));
+  }
+  const auto optimizers = muon ? shardine::Optimizers(*muon, adamw) : shardine::Optimizers(adamw);
 
   std::ostream out(world.rank() == 0 ? std::cout.rdbuf() : nullptr);
   out << "Training a GPT on " << split << " bytes, on " << world.size()
       << (world.size() == 1 ? " rank (" : " ranks (") << world.transport() << ")\n"
       << std::flush;
   const double loss =
-      trainer.fit(optimizer, token_loss, training, validation).metrics.at("val_loss");
+      trainer.fit(optimizers, token_loss, training, validation).metrics.at("val_loss");
   out << "\nsample:\n"
       << printable(sample(trainer.model(), held_out.slice(0, 0, kConfig.context), 400))
       << "\n\nloss curve: " << printable((std::filesystem::path(folder) / "loss.svg").string())

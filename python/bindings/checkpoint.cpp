@@ -43,7 +43,7 @@ OptimizerState new_optimizer_state(std::vector<int64_t> group_sizes, const std::
                                    const std::string& states,
                                    decltype(OptimizerState::local_names) local_names) {
   return {std::move(group_sizes), detail::parse_json(options), detail::parse_json(states),
-          std::move(local_names), detail::scalar_state_names()};
+          std::move(local_names), detail::scalar_state_names(), detail::factor_state_names()};
 }
 
 /// The transaction goes by pointer, or Python would get a copy of it.

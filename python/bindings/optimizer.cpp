@@ -2,9 +2,12 @@
 // reads them afresh, and C++ keeps nothing.
 
 #include "base/text.h"
+#include "optim/aten/codec.h"
+#include "optim/backward_steps.h"
 #include "optim/cpu/kernels.h"
 #include "optim/saved_options.h"
 #include "optim/state.h"
+#include "optim/state_spec.h"
 #include "optim/step.h"
 #include "settings.h"
 #include "tensors.h"
@@ -42,12 +45,39 @@ class StateFinder {
   Py_ssize_t position_ = 0;
 };
 
+using Sharding = std::pair<detail::ShardSpec, Group>;
+
+/// Nothing for a plain tensor.
+std::optional<Sharding> sharding_of(py::handle tensor) {
+  return local_object(tensor)
+             ? std::optional(dtensor_helpers().attr("sharding_of")(tensor).cast<Sharding>())
+             : std::nullopt;
+}
+
+const detail::ShardSpec* spec_in(const std::optional<Sharding>& sharding) {
+  return sharding ? &sharding->first : nullptr;
+}
+
+/// The values of 8-bit state, sharded as its codes are.
+py::object decoded_state(py::handle codes, py::handle scales) {
+  Lender lender;
+  const std::optional<Sharding> sharding = sharding_of(codes);
+  const at::Tensor own =
+      detail::own_scales(lender.local(scales), lender.local(codes), spec_in(sharding));
+  if (!own.defined()) {
+    throw std::invalid_argument(detail::error_text(
+        "optim", "the saved state has 8-bit codes whose scales do not fit. Nothing was loaded."));
+  }
+  const at::Tensor values = detail::decoded(lender.local(codes), own.to(lender.local(codes).device()));
+  return sharding ? dtensor_helpers().attr("wrap_like")(values, codes) : py::cast(values);
+}
+
 class Rule {
  public:
   explicit Rule(const std::string& name)
       : row_(detail::rule_named(name)), keys_(detail::state_keys(row_)) {
     for (const detail::StateKey& key : keys_) {
-      key_names_.push_back(interned(key.name));
+      key_names_.push_back(interned(key.name.c_str()));
     }
   }
 
@@ -61,6 +91,20 @@ class Rule {
   }
 
   void check(const py::dict& group) const { row_.check(settings_of(group).values); }
+
+  /// Throws if the group's options do not suit this parameter.
+  void check_parameter(const py::dict& group, const std::string& name, py::handle parameter) const {
+    const detail::Plan plan = row_.plan(settings_of(group).values);
+    if (!detail::needs_spec(row_, plan) && !plan.state_dtype) {
+      return;
+    }
+    const std::optional<Sharding> sharding = sharding_of(parameter);
+    const std::string why =
+        detail::objection_to_parameter(row_, plan, Lender().local(parameter), spec_in(sharding));
+    if (!why.empty()) {
+      throw std::invalid_argument(detail::error_text("optim", row_.traits.name, ": ", name, " ", why, "."));
+    }
+  }
 
   /// The groups after a load. As in torch, a flag that an old state dict lacks gets its default.
   [[nodiscard]] py::list loaded_groups(const std::vector<py::dict>& present,
@@ -93,8 +137,9 @@ class Rule {
   }
 
   /// The norm that clips is over `clipped` if they are given, else over those of the groups.
+  /// `first` is the position of their first parameter in its optimizer.
   at::Tensor step(const py::list& groups, const py::dict& state, const detail::Unscaling& unscaling,
-                  const std::optional<std::vector<py::handle>>& clipped) const {
+                  const std::optional<std::vector<py::handle>>& clipped, size_t first) const {
     // Kept between steps for their memory.
     thread_local std::vector<detail::Entry> entries;
     thread_local std::vector<py::handle> parameters;
@@ -107,6 +152,7 @@ class Rule {
     });
 
     std::vector<detail::Settings> settings;
+    std::deque<std::optional<Sharding>> shardings;
     StateFinder states(state);
     bool clips = false;
     for (const py::handle group : groups) {
@@ -116,6 +162,12 @@ class Rule {
         parameters.push_back(parameter);
         fill(entries.emplace_back(), parameter, states, lender);
         entries.back().group = settings.size() - 1;
+        entries.back().position = first + entries.size() - 1;
+        if (detail::needs_spec(row_, plan) || entries.back().codes[0]->defined()) {
+          const auto& sharding = shardings.emplace_back(sharding_of(parameter));
+          entries.back().spec = spec_in(sharding);
+          entries.back().ranks = sharding ? &sharding->second : nullptr;
+        }
         if (plan.differentiable && local_object(parameter)) {
           throw std::invalid_argument(
               detail::error_text("optim", "differentiable=True cannot step a DTensor."));
@@ -171,13 +223,17 @@ class Rule {
                                     : py::reinterpret_borrow<py::object>(value));
       }
     }
+    const detail::Plan plan = row_.plan(settings_of(group).values);
+    const bool has_codes = std::ranges::any_of(
+        tensors, [](const auto& item) { return item.first.ends_with(detail::kCodesSuffix); });
+    const std::optional<Sharding> sharding =
+        has_codes || detail::needs_spec(row_, plan) ? sharding_of(parameter) : std::nullopt;
     const detail::NamedState local =
-        detail::fitted_state(row_, row_.plan(settings_of(group).values), name,
-                             lender.local(parameter), tensors, keeps_tensors);
+        detail::fitted_state(row_, plan, name, lender.local(parameter), spec_in(sharding), tensors, keeps_tensors);
     py::dict result = saved.attr("copy")();
     for (const detail::StateKey& key : keys_) {
       if (const auto found = local.find(key.name); found != local.end()) {
-        result[key.name] = presented(key, found->second, parameter);
+        result[key.name.c_str()] = presented(key, found->second, parameter);
       } else {
         result.attr("pop")(key.name, py::none());
       }
@@ -187,14 +243,17 @@ class Rule {
 
  private:
   [[nodiscard]] py::object default_of(const Field& field) const {
-    const double value = row_.defaults[field.offset];
-    if (field.kind == Field::Kind::kPair) {
-      return py::make_tuple(value, row_.defaults[field.offset + 1]);
+    py::list members;
+    for (const double value : std::span(row_.defaults).subspan(field.offset, field.width())) {
+      if (std::isnan(value)) {
+        members.append(py::none());
+      } else if (field.kind == Field::Kind::kCount) {
+        members.append(static_cast<int64_t>(value));
+      } else {
+        members.append(field.is_flag() ? py::cast(value != 0) : py::cast(value));
+      }
     }
-    if (field.is_optional() && std::isnan(value)) {
-      return py::none();
-    }
-    return field.is_flag() ? py::cast(value != 0) : py::cast(value);
+    return field.width() > 1 ? py::object(py::tuple(members)) : members[0];
   }
 
   static std::vector<size_t> sizes_of(const std::vector<py::dict>& groups) {
@@ -214,8 +273,10 @@ class Rule {
     entry.param = Borrowed::borrowed(lender.local(parameter));
     entry.grad = Borrowed::borrowed(lender.local_gradient(parameter));
     const py::handle own = entry.grad->defined() ? states.find(parameter) : py::handle();
-    for (size_t key = 0; own && key < keys_.size(); ++key) {
+    Py_ssize_t left = own ? PyDict_Size(own.ptr()) : 0;
+    for (size_t key = 0; left > 0 && key < keys_.size(); ++key) {
       const py::handle value = find_in(own, key_names_[key]);
+      left -= value ? 1 : 0;
       if (!value || value.is_none()) {
         continue;
       }
@@ -239,13 +300,21 @@ class Rule {
     const py::object own = state.attr("setdefault")(parameter, py::dict());
     for (const detail::StateKey& key : keys_) {
       if (const at::Tensor& tensor = *key.in(entry); tensor.defined()) {
-        own[key.name] = presented(key, tensor, parameter);
+        own[key.name.c_str()] = presented(key, tensor, parameter);
+      } else if (key.is_superseded_in(entry)) {
+        own.attr("pop")(key.name, py::none());
       }
     }
   }
 
   static py::object presented(const detail::StateKey& key, const at::Tensor& tensor,
                               py::handle parameter) {
+    if (key.kind == detail::StateKey::Kind::kScales) {
+      if (const std::optional<Sharding> sharding = sharding_of(parameter)) {
+        return dtensor_helpers().attr("wrap_beside")(
+            tensor, detail::spec_of_scales(sharding->first).shape().vec(), parameter);
+      }
+    }
     return key.is_shaped() && local_object(parameter)
                ? dtensor_helpers().attr("wrap_like")(tensor, parameter)
                : py::cast(tensor);
@@ -270,10 +339,24 @@ void bind_optimizer(py::module_& module) {
       .def(py::init<const std::string&>())
       .def("defaults", &Rule::defaults)
       .def("check", &Rule::check)
+      .def("check_parameter", &Rule::check_parameter)
       .def("loaded_groups", &Rule::loaded_groups)
       .def("implementation", &Rule::implementation)
       .def("step", &Rule::step)
       .def("fitted", &Rule::fitted);
+  using detail::BackwardSteps;
+  py::class_<BackwardSteps, std::shared_ptr<BackwardSteps>>(module, "BackwardSteps")
+      .def(py::init())
+      .def_static("exist", &BackwardSteps::exist)
+      .def_static("note_scaled", &BackwardSteps::note_scaled)
+      .def("run", [](BackwardSteps& self, size_t position, size_t group, double lr, bool clips,
+                     const py::function& step) { self.run({position, group, lr, clips}, [&] { step(); }); })
+      .def("close", &BackwardSteps::close)
+      .def("check_whole", &BackwardSteps::check_whole)
+      .def("reset", &BackwardSteps::reset);
+  module.def("refuse_clipping_in_backward", [] { detail::refuse_clipping_in_backward(); });
+  module.def("decoded_state", &decoded_state);
+  module.def("factor_state_names", &detail::factor_state_names);
   module.def("loaded_group", &loaded_group);
   module.def("scalar_state_names", &detail::scalar_state_names);
   module.def("rule_names", [] {

@@ -39,6 +39,7 @@ void bind_parameter(py::module_& module) {
       .def_readwrite("syncs_gradient", &ParameterOptions::syncs_gradient)
       .def_readwrite("gradient_divisor", &ParameterOptions::gradient_divisor)
       .def_readwrite("sharded_at", &ParameterOptions::sharded_at)
+      .def_readwrite("steps_in_backward", &ParameterOptions::steps_in_backward)
       .def_readwrite("is_payload", &ParameterOptions::is_payload)
       .def_readwrite("is_renormed", &ParameterOptions::is_renormed)
       .def_readwrite("may_be_unfilled", &ParameterOptions::may_be_unfilled);

@@ -4,10 +4,17 @@
 #include "optim/saved_options.h"
 #include "tensors.h"
 
+#include <torch/csrc/Dtype.h>
+
 #include <cmath>
 
 namespace shardine::python {
 namespace {
+
+/// The groups of an optimizer that the first release has pickled lack these.
+bool is_newer_than_a_pickle(std::string_view name) {
+  return name == "state_dtype" || name == "stochastic_rounding" || name == "step_in_backward";
+}
 
 class SettingsReader {
  public:
@@ -18,6 +25,10 @@ class SettingsReader {
 
   void read(const detail::Field& field) {
     using Kind = detail::Field::Kind;
+    if (!group_.contains(field.name) && is_newer_than_a_pickle(field.name)) {
+      settings.values.push_back(rule_.defaults[field.offset]);
+      return;
+    }
     if (!group_.contains(field.name)) {
       throw std::invalid_argument(text("a parameter group lacks '", field.name,
                                        "'. It belongs to another kind of optimizer."));
@@ -27,13 +38,26 @@ class SettingsReader {
       settings.values.push_back(NAN);
     } else if (field.is_flag()) {
       settings.values.push_back(py::bool_(value) ? 1 : 0);
-    } else if (field.kind != Kind::kPair) {
+    } else if (field.kind == Kind::kOptionalDtype) {
+      if (!THPDtype_Check(value.ptr())) {
+        throw py::type_error(text(field.name, " must be a torch.dtype or None, got ",
+                                  std::string(py::repr(value)), "."));
+      }
+      settings.values.push_back(static_cast<double>(value.cast<at::ScalarType>()));
+    } else if (field.kind == Kind::kOptionalChoice) {
+      settings.values.push_back(field.choice_named(std::string(py::str(value))));
+    } else if (field.width() == 1) {
       read_number(field, value, "");
-    } else if (py::hasattr(value, "__len__") && py::len(value) == 2) {
-      read_number(field, value[py::int_(0)], "[0]");
-      read_number(field, value[py::int_(1)], "[1]");
+    } else if (py::hasattr(value, "__len__") && py::len(value) == field.width()) {
+      constexpr std::array kIndices{"[0]", "[1]", "[2]"};
+      for (size_t index = 0; index < field.width(); ++index) {
+        const py::object member = value[py::int_(index)];
+        field.may_lack(index) && member.is_none() ? settings.values.push_back(NAN)
+                                                  : read_number(field, member, kIndices.at(index));
+      }
     } else {
-      throw std::invalid_argument(text(field.name, " must be a pair of numbers."));
+      throw std::invalid_argument(
+          text(field.name, " must be a ", field.width() == 2 ? "pair" : "triple", " of numbers."));
     }
   }
 

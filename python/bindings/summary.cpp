@@ -49,11 +49,11 @@ void bind_summary(py::module_& module) {
 
   py::class_<detail::PlannedJob>(module, "PlannedJob")
       .def(py::init<double, int64_t, int64_t, int64_t, int64_t, double, int, int, int64_t, bool,
-                    bool>(),
+                    bool, int, double, bool>(),
            py::kw_only(), py::arg("parameters"), py::arg("units"), py::arg("tensors"),
            py::arg("hosts"), py::arg("ranks"), py::arg("bandwidth"), py::arg("param_bytes"),
            py::arg("reduce_bytes"), py::arg("states"), py::arg("shares_memory"),
-           py::arg("is_native"))
+           py::arg("is_native"), py::arg("weight_bytes"), py::arg("state_bytes"), py::arg("steps_in_backward"))
       .def("estimate", &estimate);
 }
 

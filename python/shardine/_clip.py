@@ -8,11 +8,14 @@ from torch import Tensor
 from shardine import _C
 from shardine._former import all_current
 from shardine._reductions import await_reductions
+from shardine.optim._in_backward import refuse_clipping
 
 
 def _listed(parameters: Tensor | Iterable[Tensor]) -> list[Tensor]:
     await_reductions()
-    return all_current([parameters] if isinstance(parameters, Tensor) else list(parameters))
+    listed = all_current([parameters] if isinstance(parameters, Tensor) else list(parameters))
+    refuse_clipping(listed)
+    return listed
 
 
 def clip_grad_norm_(

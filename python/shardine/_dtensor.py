@@ -32,6 +32,20 @@ def wrap_like(rows: Tensor, model: DTensor) -> DTensor:
     return tensor
 
 
+def wrap_beside(rows: Tensor, shape: list[int], model: DTensor) -> DTensor:
+    """The same for a contiguous tensor of another shape."""
+    full = torch.empty(shape, dtype=rows.dtype, device="meta")
+    tensor: DTensor = layout.from_rows(rows, layout.spec_for(full, spec_of(model), is_replicated=False))
+    if not isinstance(model, ShardedTensor):
+        tensor.__class__ = DTensor
+    return tensor
+
+
+def sharding_of(tensor: DTensor) -> tuple[_C.ShardSpec, _C.Group]:
+    spec = spec_of(tensor)
+    return layout.shard_spec(spec.shape, spec), group_of(spec.mesh)
+
+
 def shard_like(tensor: Tensor, model: DTensor) -> DTensor:
     """A full tensor, or a DTensor, sharded as `model` is."""
     if isinstance(model, ShardedTensor):

@@ -88,8 +88,9 @@ def shown_by(former: FormerParameter) -> Any:
     return shown(handle)
 
 
-# torch's optimizers keep these as numbers, even for a parameter that is one.
-_SCALAR_STATE = _C.scalar_state_names()
+# torch's optimizers keep these as numbers, even for a parameter that is one. Each rank has all of
+# Adafactor's factors.
+_SCALAR_STATE = _C.scalar_state_names() | _C.factor_state_names()
 
 
 def follow_sharding(optimizer: torch.optim.Optimizer) -> None:

@@ -19,6 +19,7 @@ from shardine._grad_scaler import GradScaler
 from shardine._parameters import ShardedParameter
 from shardine._shard import shard
 from shardine._unit import state_of
+from shardine.optim._in_backward import any_steps_in_backward
 
 _SYNCS = "_shardine_syncs_gradients"
 
@@ -105,7 +106,9 @@ class Sharding:
 
     def accumulating(self, model: object) -> contextlib.AbstractContextManager[None]:
         """For a backward that no step follows. Where gradients are not sharded, none travel."""
-        return syncing_gradients(model if self.strategy in {"ddp", "zero1"} else None, False)
+        would_step = isinstance(model, nn.Module) and any_steps_in_backward(model.parameters())
+        keeps_them = would_step or self.strategy in {"ddp", "zero1"}
+        return syncing_gradients(model if keeps_them else None, False)
 
 
 @contextlib.contextmanager
@@ -135,8 +138,8 @@ def follow_sharding(optimizer: torch.optim.Optimizer) -> None:
         for cls in type(optimizer).__mro__
     ):
         raise ValueError(
-            "[shardine.optim] the Adafactor of transformers cannot step shards. Use another "
-            "optimizer, or plain DDP."
+            "[shardine.optim] the Adafactor of transformers cannot step shards. Use "
+            "shardine.optim.Adafactor."
         )
     _former.follow_sharding(optimizer)
     _former.shard_state(optimizer)

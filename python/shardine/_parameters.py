@@ -26,6 +26,7 @@ from shardine._tensor import layout
 from shardine._tensor.classes import as_ours, users_attributes
 from shardine._tensor.idle import IdleParameter
 from shardine._tensor.subclasses import is_wrapper
+from shardine.optim._in_backward import steps_in_backward
 
 if TYPE_CHECKING:
     from shardine._unit import UnitState
@@ -107,6 +108,7 @@ class ShardedParameter:
             presenter = Presenter(handle, placed, self.extension, adopt)
         self.is_presented = presenter is not None
         self.core = _C.Parameter(policy, shape, handle, self.unsharded, IdleParameter, presenter)
+        self.core.options.steps_in_backward = steps_in_backward(handle)
         #: The ranks of its pipeline, once a schedule has run its stage.
         self.pipeline: dist.ProcessGroup | None = None
         self.name = self.unit = ""
@@ -235,6 +237,7 @@ def replace_parameter(
         sharded.core.watch_old_views(local_of(original))
     # Backward hooks were written for a full gradient, and see this rank's, as under DDP.
     move_hooks(original, backward_to=sharded.unsharded, post_accumulate_to=sharded.handle)
+    sharded.core.options.steps_in_backward = steps_in_backward(sharded.handle)
     if original.requires_grad:
         original.register_hook(functools.partial(_refuse_gradient, handle))
     original.grad = None

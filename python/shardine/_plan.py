@@ -7,6 +7,7 @@ from shardine import _C
 
 _MULTIPLES = {"k": 1e3, "m": 1e6, "b": 1e9, "t": 1e12}
 _BYTES_OF = {"fp32": 4, "bf16": 2, "fp16": 2}
+_STATE_BYTES_OF = {"fp32": 4, "bf16": 2, "int8": 1 + 4 / 256}  # a scale for each block
 _TENSORS_PER_UNIT = 12  # a transformer block's
 
 
@@ -32,9 +33,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--bandwidth", type=float, default=10.0, help="of a host's link, in Gbit/s; default: 10")
     add("--units", type=_count, default=32, help="the root among them; default: 32")
     add("--tensors", type=_count, help=f"of the model; default: {_TENSORS_PER_UNIT} per unit")
-    add("--param-dtype", choices=_BYTES_OF, default="fp32", help="default: fp32")
-    add("--reduce-dtype", choices=_BYTES_OF, default="fp32", help="default: fp32")
+    add("--param-dtype", choices=_BYTES_OF, help="default: that of the shards")
+    add("--reduce-dtype", choices=_BYTES_OF, help="default: that of the shards")
     add("--states", type=_count, default=2, help="the optimizer's per weight; default: Adam's 2")
+    add("--weight-dtype", choices=_BYTES_OF, default="fp32", help="of the shards; default: fp32")
+    add("--state-dtype", choices=_STATE_BYTES_OF, help="default: that of the shards")
+    add("--stochastic-rounding", action="store_true", help="implies bf16 shards, with no copy")
+    add("--step-in-backward", action="store_true", help="no gradient is kept")
     add("--no-shared-memory", action="store_true", help="as on accelerators")
     add(
         "--collectives",
@@ -44,6 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def estimate(flags: argparse.Namespace) -> dict[str, Any]:
+    weights = "bf16" if flags.stochastic_rounding else flags.weight_dtype
     job = _C.PlannedJob(
         parameters=flags.parameters,
         units=flags.units,
@@ -51,9 +57,12 @@ def estimate(flags: argparse.Namespace) -> dict[str, Any]:
         hosts=flags.hosts,
         ranks=flags.ranks,
         bandwidth=flags.bandwidth * 1e9 / 8,
-        param_bytes=_BYTES_OF[flags.param_dtype],
-        reduce_bytes=_BYTES_OF[flags.reduce_dtype],
+        param_bytes=_BYTES_OF[flags.param_dtype or weights],
+        reduce_bytes=_BYTES_OF[flags.reduce_dtype or weights],
         states=flags.states,
+        weight_bytes=_BYTES_OF[weights],
+        state_bytes=_STATE_BYTES_OF.get(flags.state_dtype, _BYTES_OF[weights]),
+        steps_in_backward=flags.step_in_backward,
         shares_memory=not flags.no_shared_memory,
         is_native=flags.collectives == "native" if flags.collectives else flags.no_shared_memory,
     )

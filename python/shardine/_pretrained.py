@@ -20,9 +20,9 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, OffloadPolicy
 
 from shardine import _C, _accelerate_config, _groups
-from shardine._checkpoint import hugging_face, transfers
+from shardine._checkpoint import hugging_face, published
 from shardine._checkpoint.meta import replace_rows
-from shardine._checkpoint.paths import PathLike, Url, as_path, path_of
+from shardine._checkpoint.paths import PathLike
 from shardine._checkpoint.ranks import failing_together
 from shardine._compat.dtensor import DTensorSpec
 from shardine._compat.modules import own_parameters
@@ -171,18 +171,21 @@ def _default_device() -> torch.device:
 
 
 def load_into_shards(
-    load: Callable[[], Any],
-    name: object,
+    method: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
     sharding: Sharding,
     mesh: DeviceMesh | None = None,
     device: torch.device | None = None,
 ) -> Any:
-    """Collective: `load` calls the `from_pretrained` of a class of transformers."""
+    """Collective: `method` calls the `from_pretrained` of a class of transformers."""
+    name, *rest = args
     hugging_face.require_recent("transformers")
     if mesh is None:
         mesh = sharding.mesh_for(nn.Module(), device or _default_device())
     mesh = checked_mesh(mesh, None)
-    with failing_together(_groups.group_of(mesh), f"could not load {name}", "load"):
+    group = _groups.group_of(mesh)
+    with published.local_model(group, name, kwargs) as (source, rename), failing_together(group, f"could not load {name}", "load"):
         rows = _Rows(
             Options(
                 mesh,
@@ -192,15 +195,15 @@ def load_into_shards(
                 sharding.offload_policy,
             )
         )
-        model = _load(load, name, rows)
-    vars(model).pop(
-        "hf_device_map", None
-    )  # a quantizer's, which Accelerate takes for a split model
+        model = _load(functools.partial(method, source, *rest, **kwargs), name, rows)
+        rename(model)
+    # A quantizer's, which Accelerate takes for a split model.
+    vars(model).pop("hf_device_map", None)
     sharding.apply([model], torch.device(mesh.device_type), mesh)
     rows.fill()
     if state := state_of(model):
         state.settle()
-    if _groups.group_of(mesh).rank == 0:
+    if group.rank == 0:
         _warn_of_new_weights(name, rows)
     return model
 
@@ -230,12 +233,4 @@ def from_pretrained(
     sharding = _accelerate_config.applied_to(
         Sharding(strategy, None, reshard_after_forward, mp_policy, offload_policy)
     )
-    mesh = mesh or sharding.mesh_for(nn.Module(), _default_device())
-    with contextlib.ExitStack() as stack:
-        source = name
-        if str(name).startswith(("~", "file:")):
-            source = path_of(name, "load")
-        elif isinstance(url := as_path(name), Url):
-            source = stack.enter_context(transfers.downloaded(_groups.group_of(mesh), url))
-        load = functools.partial(cls.from_pretrained, source, *args, **kwargs)
-        return load_into_shards(load, name, sharding, mesh)
+    return load_into_shards(cls.from_pretrained, (name, *args), kwargs, sharding, mesh)

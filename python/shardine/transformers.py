@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, OffloadPolicy
 
-from shardine import _accelerate_config, _checkpoint, _groups, _integration, optim
+from shardine import _accelerate_config, _checkpoint, _groups, _integration
 from shardine._checkpoint import hugging_face, pretrained, unsharded
 from shardine._checkpoint.framework_folders import reading
 from shardine._checkpoint.paths import Url, as_path
@@ -20,12 +20,13 @@ from shardine._checkpoint.subfolder import subfolder_of
 from shardine._checkpoint.transfers import origin_of
 from shardine._options import NO_MIXED_PRECISION, NO_OFFLOAD
 from shardine.accelerate import Accelerator
+from shardine.optim._in_backward import any_steps_in_backward
 
 try:
     import transformers
     from transformers.integrations import DVCLiveCallback, WandbCallback
 
-    from shardine import _trainer_checkpoints
+    from shardine import _trainer_checkpoints, _trainer_optimizers
     from shardine._accelerate_job import job_size
     from shardine._trainer_checkpoints import as_meant, get_last_checkpoint
 except ModuleNotFoundError as error:
@@ -118,15 +119,16 @@ class _ShardedMethods(transformers.Trainer):  # type: ignore[misc]
 
     @staticmethod
     def get_optimizer_cls_and_kwargs(args: Any, model: Any = None) -> tuple[Any, Any]:
-        cls, options = transformers.Trainer.get_optimizer_cls_and_kwargs(args, model)
-        name = getattr(cls, "__name__", "")
-        if cls is not getattr(torch.optim, name, None) or not hasattr(optim, name):
-            raise ValueError(
-                f"[shardine.transformers] optim='{getattr(args.optim, 'value', args.optim)}' "
-                "cannot step shards. Use adamw_torch, sgd, adagrad or rmsprop, or pass your own "
-                "optimizer."
-            )
-        return getattr(optim, name), options
+        return _trainer_optimizers.class_and_options(args, model)
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        if self.optimizer is not None:
+            _trainer_optimizers.check_clipping(self.args, self.optimizer)
+        return super().training_step(*args, **kwargs)
+
+    def _get_grad_norm(self, model: nn.Module, grad_norm: Any = None) -> Any:
+        has_none = any_steps_in_backward(model.parameters())
+        return None if has_none else super()._get_grad_norm(model, grad_norm)
 
     def add_callback(self, callback: Any) -> None:
         super().add_callback(callback)

@@ -4,11 +4,13 @@ Any name that is no trainer is TRL's own.
 """
 
 import functools
+import inspect
 import sys
-from typing import Any
+from typing import Any, cast
 from unittest.mock import patch
 
 from shardine import _accelerate_config, _integration, _pretrained
+from shardine._checkpoint.published import url_in
 from shardine.transformers import Trainer, _fsdp_config_of
 
 try:
@@ -18,6 +20,15 @@ except ModuleNotFoundError as error:
     raise ModuleNotFoundError("[shardine.trl] this needs TRL: pip install trl.") from error
 
 _LOADER = "create_model_from_path"
+
+
+def _check_tokenizer(arguments: dict[str, Any]) -> None:
+    model = arguments.get("model")
+    url = url_in(getattr(model, "name_or_path", model))
+    if url and arguments.get("processing_class") is None:
+        raise ValueError(
+            f"[shardine.trl] TRL cannot read a tokenizer from {url}. Pass processing_class."
+        )
 
 
 class _LoadsIntoShards(transformers.Trainer):  # type: ignore[misc]
@@ -34,11 +45,12 @@ class _LoadsIntoShards(transformers.Trainer):  # type: ignore[misc]
 
         def load(*names: Any, **options: Any) -> Any:
             sharding = _accelerate_config.applied_to(self._sharding, _fsdp_config_of(config))
-            call = functools.partial(original, *names, **options | {"device_map": None})  # type: ignore[arg-type]
+            options["device_map"] = None
             return _pretrained.load_into_shards(
-                call, names[0], sharding, device=config and config.device
+                cast("Any", original), names, options, sharding, device=config and config.device
             )
 
+        _check_tokenizer(inspect.signature(theirs).bind_partial(*args, **kwargs).arguments)
         with patch.object(module, _LOADER, load, create=True):
             super().__init__(*args, **kwargs)
 

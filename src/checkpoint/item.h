@@ -37,6 +37,8 @@ struct OptimizerState {
   std::map<size_t, std::set<std::string>> local_names = {};
   /// For a load: the state that is one number, even where its parameter is a scalar too.
   std::set<std::string> scalar_names = {};
+  /// The state that each rank has in full, whatever its shape.
+  std::set<std::string> whole_names = {};
   /// From a load: whether each parameter has the dtype that it was saved with.
   std::vector<bool> has_saved_dtype = {};
 };

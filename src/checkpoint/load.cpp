@@ -119,7 +119,7 @@ UnmatchedNames load_items(const LoadRequest& request) {
   bool is_committing = false;
   const auto if_interrupted = c10::make_scope_exit([&] {
     if (is_committing) {
-      tell_step_counts(items, &StepCount::note_failed_load);
+      tell_step_counts(items, &StepCount::note_interrupted);
     }
   });
   LoadTransaction::run(stages, path, [&](LoadTransaction& transaction) {

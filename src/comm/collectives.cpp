@@ -50,6 +50,15 @@ Work Collectives::all_gather(const Site& site, const at::Tensor& rows) {
               [&] { return backend_->all_gather(rows, own_row(rows)); });
 }
 
+Work Collectives::all_to_all(const Site& site, const at::Tensor& received, const at::Tensor& sent) {
+  own_row(received).copy_(own_row(sent));
+  if (size_ == 1 || sent.numel() == 0) {
+    return {};
+  }
+  return post(site, static_cast<int64_t>(sent.nbytes()) / size_ * (size_ - 1),
+              [&] { return backend_->all_to_all(received, sent); });
+}
+
 Work Collectives::broadcast(const Site& site, const at::Tensor& tensor, int from) {
   if (size_ == 1 || tensor.numel() == 0) {
     return {};

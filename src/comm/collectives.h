@@ -60,6 +60,8 @@ class Collectives : public std::enable_shared_from_this<Collectives> {
 
   /// In place: this rank has filled its own row.
   Work all_gather(const Site& site, const at::Tensor& rows);
+  /// Each member gets its row of every member's `sent`.
+  Work all_to_all(const Site& site, const at::Tensor& received, const at::Tensor& sent);
   /// Each term is scaled before it is added. The input is only read.
   Work reduce_scatter(const Site& site, const at::Tensor& sum, const at::Tensor& rows,
                       double scale);

@@ -17,7 +17,7 @@ Digest::Digest(const Header& of, std::string_view message)
                                       of.steps.steps,
                                       of.steps.unfinished_writes,
                                       static_cast<uint64_t>(of.steps.is_in_step),
-                                      static_cast<uint64_t>(of.steps.has_failed_load),
+                                      static_cast<uint64_t>(of.steps.is_interrupted),
                                       static_cast<uint64_t>(of.steps.matters)};
   header = hash_of({reinterpret_cast<const char*>(facts.data()), sizeof(facts)});
   message.copy(short_body.data(), short_body.size());

@@ -17,7 +17,7 @@ std::string describe_steps_apart(std::span<const Header> headers) {
   std::vector<int> interrupted;
   for (int rank = 0; rank < std::ssize(headers); ++rank) {
     (steps_of(headers[rank]) == most ? ahead : behind).push_back(rank);
-    if (headers[rank].steps.unfinished_writes > 0 || headers[rank].steps.has_failed_load) {
+    if (headers[rank].steps.unfinished_writes > 0 || headers[rank].steps.is_interrupted) {
       interrupted.push_back(rank);
     }
   }
@@ -100,11 +100,11 @@ void StepCount::note_load(const at::Tensor& shard) {
   }
 }
 
-void StepCount::note_failed_load(const at::Tensor& shard) {
+void StepCount::note_interrupted(const at::Tensor& shard) {
   const std::scoped_lock lock(mutex_);
   if (shard.has_storage()) {
     models_[shard.storage().getWeakStorageImpl()].is_loaded = false;
-    has_failed_load_ = true;
+    is_interrupted_ = true;
   }
 }
 
@@ -125,7 +125,7 @@ StepCount::Report StepCount::report() const {
       .steps = steps_,
       .unfinished_writes = std::reduce(unfinished_.begin(), unfinished_.end(), watched_writes()),
       .is_in_step = !watched_.empty(),
-      .has_failed_load = has_failed_load_,
+      .is_interrupted = is_interrupted_,
       .matters = matters()};
 }
 
@@ -135,7 +135,7 @@ std::optional<std::string> StepCount::compare(std::span<const Header> headers, i
   bool any_matters = false;
   bool are_all_in_step = true;
   for (const Header& header : headers) {
-    is_level = is_level && !header.steps.has_failed_load && header.steps.steps == own.steps &&
+    is_level = is_level && !header.steps.is_interrupted && header.steps.steps == own.steps &&
                header.steps.unfinished_writes == own.unfinished_writes;
     any_matters = any_matters || header.steps.matters;
     are_all_in_step = are_all_in_step && header.steps.is_in_step;
@@ -147,7 +147,7 @@ std::optional<std::string> StepCount::compare(std::span<const Header> headers, i
   }
   const std::scoped_lock lock(mutex_);
   steps_ -= own.steps;
-  has_failed_load_ = false;
+  is_interrupted_ = false;
   if (is_level && are_all_in_step) {  // it may be the step that makes this call, to clip
     unfinished_ = {0};
     rebase(watched_);

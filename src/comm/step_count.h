@@ -28,7 +28,7 @@ class StepCount {
     uint64_t steps = 0;
     uint64_t unfinished_writes = 0;  ///< by steps that failed, or are still running
     bool is_in_step = false;
-    bool has_failed_load = false;
+    bool is_interrupted = false;
     /// False once every model that has been stepped was loaded again or freed.
     bool matters = false;
   };
@@ -43,8 +43,8 @@ class StepCount {
   void finish_step();
   /// This shard is being loaded. That levels its model once all that was stepped is overwritten.
   void note_load(const at::Tensor& shard);
-  /// It should have been, and may have been on the other ranks, but the load was interrupted here.
-  void note_failed_load(const at::Tensor& shard);
+  /// A load, or a backward that steps, has ended half-way here, and only a load mends that model.
+  void note_interrupted(const at::Tensor& shard);
 
   [[nodiscard]] Report report() const;
   /// After an agreement that every rank reads. If the ranks are level, the count starts again.
@@ -71,7 +71,7 @@ class StepCount {
   std::vector<uint64_t> unfinished_;
   std::vector<Watched> watched_;  ///< the tensors of the latest of those
   bool has_gradients_ = false;
-  bool has_failed_load_ = false;
+  bool is_interrupted_ = false;
   std::map<c10::weak_intrusive_ptr<c10::StorageImpl>, Model> models_;  ///< by one of its shards
 };
 

@@ -335,6 +335,15 @@ void after_gradient_of(const at::Tensor& leaf, std::function<void()> arrived) {
                                           std::make_unique<AfterGradient>(std::move(arrived)));
 }
 
+void set_gradient_sink(const at::Tensor& leaf, std::function<void()> step) {
+  autograd::impl::set_post_acc_grad_hooks(
+      leaf, step ? std::make_unique<AfterGradient>(std::move(step)) : nullptr);
+}
+
+bool has_gradient_sink(const at::Tensor& leaf) {
+  return dynamic_cast<AfterGradient*>(autograd::impl::post_acc_grad_hooks(leaf).get()) != nullptr;
+}
+
 std::shared_ptr<void> before_gradient_of(const at::Tensor& leaf, std::function<void()> coming) {
   if (!leaf.requires_grad()) {
     return nullptr;

@@ -76,6 +76,9 @@ void after_nodes(uint64_t first, uint64_t end, std::function<void()> done);
 
 /// Calls `arrived` whenever a gradient has been added to this leaf.
 void after_gradient_of(const at::Tensor& leaf, std::function<void()> arrived);
+/// Likewise, for a leaf whose gradient `step` uses up at once. A null `step` removes it.
+void set_gradient_sink(const at::Tensor& leaf, std::function<void()> step);
+bool has_gradient_sink(const at::Tensor& leaf);
 
 /// Calls `coming` before a gradient is added to this leaf, for as long as the result lives.
 std::shared_ptr<void> before_gradient_of(const at::Tensor& leaf, std::function<void()> coming);

@@ -118,7 +118,9 @@ void Engine::finish_backward(BackwardPass& backward) {
   const ActivityScope checking(Activity::kCheck, "backward");
   ParameterList parameters;
   or_fail([&] { parameters = backward.finish(); });
+  EarlySteps steps = backward.early_steps();
   end_pass();
+  auto if_failed = c10::make_scope_exit([&] { steps.note_failure(); });
   // The pass is over, so a hook may step an optimizer.
   const auto clean_up = c10::make_scope_exit([&] {
     for (const auto& parameter : parameters) {
@@ -130,14 +132,19 @@ void Engine::finish_backward(BackwardPass& backward) {
   });
   // A step is about to follow, after which what the user has unsharded would be stale.
   Units trained = context_.kept.unsharded();
-  std::erase_if(trained, [](const auto& unit) {
-    return std::ranges::none_of(unit->parameters,
-                                [](const auto& each) { return each->gradient().has_reduced(); });
+  std::erase_if(trained, [&](const auto& unit) {
+    return std::ranges::none_of(unit->parameters, [&](const auto& each) {
+      return each->gradient().has_reduced() || steps.has_stepped(*each);
+    });
   });
   reshard_now(std::move(trained));
   for (const auto& parameter : parameters) {
-    parameter->deliver_gradient();
+    if (parameter->gradient().has_reduced()) {
+      parameter->deliver_gradient();
+      steps.note_delivered(parameter);
+    }
   }
+  if_failed.release();
 }
 
 }  // namespace shardine::detail

@@ -45,8 +45,7 @@ class PlannedLayout {
         (((gathers() * weights_) + gradients_) * (shards_ - 1) / shards_) + among_replicas();
     const double leaving = job_.hosts == 1 ? 0 : leaving_a_host(sent);
     return {.strategy = std::string(name),
-            .shard_bytes =
-                job_.parameters * sizeof(float) * (2 + static_cast<double>(job_.states)) / shards_,
+            .shard_bytes = job_.parameters * bytes_per_parameter() / shards_,
             .buffer_bytes = unsharded_weights() + unreduced_gradients(),
             .sent_bytes = sent,
             .link_bytes = leaving,
@@ -55,6 +54,12 @@ class PlannedLayout {
   }
 
  private:
+  [[nodiscard]] double bytes_per_parameter() const {
+    // A backward that steps has the shards of the gradients of two units at a time.
+    const double gradients = job_.steps_in_backward ? share_of(2) : 1;
+    return (job_.weight_bytes * (1 + gradients)) + (job_.state_bytes * static_cast<double>(job_.states));
+  }
+
   [[nodiscard]] double share_of(double units) const {
     return std::min(units / static_cast<double>(job_.units), 1.0);
   }
@@ -92,7 +97,7 @@ class PlannedLayout {
 
   [[nodiscard]] double unsharded_weights() const {
     if (shares_weights_ || shards_ == 1) {
-      return job_.param_bytes == sizeof(float) ? 0 : weights_ / shards_;
+      return job_.param_bytes == job_.weight_bytes ? 0 : weights_ / shards_;
     }
     // The root, the unit that computes, and the next.
     return reshards_ ? weights_ * share_of(3) : weights_;

@@ -1,7 +1,7 @@
 #pragma once
 
 // A model of what the engine holds and sends, for `shardine plan`. It takes all units to be of one
-// size and the shards to be fp32, and leaves out activations, which no strategy changes.
+// size, and leaves out activations, which no strategy changes.
 
 #include <cstdint>
 #include <string>
@@ -21,6 +21,9 @@ struct PlannedJob {
   int64_t states;    ///< the optimizer's tensors per parameter
   bool shares_memory;
   bool is_native;  ///< see Note [Native and ordered]
+  int weight_bytes;    ///< of an element of a shard, and of its gradient
+  double state_bytes;  ///< of an element of one state tensor
+  bool steps_in_backward;
 };
 
 /// Memory is per rank, and traffic per step.

@@ -6,6 +6,7 @@
 #include "device/threads.h"
 #include "optim/grid/executor.h"
 #include "optim/state.h"
+#include "optim/state_spec.h"
 
 #include <shardine/error.h>
 
@@ -77,7 +78,29 @@ void check_entry(const RuleRow& rule, const Plan& plan, const Entry& entry,
              ". Make a new optimizer after resizing a parameter.");
     }
   };
-  std::ranges::for_each(entry.state, check_shape);
+  if (needs_spec(rule, plan) || plan.state_dtype) {
+    if (const std::string why = objection_to_parameter(rule, plan, param, entry.spec); !why.empty()) {
+      refuse(why, ".");
+    }
+  }
+  for (size_t i = 0; i < kMostState; ++i) {
+    if (const StateSpec spec = rule.traits.is_matrix_rule
+                                   ? StateSpec::of(rule, plan, i, param, entry.spec)
+                                   : StateSpec();
+        spec.form != StateSpec::Form::kFactor) {
+      check_shape(entry.state[i]);
+    } else if (entry.state[i]->defined() && entry.state[i]->sizes() != spec.factor_shape) {
+      refuse("has factors of another shape. Make a new optimizer after resizing a parameter.");
+    }
+    if (entry.codes[i]->defined()) {
+      check_shape(entry.codes[i]);
+      const std::string why =
+          objection_to_codes(rule, i, *entry.codes[i], *entry.scales[i], entry.spec);
+      if (!why.empty()) {
+        refuse(why, ".");
+      }
+    }
+  }
   check_shape(entry.master);
   if (is_plain(param) && is_plain(grad) && !param.is_meta()) {
     // Throws for the weights of a sharded module.
@@ -90,7 +113,7 @@ void check_entry(const RuleRow& rule, const Plan& plan, const Entry& entry,
 void normalize_gradient(const Plan& plan, Entry& entry) {
   const at::Tensor& grad = *entry.grad;
   const bool stays_sparse =
-      grad.is_sparse() && grad.sparse_dim() > 0 && plan.initial.sparse == Sparse::kTouchedRows;
+      grad.is_sparse() && grad.sparse_dim() > 0 && !plan.is_small() && plan.initial.sparse == Sparse::kTouchedRows;
   const at::ScalarType dtype = entry.param->scalar_type();
   // Parameters may have gradients of another dtype. The kernels read any that is as wide as they
   // compute.
@@ -113,11 +136,11 @@ void normalize_gradient(const Plan& plan, Entry& entry) {
   }
 }
 
-Checked accept(const Plan& plan, const Entry& entry, size_t index, FusedTable& fused) {
-  const bool is_fused =
-      implementation_for(plan, *entry.param) == Implementation::kFused && has_kernel(*entry.grad);
+Checked accept(const RuleRow& rule, const Plan& plan, const Entry& entry, size_t index,
+               FusedTable& fused) {
+  const bool is_fused = !rule.traits.is_matrix_rule && is_fused_on_host(plan, entry);
   if (is_fused) {
-    fused.fill(index, entry);
+    fused.fill(index, entry, plan.is_small());
   }
   return {.is_set = true,
           .is_fused = is_fused,
@@ -143,7 +166,7 @@ void check_ordinary(const StepRequest& step, std::span<const Plan> plans,
           is_state_complete(step.rule, plan, entry)) {
         try {
           check_entry(step.rule, plan, entry, [] { return std::string(); });
-          checked[index] = accept(plan, entry, index, fused);
+          checked[index] = accept(step.rule, plan, entry, index, fused);
         } catch (const std::exception&) {
           return;
         }
@@ -162,7 +185,7 @@ void check_rest(const StepRequest& step, std::span<const Plan> plans, std::span<
       const c10::AutoGradMode grad_mode(plan.differentiable);
       const bool has_new_state = complete_state(step.rule, plan, entry);
       normalize_gradient(plan, entry);
-      checked[index] = accept(plan, entry, index, fused);
+      checked[index] = accept(step.rule, plan, entry, index, fused);
       checked[index].has_new_state = has_new_state;
     }
   }

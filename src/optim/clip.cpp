@@ -1,7 +1,9 @@
 #include <shardine/optim/clip.h>
 
 #include "base/text.h"
+#include "compat/autograd.h"
 #include "device/memory.h"
+#include "optim/backward_steps.h"
 #include "optim/gradients.h"
 
 #include <shardine/error.h>
@@ -16,6 +18,12 @@ namespace {
 
 // Keeps a norm of zero from dividing by it.
 constexpr double kNormEpsilon = 1e-6;
+
+void check_gradients_are_kept(const Parameters& parameters) {
+  if (BackwardSteps::exist() && std::ranges::any_of(parameters.shards, has_gradient_sink, &Shard::local)) {
+    refuse_clipping_in_backward();
+  }
+}
 
 }  // namespace
 
@@ -49,12 +57,14 @@ at::Tensor clip_to_norm(const Gradients& gradients, double max_norm, double type
 }  // namespace detail
 
 double clip_grad_norm_(const Parameters& parameters, double max_norm, const ClipOptions& options) {
+  detail::check_gradients_are_kept(parameters);
   return detail::clip_to_norm(detail::Gradients(parameters.shards), max_norm, options.norm_type,
                               options.error_if_nonfinite)
       .item<double>();
 }
 
 void clip_grad_value_(const Parameters& parameters, double clip_value) {
+  detail::check_gradients_are_kept(parameters);
   detail::Gradients(parameters.shards).clamp(clip_value);
 }
 

@@ -1,6 +1,7 @@
 #include "optim/loss_scale.h"
 
 #include "base/text.h"
+#include "optim/backward_steps.h"
 
 #include <shardine/error.h>
 
@@ -56,7 +57,9 @@ at::Tensor LossScale::scale(const at::Tensor& loss) {
   }
   // A float32 tensor, not a number, so that a half-precision loss is widened before it can
   // overflow.
-  return loss.mul(at::scalar_tensor(state_.scale, at::kFloat));
+  at::Tensor scaled = loss.mul(at::scalar_tensor(state_.scale, at::kFloat));
+  BackwardSteps::note_scaled(scaled);
+  return scaled;
 }
 
 void LossScale::end_abandoned_iteration(const void* optimizer, bool is_step) {

@@ -3,12 +3,16 @@
 #include "base/text.h"
 #include "comm/communicator.h"
 #include "comm/step_count.h"
+#include "compat/autograd.h"
 #include "compat/storage.h"
+#include "optim/backward_steps.h"
 #include "optim/saved_options.h"
 #include "optim/state.h"
+#include "optim/state_spec.h"
 #include "optim/step.h"
 
 #include <c10/core/GradMode.h>
+#include <c10/util/ScopeExit.h>
 
 #include <unordered_set>
 
@@ -26,6 +30,22 @@ struct Optimizer::Impl {
 
   explicit Impl(std::string_view name)
       : rule(detail::rule_named(name)), keys(detail::state_keys(rule)) {}
+
+  Impl(const Impl&) = delete;
+  Impl& operator=(const Impl&) = delete;
+  ~Impl() {
+    for (const std::shared_ptr<Hook>& hook : hooks) {
+      if (hook.use_count() > 1) {  // or a later optimizer has taken that parameter
+        detail::set_gradient_sink(members[hook->position].shard.local(), nullptr);
+      }
+    }
+  }
+
+  /// Shared with the parameter whose gradient it steps with.
+  struct Hook {
+    Impl* impl;
+    size_t position;
+  };
 
   static std::string name_of(size_t index) { return c10::str("parameter ", index); }
 
@@ -72,14 +92,27 @@ struct Optimizer::Impl {
   std::vector<Member> members;
   std::vector<size_t> group_sizes;
   at::Tensor grad_norm;
+  Optimizer* owner = nullptr;
+  // See Note [Stepping in backward].
+  std::shared_ptr<detail::BackwardSteps> backward_steps;
+  std::vector<std::shared_ptr<Hook>> hooks;
+  double backward_factor = 1;
   // Kept between steps for their memory.
   std::vector<detail::Entry> entries;
   detail::Gradients gradients;
 };
 
-Optimizer::Optimizer(std::string_view rule) : impl_(std::make_unique<Impl>(rule)) {}
-Optimizer::Optimizer(Optimizer&&) noexcept = default;
-Optimizer& Optimizer::operator=(Optimizer&&) noexcept = default;
+Optimizer::Optimizer(std::string_view rule) : impl_(std::make_unique<Impl>(rule)) {
+  impl_->owner = this;
+}
+Optimizer::Optimizer(Optimizer&& other) noexcept { *this = std::move(other); }
+Optimizer& Optimizer::operator=(Optimizer&& other) noexcept {
+  impl_ = std::move(other.impl_);
+  if (impl_) {
+    impl_->owner = this;
+  }
+  return *this;
+}
 Optimizer::~Optimizer() = default;
 
 void Optimizer::add_parameters(const Parameters& parameters, std::span<const double> options) {
@@ -109,13 +142,29 @@ void Optimizer::add_parameters(const Parameters& parameters, std::span<const dou
           error_text("optim", name, " is a weight of a sharded module. Give the optimizer ",
                      "the sharded model's parameters(), not the module's."));
     }
+    if (const std::string why = detail::objection_to_parameter(
+            impl_->rule, impl_->rule.plan(options), local, &shard.spec());
+        !why.empty()) {
+      throw std::invalid_argument(error_text("optim", impl_->rule.traits.name, ": ", name, " ", why, "."));
+    }
     // LibTorch lists a tied parameter under each of its names.
     if (seen.insert(local.unsafeGetTensorImpl()).second) {
       added.push_back(
           {shard, impl_->group_sizes.size(), std::vector<at::Tensor>(impl_->keys.size())});
     }
   }
-  impl_->members.insert(impl_->members.end(), added.begin(), added.end());
+  for (Impl::Member& member : added) {
+    if (impl_->rule.plan(options).step_in_backward && member.shard.local().requires_grad()) {
+      if (!impl_->backward_steps) {
+        impl_->backward_steps = std::make_shared<detail::BackwardSteps>();
+      }
+      const auto& hook = impl_->hooks.emplace_back(
+          std::make_shared<Impl::Hook>(Impl::Hook{impl_.get(), impl_->members.size()}));
+      detail::set_gradient_sink(member.shard.local(),
+                                [hook] { hook->impl->owner->step_in_backward(hook->position); });
+    }
+    impl_->members.push_back(std::move(member));
+  }
   impl_->group_sizes.push_back(added.size());
 }
 
@@ -133,38 +182,73 @@ at::Tensor Optimizer::step(const std::function<at::Tensor()>& closure) {
 
 void Optimizer::step(const detail::Unscaling& unscaling) {
   Impl& self = *impl_;
+  if (self.backward_steps) {
+    std::vector<double> rates(param_group_count());
+    for (size_t group = 0; group < rates.size(); ++group) {
+      rates[group] = lr(group);
+    }
+    self.backward_factor = 1;
+    self.backward_steps->close(rates);
+  }
+  const std::vector<detail::StepCount*> counts = self.begin_step();
+  step_some(0, self.members.size(), unscaling);
+  std::ranges::for_each(counts, &detail::StepCount::finish_step);
+}
+
+void Optimizer::step_in_backward(size_t position) {
+  Impl& self = *impl_;
+  const Impl::Member& member = self.members[position];
+  const auto drop = c10::make_scope_exit([&] { member.shard.local().mutable_grad().reset(); });
+  bool clips = false;
+  for (size_t group = 0; group < param_group_count(); ++group) {
+    clips = clips || self.rule.plan(flat_options(group)).max_grad_norm;
+  }
+  self.backward_steps->run({position, member.group, lr(member.group), clips},
+                           [&] { step_some(position, 1, {.factor = self.backward_factor}); });
+}
+
+bool Optimizer::steps_in_backward() const { return impl_->backward_steps != nullptr; }
+
+void Optimizer::scale_next_backward(double factor) { impl_->backward_factor = factor; }
+
+void Optimizer::step_some(size_t first, size_t count, const detail::Unscaling& unscaling) {
+  Impl& self = *impl_;
   std::vector<detail::Settings> groups;
   groups.reserve(param_group_count());
   for (size_t group = 0; group < param_group_count(); ++group) {
     groups.push_back({flat_options(group)});
   }
+  const std::span members = std::span(self.members).subspan(first, count);
   self.entries.clear();
-  for (const Impl::Member& member : self.members) {
+  for (const Impl::Member& member : members) {
     detail::Entry& entry = self.entries.emplace_back();
     entry.group = member.group;
+    entry.position = first + self.entries.size() - 1;
+    entry.spec = &member.shard.spec();
+    entry.ranks = &member.shard.group();
     entry.param = detail::Borrowed::borrowed(member.shard.local());
     entry.grad = detail::Borrowed::borrowed(member.shard.local().grad());
     for (size_t key = 0; key < self.keys.size(); ++key) {
       self.keys[key].in(entry) = detail::Borrowed::borrowed(member.state[key]);
     }
   }
-  const std::vector<detail::StepCount*> counts = self.begin_step();
   self.grad_norm =
       detail::run_step({.rule = self.rule,
                         .groups = groups,
                         .entries = self.entries,
                         .gradients = [&]() -> const detail::Gradients& { return gradients(); },
-                        .name_of = [](size_t index) { return Impl::name_of(index); },
+                        .name_of = [&](size_t index) { return Impl::name_of(first + index); },
                         .unscaling = unscaling});
-  for (size_t index = 0; index < self.entries.size(); ++index) {
-    for (size_t key = 0; key < self.keys.size() && self.entries[index].has_new_tensors; ++key) {
-      if (const at::Tensor& tensor = *self.keys[key].in(self.entries[index]); tensor.defined()) {
-        self.members[index].state[key] = tensor;
+  for (size_t index = 0; index < count; ++index) {
+    detail::Entry& entry = self.entries[index];
+    for (size_t key = 0; key < self.keys.size() && entry.has_new_tensors; ++key) {
+      if (const at::Tensor& tensor = *self.keys[key].in(entry);
+          tensor.defined() || self.keys[key].is_superseded_in(entry)) {
+        members[index].state[key] = tensor;
       }
     }
   }
   self.entries.clear();
-  std::ranges::for_each(counts, &detail::StepCount::finish_step);
 }
 
 const detail::Gradients& Optimizer::gradients() {
@@ -211,6 +295,13 @@ std::vector<Shard> Optimizer::parameters() const {
 }
 
 StateDict Optimizer::state_dict() const {
+  if (impl_->backward_steps) {
+    impl_->backward_steps->check_whole();
+  }
+  return present_state();
+}
+
+StateDict Optimizer::present_state() const {
   StateDict dict;
   for (size_t group = 0; group < param_group_count(); ++group) {
     StateDict::ParamGroup& saved = dict.param_groups.emplace_back();
@@ -256,9 +347,12 @@ std::function<void()> Optimizer::prepare_load(const StateDict& dict, bool keeps_
     const Impl::Member& member = self.members[index];
     states.push_back(detail::fitted_state(self.rule, self.rule.plan(options[member.group]),
                                           Impl::name_of(index), member.shard.local(),
-                                          dict.state[index], keeps_tensors));
+                                          &member.shard.spec(), dict.state[index], keeps_tensors));
   }
   return [this, &self, options = std::move(options), states = std::move(states)]() mutable {
+    if (self.backward_steps) {
+      self.backward_steps->reset();
+    }
     for (size_t group = 0; group < param_group_count(); ++group) {
       set_flat_options(group, options[group]);
     }

@@ -36,9 +36,61 @@ constexpr Field::Kind kind_of() {
     return Field::Kind::kOptionalNumber;
   } else if constexpr (std::is_same_v<T, std::optional<bool>>) {
     return Field::Kind::kOptionalFlag;
+  } else if constexpr (std::is_same_v<T, int>) {
+    return Field::Kind::kCount;
+  } else if constexpr (std::is_same_v<T, std::optional<at::ScalarType>>) {
+    return Field::Kind::kOptionalDtype;
+  } else if constexpr (requires(T field) { field.has_value(); }) {
+    return Field::Kind::kOptionalChoice;
+  } else if constexpr (requires(T field) { field.second; }) {
+    return Field::Kind::kPairWithOptionalFirst;
   } else {
-    return Field::Kind::kPair;
+    return std::tuple_size_v<T> == 2 ? Field::Kind::kPair : Field::Kind::kTriple;
   }
+}
+
+/// Why a rule's state cannot have that dtype, or nothing.
+std::string objection_to(at::ScalarType dtype, const rules::Traits& traits) {
+  if (dtype != at::kFloat && dtype != at::kBFloat16 && dtype != at::kChar) {
+    return "it must be float32, bfloat16 or int8";
+  }
+  for (size_t i = 0; i < kMostState && traits.state[i] != nullptr && dtype != at::kFloat; ++i) {
+    const rules::Content content = traits.contents[i];
+    if (content >= rules::Content::kRowFactor) {
+      return "its state is only a row and a column of each matrix, and small already";
+    }
+    if (content == rules::Content::kWeights) {
+      return c10::str("'", traits.state[i], "' holds weights, which need all their precision");
+    }
+    if (content == rules::Content::kOther && dtype == at::kChar) {
+      return c10::str("'", traits.state[i], "' is no decaying average, so errors of 8 bits would ",
+                      "pile up in it. Use bfloat16");
+    }
+  }
+  return {};
+}
+
+/// Of the options that all rules have.
+void check_common(const rules::Traits& traits, const Plan& plan) {
+  const auto refuse_if = [&](bool is_wrong, const auto&... why) {
+    if (is_wrong) {
+      throw std::invalid_argument(error_text("optim", traits.name, ": ", why..., "."));
+    }
+  };
+  if (plan.state_dtype) {
+    const std::string objection = objection_to(*plan.state_dtype, traits);
+    refuse_if(!objection.empty(), "state_dtype cannot be ", *plan.state_dtype, ": ", objection);
+  }
+  refuse_if(plan.stochastic_rounding && plan.master_weights,
+            "stochastic_rounding takes the place of master_weights. Choose one");
+  refuse_if(plan.differentiable && (plan.state_dtype || plan.stochastic_rounding ||
+                                    plan.step_in_backward || traits.is_matrix_rule),
+            "differentiable=True needs an element-wise rule without state_dtype, ",
+            "stochastic_rounding and step_in_backward");
+  refuse_if(plan.step_in_backward && plan.max_grad_norm, "step_in_backward cannot go with ",
+            "max_grad_norm, which needs all gradients before the first update");
+  refuse_if(plan.step_in_backward && traits.is_matrix_rule, "step_in_backward cannot go with a ",
+            "rule that needs whole matrices, since ranks exchange those after the backward");
 }
 
 template <template <typename> typename Rule>
@@ -54,6 +106,9 @@ struct Erased {
             .maximize = options.maximize,
             .max_grad_norm = options.max_grad_norm,
             .master_weights = options.master_weights,
+            .state_dtype = options.state_dtype,
+            .stochastic_rounding = options.stochastic_rounding,
+            .step_in_backward = options.step_in_backward,
             .foreach = options.foreach,
             .differentiable = options.differentiable};
   }
@@ -120,6 +175,18 @@ void check_bound(const RuleRow& rule, const Field& field, size_t index, double v
 
 }  // namespace
 
+double Field::choice_named(std::string_view choice) const {
+  std::string all;
+  for (size_t index = 0; bound.choices[index] != nullptr; ++index) {
+    if (choice == bound.choices[index]) {
+      return static_cast<double>(index);
+    }
+    all += c10::str("'", bound.choices[index], "', ");
+  }
+  throw std::invalid_argument(
+      error_text("optim", name, " must be ", all, "or none, got '", choice, "'."));
+}
+
 size_t RuleRow::offset_of(std::string_view name) const {
   return std::ranges::find(fields, name, &Field::name)->offset;
 }
@@ -128,12 +195,13 @@ void RuleRow::check(Options options) const {
   for (const Field& field : fields) {
     for (size_t index = 0; index < field.width(); ++index) {
       const double value = options[field.offset + index];
-      if (std::isfinite(field.bound.low) && !(field.is_optional() && std::isnan(value))) {
+      if (std::isfinite(field.bound.low) && !(field.may_lack(index) && std::isnan(value))) {
         check_bound(*this, field, index, value);
       }
     }
   }
   check_together(options);
+  check_common(traits, plan(options));
 }
 
 void RuleRow::check_saved(Options options) const {

@@ -13,18 +13,38 @@ namespace shardine::detail {
 class Value;
 
 struct Field {
-  enum class Kind : uint8_t { kNumber, kPair, kFlag, kOptionalNumber, kOptionalFlag };
+  enum class Kind : uint8_t {
+    kNumber,
+    kCount,
+    kPair,
+    kPairWithOptionalFirst,
+    kTriple,
+    kFlag,
+    kOptionalNumber,
+    kOptionalFlag,
+    kOptionalDtype,
+    kOptionalChoice,  ///< among `bound.choices`
+  };
 
   const char* name;
   Kind kind;
   optim::rules::Bound bound;
   size_t offset;  ///< in the flat options
 
-  [[nodiscard]] bool is_optional() const {
-    return kind == Kind::kOptionalNumber || kind == Kind::kOptionalFlag;
+  [[nodiscard]] bool is_optional() const { return kind >= Kind::kOptionalNumber; }
+  /// Whether its member with that index may be absent.
+  [[nodiscard]] bool may_lack(size_t index) const {
+    return is_optional() || (kind == Kind::kPairWithOptionalFirst && index == 0);
   }
   [[nodiscard]] bool is_flag() const { return kind == Kind::kFlag || kind == Kind::kOptionalFlag; }
-  [[nodiscard]] size_t width() const { return kind == Kind::kPair ? 2 : 1; }
+  [[nodiscard]] size_t width() const {
+    if (kind == Kind::kTriple) {
+      return 3;
+    }
+    return kind == Kind::kPair || kind == Kind::kPairWithOptionalFirst ? 2 : 1;
+  }
+  /// The number of a choice. Throws `std::invalid_argument` if there is none of that name.
+  [[nodiscard]] double choice_named(std::string_view choice) const;
 };
 
 /// What a group's options mean for a step.
@@ -33,8 +53,16 @@ struct Plan {
   bool maximize = false;
   std::optional<double> max_grad_norm;
   bool master_weights = false;
+  std::optional<at::ScalarType> state_dtype;
+  bool stochastic_rounding = false;
+  bool step_in_backward = false;
   std::optional<bool> foreach;
   bool differentiable = false;
+
+  /// Whether the step may round at random. See Note [Small state].
+  [[nodiscard]] bool is_small() const {
+    return stochastic_rounding || (state_dtype && state_dtype != at::kFloat);
+  }
 };
 
 /// A rule, with its type erased.

@@ -9,8 +9,9 @@
 namespace shardine::detail {
 
 bool keeps_present_option(std::string_view name, OptionValue present, OptionValue saved) {
-  // How a step runs is the program's choice, and not part of a checkpoint.
-  if (name == "foreach" || name == "fused" || name == "capturable" || name == "differentiable") {
+  // How a step runs and stores its state is the program's choice, and not part of a checkpoint.
+  if (name == "foreach" || name == "fused" || name == "capturable" || name == "differentiable" ||
+      name == "state_dtype" || name == "stochastic_rounding" || name == "step_in_backward") {
     return true;
   }
   // A load does not turn Shardine's own options off, and does not add them to torch's optimizers.

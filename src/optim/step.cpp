@@ -8,6 +8,8 @@
 #include "optim/checks.h"
 #include "optim/cpu/fused.h"
 #include "optim/grid/executor.h"
+#include "optim/matrix/drivers.h"
+#include "optim/state_spec.h"
 
 #include <ATen/core/List.h>
 #include <ATen/ops/index.h>
@@ -55,7 +57,7 @@ void run_one(const RuleRow& rule, const Update& update, Implementation implement
   if (implementation == Implementation::kFused && update.entry->param->is_cpu()) {
     FusedTable table;
     table.reset(1);
-    table.fill(0, *update.entry);
+    table.fill(0, *update.entry, update.coding.is_on);
     table.set_update(0, update);
     table.run(rule);
   } else {
@@ -113,6 +115,21 @@ void run_or_batch(const RuleRow& rule, const Plan& plan, const Update& update, B
   }
 }
 
+/// For the driver of a matrix rule, whose entries are of its own making.
+void run_for_driver(const RuleRow& rule, const Plan& plan, Update update) {
+  rule.prepare(update);
+  if (update.entry->param->numel() == 0) {
+    bump_version(*update.entry->param);
+  } else if (is_fused_on_host(plan, *update.entry)) {
+    run_one(rule, update, Implementation::kFused);
+  } else {
+    Batches batches;
+    run_or_batch(rule, plan, update, batches);
+    run_on_grid(rule, batches.on_grid);
+    run_foreach(rule, batches.foreach);
+  }
+}
+
 /// The factors that clip each group, where its parameters need them.
 class Clipper {
  public:
@@ -166,9 +183,10 @@ Implementation implementation_for(const Plan& plan, const at::Tensor& param) {
   if (plan.differentiable || !plan.foreach.value_or(!is_python_subclass(param))) {
     return Implementation::kLoop;
   }
-  return plan.foreach == true || !(has_kernel(param) || has_grid_kernel(param))
-             ? Implementation::kForeach
-             : Implementation::kFused;
+  // An accelerator's kernel goes through memory, and random bits go by an element's index.
+  const bool has_one_pass =
+      has_kernel(param) || (has_grid_kernel(param) && (!plan.is_small() || param.is_contiguous()));
+  return plan.foreach == true || !has_one_pass ? Implementation::kForeach : Implementation::kFused;
 }
 
 std::string_view name_of(Implementation implementation) {
@@ -193,6 +211,10 @@ at::Tensor run_step(const StepRequest& step) {
   thread_local std::vector<Checked> checked;
   thread_local FusedTable fused;
   check_entries(step, plans, checked, fused);
+  std::vector<Update> of_matrices;
+  if (step.rule.traits.is_matrix_rule) {
+    agree_on_matrices(step.rule, step.entries);
+  }
 
   // From here on, a step that fails cannot be repeated. See Note [Step counts].
   auto if_failed = c10::make_scope_exit([&] {
@@ -210,7 +232,10 @@ at::Tensor run_step(const StepRequest& step) {
     Update& update = preparer.advance(entry, checked[index], step.groups[entry.group]);
     update.unscale = step.unscaling.factor;
     clipper.set_factors(update);
-    if (!checked[index].is_fused) {
+    update.coding = plan.is_small() ? coding_of(plan, entry, update.progress.step) : codec::Coding();
+    if (step.rule.traits.is_matrix_rule) {
+      of_matrices.push_back(update);
+    } else if (!checked[index].is_fused) {
       run_or_batch(step.rule, plan, update, batches);
     } else if (checked[index].is_empty) {
       bump_version(*entry.param);  // an empty shard goes stale with the others
@@ -221,6 +246,9 @@ at::Tensor run_step(const StepRequest& step) {
   fused.run(step.rule);
   run_on_grid(step.rule, batches.on_grid);
   run_foreach(step.rule, batches.foreach);
+  step_matrices(step.rule, of_matrices, [&](const Update& update) {
+    run_for_driver(step.rule, plans[update.entry->group], update);
+  });
   if_failed.release();
   return clipper.norm();
 }

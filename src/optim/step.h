@@ -1,5 +1,6 @@
 #pragma once
 
+#include "optim/cpu/fused.h"
 #include "optim/gradients.h"
 #include "optim/rule_table.h"
 #include "optim/update.h"
@@ -36,6 +37,9 @@ struct StepRequest {
 at::Tensor run_step(const StepRequest& step);
 
 Implementation implementation_for(const Plan& plan, const at::Tensor& param);
+inline bool is_fused_on_host(const Plan& plan, const Entry& entry) {
+  return implementation_for(plan, *entry.param) == Implementation::kFused && has_kernel(*entry.grad);
+}
 std::string_view name_of(Implementation implementation);
 
 }  // namespace shardine::detail

@@ -1,7 +1,9 @@
 #pragma once
 
 #include "compat/tensor.h"
+#include "optim/codec.h"
 
+#include <shardine/group.h>
 #include <shardine/optim/rule.h>
 
 #include <ATen/core/Tensor.h>
@@ -14,6 +16,8 @@
 #include <vector>
 
 namespace shardine::detail {
+
+class ShardSpec;
 
 using optim::rules::kMostScalars;
 using optim::rules::kMostState;
@@ -52,9 +56,16 @@ struct Settings {
 /// One parameter with its state, all as local tensors. What it does not have is undefined.
 struct Entry {
   size_t group = 0;
+  size_t position = 0;  ///< among all parameters of its optimizer
+  /// How it is sharded, and over which ranks. Null for a full tensor, and unless `needs_spec`.
+  const ShardSpec* spec = nullptr;
+  const Group* ranks = nullptr;
   Borrowed param;
   Borrowed grad;
   std::array<Borrowed, kMostState> state;
+  /// In the place of a state tensor. See Note [Small state].
+  std::array<Borrowed, kMostState> codes;
+  std::array<Borrowed, kMostState> scales;
   Borrowed master;
   /// On the host, and without dimensions.
   Borrowed step;
@@ -72,6 +83,7 @@ struct Update {
   double clip = 1;  ///< negative to maximize
   /// A further factor that the host does not know, as a double on an accelerator.
   const at::Tensor* clip_on_device = nullptr;
+  codec::Coding coding = {};
   /// A `Rule<double>`.
   alignas(double) std::array<std::byte, 128> coefficients{};
 };

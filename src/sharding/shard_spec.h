@@ -56,6 +56,7 @@ class ShardSpec {
   /// "dim 1 in 2 parts, dim 0 in 4 parts, 2 replicas"
   [[nodiscard]] std::string text() const;
 
+  [[nodiscard]] c10::ArrayRef<DimSplit> splits() const { return splits_; }
   [[nodiscard]] Box box(int rank) const;
   [[nodiscard]] Box box() const { return box(mesh_.rank()); }
   /// The box of a full tensor, as a view.

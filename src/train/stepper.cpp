@@ -2,6 +2,7 @@
 
 #include "comm/communicator.h"
 #include "device/streams.h"
+#include "frontend/saving/state_access.h"
 #include "optim/gradients.h"
 #include "train/run_record.h"
 
@@ -45,9 +46,6 @@ double checked_count(double count, const std::string& name) {
 std::vector<at::Tensor> freeze_others(const std::vector<optim::Optimizer*>& optimizers,
                                       size_t turn) {
   std::vector<at::Tensor> frozen;
-  if (optimizers.size() == 1) {
-    return frozen;
-  }
   std::unordered_set<const c10::TensorImpl*> own;
   for (const Shard& shard : optimizers[turn]->parameters()) {
     own.insert(shard.local().unsafeGetTensorImpl());
@@ -91,8 +89,21 @@ StepResult Stepper::call(const Share& share) {
   return share.run(step);
 }
 
+size_t Stepper::turn_count() const {
+  return setting_.options.one_backward ? 1 : std::max<size_t>(optimizers_.size(), 1);
+}
+
+std::span<optim::Optimizer* const> Stepper::active_optimizers() const {
+  const std::span all(optimizers_);
+  return is_manual_ || turn_count() == 1 ? all : all.subspan(turn_, 1);
+}
+
+bool Stepper::steps_in_backward() const {
+  return std::ranges::any_of(active_optimizers(), &optim::Optimizer::steps_in_backward);
+}
+
 std::string Stepper::name_of_loss(size_t turn) const {
-  return optimizers_.size() > 1 ? c10::str("loss_", turn) : "loss";
+  return turn_count() > 1 ? c10::str("loss_", turn) : "loss";
 }
 
 Stepper::Logged Stepper::loss_of(const StepResult& result) const {
@@ -107,8 +118,7 @@ Stepper::Logged Stepper::loss_of(const StepResult& result) const {
   }
   check_scalar(loss.value, name);
   const auto is_a_loss = [&](const Logged& logged) {
-    for (size_t turn = 0; logged.is_users && turn < std::max<size_t>(optimizers_.size(), 1);
-         ++turn) {
+    for (size_t turn = 0; logged.is_users && turn < turn_count(); ++turn) {
       if (logged.name == name_of_loss(turn)) {
         return true;
       }
@@ -127,6 +137,9 @@ void Stepper::backward(const at::Tensor& loss, double weight, bool retain_graph)
   const Autocast off(setting_.options.shard.device.type(), at::kHalf, /*enabled=*/false);
   const c10::AutoGradMode grad_mode(true);
   unchecked_losses_.push_back(loss.detach());
+  if (steps_in_backward()) {
+    check_losses();
+  }
   // The scale first, since in fp16 a small weight could round to nothing.
   const at::Tensor scaled = scaler_.scale(loss);
   (weight == 1 ? scaled : scaled * weight).backward({}, retain_graph);
@@ -188,13 +201,13 @@ void Stepper::update_scale() {
 
 double Stepper::take_turn(std::span<const Share> shares) {
   const ShardedModel& model = setting_.model;
-  const auto thaw = c10::make_scope_exit([frozen = freeze_others(optimizers_, turn_)] {
+  const auto thaw = c10::make_scope_exit([frozen = turn_count() > 1 ? freeze_others(optimizers_, turn_) : std::vector<at::Tensor>()] {
     for (const at::Tensor& parameter : frozen) {
       parameter.set_requires_grad(true);
     }
   });
   const Strategy strategy = setting_.options.shard.strategy;
-  const bool keeps_full_gradients = strategy == Strategy::kDdp || strategy == Strategy::kZero1;
+  const bool keeps_full_gradients = strategy == Strategy::kDdp || strategy == Strategy::kZero1 || steps_in_backward();
   double expected = 0;
   double total = 0;
   for (const Share& share : shares) {
@@ -205,22 +218,34 @@ double Stepper::take_turn(std::span<const Share> shares) {
     const double count = summed(model.group(), "the count of a batch", {loss.count})[0];
     total += count;
     expected = expected > 0 ? expected : count * static_cast<double>(shares.size());
-    backward(loss.value, loss.count > 0 ? loss.factor * model.group().size() / expected : 0, false);
+    for (optim::Optimizer* optimizer : active_optimizers()) {
+      optimizer->scale_next_backward(total > 0 ? expected / total : 1);
+    }
+    if (total == 0 && &share == &shares.back() && steps_in_backward()) {
+      StateAccess::discard_unreduced(model);  // that backward would step
+    } else {
+      backward(loss.value, loss.count > 0 ? loss.factor * model.group().size() / expected : 0, false);
+    }
     loss.value = loss.value.detach();
     logged_.push_back(std::move(loss));
   }
   check_losses();
-  optim::Optimizer& optimizer = *optimizers_[turn_];
-  if (total > 0 && total != expected) {
-    const std::vector<Shard> parameters = optimizer.parameters();
-    Gradients(parameters).scale(at::scalar_tensor(expected / total, at::kDouble));
-  }
-  if (total > 0) {
-    update(optimizer);
-  } else {
-    optimizer.zero_grad();
-  }
+  update_all(total > 0 ? std::optional(expected / total) : std::nullopt);
   return total;
+}
+
+void Stepper::update_all(std::optional<double> correction) {
+  for (optim::Optimizer* optimizer : active_optimizers()) {
+    if (correction && *correction != 1) {
+      const std::vector<Shard> parameters = optimizer->parameters();
+      Gradients(parameters).scale(at::scalar_tensor(*correction, at::kDouble));
+    }
+    if (correction) {
+      update(*optimizer);
+    } else {
+      optimizer->zero_grad();
+    }
+  }
 }
 
 double Stepper::train(int64_t number, std::span<const Share> shares, bool is_manual) {
@@ -233,7 +258,7 @@ double Stepper::train(int64_t number, std::span<const Share> shares, bool is_man
     call(shares[0]);
     check_losses();
   }
-  for (turn_ = 0; !is_manual && turn_ < optimizers_.size(); ++turn_) {
+  for (turn_ = 0; !is_manual && turn_ < turn_count(); ++turn_) {
     count = take_turn(shares);
   }
   update_scale();
@@ -246,7 +271,7 @@ StepResult Stepper::infer(const Share& share) {
 }
 
 void Stepper::evaluate(const Share& share) {
-  for (turn_ = 0; turn_ < std::max<size_t>(optimizers_.size(), 1); ++turn_) {
+  for (turn_ = 0; turn_ < turn_count(); ++turn_) {
     const StepResult result = infer(share);
     if (std::holds_alternative<std::monostate>(result)) {
       break;

@@ -50,9 +50,15 @@ class Stepper {
   };
 
   StepResult call(const Share& share);
+  [[nodiscard]] size_t turn_count() const;
+  /// Those of this turn; in a manual step, all.
+  [[nodiscard]] std::span<optim::Optimizer* const> active_optimizers() const;
+  [[nodiscard]] bool steps_in_backward() const;
   [[nodiscard]] std::string name_of_loss(size_t turn) const;
   Logged loss_of(const StepResult& result) const;
   double take_turn(std::span<const Share> shares);
+  /// Ends a turn. The gradients lack `correction`, and nothing was counted if there is none.
+  void update_all(std::optional<double> correction);
   void backward(const at::Tensor& loss, double weight, bool retain_graph);
   /// Collective: reads what was logged, and throws if a loss is not finite on any rank.
   void check_losses();

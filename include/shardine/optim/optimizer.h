@@ -23,6 +23,7 @@ class GradScaler;
 
 namespace detail {
 class Gradients;
+class Stepper;
 struct StateAccess;
 struct Unscaling;
 }  // namespace detail
@@ -45,7 +46,7 @@ struct StateDict {
   struct ParamGroup {
     /// How many parameters it has.
     size_t size = 0;
-    /// A pair has two numbers, a flag is 0 or 1, and an absent value is NaN.
+    /// A tuple has a number for each member, a flag is 0 or 1, and an absent value is NaN.
     std::map<std::string, std::vector<double>> options;
   };
 
@@ -62,7 +63,8 @@ class Optimizer {
   virtual ~Optimizer();
 
   /// Updates every parameter that has a gradient, and leaves the gradients as they are. With
-  /// `max_grad_norm` on shards it is collective. If it throws, nothing has changed.
+  /// `max_grad_norm` on shards it is collective. If it throws, nothing has changed. With
+  /// `step_in_backward`, which a group must have when it is added, this only closes the step.
   void step();
   /// Calls `closure`, with gradients enabled, before the step, and returns its loss.
   at::Tensor step(const std::function<at::Tensor()>& closure);
@@ -98,15 +100,23 @@ class Optimizer {
   template <template <typename> typename>
   friend class OptimizerOf;
   friend class shardine::GradScaler;
+  friend class detail::Stepper;
   friend struct detail::StateAccess;
 
   explicit Optimizer(std::string_view rule);
   void add_parameters(const Parameters& parameters, std::span<const double> options);
   [[nodiscard]] virtual std::vector<double> flat_options(size_t group) const = 0;
   virtual void set_flat_options(size_t group, std::span<const double> values) = 0;
+  [[nodiscard]] StateDict present_state() const;
   /// Checks the state, and returns the change, which cannot fail.
   std::function<void()> prepare_load(const StateDict& dict, bool keeps_tensors);
   void step(const detail::Unscaling& unscaling);
+  /// Steps some parameters, by their positions.
+  void step_some(size_t first, size_t count, const detail::Unscaling& unscaling);
+  void step_in_backward(size_t position);
+  [[nodiscard]] bool steps_in_backward() const;
+  /// A factor on the gradients that the next backward steps with.
+  void scale_next_backward(double factor);
   void skip_step();
   const detail::Gradients& gradients();
 

@@ -4,7 +4,8 @@
 // A rule is one optimizer's arithmetic for one element: a class template over `S`, the type of its
 // hyperparameters. It has
 //
-//   kTraits                  its name, and the names of its state as torch.optim has them
+//   kTraits                  its name, the names of its state as torch.optim has them, and what
+//                            that state holds
 //   Options                  an aggregate with an `lr`, whose `each` lists the hyperparameters with
 //                            their bounds; a `check` may refuse combinations of them
 //   initial(options)         how the state starts; a tensor that gets no value is not kept
@@ -17,6 +18,9 @@
 // abs, maximum, minimum and by_sign. The gradient arrives unscaled, clipped, and negated for
 // `maximize`.
 //
+// A *matrix rule* needs all of a tensor at once. Its `update` is the element-wise part, which a
+// driver in src/optim/matrix/ runs between its own steps.
+//
 // Kernels are compiled into the library, so a rule works only as a row of the table in `rules.h`.
 
 #include <array>
@@ -24,6 +28,10 @@
 #include <cstdint>
 #include <limits>
 #include <optional>
+
+namespace c10 {
+enum class ScalarType : int8_t;  // its header is not for every compiler that builds a kernel
+}  // namespace c10
 
 namespace shardine::optim::rules {
 
@@ -42,13 +50,27 @@ enum class Sparse : uint8_t {
   kDense,
 };
 
+/// What a state tensor holds, which decides how small it may be stored.
+enum class Content : uint8_t {
+  kOther,    ///< bf16 will do, but 8 bits will not
+  kMean,     ///< a decaying average that has signs; 8 bits will do
+  kSquares,  ///< the same, but never negative
+  kWeights,  ///< it needs all the precision that the parameter has
+  // Adafactor's, which are small already. The first two are whole on each rank.
+  kRowFactor,
+  kColumnFactor,
+  kUnfactored,  ///< for a parameter of fewer than two dimensions
+};
+
 struct Traits {
   const char* name;
-  /// Tensors of the parameter's shape. Unused slots are null.
+  /// Tensors of the parameter's shape, unless they are factors. Unused slots are null.
   std::array<const char*, kMostState> state;
+  std::array<Content, kMostState> contents = {};
   /// Numbers that a parameter carries from step to step, beside its count of steps.
   std::array<const char*, kMostScalars> scalars = {};
   bool counts_steps = true;
+  bool is_matrix_rule = false;
 };
 
 /// How many slots of `Traits::state` a rule uses.
@@ -90,6 +112,8 @@ struct Bound {
   double low = 0;
   double high = std::numeric_limits<double>::infinity();
   bool excludes_high = false;
+  /// For an enumeration: Python's name for each value, and then null.
+  const char* const* choices = nullptr;
 };
 
 inline constexpr Bound kLearningRate{.label = "learning rate"};
@@ -161,15 +185,21 @@ class Average {
 /// The options that every optimizer has, after its own. They are members and not a base class,
 /// since designated initializers cannot name the members of a base.
 ///
-///   maximize        ascend instead of descending
-///   max_grad_norm   scale this group's gradients, in the step only, as if the norm of all the
-///                   optimizer's gradients had been clipped to this
-///   master_weights  keep fp32 weights and state for bf16 and fp16 parameters
-///   foreach         use ATen's foreach operations (true), or a loop over tensors (false)
-///   differentiable  let autograd record the step
-#define SHARDINE_STEP_OPTIONS                         \
-  bool maximize = false;                              \
-  std::optional<double> max_grad_norm = std::nullopt; \
-  bool master_weights = false;                        \
-  std::optional<bool> foreach = std::nullopt;         \
+///   maximize             ascend instead of descending
+///   max_grad_norm        scale this group's gradients, in the step only, as if the norm of all the
+///                        optimizer's gradients had been clipped to this
+///   master_weights       keep fp32 weights and state for bf16 and fp16 parameters
+///   state_dtype          keep the state as `kFloat`, `kBFloat16`, or `kChar` for blocks of 8 bits
+///   stochastic_rounding  round bf16 weights and state at random, so that small updates add up
+///   step_in_backward     the backward that reduces a gradient also steps, and keeps no gradient
+///   foreach              use ATen's foreach operations (true), or a loop over tensors (false)
+///   differentiable       let autograd record the step
+#define SHARDINE_STEP_OPTIONS                                \
+  bool maximize = false;                                     \
+  std::optional<double> max_grad_norm = std::nullopt;        \
+  bool master_weights = false;                               \
+  std::optional<c10::ScalarType> state_dtype = std::nullopt; \
+  bool stochastic_rounding = false;                          \
+  bool step_in_backward = false;                             \
+  std::optional<bool> foreach = std::nullopt;                \
   bool differentiable = false

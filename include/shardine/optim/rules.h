@@ -1,11 +1,14 @@
 #pragma once
 
 #include <shardine/optim/rules/adadelta.h>
+#include <shardine/optim/rules/adafactor.h>
 #include <shardine/optim/rules/adagrad.h>
 #include <shardine/optim/rules/adam.h>
 #include <shardine/optim/rules/adamax.h>
 #include <shardine/optim/rules/adamw.h>
 #include <shardine/optim/rules/asgd.h>
+#include <shardine/optim/rules/lion.h>
+#include <shardine/optim/rules/muon.h>
 #include <shardine/optim/rules/nadam.h>
 #include <shardine/optim/rules/radam.h>
 #include <shardine/optim/rules/rmsprop.h>
@@ -25,5 +28,8 @@
   ROW(Adadelta)             \
   ROW(RMSprop)              \
   ROW(Rprop)                \
-  ROW(ASGD)
+  ROW(ASGD)                 \
+  ROW(Lion)                 \
+  ROW(Muon)                 \
+  ROW(Adafactor)
 // clang-format on

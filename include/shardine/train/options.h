@@ -30,6 +30,8 @@ struct TrainerOptions {
   GradScalerOptions scaler = {};
   /// Batches in a step. An epoch's last step may have fewer.
   int64_t accumulate = 1;
+  /// Several optimizers share one loss and one backward, as Muon and AdamW do, and take no turns.
+  bool one_backward = false;
   /// Becomes the `max_grad_norm` of every optimizer.
   std::optional<double> max_grad_norm = {};
   /// A factor on every optimizer's learning rates. They are as before once a fit has ended.

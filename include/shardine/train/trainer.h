@@ -33,7 +33,8 @@ class Optimizers {
 ///   (const Batch& batch, Step& step) -> void                                 a manual step
 ///
 /// Several optimizers take turns: each gets the step's loss for `step.turn()`, while the parameters
-/// that only others have are frozen. A manual step calls `step.backward` and `step.step` itself.
+/// that only others have are frozen. With `one_backward` they share a turn. A manual step calls
+/// `step.backward` and `step.step` itself.
 ///
 /// A rank that has no samples at the end of an epoch runs a batch that counts for nothing. Each
 /// method puts the model on its device, and leaves it, and the optimizers' state, on the host.

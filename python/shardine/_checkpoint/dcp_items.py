@@ -63,6 +63,13 @@ def _unflattened(saved: dict[str, Any], names: list[list[str]]) -> dict[str, Any
     return {"state": parts["state"], "param_groups": groups}
 
 
+def _telling_options() -> set[str]:
+    """Those by which optimizers differ. Old versions of torch lack `decoupled_weight_decay`."""
+    options = [_C.Rule(name).defaults().keys() for name in _C.rule_names()]
+    shared = set(options[0]).intersection(*options)
+    return set().union(*options) - shared - {"decoupled_weight_decay"}
+
+
 class _Items(Encoder):
     """As an encoder, it gives a tensor's key in place of its index."""
 
@@ -120,6 +127,12 @@ class _Items(Encoder):
                 f"the parameter groups of {entry.name!r} have the sizes {sizes}, and those of the "
                 f"optimizer here {list(map(len, own))}"
             )
+        for there, here in zip(groups, entry.options(), strict=True):
+            if odd := sorted((there.keys() ^ here.keys()) & _telling_options()):
+                raise self._misfit(
+                    f"{entry.name!r} is of another optimizer than {entry.type}: only one of the "
+                    f"two has {', '.join(odd)}"
+                )
         stored: dict[str, Any] = {"param_groups": [], "parameters": [], "state": {}}
         for group, parameters in zip(groups, own, strict=True):
             listed = {str(each).replace(COMPILED, ""): str(each) for each in group.pop("params")}

@@ -15,6 +15,7 @@ from shardine._checkpoint.values import Encoder, decode
 from shardine._compat.dtensor import local_of
 from shardine._former import follow_sharding
 from shardine._tensor.subclasses import is_wrapper
+from shardine.optim import _small_state
 from shardine.optim._base import Optimizer, parameters_of
 
 _NOT_OPTIONS = ("params", "param_names")
@@ -84,8 +85,17 @@ class OptimizerEntry(Entry):
     def groups(self) -> list[list[Tensor]]:
         return [parameters_of([group]) for group in self._optimizer.param_groups]
 
+    def options(self) -> list[dict[str, Any]]:
+        return list(map(_options_of, self._optimizer.param_groups))
+
+    def _state_to_replace(self) -> dict[str, Any]:
+        if not isinstance(self._optimizer, Optimizer):
+            return self._optimizer.state_dict()
+        with self._optimizer._to_be_replaced():
+            return self._optimizer.state_dict()
+
     def describe(self, encoder: Encoder, is_load: bool) -> Any:
-        saved = self._optimizer.state_dict()
+        saved = self._state_to_replace() if is_load else self._optimizer.state_dict()
         indices = [index for group in saved["param_groups"] for index in group["params"]]
         if others := (saved.keys() - {"state", "param_groups"}) | (saved["state"].keys() - indices):
             raise TypeError(
@@ -100,7 +110,8 @@ class OptimizerEntry(Entry):
         if not is_load:
             options = [_encoded(encoder, _options_of(group), self.name) for group in groups]
             for position, (index, parameter) in enumerate(zip(indices, parameters, strict=True)):
-                state, where = saved["state"].get(index, {}), f"{self.name}.state.{index}"
+                state = _small_state.flat(saved["state"].get(index, {}))
+                where = f"{self.name}.state.{index}"
                 if is_wrapper(local_of(parameter)):  # `zeros_like` gives its state its class
                     state = {key: as_master(each) for key, each in state.items()}
                 if local := {key for key, each in state.items() if _is_local(each, parameter)}:
@@ -122,7 +133,7 @@ class OptimizerEntry(Entry):
             index: {
                 key: _from_local(value, parameters[index])
                 if key in local_names.get(index, ())
-                else _beside(value, parameters[index])
+                else value if isinstance(optimizer, Optimizer) else _beside(value, parameters[index])
                 for key, value in state.items()
             }
             for index, state in enumerate(decode(json.loads(saved.states), tensors))
@@ -131,7 +142,7 @@ class OptimizerEntry(Entry):
         options = decode(json.loads(saved.options), tensors)
         groups = [
             _C.loaded_group(present, present | _options_of(each))
-            for present, each in zip(optimizer.state_dict()["param_groups"], options, strict=True)
+            for present, each in zip(self._state_to_replace()["param_groups"], options, strict=True)
         ]
 
         transaction.on_undo(
@@ -141,7 +152,10 @@ class OptimizerEntry(Entry):
             with optimizer._keeping_loaded_tensors():
                 optimizer.load_state_dict({"state": states, "param_groups": groups})
             return
+        states = {index: _small_state.decoded(state) for index, state in states.items()}
         optimizer.load_state_dict({"state": states, "param_groups": groups})
+        if any(each.get("state_dtype") for each in options):
+            return
         has_masters = any(each.get("master_weights") for each in options)
         has_saved_dtype = saved.has_saved_dtype
         # torch has cast all state to its parameter's dtype.

@@ -72,6 +72,8 @@ def _state_in(file: Path) -> Mapping[str, Any]:
         return saved  # type: ignore[no-any-return]
     members = saved.items() if isinstance(saved, Mapping) else ()
     inner = {key: each for key, each in members if _is_state_dict(each)}
+    names = {name for each in inner.values() for name in each}
+    inner |= {key: x for key, x in members if isinstance(x, Mapping) and names & x.keys()}
     if len(inner) != 1:
         found = f"the state dicts {list(inner)}" if inner else "no state dict"
         raise _refusal(file, f"holds {found}. Save the one of the model alone")

@@ -1,5 +1,7 @@
 """The hooks of torch's optimizers, the types that they batch, and the device of its scaler."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -33,3 +35,25 @@ def allow_foreach(cls: type[torch.Tensor]) -> None:
 
 def device_of_scaler(scaler: torch.amp.GradScaler) -> str:
     return scaler._device
+
+
+def post_accumulate_hooks(parameter: torch.Tensor) -> list[Any]:
+    with torch._C.DisableTorchFunctionSubclass():
+        return list((parameter._post_accumulate_grad_hooks or {}).values())
+
+
+def check_before_clipping(check: Callable[[list[torch.Tensor]], None]) -> None:
+    """From now on, torch's clipping shows it the parameters first."""
+
+    def checking(clip: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(clip)
+        def checked(parameters: Any, *args: Any, **kwargs: Any) -> Any:
+            check(listed := [parameters] if torch.is_tensor(parameters) else list(parameters))
+            return clip(listed, *args, **kwargs)
+
+        return checked
+
+    utils = torch.nn.utils
+    utils.clip_grad._clip_grads_with_norm_ = checking(utils.clip_grad._clip_grads_with_norm_)
+    utils.clip_grads_with_norm_ = checking(utils.clip_grads_with_norm_)
+    utils.clip_grad_value_ = checking(utils.clip_grad_value_)

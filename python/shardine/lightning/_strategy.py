@@ -33,6 +33,7 @@ from shardine.lightning import _common, _environment, _folder, _resuming
 from shardine.lightning._checkpoints import Checkpoint, state_to_save
 from shardine.lightning._evaluation import UnevenLoops
 from shardine.lightning._requeue import Requeue
+from shardine.optim._in_backward import any_steps_in_backward
 
 _SETTING_UP = ("setup", "configure_ddp", "_setup_model", "model_to_device")
 _HOOKS_OF_DDP = ("ddp_comm_state", "ddp_comm_hook", "ddp_comm_wrapper", "model_averaging_period")
@@ -265,6 +266,7 @@ class ShardineStrategy(DDPStrategy):
     def block_backward_sync(self) -> Iterator[None]:
         # A gradient that is not reduced yet is not in `.grad`, where these hooks look for it.
         is_read = self._has_own("on_after_backward") or self._has_own("backward")
+        is_read = is_read and not any_steps_in_backward(self._module.parameters())
         with self._sharding.accumulating(None if is_read else self._module):
             yield
 

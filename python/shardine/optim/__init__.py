@@ -8,6 +8,7 @@ from collections.abc import Iterator as _Iterator
 from typing import Any as _Any
 
 from torch import Tensor as _Tensor
+from torch import dtype as _dtype
 from torch.optim.optimizer import ParamsT as _Params
 
 from shardine import _C
@@ -19,10 +20,12 @@ __all__ = [
     "ASGD",
     "SGD",
     "Adadelta",
+    "Adafactor",
     "Adagrad",
     "Adam",
     "AdamW",
     "Adamax",
+    "Muon",
     "NAdam",
     "Optimizer",
     "RAdam",
@@ -53,6 +56,9 @@ class SGD(Optimizer):
         fused: bool | None = None,
         max_grad_norm: float | None = None,
         master_weights: bool = False,
+        state_dtype: _dtype | None = None,
+        stochastic_rounding: bool = False,
+        step_in_backward: bool = False,
     ) -> None:
         super().__init__(params, locals())
 
@@ -90,6 +96,9 @@ class Adam(Optimizer):
         decoupled_weight_decay: bool = False,
         max_grad_norm: float | None = None,
         master_weights: bool = False,
+        state_dtype: _dtype | None = None,
+        stochastic_rounding: bool = False,
+        step_in_backward: bool = False,
     ) -> None:
         super().__init__(params, locals())
 
@@ -115,6 +124,9 @@ class AdamW(Optimizer):
         fused: bool | None = None,
         max_grad_norm: float | None = None,
         master_weights: bool = False,
+        state_dtype: _dtype | None = None,
+        stochastic_rounding: bool = False,
+        step_in_backward: bool = False,
     ) -> None:
         # torch's AdamW keeps this key, which lets its Adam load the state.
         super().__init__(params, {**locals(), "decoupled_weight_decay": True})
@@ -146,6 +158,9 @@ class NAdam(Optimizer):
         differentiable: bool = False,
         max_grad_norm: float | None = None,
         master_weights: bool = False,
+        state_dtype: _dtype | None = None,
+        stochastic_rounding: bool = False,
+        step_in_backward: bool = False,
     ) -> None:
         super().__init__(params, locals())
 
@@ -170,6 +185,9 @@ class RAdam(Optimizer):
         differentiable: bool = False,
         max_grad_norm: float | None = None,
         master_weights: bool = False,
+        state_dtype: _dtype | None = None,
+        stochastic_rounding: bool = False,
+        step_in_backward: bool = False,
     ) -> None:
         super().__init__(params, locals())
 
@@ -193,6 +211,9 @@ class Adamax(Optimizer):
         capturable: bool = False,
         max_grad_norm: float | None = None,
         master_weights: bool = False,
+        state_dtype: _dtype | None = None,
+        stochastic_rounding: bool = False,
+        step_in_backward: bool = False,
     ) -> None:
         super().__init__(params, locals())
 
@@ -217,6 +238,9 @@ class Adagrad(Optimizer):
         fused: bool | None = None,
         max_grad_norm: float | None = None,
         master_weights: bool = False,
+        state_dtype: _dtype | None = None,
+        stochastic_rounding: bool = False,
+        step_in_backward: bool = False,
     ) -> None:
         super().__init__(params, locals())
 
@@ -240,6 +264,9 @@ class Adadelta(Optimizer):
         differentiable: bool = False,
         max_grad_norm: float | None = None,
         master_weights: bool = False,
+        state_dtype: _dtype | None = None,
+        stochastic_rounding: bool = False,
+        step_in_backward: bool = False,
     ) -> None:
         super().__init__(params, locals())
 
@@ -265,6 +292,9 @@ class RMSprop(Optimizer):
         *,
         max_grad_norm: float | None = None,
         master_weights: bool = False,
+        state_dtype: _dtype | None = None,
+        stochastic_rounding: bool = False,
+        step_in_backward: bool = False,
     ) -> None:
         super().__init__(params, locals())
 
@@ -287,6 +317,9 @@ class Rprop(Optimizer):
         differentiable: bool = False,
         max_grad_norm: float | None = None,
         master_weights: bool = False,
+        state_dtype: _dtype | None = None,
+        stochastic_rounding: bool = False,
+        step_in_backward: bool = False,
     ) -> None:
         super().__init__(params, locals())
 
@@ -311,6 +344,64 @@ class ASGD(Optimizer):
         *,
         max_grad_norm: float | None = None,
         master_weights: bool = False,
+        state_dtype: _dtype | None = None,
+        stochastic_rounding: bool = False,
+        step_in_backward: bool = False,
+    ) -> None:
+        super().__init__(params, locals())
+
+
+class Adafactor(Optimizer):
+    """Adafactor, with the result of unsharded weights. See `torch.optim.Adafactor`."""
+
+    _rule = _C.Rule("Adafactor")
+
+    def __init__(
+        self,
+        params: _Params,
+        lr: _Number = 1e-2,
+        beta2_decay: float = -0.8,
+        eps: tuple[float | None, float] = (None, 1e-3),
+        d: float = 1.0,
+        weight_decay: float = 0.0,
+        *,
+        foreach: bool | None = None,
+        maximize: bool = False,
+        differentiable: bool = False,
+        max_grad_norm: float | None = None,
+        master_weights: bool = False,
+        state_dtype: _dtype | None = None,
+        stochastic_rounding: bool = False,
+        step_in_backward: bool = False,
+    ) -> None:
+        super().__init__(params, locals())
+
+
+class Muon(Optimizer):
+    """Muon, for matrices. One rank orthogonalizes each. See `torch.optim.Muon`."""
+
+    _rule = _C.Rule("Muon")
+
+    def __init__(
+        self,
+        params: _Params,
+        lr: _Number = 1e-3,
+        weight_decay: float = 0.1,
+        momentum: float = 0.95,
+        nesterov: bool = True,
+        ns_coefficients: tuple[float, float, float] = (3.4445, -4.775, 2.0315),
+        eps: float = 1e-7,
+        ns_steps: int = 5,
+        adjust_lr_fn: str | None = None,
+        *,
+        foreach: bool | None = None,
+        maximize: bool = False,
+        differentiable: bool = False,
+        max_grad_norm: float | None = None,
+        master_weights: bool = False,
+        state_dtype: _dtype | None = None,
+        stochastic_rounding: bool = False,
+        step_in_backward: bool = False,
     ) -> None:
         super().__init__(params, locals())
 

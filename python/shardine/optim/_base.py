@@ -15,11 +15,17 @@ from shardine._compat.dcp import let_checkpoints_lack
 from shardine._compat.dynamo import never_compiled
 from shardine._compat.optim import step_hooks
 from shardine._former import all_current, follow_sharding
+from shardine.optim import _in_backward, _small_state
 
 Groups = list[dict[str, Any]]
 
 #: Those that torch's optimizers, and so their checkpoints, do not have.
-_OWN_OPTIONS = frozenset({"master_weights", "max_grad_norm"})
+_OWN_OPTIONS = frozenset(
+    {"master_weights", "max_grad_norm", "state_dtype", "step_in_backward", "stochastic_rounding"}
+    | {"differentiable", "foreach", "maximize"}  # which its Muon lacks
+)
+
+_small_state.let_torch_load_it()
 
 
 def parameters_of(groups: Groups) -> list[Tensor]:
@@ -72,11 +78,13 @@ def _check_adams_tensors(group: dict[str, Any]) -> None:
 
 
 class Optimizer(torch.optim.Optimizer):
-    """The base of Shardine's optimizers, which add two options to torch's, for each group:
+    """The base of Shardine's optimizers, which add these options to torch's, for each group:
 
     `max_grad_norm` scales the gradients, in the step only, as `clip_grad_norm_` over all of the
     optimizer's parameters would. `master_weights` keeps fp32 weights and state for bf16 and fp16
-    parameters.
+    parameters. `state_dtype` keeps the state as `torch.bfloat16` or `torch.int8`.
+    `stochastic_rounding` trains bf16 weights with no fp32 copy. `step_in_backward` steps each
+    parameter as soon as its gradient is reduced, and keeps no gradient; `step()` closes the step.
     """
 
     _rule: ClassVar[_C.Rule]
@@ -85,6 +93,7 @@ class Optimizer(torch.optim.Optimizer):
     _grad_norm: Tensor | None = None
     _keeps_loaded = False
     _has_repeats = False
+    _backward_steps: _C.BackwardSteps | None = None
 
     def __init__(self, params: ParamsT, arguments: dict[str, Any]) -> None:
         """`arguments` are the locals of a subclass's constructor."""
@@ -114,7 +123,42 @@ class Optimizer(torch.optim.Optimizer):
         if isinstance(param_group, dict):
             self._check({**self.defaults, **param_group})
         super().add_param_group(param_group)
-        self._has_repeats |= len(set(param_group["params"])) != len(param_group["params"])
+        parameters = parameters_of([param_group])
+        has_repeats = len(set(parameters)) != len(parameters)
+        try:
+            names = parameter_names(self.param_groups)[-len(parameters) :]
+            for name, parameter in zip(names, parameters, strict=False):
+                self._rule.check_parameter(param_group, name, parameter)
+            if has_repeats and param_group.get("step_in_backward"):
+                raise ValueError(
+                    "[shardine.optim] step_in_backward steps each parameter once, and this group "
+                    "lists one twice. List it once."
+                )
+        except ValueError:
+            self.param_groups.pop()
+            raise
+        self._has_repeats |= has_repeats
+        self._hook_groups(len(self.param_groups) - 1)
+
+    def _hook_groups(self, first: int = 0) -> None:
+        for index in range(first, len(self.param_groups)):
+            if self.param_groups[index].get("step_in_backward"):
+                self._backward_steps = self._backward_steps or _C.BackwardSteps()
+                _in_backward.hook_group(self, index)
+
+    def _step_in_backward(self, parameter: Tensor, group: int, position: int) -> None:
+        assert self._backward_steps is not None
+        alone = self.param_groups[group] | {"params": [parameter]}
+        if names := alone.get("param_names"):
+            first = sum(len(each["params"]) for each in self.param_groups[:group])
+            alone["param_names"] = [names[position - first]]
+        self._backward_steps.run(
+            position,
+            group,
+            float(alone["lr"]),
+            any(each.get("max_grad_norm") is not None for each in self.param_groups),
+            lambda: self._rule.step([alone], self.state, _C.Unscaling(), None, position),
+        )
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_has_repeats": self._has_repeats}
@@ -145,12 +189,15 @@ class Optimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
+        if self._backward_steps:
+            self._backward_steps.close([float(each["lr"]) for each in self.param_groups])
+        self._hook_groups()  # for what has been thawed, copied or switched on since
         if self._has_repeats:
             clipped = distinct_parameters(self.param_groups)
             for groups in self._rounds():
-                self._grad_norm = self._rule.step(groups, self.state, self._unscaling, clipped)
+                self._grad_norm = self._rule.step(groups, self.state, self._unscaling, clipped, 0)
         else:
-            self._grad_norm = self._rule.step(self.param_groups, self.state, self._unscaling, None)
+            self._grad_norm = self._rule.step(self.param_groups, self.state, self._unscaling, None, 0)
         return loss
 
     def _rounds(self) -> Iterable[Groups]:
@@ -189,9 +236,23 @@ class Optimizer(torch.optim.Optimizer):
                     state[key] = value.cpu()
 
     def state_dict(self) -> dict[str, Any]:
+        if self._backward_steps:
+            self._backward_steps.check_whole()
         if "torch.distributed.checkpoint" in sys.modules:
             let_checkpoints_lack(_OWN_OPTIONS)
-        return super().state_dict()
+        saved = super().state_dict()
+        states = saved["state"].items()
+        saved["state"] = {k: _small_state.nested(v) if type(v) is dict else v for k, v in states}
+        return saved
+
+    @contextlib.contextmanager
+    def _to_be_replaced(self) -> Iterator[None]:
+        """A load may read the state dict of a half-stepped optimizer."""
+        steps, self._backward_steps = self._backward_steps, None
+        try:
+            yield
+        finally:
+            self._backward_steps = steps
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Copies the state to where each parameter is, or raises and changes nothing."""
@@ -211,7 +272,7 @@ class Optimizer(torch.optim.Optimizer):
             ):
                 if key in rest:
                     fitted[parameter] = self._rule.fitted(
-                        group, name, parameter, dict(rest.pop(key)), self._keeps_loaded
+                        group, name, parameter, _small_state.flat(rest.pop(key)), self._keeps_loaded
                     )
             return {"state": rest, "param_groups": groups}
 
@@ -219,6 +280,8 @@ class Optimizer(torch.optim.Optimizer):
             for parameter in parameters_of(self.param_groups):
                 _C.forget_master(parameter)
             self.state.update(fitted)
+            if self._backward_steps:
+                self._backward_steps.reset()
 
         with (
             self.register_load_state_dict_pre_hook(take_state),

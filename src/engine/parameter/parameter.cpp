@@ -1,6 +1,7 @@
 #include "engine/parameter/parameter.h"
 
 #include "base/text.h"
+#include "compat/autograd.h"
 #include "engine/parameter/unfilled.h"
 
 #include <shardine/error.h>
@@ -69,10 +70,17 @@ void Parameter::check_values() {
   }
 }
 
+bool Parameter::steps_in_backward() const {
+  return options_.steps_in_backward || has_gradient_sink(binding_->handle());
+}
+
 void Parameter::deliver_gradient() {
   if (gradient_.has_reduced()) {
     old_views_.lock(title_);  // a step is about to make them stale
     gradient_.deliver();
+    if (steps_in_backward()) {
+      binding_->forget_last_gradient();
+    }
   }
 }
 

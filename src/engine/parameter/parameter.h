@@ -29,6 +29,8 @@ struct ParameterOptions {
   std::shared_ptr<const CustomCollectives> custom = {};
   /// Unset, the sum of the gradients is divided by the number of ranks.
   std::optional<double> gradient_divisor = {};
+  /// A hook on the handle steps it. See Note [Early steps].
+  bool steps_in_backward = false;
   /// It is the weight of an embedding with `max_norm`.
   bool is_renormed = false;
   /// It is the bytes that a tensor subclass all-gathers. See `Policy::holds_values`.
@@ -99,6 +101,8 @@ class Parameter : public std::enable_shared_from_this<Parameter> {
     return (options_.syncs_gradient || policy_.strategy == Strategy::kZero2) &&
            !(defers_all_reduce() && spec().is_replicated());
   }
+  /// Whether delivering its gradient steps it.
+  [[nodiscard]] bool steps_in_backward() const;
   /// Whether that ends after the reduce-scatter, although there are replicas.
   [[nodiscard]] bool defers_all_reduce() const {
     return !options_.requires_all_reduce && policy_.mesh.replicas() > 1;

@@ -36,6 +36,7 @@ BackwardPass::~BackwardPass() {
 }
 
 void BackwardPass::fail(std::string_view cause) noexcept {
+  early_.note_failure();
   for (const auto& parameter : living_) {
     GradientState& gradient = parameter->gradient();
     try {
@@ -59,6 +60,7 @@ void BackwardPass::begin() {
            foreign_.emplace(parameter->id(), parameter).second;
   });
   take_part(own);
+  EarlySteps::check_options(living_);
   order_.agree(context().communicator, context().route, site(), living_);
   acquire_kept_units();
 }
@@ -139,6 +141,8 @@ void BackwardPass::finish_ended_call() {
 
 void BackwardPass::before_reaching(const Call& call) {
   take_part_if_foreign(call.parameters);
+  early_.check_read(call.parameters);
+  early_.deliver_summed();
   if (context().route.reduces_in_buckets() && call.thread == threads().origin()) {
     release_kept_since(call.end);
   }
@@ -152,6 +156,7 @@ void BackwardPass::after_opening(const Units& /*tree*/, const ParameterList& /*p
 
 std::shared_ptr<Call> BackwardPass::enter(const std::shared_ptr<Unit>& unit, Refresh refresh) {
   open(unit, refresh);
+  early_.check_read(unit->parameters);
   auto call = std::make_shared<Call>(unit, Call::Kind::kRecomputation, lender_for(*unit));
   call->begin = ++context().clock;
   start(call, {});
@@ -187,6 +192,7 @@ void BackwardPass::note_gradient(Parameter& parameter) {
 
 void BackwardPass::offer_complete(uint64_t time) {
   while (const auto parameter = order_.take_complete(time)) {
+    early_.note_offer(*parameter);
     offer(*parameter);
   }
 }
@@ -222,8 +228,10 @@ ParameterList BackwardPass::finish() {
   release_all();
   context().edits.late().await_reads();
   context().route.free_unused();
+  early_.deliver_summed();
   offer_complete(0);
   close_with_latecomers();
+  early_.check_no_late_gradient();
   show_stand_ins(living_);
   return living_;
 }

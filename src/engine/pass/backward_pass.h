@@ -1,5 +1,6 @@
 #pragma once
 
+#include "engine/pass/early_steps.h"
 #include "engine/pass/pass.h"
 #include "engine/pass/reduction_order.h"
 
@@ -22,6 +23,8 @@ class BackwardPass final : public Pass {
   /// Collective: reduces all that is left. Returns the parameters that may now have a gradient to
   /// deliver.
   ParameterList finish();
+
+  [[nodiscard]] const EarlySteps& early_steps() const { return early_; }
 
   /// No other call is reached after the model's first, so only `note_end_of` would tell that this
   /// one is done before the root's last gradients are made.
@@ -72,6 +75,7 @@ class BackwardPass final : public Pass {
   bool has_accumulated_ = false;  ///< earlier backwards have left unreduced gradients
   std::vector<std::shared_ptr<void>> hooks_;
   ReductionOrder order_;
+  EarlySteps early_{context().communicator, context().route};
   Calls kept_;  ///< acquired from the start, in the order of `kept_since`
   std::shared_ptr<Call> ended_;
 };

@@ -74,8 +74,11 @@ ParameterList common_to_all(Communicator& communicator, const Site& site,
 void ReductionOrder::agree(Communicator& communicator, Route& route, const Site& site,
                            const ParameterList& living) {
   ParameterList order = in_reverse_order_of_use(living);
+  if (std::ranges::any_of(order, &Parameter::steps_in_backward)) {
+    coming_ = foresee_gradients();
+  }
   ParameterList foreseen =
-      route.can_reduce_singly(living) ? in_order_of_arrival(order) : ParameterList();
+      !coming_ && route.can_reduce_singly(living) ? in_order_of_arrival(order) : ParameterList();
   const OrderReport own{.by_use = hash_of(serialize(ids_of(order))),
                         .by_arrival = hash_of(serialize(ids_of(foreseen)))};
   const std::vector<OrderReport> reports = route.open_backward(site, living, own);
@@ -99,8 +102,19 @@ void ReductionOrder::agree(Communicator& communicator, Route& route, const Site&
 }
 
 std::shared_ptr<Parameter> ReductionOrder::take_complete(uint64_t time) {
-  if (waiting_.empty() ||
-      (waiting_.front()->use().first < time && awaited_.contains(waiting_.front().get()))) {
+  if (waiting_.empty()) {
+    return nullptr;
+  }
+  Parameter& first = *waiting_.front();
+  const bool is_awaited = awaited_.contains(&first);
+  const bool may_be_used = first.use().first < time;
+  if (may_be_used && is_awaited) {
+    return nullptr;
+  }
+  // After several forwards, the backward passes a parameter more than once.
+  if (coming_ && time > 0 &&
+      (is_awaited ? coming_->contains(first.unsharded().tensor().unsafeGetTensorImpl())
+                  : may_be_used && first.gradient().has_unreduced())) {
     return nullptr;
   }
   std::shared_ptr<Parameter> next = std::move(waiting_.front());

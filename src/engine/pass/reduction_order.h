@@ -9,12 +9,14 @@
 // Most graphs tell more: when each gradient arrives. If all ranks foresee the same, gradients are
 // reduced in that order, each as it arrives. It is then still in the cache, and so is its memory
 // when autograd takes it for the next. A head's gradient need not wait for the embedding's either.
-// `native` buckets keep the first order, since each is a whole unit, as in FSDP2.
+// `native` buckets keep the first order, since each is a whole unit, as in FSDP2. So does a
+// backward that steps, in which a gradient waits for the end of its calls. See Note [Early steps].
 
 #include "engine/parameter/registry.h"
 #include "engine/route/route.h"
 
 #include <deque>
+#include <unordered_map>
 #include <unordered_set>
 
 namespace shardine::detail {
@@ -40,6 +42,8 @@ class ReductionOrder {
   bool is_foreseen_ = false;
   /// Filled beforehand: small allocations between those of gradients would fragment the heap.
   std::unordered_set<const Parameter*> awaited_;
+  /// In a backward that steps: the leaves that are sure to get a gradient, if that is known.
+  std::optional<std::unordered_map<const c10::TensorImpl*, uint64_t>> coming_;
 };
 
 }  // namespace shardine::detail

@@ -71,6 +71,15 @@ bool BucketReducer::holds(size_t unit) const {
                              &at::Tensor::defined);
 }
 
+// It is asked only about a gradient that this rank had, which it holds until it is posted.
+bool BucketReducer::has_summed(size_t offer) const {
+  const auto has_it = [&](const auto& sum) {
+    const Range unit = units_[sum.first];
+    return std::cmp_less_equal(unit.begin, offer) && std::cmp_less(offer, unit.begin + unit.size);
+  };
+  return !gradients_.at(offer).defined() && std::ranges::none_of(sums_, has_it);
+}
+
 BucketReducer::Announcement BucketReducer::announce() {
   Announcement announcement{.settings = settings_, .offered = announced_units_ = offered_units_};
   for (size_t unit = first_held_; unit < offered_units_; ++unit) {
@@ -194,7 +203,7 @@ void BucketReducer::post(const Site& site, size_t unit) {
   }
   const Streams::Scope scope(streams_, Role::kReduce);
   for (BucketSum& sum : sums) {
-    start(site, std::move(sum));
+    start(site, unit, std::move(sum));
   }
   if (std::ranges::any_of(parameters,
                           [](const auto& each) { return each->storage().is_offloaded(); })) {
@@ -202,10 +211,10 @@ void BucketReducer::post(const Site& site, size_t unit) {
   }
 }
 
-void BucketReducer::start(const Site& site, BucketSum sum) {
+void BucketReducer::start(const Site& site, size_t unit, BucketSum sum) {
   if (sum.runs_in_background()) {
     sum.advance(site);
-    sums_.push_back(std::move(sum));
+    sums_.emplace_back(unit, std::move(sum));
     return;
   }
   const auto retire = [&] {
@@ -230,7 +239,7 @@ void BucketReducer::start(const Site& site, BucketSum sum) {
 
 void BucketReducer::advance_earlier(const Site& site) {
   for (size_t left = sums_.size(); left > 0; --left, sums_.pop_front()) {
-    if (sums_.front().advance(site)) {
+    if (sums_.front().second.advance(site)) {
       sums_.push_back(std::move(sums_.front()));
     }
   }

@@ -36,6 +36,7 @@ class BucketReducer final : public Reducer {
   /// The gradients that will be offered next, in this order.
   void expect(ParameterList order);
   void offer(Reduction reduction) override;
+  [[nodiscard]] bool has_summed(size_t offer) const override;
   void finish(const Site& site, c10::function_ref<void()> agree) override;
   void abandon() override;
   /// Makes the program's stream wait for the reductions of earlier backwards.
@@ -69,7 +70,7 @@ class BucketReducer final : public Reducer {
   /// Advances the sums of earlier units by one stage.
   void advance_earlier(const Site& site);
   /// Queues its stages, or the first if the others run in the background.
-  void start(const Site& site, BucketSum sum);
+  void start(const Site& site, size_t unit, BucketSum sum);
   void forget();
 
   Communicator& communicator_;
@@ -90,7 +91,8 @@ class BucketReducer final : public Reducer {
   uint64_t settings_ = 0;
   bool has_given_up_ = false;
 
-  std::deque<BucketSum> sums_;  ///< those that run in the background
+  /// Those that run in the background, each with its unit.
+  std::deque<std::pair<size_t, BucketSum>> sums_;
   bool has_advanced_ = false;   ///< them, for a `post` that has thrown and will be repeated
   /// A parameter that was reduced must be ready when the backward returns.
   bool must_settle_ = false;

@@ -22,6 +22,9 @@ class Reducer {
   /// Works until no other rank can come to wait for this one. The program may then block in a
   /// collective of its own.
   virtual void advance(const Site& /*site*/) {}
+  /// Whether the sum of this backward's offer with that number has been made, or on an accelerator
+  /// queued.
+  [[nodiscard]] virtual bool has_summed(size_t offer) const = 0;
   /// Sums all that was offered. It calls `agree`, the closing agreement of the pass, once: before
   /// or after its own work, as it needs.
   virtual void finish(const Site& site, c10::function_ref<void()> agree) = 0;

@@ -26,6 +26,7 @@ StagedReducer::StagedReducer(Communicator& communicator, SharedTransport& transp
 }
 
 void StagedReducer::before_opening() {
+  sums_ = 0;
   for (const int peer : peers_) {
     transport_.staging(rank_, peer).mark();
   }
@@ -137,6 +138,7 @@ std::optional<int> StagedReducer::sum() {
     if (!target_.rows.defined() || summed_.done == reduction.bytes(rank_).size) {
       incoming_ -= incoming_bytes(reduction);
       summed_ = {.index = summed_.index + 1};
+      ++sums_;
       target_ = {};
     }
   }

@@ -32,6 +32,7 @@ class StagedReducer final : public Reducer {
   /// Returns once all that this rank sends is staged, and what it has yet to receive fits the
   /// rings.
   void advance(const Site& site) override;
+  [[nodiscard]] bool has_summed(size_t offer) const override { return offer < sums_; }
   void finish(const Site& site, c10::function_ref<void()> agree) override;
   void abandon() override;
 
@@ -60,6 +61,7 @@ class StagedReducer final : public Reducer {
   std::deque<Reduction> offered_;
   std::vector<Cursor> sent_;  ///< by rank
   Cursor summed_;
+  size_t sums_ = 0;  ///< in this backward
   int64_t incoming_ = 0;  ///< at most this much is still to come from one peer
   // Of the reduction that is being summed:
   std::vector<int> senders_;

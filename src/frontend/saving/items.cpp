@@ -189,7 +189,7 @@ void reshard_models(const State& state) {
   }
 }
 
-Item item_of(const NamedStateful& entry) {
+Item item_of(const NamedStateful& entry, bool is_load) {
   Item item{.name = entry.name, .kind = kinds::kValue, .value = Json::object()};
   std::visit(c10::overloaded(
                  [&](const ShardedModel& model) {
@@ -202,7 +202,7 @@ Item item_of(const NamedStateful& entry) {
                    item.kind = kinds::kModel;
                    add_module(item, *module);
                  },
-                 [&](optim::Optimizer* optimizer) { describe_optimizer(*optimizer, item); },
+                 [&](optim::Optimizer* optimizer) { describe_optimizer(*optimizer, item, is_load); },
                  [&](GradScaler* scaler) {
                    item = {entry.name, kinds::kScaler, "GradScaler", json_of(*scaler)};
                  },
@@ -220,13 +220,13 @@ LoadTarget load_target_of(const NamedStateful& entry) {
   const auto prepare = [&entry](const Loaded& loaded, LoadTransaction& transaction) {
     try {
       transaction.on_commit(
-          std::visit([&](const auto& target) { return change_of(target, item_of(entry), loaded); },
+          std::visit([&](const auto& target) { return change_of(target, item_of(entry, /*is_load=*/true), loaded); },
                      StateAccess::target(entry.stateful)));
     } catch (const Fault& fault) {
       throw Fault(in_quotes(entry.name), " does not fit: ", fault.what());
     }
   };
-  return {item_of(entry), prepare};
+  return {item_of(entry, /*is_load=*/true), prepare};
 }
 
 }  // namespace shardine::detail

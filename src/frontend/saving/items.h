@@ -17,7 +17,7 @@ Group group_to_save(const State& state, const std::optional<Group>& chosen, cons
 /// Collective: makes the shards of each model hold its weights.
 void reshard_models(const State& state);
 
-Item item_of(const NamedStateful& entry);
+Item item_of(const NamedStateful& entry, bool is_load = false);
 
 /// The entry must outlive it.
 LoadTarget load_target_of(const NamedStateful& entry);

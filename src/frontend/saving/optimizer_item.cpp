@@ -2,6 +2,7 @@
 
 #include "checkpoint/format/values.h"
 #include "optim/state.h"
+#include "optim/state_spec.h"
 
 #include <cmath>
 
@@ -9,13 +10,34 @@ namespace shardine::detail {
 namespace {
 
 Json option_value(const Field& field, const std::vector<double>& numbers) {
-  if (field.kind == Field::Kind::kPair) {
-    return {{"$tuple", {number_value(numbers[0]), number_value(numbers[1])}}};
+  Json members = Json::array();
+  for (size_t index = 0; index < numbers.size(); ++index) {
+    const bool is_absent = field.may_lack(index) && std::isnan(numbers[index]);
+    members.push_back(is_absent ? Json() : number_value(numbers[index]));
   }
-  if (field.is_optional() && std::isnan(numbers[0])) {
-    return nullptr;
+  if (numbers.size() > 1 || members[0].is_null()) {
+    return numbers.size() > 1 ? Json{{"$tuple", members}} : Json();
   }
-  return field.is_flag() ? Json(numbers[0] != 0) : number_value(numbers[0]);
+  const auto whole = static_cast<int64_t>(numbers[0]);
+  switch (field.kind) {
+    case Field::Kind::kCount:
+      return whole;
+    case Field::Kind::kOptionalChoice:
+      return field.bound.choices[whole];
+    case Field::Kind::kOptionalDtype:
+      return {{"$dtype", c10::getDtypeNames(static_cast<at::ScalarType>(whole)).first}};
+    default:
+      return field.is_flag() ? Json(numbers[0] != 0) : members[0];
+  }
+}
+
+Shard saved_as(const std::string& name, const at::Tensor& state, const Shard& parameter) {
+  if (state.dim() == 0 || factor_state_names().contains(name)) {
+    return state;
+  }
+  return {state.to_dense(),
+          name.ends_with(kScalesSuffix) ? spec_of_scales(parameter.spec()) : parameter.spec(),
+          parameter.group()};
 }
 
 void add_numbers(const Json& value, const Loaded& loaded, std::vector<double>& numbers) {
@@ -35,12 +57,13 @@ void add_numbers(const Json& value, const Loaded& loaded, std::vector<double>& n
 
 }  // namespace
 
-void describe_optimizer(const optim::Optimizer& optimizer, Item& item) {
+void describe_optimizer(const optim::Optimizer& optimizer, Item& item, bool is_load) {
   item.kind = kinds::kOptimizer;
   item.type = optimizer.name();
   item.tensors = optimizer.parameters();
   item.optimizer.scalar_names = scalar_state_names();
-  const optim::StateDict dict = optimizer.state_dict();
+  item.optimizer.whole_names = factor_state_names();
+  const optim::StateDict dict = is_load ? StateAccess::state_to_replace(optimizer) : optimizer.state_dict();
   for (const optim::StateDict::ParamGroup& group : dict.param_groups) {
     Json options = Json::object();
     for (const Field& field : rule_named(optimizer.name()).fields) {
@@ -53,10 +76,7 @@ void describe_optimizer(const optim::Optimizer& optimizer, Item& item) {
     const Shard parameter = item.tensors[index];
     Json state = Json::object();
     for (const auto& [name, tensor] : dict.state[index]) {
-      const bool is_sharded = tensor.dim() > 0;
-      state[name] =
-          item.add(is_sharded ? Shard(tensor.to_dense(), parameter.spec(), parameter.group())
-                              : Shard(tensor));
+      state[name] = item.add(saved_as(name, tensor, parameter));
     }
     item.optimizer.states.push_back(std::move(state));
   }
@@ -67,13 +87,19 @@ std::function<void()> prepare_optimizer(optim::Optimizer& optimizer, const Loade
     throw Fault("its state is in a tensor subclass, which only Python can load");
   }
   // An option that was not saved, as torch's optimizers lack ours, stays as it is.
-  optim::StateDict dict{.param_groups = optimizer.state_dict().param_groups, .state = {}};
+  optim::StateDict dict{.param_groups = StateAccess::state_to_replace(optimizer).param_groups,
+                        .state = {}};
   for (size_t group = 0; group < dict.param_groups.size(); ++group) {
     const Json& options = loaded.optimizer.options[group];
-    for (auto& [name, numbers] : dict.param_groups[group].options) {
-      if (options.contains(name)) {
+    for (const Field& field : rule_named(optimizer.name()).fields) {
+      // The dtype of the state is the program's choice.
+      if (options.contains(field.name) && field.kind != Field::Kind::kOptionalDtype) {
+        const Json& value = options[field.name];
+        std::vector<double>& numbers = dict.param_groups[group].options[field.name];
         numbers.clear();
-        add_numbers(options[name], loaded, numbers);
+        field.bound.choices != nullptr && value.is_string()
+            ? numbers.push_back(field.choice_named(value.get<std::string>()))
+            : add_numbers(value, loaded, numbers);
       }
     }
   }

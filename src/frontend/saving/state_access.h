@@ -11,6 +11,11 @@ struct StateAccess {
   static const Stateful::Target& target(const Stateful& stateful) { return stateful.target_; }
   static Saving saving(std::shared_ptr<PendingSave> pending) { return Saving(std::move(pending)); }
 
+  /// Also after a backward that stepped only some parameters, where `state_dict()` throws.
+  static optim::StateDict state_to_replace(const optim::Optimizer& optimizer) {
+    return optimizer.present_state();
+  }
+
   // These check saved state, and return the change, which cannot fail.
 
   /// The optimizer takes over, without a copy, the tensors that are stored as it needs them.

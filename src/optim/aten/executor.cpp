@@ -1,6 +1,7 @@
 #include "optim/aten/executor.h"
 
 #include "compat/foreach.h"
+#include "optim/aten/codec.h"
 #include "optim/aten/value.h"
 
 #include <ATen/OpMathType.h>
@@ -60,6 +61,26 @@ optim::rules::ProgressOf<Value> progress_of(const Update& update) {
   return progress;
 }
 
+/// For an update whose coding is on. It is alone in its batch.
+void round_at_random(const Update& update, Value& param, optim::rules::State<Value>& state) {
+  const Entry& entry = *update.entry;
+  const auto round = [&](Value& value, size_t operand) {
+    const at::Tensor& exact = value.tensors()[0];
+    value = Value(std::vector{rounded_to_bfloat16(exact, noise_like(exact, update.coding, operand))});
+  };
+  if (update.coding.rounds_weights) {
+    round(param, kMostState);
+  }
+  for (size_t i = 0; i < kMostState; ++i) {
+    if (entry.codes[i]->defined()) {
+      encode(state[i].tensors()[0], *entry.codes[i], *entry.scales[i],
+             noise_like(*entry.param, update.coding, i));
+    } else if (update.coding.rounds_state && entry.state[i]->defined()) {
+      round(state[i], i);
+    }
+  }
+}
+
 void run_batch(const RuleRow& rule, std::span<const Update> batch) {
   const auto listed = [&](const auto& pick) {
     std::vector<at::Tensor> tensors;
@@ -93,6 +114,8 @@ void run_batch(const RuleRow& rule, std::span<const Update> batch) {
   for (size_t i = 0; i < kMostState; ++i) {
     if (first.entry->state[i]->defined()) {
       state[i] = Value(listed([&](const Entry& entry) { return for_arithmetic(*entry.state[i]); }));
+    } else if (first.entry->codes[i]->defined()) {
+      state[i] = Value(std::vector{decoded(*first.entry->codes[i], *first.entry->scales[i])});
     }
   }
   optim::rules::ProgressOf<Value> progress = progress_of(first);
@@ -102,6 +125,9 @@ void run_batch(const RuleRow& rule, std::span<const Update> batch) {
         first.entry->scalars[i]->copy_(progress.scalars[i].tensors()[0]);
       }
     }
+  }
+  if (first.coding.is_on) {
+    round_at_random(first, param, state);
   }
   write([](const Entry& entry) { return *entry.param; }, param);
   if (first.entry->master->defined()) {
@@ -117,7 +143,11 @@ void run_batch(const RuleRow& rule, std::span<const Update> batch) {
 bool can_join(const Update& first, const Update& next) {
   const at::Tensor& a = *first.entry->param;
   const at::Tensor& b = *next.entry->param;
-  return first.settings == next.settings && first.progress == next.progress &&
+  const auto is_alone = [](const Update& update) {
+    const auto is_kept = [](const Borrowed& codes) { return codes->defined(); };
+    return update.coding.is_on || std::ranges::any_of(update.entry->codes, is_kept);
+  };
+  return !is_alone(first) && !is_alone(next) && first.settings == next.settings && first.progress == next.progress &&
          a.device() == b.device() && a.dtype() == b.dtype();
 }
 

@@ -10,12 +10,12 @@ namespace {
 
 using FusedRow = FusedTable::Row;
 
-void point_at(FusedRow& row, const Entry& entry) {
+void point_at(FusedRow& row, const Entry& entry, bool in_index_order) {
   const at::Tensor& param = *entry.param;
   const auto has_layout_of_param = [&](const Borrowed& tensor) {
     return !tensor->defined() || tensor->strides() == param.strides();
   };
-  const bool in_memory_order = !param.is_contiguous() && param.is_non_overlapping_and_dense() &&
+  const bool in_memory_order = !in_index_order && !param.is_contiguous() && param.is_non_overlapping_and_dense() &&
                                has_layout_of_param(entry.grad) &&
                                has_layout_of_param(entry.master) &&
                                std::ranges::all_of(entry.state, has_layout_of_param);
@@ -25,6 +25,7 @@ void point_at(FusedRow& row, const Entry& entry) {
   row.master = Operand::to_write(*entry.master, order);
   for (size_t i = 0; i < kMostState; ++i) {
     row.state[i] = Operand::to_write(*entry.state[i], order);
+    row.codes[i] = CodedOperand(*entry.codes[i], *entry.scales[i]);
   }
 }
 
@@ -41,6 +42,38 @@ void follow_outside_writes(const Operand& param, const float* weights, float* ma
 }
 
 template <typename T>
+using Blocks = std::array<Block<T>, kMostState + 3>;
+
+template <typename T>
+Run<T> load_run(const FusedRow& row, int64_t at, int64_t count, Blocks<T>& blocks) {
+  Run<T> run{.param = row.param.load(at, count, blocks[kMostState]),
+             .grad = row.grad.load(at, count, blocks[kMostState + 1]),
+             .state = {},
+             .size = count,
+             .unscale = row.update.unscale,
+             .clip = row.update.clip};
+  for (size_t i = 0; i < kMostState; ++i) {
+    run.state[i] = row.state[i].load(at, count, blocks[i]);
+  }
+  if constexpr (std::is_same_v<T, float>) {
+    if (row.master) {
+      float* master = row.master.load(at, count, blocks[kMostState + 2]);
+      follow_outside_writes(row.param, std::exchange(run.param, master), master, count);
+    }
+  }
+  return run;
+}
+
+template <typename T>
+void store_run(const FusedRow& row, int64_t at, const Run<T>& run) {
+  row.master.store(at, run.size, run.param);
+  row.param.store(at, run.size, run.param);
+  for (size_t i = 0; i < kMostState; ++i) {
+    row.state[i].store(at, run.size, run.state[i]);
+  }
+}
+
+template <typename T>
 void run_chunk(void (*kernel)(const void*, const Run<T>&), const FusedRow& row, int64_t begin,
                int64_t size) {
   const auto is_direct = [](const Operand& operand) { return operand.is_direct<T>(); };
@@ -48,30 +81,48 @@ void run_chunk(void (*kernel)(const void*, const Run<T>&), const FusedRow& row, 
       is_direct(row.param) && is_direct(row.grad) && std::ranges::all_of(row.state, is_direct)
           ? size
           : kBlock;
-  alignas(64) std::array<Block<T>, kMostState + 3> blocks;  // NOLINT(*-member-init)
+  alignas(64) Blocks<T> blocks;
   for (int64_t at = begin; at < begin + size; at += stride) {
-    const int64_t count = std::min(stride, begin + size - at);
-    Run<T> run{.param = row.param.load(at, count, blocks[kMostState]),
-               .grad = row.grad.load(at, count, blocks[kMostState + 1]),
-               .state = {},
-               .size = count,
-               .unscale = row.update.unscale,
-               .clip = row.update.clip};
+    const Run<T> run = load_run(row, at, std::min(stride, begin + size - at), blocks);
+    kernel(row.update.coefficients.data(), run);
+    store_run(row, at, run);
+  }
+}
+
+/// See Note [Small state]. A block of codes belongs to the chunk that has its first element.
+void run_coded_chunk(void (*kernel)(const void*, const Run<float>&), const FusedRow& row,
+                     int64_t begin, int64_t size) {
+  static_assert(kBlock % codec::kBlock == 0);
+  const codec::Coding& coding = row.update.coding;
+  const auto next_block = [&](int64_t at) {
+    const int64_t column = at % coding.row_size;
+    const int64_t later = (column + codec::kBlock - 1) / codec::kBlock * codec::kBlock;
+    return at - column + std::min(later, coding.row_size);
+  };
+  const auto round = best_kernels().round_to_bfloat16;
+  alignas(64) Blocks<float> blocks;
+  for (int64_t at = next_block(begin), end = next_block(begin + size); at < end;) {
+    const auto [line, column] = std::div(at, coding.row_size);
+    const int64_t count = std::min({kBlock, coding.row_size - column, end - at});
+    const int64_t block = (line * coding.blocks_per_row()) + (column / codec::kBlock);
+    const uint32_t index = coding.index_of(line, column);
+    Run<float> run = load_run(row, at, count, blocks);
     for (size_t i = 0; i < kMostState; ++i) {
-      run.state[i] = row.state[i].load(at, count, blocks[i]);
-    }
-    if constexpr (std::is_same_v<T, float>) {
-      if (row.master) {
-        float* master = row.master.load(at, count, blocks[kMostState + 2]);
-        follow_outside_writes(row.param, std::exchange(run.param, master), master, count);
-      }
+      run.state[i] = row.codes[i] ? row.codes[i].load(at, block, count, blocks[i]) : run.state[i];
     }
     kernel(row.update.coefficients.data(), run);
-    row.master.store(at, count, run.param);
-    row.param.store(at, count, run.param);
-    for (size_t i = 0; i < kMostState; ++i) {
-      row.state[i].store(at, count, run.state[i]);
+    if (coding.rounds_weights) {
+      round(run.param, count, codec::key_of(coding, kMostState), index);
     }
+    for (size_t i = 0; i < kMostState; ++i) {
+      if (row.codes[i]) {
+        row.codes[i].store(at, block, count, run.state[i], codec::key_of(coding, i), index);
+      } else if (coding.rounds_state && row.state[i]) {
+        round(run.state[i], count, codec::key_of(coding, i), index);
+      }
+    }
+    store_run(row, at, run);
+    at += count;
   }
 }
 
@@ -112,8 +163,8 @@ void FusedTable::reset(size_t rows) {
   spans_.assign(rows, {});
 }
 
-void FusedTable::fill(size_t row, const Entry& entry) {
-  point_at(rows_[row], entry);
+void FusedTable::fill(size_t row, const Entry& entry, bool in_index_order) {
+  point_at(rows_[row], entry, in_index_order);
   spans_[row] = span_of(*entry.param);
 }
 
@@ -129,6 +180,8 @@ void FusedTable::run(const RuleRow& rule) {
                    }
                    if (row.param.dtype() == at::kDouble) {
                      run_chunk(kernels.on_doubles, row, begin, size);
+                   } else if (row.update.coding.is_on) {
+                     run_coded_chunk(kernels.on_floats, row, begin, size);
                    } else {
                      run_chunk(kernels.on_floats, row, begin, size);
                    }

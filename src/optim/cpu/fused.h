@@ -24,14 +24,16 @@ class FusedTable {
     Operand grad;
     Operand master;
     std::array<Operand, kMostState> state;
+    std::array<CodedOperand, kMostState> codes;
 
     [[nodiscard]] int64_t size() const { return param.size(); }
   };
 
   /// Makes that many rows, all unused.
   void reset(size_t rows);
-  /// Points a row at an entry's tensors. Threads may do so for different rows at once.
-  void fill(size_t row, const Entry& entry);
+  /// Points a row at an entry's tensors. Threads may do so for different rows at once. Small
+  /// state needs its elements `in_index_order`.
+  void fill(size_t row, const Entry& entry, bool in_index_order);
   /// Gives a filled row its coefficients.
   void set_update(size_t row, const Update& update) { rows_[row].update = update; }
   void run(const RuleRow& rule);

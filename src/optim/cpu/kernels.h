@@ -34,11 +34,21 @@ struct HalfKernels {
   void (*narrow)(const float* floats, void* halves, int64_t size);
 };
 
+/// See Note [Small state]. The values start a block, and `first` is the index of the first.
+struct CodeKernels {
+  void (*decode)(const void* codes, const float* scales, float* values, int64_t size);
+  void (*encode)(const float* values, void* codes, float* scales, int64_t size, uint32_t key,
+                 uint32_t first);
+};
+
 struct Kernels {
   std::string_view instruction_set;
   std::span<const RuleKernels> rules;  ///< in the order of SHARDINE_RULES
   HalfKernels bfloat16;
   HalfKernels float16;
+  CodeKernels means;
+  CodeKernels squares;
+  void (*round_to_bfloat16)(float* values, int64_t size, uint32_t key, uint32_t first);
   double (*squares_of_floats)(const float* values, int64_t size);
   double (*squares_of_doubles)(const double* values, int64_t size);
 };

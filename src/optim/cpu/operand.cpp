@@ -100,6 +100,25 @@ void Operand::round(const float* values, int64_t count, Block<float>& rounded) c
   half_kernels(dtype_).widen(halves.data(), rounded.data(), count);
 }
 
+CodedOperand::CodedOperand(const at::Tensor& codes, const at::Tensor& scales) {
+  if (codes.defined()) {
+    kernels_ = codes.scalar_type() == at::kChar ? &best_kernels().means : &best_kernels().squares;
+    codes_ = static_cast<std::byte*>(codes.mutable_data_ptr());
+    scales_ = scales.mutable_data_ptr<float>();
+  }
+}
+
+float* CodedOperand::load(int64_t begin, int64_t first_block, int64_t count,
+                          Block<float>& block) const {
+  kernels_->decode(codes_ + begin, scales_ + first_block, block.data(), count);
+  return block.data();
+}
+
+void CodedOperand::store(int64_t begin, int64_t first_block, int64_t count, const float* values,
+                         uint32_t key, uint32_t index) const {
+  kernels_->encode(values, codes_ + begin, scales_ + first_block, count, key, index);
+}
+
 template float* Operand::load(int64_t, int64_t, Block<float>&) const;
 template double* Operand::load(int64_t, int64_t, Block<double>&) const;
 template void Operand::store(int64_t, int64_t, const float*) const;

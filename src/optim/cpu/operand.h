@@ -8,6 +8,8 @@
 
 namespace shardine::detail {
 
+struct CodeKernels;
+
 /// What cannot be used in place passes through blocks of this many elements, in the L1 cache.
 inline constexpr int64_t kBlock = 512;
 
@@ -55,6 +57,26 @@ class Operand {
   int64_t size_ = 0;
   at::ScalarType dtype_{};
   bool is_strided_ = false;
+};
+
+/// The same for 8-bit state, whose blocks are loaded and stored whole. See Note [Small state].
+class CodedOperand {
+ public:
+  CodedOperand() = default;
+  /// Both may be undefined.
+  CodedOperand(const at::Tensor& codes, const at::Tensor& scales);
+
+  explicit operator bool() const { return kernels_ != nullptr; }
+  /// `first_block` is that of the element `begin`.
+  float* load(int64_t begin, int64_t first_block, int64_t count, Block<float>& block) const;
+  /// `key` and `index` are for `codec::noise`.
+  void store(int64_t begin, int64_t first_block, int64_t count, const float* values, uint32_t key,
+             uint32_t index) const;
+
+ private:
+  const CodeKernels* kernels_ = nullptr;
+  std::byte* codes_ = nullptr;
+  float* scales_ = nullptr;
 };
 
 }  // namespace shardine::detail

@@ -1,6 +1,6 @@
 #include "optim/cuda/kernels.h"
 
-#include "optim/grid/grid.h"
+#include "optim/grid/coded.h"
 
 #include <shardine/optim/rules.h>
 
@@ -10,7 +10,7 @@
 namespace shardine::detail::cuda {
 namespace {
 
-constexpr int kWarp = 32;
+using grid::kWarp;
 
 template <typename T>
 __device__ T sum_over_warp(T sum) {
@@ -30,6 +30,42 @@ template <typename Rule, typename Format>
 __global__ void __launch_bounds__(grid::kThreads, kLeastBlocks<Format>)
     update(const grid::Table table) {
   grid::update_share<Rule, Format>(table, blockIdx.x, static_cast<int>(threadIdx.x));
+}
+
+/// See coded.h. Neighbouring threads own neighbouring elements.
+class Warp {
+ public:
+  __device__ explicit Warp(float* stash) : stash_(stash) {}
+
+  template <typename Action>
+  __device__ void each(int count, const Action& action) const {
+#pragma unroll 1
+    for (int at = static_cast<int>(threadIdx.x) % kWarp; at < count; at += kWarp) {
+      action(at);
+    }
+  }
+  template <typename Value>
+  __device__ uint32_t largest(int count, const Value& value) const {
+    uint32_t most = 0;
+    each(count, [&](int at) { most = max(most, value(at)); });
+    for (int distance = kWarp / 2; distance > 0; distance /= 2) {
+      most = max(most, __shfl_xor_sync(0xffffffffU, most, distance));
+    }
+    __syncwarp();  // all have read the old scale
+    return most;
+  }
+  __device__ float& stash(size_t slot, int at) const { return stash_[(slot * codec::kBlock) + at]; }
+
+ private:
+  float* stash_;
+};
+
+template <typename Rule>
+__global__ void __launch_bounds__(grid::kThreads, 4) coded(const grid::Table table) {
+  __shared__ float stashes[grid::kWarps][optim::rules::kStateCount<Rule> * codec::kBlock];
+  const int index = static_cast<int>(threadIdx.x) / kWarp;
+  Warp warp(stashes[index]);
+  grid::update_coded_share<Rule>(table, blockIdx.x, index, warp);
 }
 
 // No atomics, so that the same gradients always give the same bits.
@@ -66,7 +102,7 @@ using Kernel = void (*)(grid::Table);
 
 template <typename Rule, size_t... kFormat>
 std::array<Kernel, grid::kFormats> kernels_of(std::index_sequence<kFormat...> /*formats*/) {
-  return {update<Rule, grid::OperandsOf<kFormat>>...};
+  return {update<Rule, grid::OperandsOf<kFormat>>..., coded<Rule>};
 }
 
 }  // namespace
@@ -81,7 +117,7 @@ cudaError_t probe_kernels() {
 cudaError_t launch_update(size_t rule, grid::Format format, const grid::Table& table,
                           cudaStream_t stream) {
 #define SHARDINE_KERNELS(Name) \
-  kernels_of<optim::rules::Name<double>>(std::make_index_sequence<grid::kFormats>()),
+  kernels_of<optim::rules::Name<double>>(std::make_index_sequence<grid::kFormats - 1>()),
   static const std::array kernels{SHARDINE_RULES(SHARDINE_KERNELS)};
 #undef SHARDINE_KERNELS
   const Kernel kernel = kernels.at(rule).at(static_cast<size_t>(format));

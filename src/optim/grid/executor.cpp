@@ -50,6 +50,12 @@ Row row_for(const Update& update, const at::Tensor& clip) {
   row.master = to_write(entry.master);
   std::ranges::transform(entry.state, row.state.begin(), to_write);
   row.grad = array_of(*entry.grad, entry.grad->const_data_ptr());
+  for (size_t i = 0; i < kMostState; ++i) {
+    if (entry.codes[i]->defined()) {
+      row.codes[i] = {entry.codes[i]->mutable_data_ptr(), entry.scales[i]->mutable_data_ptr<float>()};
+    }
+  }
+  row.coding = update.coding;
   row.unscale = update.unscale;
   row.clip = update.clip;
   row.clip_on_device = update.clip_on_device != nullptr ? clip.const_data_ptr<double>() : nullptr;
@@ -90,6 +96,11 @@ std::pair<Format, int> format_of(Row& row) {
 std::array<std::vector<Row>, kFormats> by_format(std::span<const Row> rows) {
   std::array<std::vector<Row>, kFormats> sorted;
   for (Row row : rows) {
+    if (row.coding.is_on) {
+      row.size = row.size / row.coding.row_size * row.coding.blocks_per_row() * codec::kBlock;
+      sorted.at(static_cast<size_t>(Format::kCoded)).push_back(row);
+      continue;
+    }
     const auto [format, width] = format_of(row);
     const int64_t left_over = row.size % width;
     row.size -= left_over;

@@ -9,7 +9,7 @@ namespace shardine::detail::grid {
 /// How a type of device runs the grid. Each queues a kernel on the current stream of the current
 /// device.
 struct Launchers {
-  /// Runs `update_share` for the rule with that index in SHARDINE_RULES.
+  /// Runs `update_share`, or `update_coded_share`, for the rule with that index in SHARDINE_RULES.
   void (*update)(size_t rule, Format format, const Table& table);
   /// Writes to `sums`, for each block, the total of `squares_of_share` over its threads.
   void (*squares)(const Table& table, double* sums);

@@ -110,7 +110,7 @@ using Plain = Operands<Vectors<E, kVectorBytes / sizeof(E)>>;
 template <typename E, int kWidth = kVectorBytes / sizeof(float)>
 using WithMaster = Operands<Vectors<E, kWidth>, Vectors<float, kWidth>, true>;
 
-/// By the index of a `Format`.
+/// By the index of a `Format`, up to `kCoded`.
 template <size_t kFormat>
 using OperandsOf = std::tuple_element_t<
     kFormat, std::tuple<Plain<float>, Plain<c10::BFloat16>, Plain<c10::Half>,

@@ -9,6 +9,8 @@
 // need no ATen, so a device's compiler builds them for a plugin, and the tests run the same code
 // thread by thread.
 
+#include "optim/codec.h"
+
 #include <shardine/optim/rule.h>
 
 #include <c10/macros/Macros.h>
@@ -34,7 +36,7 @@ constexpr int size_of(Element element) {
   return element == Element::kFloat ? sizeof(float) : 2;
 }
 
-/// How the arrays of a row are stored. In all but the last two, they are aligned and hold whole
+/// How the arrays of a row are stored. In all but the last three, they are aligned and hold whole
 /// vectors, and the gradient has the weight's dtype.
 enum class Format : uint8_t {
   kFloat,
@@ -44,8 +46,9 @@ enum class Format : uint8_t {
   kHalfWithMaster,
   kLoose,  ///< any dtypes but double, an element at a time
   kLooseDouble,
+  kCoded,  ///< as `kLoose`, and rounded at random; see coded.h
 };
-inline constexpr size_t kFormats = 7;
+inline constexpr size_t kFormats = 8;
 
 /// Adjacent real numbers in the device's memory. `data` is null for a tensor that is not kept.
 struct Array {
@@ -53,14 +56,23 @@ struct Array {
   Element element = Element::kFloat;
 };
 
+/// 8-bit state. `codes` is null where there is none.
+struct Codes {
+  void* codes = nullptr;
+  float* scales = nullptr;
+};
+
 /// One parameter. For a norm, only `grad` is set.
 struct Row {
+  /// In the format `kCoded`, it counts the end of each row up to a whole block of codes.
   int64_t size = 0;
   int64_t first_block = 0;
   Array param = {};
   Array grad = {};
   Array master = {};
   std::array<Array, optim::rules::kMostState> state = {};
+  std::array<Codes, optim::rules::kMostState> codes = {};
+  codec::Coding coding = {};
   double unscale = 1;
   double clip = 1;
   const double* clip_on_device = nullptr;  ///< a further factor, if it is not null

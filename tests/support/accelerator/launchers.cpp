@@ -4,7 +4,7 @@
 
 #include "device/checksum.h"
 #include "device/plugin.h"
-#include "optim/grid/grid.h"
+#include "optim/grid/coded.h"
 #include "timeline.h"
 
 #include <shardine/optim/rules.h>
@@ -15,6 +15,7 @@ namespace simulated {
 namespace {
 
 namespace checksums = shardine::detail::checksums;
+namespace codec = shardine::detail::codec;
 namespace grid = shardine::detail::grid;
 
 /// `width` is in elements.
@@ -23,9 +24,16 @@ void touch_table(const grid::Table& table, int width) {
   ++timeline->counts.kernels;
   timeline->touch_here(table.rows, table.row_count * sizeof(grid::Row), /*is_write=*/false);
   for (const grid::Row& row : std::span(table.rows, table.row_count)) {
+    const int64_t blocks = row.size / codec::kBlock;
+    const int64_t elements =
+        row.coding.is_on ? blocks / row.coding.blocks_per_row() * row.coding.row_size : row.size;
+    for (const grid::Codes& each : row.codes) {
+      timeline->touch_here(each.codes, elements, /*is_write=*/true);
+      timeline->touch_here(each.scales, blocks * sizeof(float), /*is_write=*/true);
+    }
     const auto touch = [&](const grid::Array& array, bool is_write) {
       const size_t size = grid::size_of(array.element);
-      timeline->touch_here(array.data, row.size * size, is_write);
+      timeline->touch_here(array.data, elements * size, is_write);
       if (reinterpret_cast<uintptr_t>(array.data) % (width * size) != 0 || row.size % width != 0) {
         timeline->races += "a vector is not aligned, or not whole\n";
       }
@@ -49,14 +57,44 @@ void run_threads(const grid::Table& table) {
   }
 }
 
+/// One thread does the work of all.
+class Warp {
+ public:
+  static void each(int count, const auto& action) {
+    for (int at = 0; at < count; ++at) {
+      action(at);
+    }
+  }
+  static uint32_t largest(int count, const auto& value) {
+    uint32_t most = 0;
+    each(count, [&](int at) { most = std::max(most, value(at)); });
+    return most;
+  }
+  float& stash(size_t slot, int at) { return stash_.at(slot).at(at); }
+
+ private:
+  std::array<std::array<float, codec::kBlock>, shardine::optim::rules::kMostState> stash_{};
+};
+
+template <typename Rule>
+void run_warps(const grid::Table& table) {
+  touch_table(table, 1);
+  Warp warp;
+  for (int64_t block = 0; block < table.blocks; ++block) {
+    for (int index = 0; index < grid::kWarps; ++index) {
+      grid::update_coded_share<Rule>(table, block, index, warp);
+    }
+  }
+}
+
 template <typename Rule, size_t... kFormat>
 constexpr auto kernels_of(std::index_sequence<kFormat...> /*formats*/) {
-  return std::array{run_threads<Rule, grid::OperandsOf<kFormat>>...};
+  return std::array{run_threads<Rule, grid::OperandsOf<kFormat>>..., run_warps<Rule>};
 }
 
 void update(size_t rule, grid::Format format, const grid::Table& table) {
 #define SHARDINE_KERNELS(Name) \
-  kernels_of<shardine::optim::rules::Name<double>>(std::make_index_sequence<grid::kFormats>()),
+  kernels_of<shardine::optim::rules::Name<double>>(std::make_index_sequence<grid::kFormats - 1>()),
   constexpr std::array kKernels{SHARDINE_RULES(SHARDINE_KERNELS)};
   kKernels.at(rule).at(static_cast<size_t>(format))(table);
 }

@@ -12,7 +12,7 @@ template <typename S>
 class RMSprop {
  public:
   static constexpr Traits kTraits{.name = "RMSprop",
-                                  .state = {"square_avg", "momentum_buffer", "grad_avg"}};
+                                  .state = {"square_avg", "momentum_buffer", "grad_avg"}, .contents = {Content::kSquares, Content::kMean, Content::kMean}};
 
   struct Options {
     S lr = 1e-2;
@@ -30,6 +30,11 @@ class RMSprop {
       visit("weight_decay", weight_decay, kNotNegative);
       visit("momentum", momentum, kNotNegative);
       visit("centered", centered, kAny);
+    }
+    void check(const auto& refuse) const {
+      if (centered && state_dtype) {
+        refuse("`centered` subtracts two of its averages, so they cannot have a state_dtype");
+      }
     }
   };
 

@@ -12,7 +12,7 @@ template <typename S>
 class SGD {
  public:
   static constexpr Traits kTraits{
-      .name = "SGD", .state = {"momentum_buffer"}, .counts_steps = false};
+      .name = "SGD", .state = {"momentum_buffer"}, .contents = {Content::kMean}, .counts_steps = false};
 
   struct Options {
     S lr = 1e-3;

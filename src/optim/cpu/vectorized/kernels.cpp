@@ -2,6 +2,8 @@
 
 #include "optim/cpu/kernels.h"
 
+#include "optim/codec.h"
+
 #include <shardine/optim/rules.h>
 
 #include <ATen/cpu/vec/functional.h>
@@ -111,6 +113,46 @@ template <typename Half>
   });
 }
 
+// The compiler makes vector code of these loops.
+
+template <typename Codec>
+[[gnu::flatten]] void decode(const void* codes, const float* __restrict scales,
+                             float* __restrict values, int64_t size) {
+  const auto* __restrict own = static_cast<const typename Codec::Code*>(codes);
+  for (int64_t begin = 0; begin < size; begin += codec::kBlock) {
+    const float scale = scales[begin / codec::kBlock];
+    const int64_t end = std::min(begin + codec::kBlock, size);
+    for (int64_t at = begin; at < end; ++at) {
+      values[at] = Codec::decode(own[at], scale);
+    }
+  }
+}
+
+template <typename Codec>
+[[gnu::flatten]] void encode(const float* __restrict values, void* codes, float* __restrict scales,
+                             int64_t size, uint32_t key, uint32_t first) {
+  auto* __restrict own = static_cast<typename Codec::Code*>(codes);
+  for (int64_t begin = 0; begin < size; begin += codec::kBlock) {
+    const int64_t end = std::min(begin + codec::kBlock, size);
+    uint32_t largest = 0;
+    for (int64_t at = begin; at < end; ++at) {
+      largest = std::max(largest, codec::magnitude_bits(values[at]));
+    }
+    const float scale = Codec::scale_of(c10::bit_cast<float>(largest));
+    scales[begin / codec::kBlock] = scale;
+    uint32_t index = first + static_cast<uint32_t>(begin);
+    for (int64_t at = begin; at < end; ++at) {
+      own[at] = Codec::encode(values[at], scale, codec::fraction_of(codec::noise(key, index++)));
+    }
+  }
+}
+
+[[gnu::flatten]] void round_to_bfloat16(float* values, int64_t size, uint32_t key, uint32_t first) {
+  for (int64_t at = 0; at < size; ++at) {
+    values[at] = codec::round_to_bfloat16(values[at], codec::noise(key, first++));
+  }
+}
+
 template <typename T>
 [[gnu::flatten]] double sum_of_squares(const T* values, int64_t size) {
   // One core fills its share of the memory bandwidth only from several streams at once.
@@ -147,6 +189,9 @@ constexpr Kernels kKernels{.instruction_set = C10_STRINGIZE(CPU_CAPABILITY),
                            .rules = kRuleKernels,
                            .bfloat16 = {widen<c10::BFloat16>, narrow<c10::BFloat16>},
                            .float16 = {widen<c10::Half>, narrow<c10::Half>},
+                           .means = {decode<codec::Means>, encode<codec::Means>},
+                           .squares = {decode<codec::Squares>, encode<codec::Squares>},
+                           .round_to_bfloat16 = round_to_bfloat16,
                            .squares_of_floats = sum_of_squares<float>,
                            .squares_of_doubles = sum_of_squares<double>};
 

@@ -1,0 +1,107 @@
+#include "optim/backward_steps.h"
+
+#include "base/text.h"
+#include "compat/autograd.h"
+
+#include <shardine/error.h>
+
+#include <atomic>
+
+namespace shardine::detail {
+namespace {
+
+std::atomic<int>& living_steps() {
+  static std::atomic<int> count = 0;
+  return count;
+}
+
+std::atomic<int>& scaled_backwards() {
+  static std::atomic<int> count = 0;
+  return count;
+}
+
+[[noreturn]] void refuse_with_backward_steps(const auto&... why) {
+  throw Error(error_text("optim", "step_in_backward ", why...));
+}
+
+}  // namespace
+
+BackwardSteps::BackwardSteps() { ++living_steps(); }
+BackwardSteps::~BackwardSteps() { --living_steps(); }
+
+bool BackwardSteps::exist() { return living_steps() > 0; }
+
+void BackwardSteps::note_scaled(const at::Tensor& loss) {
+  if (exist() && loss.requires_grad()) {
+    loss.register_hook([](const at::Tensor& /*gradient*/) {
+      ++scaled_backwards();
+      at_end_of_backward([] { --scaled_backwards(); }, [] { --scaled_backwards(); });
+    });
+  }
+}
+
+void BackwardSteps::run(const Place& place, c10::function_ref<void()> step) {
+  std::unique_lock lock(mutex_);
+  check_whole();
+  if (place.optimizer_clips) {
+    refuse_clipping_in_backward();
+  }
+  if (scaled_backwards() > 0) {
+    refuse_with_backward_steps("cannot go with a GradScaler, which must see all gradients before ",
+                               "the first update. Train in bf16, which needs none.");
+  }
+  if (stepped_.contains(place.position)) {
+    refuse_with_backward_steps(
+        "has stepped parameter ", place.position, " already, and it has a second gradient before ",
+        "step(). To accumulate, turn gradient sync off for all backwards but the last.");
+  }
+  if (in_backward() && !std::exchange(is_watching_, true)) {
+    const auto end = [weak = weak_from_this()](bool has_failed) {
+      if (const auto self = weak.lock()) {
+        const std::scoped_lock later(self->mutex_);
+        self->is_watching_ = false;
+        self->has_failed_ = self->has_failed_ || (has_failed && !self->stepped_.empty());
+      }
+    };
+    at_end_of_backward([end] { end(false); }, [end] { end(true); });
+  }
+  lock.unlock();  // Python's step lets go of the GIL, and must not wait for it with this held
+  step();
+  lock.lock();
+  stepped_.insert(place.position);
+  rates_[place.group] = place.lr;
+}
+
+void BackwardSteps::close(const std::vector<double>& rates) {
+  const std::scoped_lock lock(mutex_);
+  check_whole();
+  stepped_.clear();
+  for (const auto& [group, used] : std::exchange(rates_, {})) {
+    if (group < rates.size() && rates[group] != used) {
+      refuse_with_backward_steps("has used the learning rate ", used, " in the backward, and it ",
+                                 "is ", rates[group], " now. Set it before the backward.");
+    }
+  }
+}
+
+void BackwardSteps::check_whole() const {
+  const std::scoped_lock lock(mutex_);
+  if (has_failed_) {
+    refuse_with_backward_steps("has stepped only some parameters, in a backward that failed. Load ",
+                               "a checkpoint of the model and the optimizer.");
+  }
+}
+
+void BackwardSteps::reset() {
+  const std::scoped_lock lock(mutex_);
+  stepped_.clear();
+  rates_.clear();
+  has_failed_ = false;
+}
+
+void refuse_clipping_in_backward() {
+  refuse_with_backward_steps("cannot go with clipping, which needs the gradients after the ",
+                             "backward. Turn one of the two off.");
+}
+
+}  // namespace shardine::detail
