@@ -19,6 +19,8 @@ BENCHMARKS = {
     "largest": 60,
     "trainer": 2,
     "optimizers": 3,
+    "small_state": 15,
+    "muon": 1,
     "checkpoints": 4,
     "integrations": 8,
 }

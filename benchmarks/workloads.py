@@ -92,7 +92,7 @@ def planned(workload: Workload, **job: Any) -> dict[str, dict[str, float]]:
     return _plan.estimate(flags)["strategies"]
 
 
-def _wrapped(name: str, model: Gpt) -> nn.Module:
+def wrapped(name: str, model: Gpt) -> nn.Module:
     if name == "DDP":
         return nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
     if name in STRATEGIES:
@@ -108,7 +108,7 @@ def _wrapped(name: str, model: Gpt) -> nn.Module:
 
 def new_step(name: str, workload: Workload) -> Callable[[], float]:
     """A contender's step, which returns its loss."""
-    model = _wrapped(name, new_model(workload))
+    model = wrapped(name, new_model(workload))
     is_ours = name in {"Shardine", "Shardine, no reshard", *STRATEGIES}
     optimizer = (shardine.optim if is_ours else torch.optim).AdamW(
         model.parameters(), lr=1e-5, fused=True

@@ -30,7 +30,8 @@ constexpr std::array<argp_option, 13> kOptions{{
     {"no-clipping", kNoClipping, nullptr, 0, "leave the gradients' norm as it is", 0},
     {"bf16", kBf16, nullptr, 0, "bf16 weights, rounded at random, with no fp32 copy", 0},
     {"int8-state", kSmallState, nullptr, 0, "keep the optimizer's state in 8 bits", 0},
-    {"step-in-backward", kStepInBackward, nullptr, 0, "keep no gradients; implies --no-clipping", 0},
+    {"step-in-backward", kStepInBackward, nullptr, 0, "keep no gradients; implies --no-clipping",
+     0},
     {nullptr, 'h', nullptr, OPTION_HIDDEN, nullptr, 0},
 }};
 
@@ -107,6 +108,9 @@ Flags parse_flags(int argc, char** argv) {
   argp_err_exit_status = 2;
   Flags flags;
   argp_parse(&parser, argc, argv, 0, nullptr, &flags);
+  if (flags.muon && flags.step_in_backward) {
+    throw std::invalid_argument("--muon steps after the backward. Leave --step-in-backward out.");
+  }
   if (flags.text.empty()) {
     throw std::invalid_argument("--text FILE is required. See --help.");
   }

@@ -83,10 +83,13 @@ void run(const shardine::Group& world, const Flags& flags, std::string& text) {
     const bool is_hidden_matrix = name.starts_with("blocks") && shard.local().dim() == 2;
     (flags.muon && is_hidden_matrix ? matrices : others).push_back(shard);
   }
-  optim::AdamW adamw(others, with_memory_flags<optim::AdamW>(flags, {.lr = 3e-3, .betas = {0.9, 0.99}, .weight_decay = 0.1}));
+  optim::AdamW adamw(others, with_memory_flags<optim::AdamW>(
+                                 flags, {.lr = 3e-3, .betas = {0.9, 0.99}, .weight_decay = 0.1}));
   std::optional<optim::Muon> muon;
   if (flags.muon) {
-    muon.emplace(matrices, with_memory_flags<optim::Muon>(flags, {.lr = 3e-3, .adjust_lr_fn = optim::rules::AdjustLr::kMatchRmsAdamW}));
+    muon.emplace(matrices,
+                 with_memory_flags<optim::Muon>(
+                     flags, {.lr = 3e-3, .adjust_lr_fn = optim::rules::AdjustLr::kMatchRmsAdamW}));
   }
   const auto optimizers = muon ? shardine::Optimizers(*muon, adamw) : shardine::Optimizers(adamw);
 

@@ -42,7 +42,7 @@ Item new_optimizer_item(std::string name, std::string type, OptimizerState optim
 OptimizerState new_optimizer_state(std::vector<int64_t> group_sizes, const std::string& options,
                                    const std::string& states,
                                    decltype(OptimizerState::local_names) local_names) {
-  return {std::move(group_sizes), detail::parse_json(options), detail::parse_json(states),
+  return {std::move(group_sizes), detail::parse_json(options),  detail::parse_json(states),
           std::move(local_names), detail::scalar_state_names(), detail::factor_state_names()};
 }
 
@@ -180,7 +180,8 @@ void bind_commands(py::module_& module) {
       const py::gil_scoped_release released;
       return detail::find_and_hold_latest(folder);
     });
-    return found ? std::optional(std::pair(py::bytes(found->path.string()), found->saved_at)) : std::nullopt;
+    return found ? std::optional(std::pair(py::bytes(found->path.string()), found->saved_at))
+                 : std::nullopt;
   });
   module.def("absolute_path", [](const std::string& path, const std::string& operation) {
     return py::bytes(
@@ -209,16 +210,21 @@ void bind_commands(py::module_& module) {
     return detail::as_error("inspect",
                             [&] { return report_text(detail::inspect_checkpoint(path)); });
   });
-  module.def("verify_checkpoint", [](const std::string& path, const detail::OnBytes& progress) {
-    return detail::as_error("verify",
-                            [&] { return report_text(detail::verify_checkpoint(path, progress)); });
-  }, WithoutGil());
-  module.def("export_checkpoint", [](const std::string& path, const std::string& name,
-                                     const std::string& folder, int64_t max_file_bytes,
-                                     const detail::OnBytes& progress) {
-    detail::as_error("export",
-                     [&] { detail::export_stored(path, name, folder, max_file_bytes, progress); });
-  }, WithoutGil());
+  module.def(
+      "verify_checkpoint",
+      [](const std::string& path, const detail::OnBytes& progress) {
+        return detail::as_error(
+            "verify", [&] { return report_text(detail::verify_checkpoint(path, progress)); });
+      },
+      WithoutGil());
+  module.def(
+      "export_checkpoint",
+      [](const std::string& path, const std::string& name, const std::string& folder,
+         int64_t max_file_bytes, const detail::OnBytes& progress) {
+        detail::as_error(
+            "export", [&] { detail::export_stored(path, name, folder, max_file_bytes, progress); });
+      },
+      WithoutGil());
 }
 
 }  // namespace

@@ -68,7 +68,8 @@ py::object decoded_state(py::handle codes, py::handle scales) {
     throw std::invalid_argument(detail::error_text(
         "optim", "the saved state has 8-bit codes whose scales do not fit. Nothing was loaded."));
   }
-  const at::Tensor values = detail::decoded(lender.local(codes), own.to(lender.local(codes).device()));
+  const at::Tensor values =
+      detail::decoded(lender.local(codes), own.to(lender.local(codes).device()));
   return sharding ? dtensor_helpers().attr("wrap_like")(values, codes) : py::cast(values);
 }
 
@@ -102,7 +103,8 @@ class Rule {
     const std::string why =
         detail::objection_to_parameter(row_, plan, Lender().local(parameter), spec_in(sharding));
     if (!why.empty()) {
-      throw std::invalid_argument(detail::error_text("optim", row_.traits.name, ": ", name, " ", why, "."));
+      throw std::invalid_argument(
+          detail::error_text("optim", row_.traits.name, ": ", name, " ", why, "."));
     }
   }
 
@@ -228,8 +230,8 @@ class Rule {
         tensors, [](const auto& item) { return item.first.ends_with(detail::kCodesSuffix); });
     const std::optional<Sharding> sharding =
         has_codes || detail::needs_spec(row_, plan) ? sharding_of(parameter) : std::nullopt;
-    const detail::NamedState local =
-        detail::fitted_state(row_, plan, name, lender.local(parameter), spec_in(sharding), tensors, keeps_tensors);
+    const detail::NamedState local = detail::fitted_state(
+        row_, plan, name, lender.local(parameter), spec_in(sharding), tensors, keeps_tensors);
     py::dict result = saved.attr("copy")();
     for (const detail::StateKey& key : keys_) {
       if (const auto found = local.find(key.name); found != local.end()) {
@@ -349,8 +351,10 @@ void bind_optimizer(py::module_& module) {
       .def(py::init())
       .def_static("exist", &BackwardSteps::exist)
       .def_static("note_scaled", &BackwardSteps::note_scaled)
-      .def("run", [](BackwardSteps& self, size_t position, size_t group, double lr, bool clips,
-                     const py::function& step) { self.run({position, group, lr, clips}, [&] { step(); }); })
+      .def(
+          "run",
+          [](BackwardSteps& self, size_t position, size_t group, double lr, bool clips,
+             const py::function& step) { self.run({position, group, lr, clips}, [&] { step(); }); })
       .def("close", &BackwardSteps::close)
       .def("check_whole", &BackwardSteps::check_whole)
       .def("reset", &BackwardSteps::reset);

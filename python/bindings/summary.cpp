@@ -53,7 +53,8 @@ void bind_summary(py::module_& module) {
            py::kw_only(), py::arg("parameters"), py::arg("units"), py::arg("tensors"),
            py::arg("hosts"), py::arg("ranks"), py::arg("bandwidth"), py::arg("param_bytes"),
            py::arg("reduce_bytes"), py::arg("states"), py::arg("shares_memory"),
-           py::arg("is_native"), py::arg("weight_bytes"), py::arg("state_bytes"), py::arg("steps_in_backward"))
+           py::arg("is_native"), py::arg("weight_bytes"), py::arg("state_bytes"),
+           py::arg("steps_in_backward"))
       .def("estimate", &estimate);
 }
 

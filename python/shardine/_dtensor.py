@@ -35,7 +35,9 @@ def wrap_like(rows: Tensor, model: DTensor) -> DTensor:
 def wrap_beside(rows: Tensor, shape: list[int], model: DTensor) -> DTensor:
     """The same for a contiguous tensor of another shape."""
     full = torch.empty(shape, dtype=rows.dtype, device="meta")
-    tensor: DTensor = layout.from_rows(rows, layout.spec_for(full, spec_of(model), is_replicated=False))
+    tensor: DTensor = layout.from_rows(
+        rows, layout.spec_for(full, spec_of(model), is_replicated=False)
+    )
     if not isinstance(model, ShardedTensor):
         tensor.__class__ = DTensor
     return tensor

@@ -59,7 +59,9 @@ class _Rows:
 
     def keep_the_rest(self, model: nn.Module) -> None:
         stand_ins = {
-            id(each): self._keep_rows(each) for each in model.parameters() if id(each) in self._whole
+            id(each): self._keep_rows(each)
+            for each in model.parameters()
+            if id(each) in self._whole
         }
         for slots in map(own_parameters, model.modules()):
             slots.update({key: stand_ins.get(id(each), each) for key, each in slots.items()})
@@ -67,7 +69,9 @@ class _Rows:
 
     def _keep_rows(self, full: Tensor) -> nn.Parameter:
         options = self._options
-        own = layout.own_rows(full.detach(), DTensorSpec(options.mesh, options.placements_for(full)))
+        own = layout.own_rows(
+            full.detach(), DTensorSpec(options.mesh, options.placements_for(full))
+        )
         rows = torch.empty(own.shape, dtype=own.dtype, device=options.policy.home)
         _C.prefer_huge_pages(rows)
         empty = torch.empty(full.shape, dtype=full.dtype, device="meta")
@@ -185,7 +189,10 @@ def load_into_shards(
         mesh = sharding.mesh_for(nn.Module(), device or _default_device())
     mesh = checked_mesh(mesh, None)
     group = _groups.group_of(mesh)
-    with published.local_model(group, name, kwargs) as (source, rename), failing_together(group, f"could not load {name}", "load"):
+    with (
+        published.local_model(group, name, kwargs) as (source, rename),
+        failing_together(group, f"could not load {name}", "load"),
+    ):
         rows = _Rows(
             Options(
                 mesh,

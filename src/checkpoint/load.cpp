@@ -118,7 +118,7 @@ UnmatchedNames load_items(const LoadRequest& request) {
   UnmatchedNames unmatched;
   bool is_committing = false;
   const auto if_interrupted = c10::make_scope_exit([&] {
-    if (is_committing) {
+    if (is_committing && stages.size() > 1) {
       tell_step_counts(items, &StepCount::note_interrupted);
     }
   });

@@ -77,8 +77,7 @@ WriteReport write_portion(Portion& portion, const Path& folder, const FileOrder&
   for (const auto& [offset, part] : by_offset) {
     const at::Tensor plain = plain_on_host(std::exchange(part->tensor, {}));
     report.tensors[part->key].pieces.push_back(
-        {static_cast<size_t>(rank), part->box,
-         checksums_of(bytes_in(plain), append)});
+        {static_cast<size_t>(rank), part->box, checksums_of(bytes_in(plain), append)});
   }
   file->finish();
   if (rank != 0) {

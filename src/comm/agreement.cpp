@@ -144,7 +144,11 @@ void Communicator::check_agreement(const Site& site, std::span<const Header> hea
 
 std::vector<std::string> Communicator::exchange_bodies(const Site& site, std::string_view body) {
   if (!has_peers()) {
-    ++agreements_;
+    if (size_ == 1 && steps_->is_interrupted()) {
+      check_agreement(site, std::array{enter_agreement(site)});
+    } else {
+      ++agreements_;
+    }
     return {std::string(body)};
   }
   const ThreadGuard::Turn turn(*threads_, site);

@@ -45,6 +45,7 @@ class StepCount {
   void note_load(const at::Tensor& shard);
   /// A load, or a backward that steps, has ended half-way here, and only a load mends that model.
   void note_interrupted(const at::Tensor& shard);
+  [[nodiscard]] bool is_interrupted() const { return report().is_interrupted; }
 
   [[nodiscard]] Report report() const;
   /// After an agreement that every rank reads. If the ranks are level, the count starts again.

@@ -57,7 +57,8 @@ class PlannedLayout {
   [[nodiscard]] double bytes_per_parameter() const {
     // A backward that steps has the shards of the gradients of two units at a time.
     const double gradients = job_.steps_in_backward ? share_of(2) : 1;
-    return (job_.weight_bytes * (1 + gradients)) + (job_.state_bytes * static_cast<double>(job_.states));
+    return (job_.weight_bytes * (1 + gradients)) +
+           (job_.state_bytes * static_cast<double>(job_.states));
   }
 
   [[nodiscard]] double share_of(double units) const {

@@ -20,7 +20,7 @@ struct PlannedJob {
   int reduce_bytes;  ///< of an element of a gradient while it is reduced
   int64_t states;    ///< the optimizer's tensors per parameter
   bool shares_memory;
-  bool is_native;  ///< see Note [Native and ordered]
+  bool is_native;      ///< see Note [Native and ordered]
   int weight_bytes;    ///< of an element of a shard, and of its gradient
   double state_bytes;  ///< of an element of one state tensor
   bool steps_in_backward;

@@ -35,7 +35,9 @@ void BackwardSteps::note_scaled(const at::Tensor& loss) {
   if (exist() && loss.requires_grad()) {
     loss.register_hook([](const at::Tensor& /*gradient*/) {
       ++scaled_backwards();
-      at_end_of_backward([] { --scaled_backwards(); }, [] { --scaled_backwards(); });
+      const auto end = [] { --scaled_backwards(); };
+      // Queued twice, so that it comes after the engine's own end, which delivers gradients.
+      at_end_of_backward([end] { at_end_of_backward(end, end); }, end);
     });
   }
 }

@@ -79,7 +79,8 @@ void check_entry(const RuleRow& rule, const Plan& plan, const Entry& entry,
     }
   };
   if (needs_spec(rule, plan) || plan.state_dtype) {
-    if (const std::string why = objection_to_parameter(rule, plan, param, entry.spec); !why.empty()) {
+    if (const std::string why = objection_to_parameter(rule, plan, param, entry.spec);
+        !why.empty()) {
       refuse(why, ".");
     }
   }
@@ -112,8 +113,8 @@ void check_entry(const RuleRow& rule, const Plan& plan, const Entry& entry,
 /// Gives the executors a dense gradient that the kernels can read.
 void normalize_gradient(const Plan& plan, Entry& entry) {
   const at::Tensor& grad = *entry.grad;
-  const bool stays_sparse =
-      grad.is_sparse() && grad.sparse_dim() > 0 && !plan.is_small() && plan.initial.sparse == Sparse::kTouchedRows;
+  const bool stays_sparse = grad.is_sparse() && grad.sparse_dim() > 0 && !plan.is_small() &&
+                            plan.initial.sparse == Sparse::kTouchedRows;
   const at::ScalarType dtype = entry.param->scalar_type();
   // Parameters may have gradients of another dtype. The kernels read any that is as wide as they
   // compute.

@@ -20,7 +20,8 @@ namespace {
 constexpr double kNormEpsilon = 1e-6;
 
 void check_gradients_are_kept(const Parameters& parameters) {
-  if (BackwardSteps::exist() && std::ranges::any_of(parameters.shards, has_gradient_sink, &Shard::local)) {
+  if (BackwardSteps::exist() &&
+      std::ranges::any_of(parameters.shards, has_gradient_sink, &Shard::local)) {
     refuse_clipping_in_backward();
   }
 }

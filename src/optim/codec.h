@@ -4,9 +4,9 @@
 // A step computes in fp32. These functions come between it and memory, on every device.
 //
 // 8-bit state is stored in blocks, each with its largest magnitude as its scale. A block is a
-// stretch of one row of the full tensor, so that it is the same under any sharding by rows. Averages
-// with a sign are stored as a soft sign, and squares by their root, which spends more codes on
-// small values.
+// stretch of one row of the full tensor, so that it is the same under any sharding by rows.
+// Averages with a sign are stored as a soft sign, and squares by their root, which spends more
+// codes on small values.
 //
 // Small state is always rounded at random. An average with β = 0.999 changes by less than the
 // distance between two codes, so rounded to the nearest it would never move. The random bits depend

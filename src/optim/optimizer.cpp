@@ -145,7 +145,8 @@ void Optimizer::add_parameters(const Parameters& parameters, std::span<const dou
     if (const std::string why = detail::objection_to_parameter(
             impl_->rule, impl_->rule.plan(options), local, &shard.spec());
         !why.empty()) {
-      throw std::invalid_argument(error_text("optim", impl_->rule.traits.name, ": ", name, " ", why, "."));
+      throw std::invalid_argument(
+          error_text("optim", impl_->rule.traits.name, ": ", name, " ", why, "."));
     }
     // LibTorch lists a tied parameter under each of its names.
     if (seen.insert(local.unsafeGetTensorImpl()).second) {

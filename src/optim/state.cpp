@@ -140,8 +140,9 @@ Slot converted(const Slot& from, const StateSpec& spec, const at::Tensor& param,
                                   ? new_beside(param, spec.factor_shape, spec.dtype)
                                   : new_like(param, spec.dtype);
     if (from.codes.defined() || from.values.defined()) {
-      return {values.copy_(from.codes.defined() ? decoded(from.codes, from.scales.to(from.codes.device()))
-                                                : from.values.to_dense())};
+      return {values.copy_(from.codes.defined()
+                               ? decoded(from.codes, from.scales.to(from.codes.device()))
+                               : from.values.to_dense())};
     }
     return {values.fill_(param.is_complex() ? at::Scalar(c10::complex<double>(fill, fill))
                                             : at::Scalar(fill))};
@@ -226,7 +227,8 @@ std::string misfit_of_tensor(const StateKey& key, const at::Tensor& tensor, cons
   if (!tensor.defined()) {
     return c10::str("has an undefined '", key.name, "'");
   }
-  const at::IntArrayRef shape = key.is_shaped() ? param.sizes() : at::IntArrayRef(spec.factor_shape);
+  const at::IntArrayRef shape =
+      key.is_shaped() ? param.sizes() : at::IntArrayRef(spec.factor_shape);
   if (key.is_number() ? tensor.numel() != 1
                       : key.kind != StateKey::Kind::kScales && tensor.sizes() != shape) {
     return c10::str("has '", key.name, "' of shape ", tensor.sizes(), ", expected ",
@@ -334,12 +336,14 @@ bool complete_state(const RuleRow& rule, const Plan& plan, Entry& entry) {
 
 bool is_state_complete(const RuleRow& rule, const Plan& plan, const Entry& entry) {
   const at::Tensor& param = *entry.param;
-  bool is_complete = !needs_master(plan, param) && !entry.master->defined() && !plan.state_dtype &&
-                     !needs_spec(rule, plan) &&
-                     (rule.traits.counts_steps ? is_host_scalar(*entry.step) : !entry.step->defined());
+  bool is_complete =
+      !needs_master(plan, param) && !entry.master->defined() && !plan.state_dtype &&
+      !needs_spec(rule, plan) &&
+      (rule.traits.counts_steps ? is_host_scalar(*entry.step) : !entry.step->defined());
   for (size_t i = 0; i < kMostState; ++i) {
     const at::Tensor& state = *entry.state[i];
-    is_complete = is_complete && !entry.codes[i]->defined() && state.defined() == plan.initial.state[i].has_value() &&
+    is_complete = is_complete && !entry.codes[i]->defined() &&
+                  state.defined() == plan.initial.state[i].has_value() &&
                   (!state.defined() || is_stored_like(state, param, param.scalar_type()));
   }
   for (size_t i = 0; i < kMostScalars && rule.traits.scalars[i] != nullptr; ++i) {
@@ -349,7 +353,8 @@ bool is_state_complete(const RuleRow& rule, const Plan& plan, const Entry& entry
 }
 
 NamedState fitted_state(const RuleRow& rule, const Plan& plan, const std::string& name,
-                        const at::Tensor& param, const ShardSpec* spec, const NamedState& saved, bool keeps_tensors) {
+                        const at::Tensor& param, const ShardSpec* spec, const NamedState& saved,
+                        bool keeps_tensors) {
   const auto refuse_if = [&](const std::string& why) {
     if (!why.empty()) {
       throw std::invalid_argument(
@@ -381,8 +386,9 @@ NamedState fitted_state(const RuleRow& rule, const Plan& plan, const std::string
     }
   }
   const auto fit = [&](Slot slot, const StateSpec& wanted) {
-    const bool is_kept = keeps_tensors && is_stored_as(slot, wanted, param) &&
-                         (wanted.form != Form::kLikeParameter || have_same_layout(slot.values, param));
+    const bool is_kept =
+        keeps_tensors && is_stored_as(slot, wanted, param) &&
+        (wanted.form != Form::kLikeParameter || have_same_layout(slot.values, param));
     return is_kept ? slot : converted(slot, wanted, param, 0);
   };
   if (found.master->defined() && needs_master(plan, param)) {
@@ -397,7 +403,9 @@ NamedState fitted_state(const RuleRow& rule, const Plan& plan, const std::string
     if (slot.values.defined() || slot.codes.defined()) {
       slot = fit(slot, specs[i]);  // one that the options do without is kept too, as in torch
       const std::string key = rule.traits.state[i];
-      fitted.insert({{key, slot.values}, {key + kCodesSuffix, slot.codes}, {key + kScalesSuffix, slot.scales}});
+      fitted.insert({{key, slot.values},
+                     {key + kCodesSuffix, slot.codes},
+                     {key + kScalesSuffix, slot.scales}});
     }
   }
   std::erase_if(fitted, [](const auto& item) { return !item.second.defined(); });

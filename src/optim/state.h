@@ -53,7 +53,8 @@ using NamedState = std::map<std::string, at::Tensor>;
 /// for the error. Keys that no rule knows are left out. With `keeps_tensors`, a tensor that is
 /// already stored as a step needs it is not copied.
 NamedState fitted_state(const RuleRow& rule, const Plan& plan, const std::string& name,
-                        const at::Tensor& param, const ShardSpec* spec, const NamedState& saved, bool keeps_tensors);
+                        const at::Tensor& param, const ShardSpec* spec, const NamedState& saved,
+                        bool keeps_tensors);
 
 /// Makes the master that `param` has in any other optimizer give way to one that was just loaded.
 void forget_master(const at::Tensor& param);

@@ -104,7 +104,8 @@ std::string objection_to_parameter(const RuleRow& rule, const Plan& plan, const 
     return "is fp64, complex or a tensor subclass, and state_dtype is for plain weights that a "
            "step computes in fp32. Put it in a group without that option";
   }
-  if (plan.stochastic_rounding && (dtype == at::kHalf || (dtype == at::kBFloat16 && !is_plain(param)))) {
+  if (plan.stochastic_rounding &&
+      (dtype == at::kHalf || (dtype == at::kBFloat16 && !is_plain(param)))) {
     return "is fp16 or a tensor subclass, and stochastic_rounding is for plain bf16 weights. Use "
            "bf16, or master_weights";
   }
@@ -122,8 +123,10 @@ std::string objection_to_parameter(const RuleRow& rule, const Plan& plan, const 
 
 std::string objection_to_codes(const RuleRow& rule, size_t slot, const at::Tensor& codes,
                                const at::Tensor& scales, const ShardSpec* spec) {
-  const at::ScalarType dtype = rule.traits.contents[slot] == Content::kSquares ? at::kByte : at::kChar;
-  if (codes.scalar_type() == dtype && scales.defined() && own_scales(scales, codes, spec).defined()) {
+  const at::ScalarType dtype =
+      rule.traits.contents[slot] == Content::kSquares ? at::kByte : at::kChar;
+  if (codes.scalar_type() == dtype && scales.defined() &&
+      own_scales(scales, codes, spec).defined()) {
     return {};
   }
   return c10::str("has 8-bit codes for '", rule.traits.state[slot], "' whose dtype or scales do ",
@@ -135,12 +138,14 @@ codec::Coding coding_of(const Plan& plan, const Entry& entry, double step) {
   if (!plan.is_small() || param.numel() == 0) {
     return {};
   }
-  const bool is_coded = std::ranges::any_of(entry.codes, [](auto& each) { return each->defined(); });
+  const bool is_coded =
+      std::ranges::any_of(entry.codes, [](auto& each) { return each->defined(); });
   const auto number = static_cast<uint32_t>(static_cast<uint64_t>(step));
   codec::Coding coding{
       .rounds_weights = plan.stochastic_rounding && param.scalar_type() == at::kBFloat16,
       .rounds_state = std::ranges::any_of(
-          entry.state, [](auto& each) { return each->defined() && each->dtype() == at::kBFloat16; }),
+          entry.state,
+          [](auto& each) { return each->defined() && each->dtype() == at::kBFloat16; }),
       .key = codec::mixed(codec::mixed(number) + static_cast<uint32_t>(entry.position)),
       .row_size = row_size_of(param.sizes()),
       .row_stride = row_size_of(full_shape(param, entry.spec))};

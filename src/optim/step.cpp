@@ -232,7 +232,8 @@ at::Tensor run_step(const StepRequest& step) {
     Update& update = preparer.advance(entry, checked[index], step.groups[entry.group]);
     update.unscale = step.unscaling.factor;
     clipper.set_factors(update);
-    update.coding = plan.is_small() ? coding_of(plan, entry, update.progress.step) : codec::Coding();
+    update.coding =
+        plan.is_small() ? coding_of(plan, entry, update.progress.step) : codec::Coding();
     if (step.rule.traits.is_matrix_rule) {
       of_matrices.push_back(update);
     } else if (!checked[index].is_fused) {

@@ -38,7 +38,8 @@ at::Tensor run_step(const StepRequest& step);
 
 Implementation implementation_for(const Plan& plan, const at::Tensor& param);
 inline bool is_fused_on_host(const Plan& plan, const Entry& entry) {
-  return implementation_for(plan, *entry.param) == Implementation::kFused && has_kernel(*entry.grad);
+  return implementation_for(plan, *entry.param) == Implementation::kFused &&
+         has_kernel(*entry.grad);
 }
 std::string_view name_of(Implementation implementation);
 

@@ -201,13 +201,15 @@ void Stepper::update_scale() {
 
 double Stepper::take_turn(std::span<const Share> shares) {
   const ShardedModel& model = setting_.model;
-  const auto thaw = c10::make_scope_exit([frozen = turn_count() > 1 ? freeze_others(optimizers_, turn_) : std::vector<at::Tensor>()] {
-    for (const at::Tensor& parameter : frozen) {
-      parameter.set_requires_grad(true);
-    }
-  });
+  const auto thaw = c10::make_scope_exit(
+      [frozen = turn_count() > 1 ? freeze_others(optimizers_, turn_) : std::vector<at::Tensor>()] {
+        for (const at::Tensor& parameter : frozen) {
+          parameter.set_requires_grad(true);
+        }
+      });
   const Strategy strategy = setting_.options.shard.strategy;
-  const bool keeps_full_gradients = strategy == Strategy::kDdp || strategy == Strategy::kZero1 || steps_in_backward();
+  const bool keeps_full_gradients =
+      strategy == Strategy::kDdp || strategy == Strategy::kZero1 || steps_in_backward();
   double expected = 0;
   double total = 0;
   for (const Share& share : shares) {
@@ -224,7 +226,8 @@ double Stepper::take_turn(std::span<const Share> shares) {
     if (total == 0 && &share == &shares.back() && steps_in_backward()) {
       StateAccess::discard_unreduced(model);  // that backward would step
     } else {
-      backward(loss.value, loss.count > 0 ? loss.factor * model.group().size() / expected : 0, false);
+      backward(loss.value, loss.count > 0 ? loss.factor * model.group().size() / expected : 0,
+               false);
     }
     loss.value = loss.value.detach();
     logged_.push_back(std::move(loss));

@@ -47,9 +47,9 @@ class EveryOptimizer : public testing::Test {
   static Tensor start() { return at::randn({23, 19}, at::make_generator<at::CPUGeneratorImpl>(0)); }
 };
 
-using Optimizers =
-    testing::Types<optim::SGD, optim::Adam, optim::AdamW, optim::NAdam, optim::RAdam, optim::Adamax,
-                   optim::Adagrad, optim::Adadelta, optim::RMSprop, optim::Rprop, optim::ASGD>;
+using Optimizers = testing::Types<optim::SGD, optim::Adam, optim::AdamW, optim::NAdam, optim::RAdam,
+                                  optim::Adamax, optim::Adagrad, optim::Adadelta, optim::RMSprop,
+                                  optim::Rprop, optim::ASGD, optim::Lion, optim::Muon>;
 TYPED_TEST_SUITE(EveryOptimizer, Optimizers);
 
 TYPED_TEST(EveryOptimizer, EndsOnTheSameBitsHoweverTheTensorIsSharded) {
@@ -77,6 +77,27 @@ TYPED_TEST(EveryOptimizer, ResumesFromItsStateDict) {
   this->step(original, first, 2);
   this->step(resumed, second, 2);
   EXPECT_TRUE(second.local().equal(first.local()));
+}
+
+TEST(Optimizer, StepsInBackwardOnTheBitsOfTheUsualStep) {
+  std::vector<Tensor> results;
+  for (const bool in_backward : {true, false}) {
+    const Trainee trainee = sharded_trainee(sharded(mlp));
+    optim::AdamW optimizer(trainee.parameters,
+                           {.state_dtype = at::kBFloat16, .step_in_backward = in_backward});
+    for (int step = 0; step < 3; ++step) {
+      trainee.loss(step).backward();
+      EXPECT_EQ(trainee.parameters[0].local().grad().defined(), !in_backward);
+      optimizer.step();
+      optimizer.zero_grad();
+    }
+    results.push_back(trainee.parameters[0].whole());
+    if (in_backward) {
+      EXPECT_TRUE(throws_with([&] { shardine::clip_grad_norm_(trainee.parameters, 1); },
+                              {"step_in_backward cannot go with clipping"}));
+    }
+  }
+  EXPECT_TRUE(results[0].equal(results[1]));
 }
 
 TEST(Optimizer, RefusesAStateDictThatDoesNotFitAndChangesNothing) {

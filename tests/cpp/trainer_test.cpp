@@ -154,6 +154,51 @@ TEST(Trainer, AveragesOverAllTokensOfUnevenBatchesWithClippingAndASchedule) {
   }
 }
 
+TEST(Trainer, StepsInBackwardAndSharesOneBackwardAmongOptimizers) {
+  const auto trained = [](bool in_backward, bool is_split) {
+    auto trainer = trainer_of({.epochs = 2, .accumulate = 3, .one_backward = true});
+    std::vector<shardine::Shard> first = trainer.parameters();
+    const std::vector<shardine::Shard> second(first.begin() + 2, first.end());
+    first.erase(is_split ? first.begin() + 2 : first.end(), first.end());
+    shardine::optim::SGD one(first, {.lr = 0.5, .step_in_backward = in_backward});
+    shardine::optim::SGD other(second, {.lr = 0.5});
+    trainer.fit(is_split ? shardine::Optimizers(one, other) : shardine::Optimizers(one),
+                squares(trainer.model()), Loader(Rows((4 * world().size()) + 1), {}));
+    return flat(trainer.parameters());
+  };
+  const at::Tensor usual = trained(false, false);
+  EXPECT_TRUE(is_close(trained(true, false), usual));
+  EXPECT_TRUE(is_close(trained(true, true), usual));
+}
+
+TEST_F(Training, ResumesSmallStateAndMatrixRulesOnTheSameBits) {
+  const auto trained = [&](int64_t steps, const char* name) {
+    auto trainer = trainer_of({.steps = steps, .one_backward = true, .folder = folder / name},
+                              [](Net& net) -> Net::Forward {
+                                auto first = net.add_unit("first", nn::Linear(5, 20));
+                                auto second = net.add_unit("second", nn::Linear(20, 20));
+                                auto head = net.add("head", nn::Linear(20, 5));
+                                return [=](const at::Tensor& x, int /*rank*/) mutable {
+                                  return head(second(first(x)));
+                                };
+                              });
+    std::map<bool, std::vector<shardine::Shard>> by_kind;
+    for (const shardine::Shard& shard : trainer.parameters()) {
+      by_kind[shard.shape() == at::IntArrayRef{20, 20}].push_back(shard);
+    }
+    shardine::optim::Muon muon(by_kind[true],
+                               {.adjust_lr_fn = shardine::optim::rules::AdjustLr::kMatchRmsAdamW,
+                                .state_dtype = at::kChar});
+    shardine::optim::Adafactor rest(by_kind[false]);
+    trainer.fit({muon, rest}, squares(trainer.model()), Loader(Rows(16), {}));
+    return flat(trainer.parameters());
+  };
+  const at::Tensor halfway = trained(2, "resumed");
+  const at::Tensor whole = trained(4, "whole");
+  EXPECT_TRUE(trained(4, "resumed").equal(whole));
+  EXPECT_FALSE(halfway.equal(whole));
+}
+
 TEST(Trainer, ValidatesAndPredictsEachSampleOnce) {
   const Rows data((2 * world().size()) + 1);
   const auto net = [] {

@@ -1,8 +1,8 @@
 #pragma once
 
 // Any rule's options as a flat list of numbers, and back, so that most code needs no template. A
-// tuple takes a place for each member, a flag is 0 or 1, an enumeration is its number, and an absent
-// value is NaN.
+// tuple takes a place for each member, a flag is 0 or 1, an enumeration is its number, and an
+// absent value is NaN.
 
 #include <shardine/optim/rule.h>
 

@@ -28,7 +28,11 @@ def leave_meta_device(target: Tensor, rows: Tensor, may_keep: bool = False) -> N
         device = torch.device(target.device_mesh.device_type)
     device = torch.device("cpu") if device.type == "meta" else device
     local = local_of(target)
-    if may_keep and (rows.device, rows.dtype, rows.stride()) == (device, local.dtype, local.stride()):
+    if may_keep and (rows.device, rows.dtype, rows.stride()) == (
+        device,
+        local.dtype,
+        local.stride(),
+    ):
         replace_rows(target, rows)
         return
     real = torch.empty_strided(local.shape, local.stride(), dtype=local.dtype, device=device)

@@ -133,7 +133,9 @@ class OptimizerEntry(Entry):
             index: {
                 key: _from_local(value, parameters[index])
                 if key in local_names.get(index, ())
-                else value if isinstance(optimizer, Optimizer) else _beside(value, parameters[index])
+                else value
+                if isinstance(optimizer, Optimizer)
+                else _beside(value, parameters[index])
                 for key, value in state.items()
             }
             for index, state in enumerate(decode(json.loads(saved.states), tensors))

@@ -197,7 +197,9 @@ class Optimizer(torch.optim.Optimizer):
             for groups in self._rounds():
                 self._grad_norm = self._rule.step(groups, self.state, self._unscaling, clipped, 0)
         else:
-            self._grad_norm = self._rule.step(self.param_groups, self.state, self._unscaling, None, 0)
+            self._grad_norm = self._rule.step(
+                self.param_groups, self.state, self._unscaling, None, 0
+            )
         return loss
 
     def _rounds(self) -> Iterable[Groups]:

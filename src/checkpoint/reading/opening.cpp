@@ -123,7 +123,8 @@ Path read_weights(const Stages& stages, const Path& path, c10::function_ref<void
   bool has_read = false;
   const auto open = [&] {
     WeightsFiles files = read_weights_files(path);
-    source.emplace(store_of(path), files.path, std::vector{files.folder}, std::move(files.manifest));
+    source.emplace(store_of(path), files.path, std::vector{files.folder},
+                   std::move(files.manifest));
     has_read = !source->hold_files();
     source->check_files(stages.rank(), stages.size());
     if (has_read) {

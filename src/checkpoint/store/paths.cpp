@@ -142,7 +142,8 @@ Path expanded(const Path& path) {
 Path absolute_path(const Path& path) {
   std::error_code error;
   const Path local = expanded(path);
-  Path full = local.is_absolute() || is_url(local) ? local : std::filesystem::current_path(error) / local;
+  Path full =
+      local.is_absolute() || is_url(local) ? local : std::filesystem::current_path(error) / local;
   if (error) {
     throw Fault(in_quotes(path.native()), " is relative to a working directory that cannot be ",
                 "found: ", error.message());

@@ -84,7 +84,8 @@ Path variant_in(const Path& folder) {
 std::optional<Path> find_weights(const Path& folder) {
   for (const char* name : kWeightNames) {
     // While an export is switched, a name that only the other version has is a link to nothing.
-    if (std::error_code ignored; is_url(folder) ? path_exists(folder / name) : std::filesystem::exists(folder / name, ignored)) {
+    if (std::error_code ignored; is_url(folder) ? path_exists(folder / name)
+                                                : std::filesystem::exists(folder / name, ignored)) {
       return folder / name;
     }
   }

@@ -137,6 +137,7 @@ void BackwardPass::finish_ended_call() {
   offer_complete(call->begin);
   Call nothing(call->unit, call->kind, call);
   acquire(nothing, {});  // frees and posts
+  early_.deliver_summed();
 }
 
 void BackwardPass::before_reaching(const Call& call) {

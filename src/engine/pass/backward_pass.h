@@ -44,6 +44,7 @@ class BackwardPass final : public Pass {
   void after_opening(const Units& tree, const ParameterList& parameters,
                      const ParameterList& added) override;
   void before_reaching(const Call& call) override;
+  void after_reaching() override { early_.deliver_summed(); }
 
  private:
   struct Report;

@@ -1,6 +1,7 @@
 #include "engine/pass/early_steps.h"
 
 #include "comm/step_count.h"
+#include "device/host_memory.h"
 
 #include <algorithm>
 
@@ -9,7 +10,8 @@ namespace {
 
 [[noreturn]] void refuse_after_step(const Parameter& parameter, const char* what) {
   throw Error(error_text("backward", "step_in_backward has taken the gradient of ",
-                         parameter.title(), " for complete, and then ", what, ". That happens with ",
+                         parameter.title(), " for complete, and then ", what,
+                         ". That happens with ",
                          "a weight that two reentrant checkpoints share, or that is also used ",
                          "detached. Put it in a group without step_in_backward."));
 }
@@ -18,7 +20,8 @@ namespace {
 
 void EarlySteps::check_options(const ParameterList& parameters) {
   for (const auto& parameter : parameters) {
-    if (!parameter->options().syncs_gradient && parameter->syncs() && parameter->steps_in_backward()) {
+    if (!parameter->options().syncs_gradient && parameter->syncs() &&
+        parameter->steps_in_backward()) {
       throw Error(error_text("backward", "step_in_backward cannot accumulate gradients under the ",
                              "strategy zero2, which reduces them in every backward. Use full or ",
                              "zero1."));
@@ -51,7 +54,7 @@ void EarlySteps::deliver_summed() {
       route_.await_reductions();
     }
     waiting_.front().second->deliver_gradient();
-    stepped_.push_back(waiting_.front().second);
+    note_stepped(waiting_.front().second);
   }
 }
 
@@ -65,7 +68,15 @@ void EarlySteps::check_no_late_gradient() const {
 
 void EarlySteps::note_delivered(const std::shared_ptr<Parameter>& parameter) {
   if (parameter->steps_in_backward()) {
-    stepped_.push_back(parameter);
+    note_stepped(parameter);
+  }
+}
+
+void EarlySteps::note_stepped(const std::shared_ptr<Parameter>& parameter) {
+  stepped_.push_back(parameter);
+  // The heap would keep the gradients of several units, between pieces of the optimizer's state.
+  if (const at::Tensor& shard = parameter->storage().shard(); shard.is_cpu()) {
+    note_freed(static_cast<int64_t>(shard.nbytes()) * (1 + communicator_.size()));
   }
 }
 

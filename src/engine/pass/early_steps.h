@@ -6,8 +6,8 @@
 // all-gather. So each rank offers such a gradient only after it has left all calls that use the
 // parameter, and a complete sum then means that no rank needs the old weights.
 //
-// That is only a forecast. A parameter for which this rank had no gradient at its turn waits for the
-// end of the backward, as those of the root do. A later read or gradient of one that had is an
+// That is only a forecast. A parameter for which this rank had no gradient at its turn waits for
+// the end of the backward, as those of the root do. A later read or gradient of one that had is an
 // error, after which the model must be loaded again.
 
 #include "engine/pass/call.h"
@@ -43,6 +43,8 @@ class EarlySteps {
   void note_failure() const noexcept;
 
  private:
+  void note_stepped(const std::shared_ptr<Parameter>& parameter);
+
   Communicator& communicator_;
   Route& route_;
   size_t offers_ = 0;

@@ -337,6 +337,7 @@ bool Pass::reach(const std::shared_ptr<Call>& call) {
   if (creates_graph) {
     context_.kept.keep_readable(*call);
   }
+  after_reaching();
   return true;
 }
 

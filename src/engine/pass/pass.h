@@ -129,6 +129,7 @@ class Pass {
 
   /// Before `reach` acquires a call, and after it has released the later ones.
   virtual void before_reaching(const Call& /*call*/) {}
+  virtual void after_reaching() {}
   /// Releases the calls that are running, and those that a backward has reached.
   void release_all();
   /// Looks for edits by the recomputations that have borrowed from a reached call.

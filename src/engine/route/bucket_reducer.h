@@ -93,7 +93,7 @@ class BucketReducer final : public Reducer {
 
   /// Those that run in the background, each with its unit.
   std::deque<std::pair<size_t, BucketSum>> sums_;
-  bool has_advanced_ = false;   ///< them, for a `post` that has thrown and will be repeated
+  bool has_advanced_ = false;  ///< them, for a `post` that has thrown and will be repeated
   /// A parameter that was reduced must be ready when the backward returns.
   bool must_settle_ = false;
   InFlight inputs_;

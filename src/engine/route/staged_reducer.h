@@ -61,7 +61,7 @@ class StagedReducer final : public Reducer {
   std::deque<Reduction> offered_;
   std::vector<Cursor> sent_;  ///< by rank
   Cursor summed_;
-  size_t sums_ = 0;  ///< in this backward
+  size_t sums_ = 0;       ///< in this backward
   int64_t incoming_ = 0;  ///< at most this much is still to come from one peer
   // Of the reduction that is being summed:
   std::vector<int> senders_;

@@ -191,37 +191,39 @@ void reshard_models(const State& state) {
 
 Item item_of(const NamedStateful& entry, bool is_load) {
   Item item{.name = entry.name, .kind = kinds::kValue, .value = Json::object()};
-  std::visit(c10::overloaded(
-                 [&](const ShardedModel& model) {
-                   item.kind = kinds::kModel;
-                   for (const auto& [name, shard] : model.state_dict()) {
-                     item.value[name] = item.add(shard);
-                   }
-                 },
-                 [&](const torch::nn::Module* module) {
-                   item.kind = kinds::kModel;
-                   add_module(item, *module);
-                 },
-                 [&](optim::Optimizer* optimizer) { describe_optimizer(*optimizer, item, is_load); },
-                 [&](GradScaler* scaler) {
-                   item = {entry.name, kinds::kScaler, "GradScaler", json_of(*scaler)};
-                 },
-                 [&](optim::Schedule* schedule) {
-                   item = {entry.name, kinds::kSchedule, "Schedule",
-                           json_of(schedule->state_dict())};
-                 },
-                 [&](const Shard& shard) { item.value = item.add(shard); },
-                 [&](const Variable& variable) { item.value = json_of(variable.get()); }),
-             StateAccess::target(entry.stateful));
+  std::visit(
+      c10::overloaded(
+          [&](const ShardedModel& model) {
+            item.kind = kinds::kModel;
+            for (const auto& [name, shard] : model.state_dict()) {
+              item.value[name] = item.add(shard);
+            }
+          },
+          [&](const torch::nn::Module* module) {
+            item.kind = kinds::kModel;
+            add_module(item, *module);
+          },
+          [&](optim::Optimizer* optimizer) { describe_optimizer(*optimizer, item, is_load); },
+          [&](GradScaler* scaler) {
+            item = {entry.name, kinds::kScaler, "GradScaler", json_of(*scaler)};
+          },
+          [&](optim::Schedule* schedule) {
+            item = {entry.name, kinds::kSchedule, "Schedule", json_of(schedule->state_dict())};
+          },
+          [&](const Shard& shard) { item.value = item.add(shard); },
+          [&](const Variable& variable) { item.value = json_of(variable.get()); }),
+      StateAccess::target(entry.stateful));
   return item;
 }
 
 LoadTarget load_target_of(const NamedStateful& entry) {
   const auto prepare = [&entry](const Loaded& loaded, LoadTransaction& transaction) {
     try {
-      transaction.on_commit(
-          std::visit([&](const auto& target) { return change_of(target, item_of(entry, /*is_load=*/true), loaded); },
-                     StateAccess::target(entry.stateful)));
+      transaction.on_commit(std::visit(
+          [&](const auto& target) {
+            return change_of(target, item_of(entry, /*is_load=*/true), loaded);
+          },
+          StateAccess::target(entry.stateful)));
     } catch (const Fault& fault) {
       throw Fault(in_quotes(entry.name), " does not fit: ", fault.what());
     }

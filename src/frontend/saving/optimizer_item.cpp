@@ -63,7 +63,8 @@ void describe_optimizer(const optim::Optimizer& optimizer, Item& item, bool is_l
   item.tensors = optimizer.parameters();
   item.optimizer.scalar_names = scalar_state_names();
   item.optimizer.whole_names = factor_state_names();
-  const optim::StateDict dict = is_load ? StateAccess::state_to_replace(optimizer) : optimizer.state_dict();
+  const optim::StateDict dict =
+      is_load ? StateAccess::state_to_replace(optimizer) : optimizer.state_dict();
   for (const optim::StateDict::ParamGroup& group : dict.param_groups) {
     Json options = Json::object();
     for (const Field& field : rule_named(optimizer.name()).fields) {
@@ -97,7 +98,7 @@ std::function<void()> prepare_optimizer(optim::Optimizer& optimizer, const Loade
         const Json& value = options[field.name];
         std::vector<double>& numbers = dict.param_groups[group].options[field.name];
         numbers.clear();
-        field.bound.choices != nullptr && value.is_string()
+        field.bound.choices != nullptr&& value.is_string()
             ? numbers.push_back(field.choice_named(value.get<std::string>()))
             : add_numbers(value, loaded, numbers);
       }

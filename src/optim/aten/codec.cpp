@@ -45,13 +45,15 @@ void encode(const at::Tensor& values, const at::Tensor& codes, const at::Tensor&
   const at::Tensor steps = are_means ? blocks.div(blocks.abs().add_(scale)).mul_(254).add_(128)
                                      : blocks.sqrt().mul_(scale.reciprocal());
   if (noise.defined()) {
-    steps.add_(in_blocks(noise.bitwise_right_shift(20).to(at::kFloat).add_(0.5).div_(4096), scales));
+    steps.add_(
+        in_blocks(noise.bitwise_right_shift(20).to(at::kFloat).add_(0.5).div_(4096), scales));
   } else {
     steps.add_(0.5);
   }
   steps.nan_to_num_(0).floor_().clamp_max_(255);
   codes.copy_(out_of_blocks(
-      are_means ? steps.clamp_min_(1).sub_(128) : steps.maximum(blocks.gt(0).to(at::kFloat)), codes));
+      are_means ? steps.clamp_min_(1).sub_(128) : steps.maximum(blocks.gt(0).to(at::kFloat)),
+      codes));
 }
 
 at::Tensor noise_like(const at::Tensor& like, const codec::Coding& coding, size_t operand) {

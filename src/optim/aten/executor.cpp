@@ -66,7 +66,8 @@ void round_at_random(const Update& update, Value& param, optim::rules::State<Val
   const Entry& entry = *update.entry;
   const auto round = [&](Value& value, size_t operand) {
     const at::Tensor& exact = value.tensors()[0];
-    value = Value(std::vector{rounded_to_bfloat16(exact, noise_like(exact, update.coding, operand))});
+    value =
+        Value(std::vector{rounded_to_bfloat16(exact, noise_like(exact, update.coding, operand))});
   };
   if (update.coding.rounds_weights) {
     round(param, kMostState);
@@ -147,8 +148,8 @@ bool can_join(const Update& first, const Update& next) {
     const auto is_kept = [](const Borrowed& codes) { return codes->defined(); };
     return update.coding.is_on || std::ranges::any_of(update.entry->codes, is_kept);
   };
-  return !is_alone(first) && !is_alone(next) && first.settings == next.settings && first.progress == next.progress &&
-         a.device() == b.device() && a.dtype() == b.dtype();
+  return !is_alone(first) && !is_alone(next) && first.settings == next.settings &&
+         first.progress == next.progress && a.device() == b.device() && a.dtype() == b.dtype();
 }
 
 }  // namespace

@@ -15,10 +15,10 @@ void point_at(FusedRow& row, const Entry& entry, bool in_index_order) {
   const auto has_layout_of_param = [&](const Borrowed& tensor) {
     return !tensor->defined() || tensor->strides() == param.strides();
   };
-  const bool in_memory_order = !in_index_order && !param.is_contiguous() && param.is_non_overlapping_and_dense() &&
-                               has_layout_of_param(entry.grad) &&
-                               has_layout_of_param(entry.master) &&
-                               std::ranges::all_of(entry.state, has_layout_of_param);
+  const bool in_memory_order =
+      !in_index_order && !param.is_contiguous() && param.is_non_overlapping_and_dense() &&
+      has_layout_of_param(entry.grad) && has_layout_of_param(entry.master) &&
+      std::ranges::all_of(entry.state, has_layout_of_param);
   const auto order = in_memory_order ? Operand::Order::kMemory : Operand::Order::kIndex;
   row.param = Operand::to_write(param, order);
   row.grad = Operand::to_read(*entry.grad, order);

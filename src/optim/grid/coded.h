@@ -47,7 +47,8 @@ C10_HOST_DEVICE void update_coded(const Rule& rule, const Row& row, const CodeBl
                                   Lane<float> clip, Warp& warp) {
   const auto store = [&](const Array& array, float value, bool rounds, size_t operand) {
     const uint32_t noise = codec::noise(codec::key_of(row.coding, operand), block.index + at);
-    Scalars(array, block.begin).store(at, {rounds ? codec::round_to_bfloat16(value, noise) : value});
+    Scalars(array, block.begin)
+        .store(at, {rounds ? codec::round_to_bfloat16(value, noise) : value});
   };
   const Scalars param(row.param, block.begin);
   const Scalars master(row.master, block.begin);
@@ -85,7 +86,8 @@ C10_HOST_DEVICE void update_coded_share(const Table& table, int64_t grid_block, 
   const Chunk chunk = chunk_of(table, grid_block);
   const Row& row = chunk.row;
   const Rule& rule = *reinterpret_cast<const Rule*>(row.coefficients.data());
-  const Lane<float> clip = row.clip_on_device != nullptr ? row.clip * *row.clip_on_device : row.clip;
+  const Lane<float> clip =
+      row.clip_on_device != nullptr ? row.clip * *row.clip_on_device : row.clip;
   for (int first = index * codec::kBlock; first < chunk.size; first += kWarps * codec::kBlock) {
     const CodeBlock block(row.coding, (chunk.begin + first) / codec::kBlock);
     warp.each(block.size, [&](int at) { update_coded(rule, row, block, at, clip, warp); });

@@ -52,7 +52,8 @@ Row row_for(const Update& update, const at::Tensor& clip) {
   row.grad = array_of(*entry.grad, entry.grad->const_data_ptr());
   for (size_t i = 0; i < kMostState; ++i) {
     if (entry.codes[i]->defined()) {
-      row.codes[i] = {entry.codes[i]->mutable_data_ptr(), entry.scales[i]->mutable_data_ptr<float>()};
+      row.codes[i] = {entry.codes[i]->mutable_data_ptr(),
+                      entry.scales[i]->mutable_data_ptr<float>()};
     }
   }
   row.coding = update.coding;

@@ -1,5 +1,6 @@
-// Each rank adds up the squares of its shard, and two all-reduces make those sums the full tensor's:
-// one for the factors and the weights, and one for the updates. The host waits for no device.
+// Each rank adds up the squares of its shard, and two all-reduces make those sums the full
+// tensor's: one for the factors and the weights, and one for the updates. The host waits for no
+// device.
 
 #include "optim/matrix/drivers.h"
 
@@ -36,7 +37,8 @@ void add_up(const MatrixBatch& batch, std::vector<at::Tensor>& terms) {
     return;
   }
   std::vector<at::Tensor> flat(terms.size());
-  std::ranges::transform(terms, flat.begin(), [](const at::Tensor& term) { return term.flatten(); });
+  std::ranges::transform(terms, flat.begin(),
+                         [](const at::Tensor& term) { return term.flatten(); });
   const at::Tensor all = at::cat(flat);
   const at::Tensor sums = all.new_empty(all.sizes());
   batch.shards->all_reduce(batch.site, sums, all, 1).wait(batch.site);
@@ -66,12 +68,15 @@ class FactoredStep {
   void add_squares(std::vector<at::Tensor>& terms) const {
     terms.push_back(squares_of(weights_));
     for (size_t slot = 0; slot < 2 && is_factored(); ++slot) {
-      const at::Tensor& term = terms.emplace_back(entry_.state[slot]->new_zeros(entry_.state[slot]->sizes()));
-      own_part(term, slot).copy_(at::linalg_vector_norm(direction_, 2, reduced_dim(slot), true).square_());
+      const at::Tensor& term =
+          terms.emplace_back(entry_.state[slot]->new_zeros(entry_.state[slot]->sizes()));
+      own_part(term, slot)
+          .copy_(at::linalg_vector_norm(direction_, 2, reduced_dim(slot), true).square_());
     }
   }
 
-  /// Takes the sums of those from `next`, advances the state, and returns the squares of the update.
+  /// Takes the sums of those from `next`, advances the state, and returns the squares of the
+  /// update.
   at::Tensor normalize(std::vector<at::Tensor>::iterator& next) {
     const double eps = options_.eps.first.value_or(epsilon_of(weights_.scalar_type()));
     const double rate = std::pow(update_.progress.step, options_.beta2_decay);

@@ -9,7 +9,9 @@
 namespace shardine::detail {
 namespace {
 
-bool is_shared(const Entry& entry) { return entry.spec != nullptr && entry.spec->mesh().size() > 1; }
+bool is_shared(const Entry& entry) {
+  return entry.spec != nullptr && entry.spec->mesh().size() > 1;
+}
 
 Site site_of(const RuleRow& rule) {
   return {"optim", c10::str("a step of ", rule.traits.name), {}, Site::Kind::kGradients};
@@ -43,7 +45,8 @@ void agree_on_matrices(const RuleRow& rule, std::span<const Entry> entries) {
   }
 }
 
-void update_weights(const Update& update, const at::Tensor& direction, double scalar, RunUpdate run) {
+void update_weights(const Update& update, const at::Tensor& direction, double scalar,
+                    RunUpdate run) {
   const at::Tensor& param = *update.entry->param;
   const bool is_readable = have_same_layout(direction, param) &&
                            (direction.dtype() == at::kDouble) == (param.dtype() == at::kDouble);

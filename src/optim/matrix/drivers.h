@@ -34,7 +34,8 @@ inline at::IntArrayRef full_shape_of(const Entry& entry) {
 
 /// Runs `update` on the weights alone, with `direction` in the place of the gradient. The rule
 /// gets `scalar` as the first of its progress.
-void update_weights(const Update& update, const at::Tensor& direction, double scalar, RunUpdate run);
+void update_weights(const Update& update, const at::Tensor& direction, double scalar,
+                    RunUpdate run);
 
 void step_muon(const MatrixBatch& batch, RunUpdate run);
 void step_adafactor(const MatrixBatch& batch, RunUpdate run);

@@ -107,7 +107,8 @@ void run_round(const MatrixBatch& batch, std::span<const Update* const> round, R
   batch.replicas->all_gather(batch.site, bytes_of(results)).wait(batch.site);
   for (size_t index = 0; index < round.size(); ++index) {
     const Update& update = *round[index];
-    update_weights(update, shard_in(results[static_cast<int64_t>(index)], update.entry->spec->box()),
+    update_weights(update,
+                   shard_in(results[static_cast<int64_t>(index)], update.entry->spec->box()),
                    adjustment_of(update), run);
   }
 }
@@ -128,7 +129,8 @@ void step_muon(const MatrixBatch& batch, RunUpdate run) {
   std::ranges::stable_sort(updates, std::greater(), cost_of);
   const size_t owners = size_t{1} * batch.shards->size() * batch.replicas->size();
   for (size_t first = 0; first < updates.size(); first += owners) {
-    run_round(batch, std::span(updates).subspan(first, std::min(owners, updates.size() - first)), run);
+    run_round(batch, std::span(updates).subspan(first, std::min(owners, updates.size() - first)),
+              run);
   }
 }
 

@@ -241,6 +241,30 @@ def test_a_save_that_is_under_way_at_exit_ends(bucket):
 
 
 @on_ranks(2, **SHARED)
+def test_a_model_from_a_bucket_keeps_its_url_as_its_name(bucket):
+    import peft
+
+    files = bucket.connect()
+    published.publish(published.llama)
+    shardine.export(
+        shardine.from_pretrained(cls := hf.AutoModelForCausalLM, "base"), bucket / "in/base"
+    )
+    model = shardine.from_pretrained(cls, bucket / "in", subfolder="base")
+    assert model.name_or_path == model.config.name_or_path == bucket / "in/base"
+    tuned = peft.get_peft_model(model, peft.LoraConfig(init_lora_weights=False))
+    tuned.save_pretrained("adapter")
+    opened, tokens = shardine.from_pretrained(cls, "adapter"), torch.tensor([[3, 4, 5]])
+    torch.testing.assert_close(opened(tokens).logits, tuned(tokens).logits)
+    assert opened.peft_config["default"].base_model_name_or_path == bucket / "in/base"
+    with pytest.raises(ValueError, match="cannot read a tokenizer from s3.*Pass processing_class"):
+        shardine.trl.SFTTrainer(bucket / "in/base")
+    with on_first() as is_first:
+        is_first and files.rm(bucket / "in/base/model.safetensors")
+    with pytest.raises((OSError, RuntimeError), match=r"no file named model.safetensors.*s3://"):
+        shardine.from_pretrained(cls, bucket / "in/base")
+
+
+@on_ranks(2, **SHARED)
 def test_models_of_transformers_go_to_a_bucket_and_come_back(bucket):
     bucket.connect()
     for build in (published.tied, published.mixtral):

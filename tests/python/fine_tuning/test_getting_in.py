@@ -208,7 +208,7 @@ def test_pickled_weights_load_and_run_no_code():
             Path("two/pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": parts}))
             torch.save(plain.state_dict(), "whole.pth")
             torch.save({"epoch": 3, "model": state}, "nested.pt")
-            torch.save({"model": state, "ema": state}, "both.pt")
+            torch.save({"model": state, "ema": state | {"version": 1}}, "both.pt")
             torch.save(state | {"extra": Code()}, "code.pt")
             Path("cut.pt").write_bytes(Path("nested.pt").read_bytes()[:9000])
     for path in ("one", "two", "whole.pth", "nested.pt"):

@@ -134,6 +134,9 @@ def test_bad_folders_change_nothing_and_run_no_code():
 
     refused("saved: it holds no 'model', only .*app.model", {"model": model})
     refused("'value' is an object that weights_only does not read", {"value": 0}, "code")
+    for cls in (shardine.optim.SGD, torch.optim.RAdam):
+        state = {"app": {"model": model}, "optim": parts_for(model, cls)[1]}
+        refused("'optim' is of another optimizer than .* only one of the two has amsgrad", state)
     wider = shardine.shard(nn.Sequential(nn.Linear(5, 7)))
     with pytest.raises(RuntimeError, match=r"saved: .*0.bias' is F64\[5\] there"):
         shardine.load("saved", {"app": {"model": wider}}, strict=False)

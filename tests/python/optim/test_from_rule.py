@@ -23,7 +23,8 @@ def test_it_has_torchs_defaults_and_follows_torch(name):
     optimizer = take_steps(class_from_rule(name)(actual, **with_state(name)), range(4))
     reference = take_steps(theirs(name, expected), range(4))
     assert_close(actual, expected)
-    beyond_torch = {"max_grad_norm": None, "master_weights": False}
+    beyond_torch = {"max_grad_norm": None, "master_weights": False, "state_dtype": None}
+    beyond_torch |= {"stochastic_rounding": False, "step_in_backward": False}
     assert optimizer.defaults.items() <= (reference.defaults | beyond_torch).items()
 
 
@@ -31,7 +32,8 @@ def test_its_own_options_may_go_by_position_and_the_common_ones_by_keyword():
     cls = class_from_rule("Rprop")
     assert str(inspect.signature(cls)) == (
         "(params, lr=0.01, etas=(0.5, 1.2), step_sizes=(1e-06, 50.0), *, maximize=False, "
-        "max_grad_norm=None, master_weights=False, foreach=None, differentiable=False)"
+        "max_grad_norm=None, master_weights=False, state_dtype=None, stochastic_rounding=False, "
+        "step_in_backward=False, foreach=None, differentiable=False)"
     )
     assert cls(new_parameters(), 0.5, max_grad_norm=2).param_groups[0]["lr"] == 0.5
     with pytest.raises(TypeError, match="momentum"):

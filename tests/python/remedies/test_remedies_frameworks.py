@@ -109,7 +109,7 @@ def the_trainer_gets_an_optimizer_that_steps_shards():
         return weights(trainer.model)
 
     as_under_torchrun()
-    with refused("cannot step shards. Use adamw_torch, sgd, adagrad or rmsprop, or pass your own"):
+    with refused("cannot step shards. Use adamw_torch, adamw_8bit, lion_32bit, sgd, adagrad or"):
         trained(Trainer, optim="adafactor")
     own = {"optimizer_cls_and_kwargs": (torch.optim.SGD, {"lr": 0.1, "momentum": 0.9})}
     for options in [

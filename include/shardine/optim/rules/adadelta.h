@@ -11,7 +11,9 @@ namespace shardine::optim::rules {
 template <typename S>
 class Adadelta {
  public:
-  static constexpr Traits kTraits{.name = "Adadelta", .state = {"square_avg", "acc_delta"}, .contents = {Content::kSquares, Content::kSquares}};
+  static constexpr Traits kTraits{.name = "Adadelta",
+                                  .state = {"square_avg", "acc_delta"},
+                                  .contents = {Content::kSquares, Content::kSquares}};
 
   struct Options {
     S lr = 1;

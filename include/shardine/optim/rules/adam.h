@@ -13,8 +13,10 @@ namespace shardine::optim::rules {
 template <typename S>
 class Adam {
  public:
-  static constexpr Traits kTraits{.name = "Adam",
-                                  .state = {"exp_avg", "exp_avg_sq", "max_exp_avg_sq"}, .contents = {Content::kMean, Content::kSquares, Content::kSquares}};
+  static constexpr Traits kTraits{
+      .name = "Adam",
+      .state = {"exp_avg", "exp_avg_sq", "max_exp_avg_sq"},
+      .contents = {Content::kMean, Content::kSquares, Content::kSquares}};
 
   struct Options {
     S lr = 1e-3;

@@ -10,7 +10,9 @@ namespace shardine::optim::rules {
 template <typename S>
 class Adamax {
  public:
-  static constexpr Traits kTraits{.name = "Adamax", .state = {"exp_avg", "exp_inf"}, .contents = {Content::kMean, Content::kSquares}};
+  static constexpr Traits kTraits{.name = "Adamax",
+                                  .state = {"exp_avg", "exp_inf"},
+                                  .contents = {Content::kMean, Content::kSquares}};
 
   struct Options {
     S lr = 2e-3;

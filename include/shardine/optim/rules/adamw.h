@@ -8,7 +8,8 @@ namespace shardine::optim::rules {
 template <typename S>
 class AdamW : public Adam<S> {
  public:
-  static constexpr Traits kTraits{.name = "AdamW", .state = Adam<S>::kTraits.state, .contents = Adam<S>::kTraits.contents};
+  static constexpr Traits kTraits{
+      .name = "AdamW", .state = Adam<S>::kTraits.state, .contents = Adam<S>::kTraits.contents};
 
   struct Options {
     S lr = 1e-3;

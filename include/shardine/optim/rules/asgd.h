@@ -11,7 +11,8 @@ namespace shardine::optim::rules {
 template <typename S>
 class ASGD {
  public:
-  static constexpr Traits kTraits{.name = "ASGD", .state = {"ax"}, .contents = {Content::kWeights}, .scalars = {"eta", "mu"}};
+  static constexpr Traits kTraits{
+      .name = "ASGD", .state = {"ax"}, .contents = {Content::kWeights}, .scalars = {"eta", "mu"}};
 
   struct Options {
     S lr = 1e-2;

@@ -12,8 +12,10 @@ namespace shardine::optim::rules {
 template <typename S>
 class NAdam {
  public:
-  static constexpr Traits kTraits{
-      .name = "NAdam", .state = {"exp_avg", "exp_avg_sq"}, .contents = {Content::kMean, Content::kSquares}, .scalars = {"mu_product"}};
+  static constexpr Traits kTraits{.name = "NAdam",
+                                  .state = {"exp_avg", "exp_avg_sq"},
+                                  .contents = {Content::kMean, Content::kSquares},
+                                  .scalars = {"mu_product"}};
 
   struct Options {
     S lr = 2e-3;

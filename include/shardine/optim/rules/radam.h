@@ -12,7 +12,9 @@ namespace shardine::optim::rules {
 template <typename S>
 class RAdam {
  public:
-  static constexpr Traits kTraits{.name = "RAdam", .state = {"exp_avg", "exp_avg_sq"}, .contents = {Content::kMean, Content::kSquares}};
+  static constexpr Traits kTraits{.name = "RAdam",
+                                  .state = {"exp_avg", "exp_avg_sq"},
+                                  .contents = {Content::kMean, Content::kSquares}};
 
   struct Options {
     S lr = 1e-3;

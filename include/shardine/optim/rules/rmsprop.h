@@ -12,7 +12,8 @@ template <typename S>
 class RMSprop {
  public:
   static constexpr Traits kTraits{.name = "RMSprop",
-                                  .state = {"square_avg", "momentum_buffer", "grad_avg"}, .contents = {Content::kSquares, Content::kMean, Content::kMean}};
+                                  .state = {"square_avg", "momentum_buffer", "grad_avg"},
+                                  .contents = {Content::kSquares, Content::kMean, Content::kMean}};
 
   struct Options {
     S lr = 1e-2;

@@ -11,8 +11,10 @@ namespace shardine::optim::rules {
 template <typename S>
 class SGD {
  public:
-  static constexpr Traits kTraits{
-      .name = "SGD", .state = {"momentum_buffer"}, .contents = {Content::kMean}, .counts_steps = false};
+  static constexpr Traits kTraits{.name = "SGD",
+                                  .state = {"momentum_buffer"},
+                                  .contents = {Content::kMean},
+                                  .counts_steps = false};
 
   struct Options {
     S lr = 1e-3;
