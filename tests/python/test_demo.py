@@ -61,6 +61,12 @@ def test_the_demo_learns_and_after_sigterm_resumes_on_the_same_bits(tmp_path):
         assert (status, "Use another folder for other data" in err) == (1, True), err
 
 
+@pytest.mark.parametrize("flags", ["--muon", "--bf16 --int8-state --step-in-backward"])
+def test_the_demo_learns_with_muon_and_in_little_memory(tmp_path, flags):
+    (path := tmp_path / "text.txt").write_text(TEXT, encoding="utf-8")
+    assert held_out_loss(path, "--steps", 20, *flags.split()) < 0.65 * math.log(256)
+
+
 def test_demos_that_start_at_once_get_a_folder_each(tmp_path):
     (tmp_path / "text.txt").write_text(TEXT, encoding="utf-8")
     jobs = [start(GPT, "--text", "text.txt", "--steps", n, cwd=tmp_path) for n in (1, 2)]

@@ -143,7 +143,7 @@ def a_quantized_model_is_loaded_in_bf16():
     assert_close(Accelerator().prepare(model)(tokens).logits, plain(tokens).logits)
 
 
-def the_adafactor_of_transformers_gives_way_to_another_optimizer_or_ddp():
+def the_adafactor_of_transformers_gives_way_to_ours():
     def stepped(cls, kind):
         accelerator, model = cls(cpu=True), seeded(mlp)
         model, optimizer = accelerator.prepare(model, kind(model.parameters()))
@@ -151,13 +151,12 @@ def the_adafactor_of_transformers_gives_way_to_another_optimizer_or_ddp():
         optimizer.step()
         return weights(accelerator.unwrap_model(model))
 
-    with refused("the Adafactor of transformers cannot step shards. Use another optimizer, or"):
+    with refused("the Adafactor of transformers cannot step shards. Use shardine.optim.Adafactor"):
         stepped(Accelerator, hf.Adafactor)
-    for cls, kind in [(Accelerator, torch.optim.Adafactor), (accelerate.Accelerator, hf.Adafactor)]:
-        print(kind)
-        expected = unsharded(mlp)
-        plain_loop(expected, kind(expected.model.parameters()), steps=1)
-        assert_close(stepped(cls, kind), weights(expected.model))
+    expected = unsharded(mlp)
+    plain_loop(expected, torch.optim.Adafactor(expected.model.parameters()), steps=1)
+    for kind in (torch.optim.Adafactor, shardine.optim.Adafactor):
+        assert_close(stepped(Accelerator, kind), weights(expected.model))
 
 
 def a_hook_casts_a_copy():
@@ -271,7 +270,7 @@ CASES = [
     even_batches_take_the_place_of_a_join,
     a_model_on_the_meta_device_is_filled,
     a_quantized_model_is_loaded_in_bf16,
-    the_adafactor_of_transformers_gives_way_to_another_optimizer_or_ddp,
+    the_adafactor_of_transformers_gives_way_to_ours,
     a_hook_casts_a_copy,
     a_first_run_does_not_resume_and_a_later_one_counts_on,
     a_folder_that_accelerate_wrote_over_is_loaded_by_it_or_avoided,

@@ -95,6 +95,16 @@ def plan(capsys, *arguments):
     return json.loads(capsys.readouterr().out)["strategies"]
 
 
+def test_the_plan_counts_small_state_and_no_kept_gradient(capsys):
+    def bytes_each(*flags):
+        return plan(capsys, "1B", "--ranks", 1, *flags)["full"]["shard_bytes"] / 1e9
+
+    small = ("--stochastic-rounding", "--state-dtype", "int8")
+    assert (bytes_each(), bytes_each("--state-dtype", "bf16")) == (16, 12)
+    assert bytes_each(*small) == pytest.approx(6.03, abs=0.01)
+    assert 4.03 <= bytes_each(*small, "--step-in-backward") < 4.2
+
+
 def check_traffic(planned):
     for strategy, row in planned.items():
         options = {}
