@@ -93,6 +93,10 @@ class Rule {
 
   void check(const py::dict& group) const { row_.check(settings_of(group).values); }
 
+  [[nodiscard]] std::vector<double> values(const py::dict& group) const {
+    return settings_of(group).values;
+  }
+
   /// Throws if the group's options do not suit this parameter.
   void check_parameter(const py::dict& group, const std::string& name, py::handle parameter) const {
     const detail::Plan plan = row_.plan(settings_of(group).values);
@@ -341,6 +345,7 @@ void bind_optimizer(py::module_& module) {
       .def(py::init<const std::string&>())
       .def("defaults", &Rule::defaults)
       .def("check", &Rule::check)
+      .def("values", &Rule::values)
       .def("check_parameter", &Rule::check_parameter)
       .def("loaded_groups", &Rule::loaded_groups)
       .def("implementation", &Rule::implementation)
@@ -351,11 +356,13 @@ void bind_optimizer(py::module_& module) {
       .def(py::init())
       .def_static("exist", &BackwardSteps::exist)
       .def_static("note_scaled", &BackwardSteps::note_scaled)
-      .def(
-          "run",
-          [](BackwardSteps& self, size_t position, size_t group, double lr, bool clips,
-             const py::function& step) { self.run({position, group, lr, clips}, [&] { step(); }); })
+      .def("run",
+           [](BackwardSteps& self, size_t position, size_t group, std::vector<double> options,
+              bool clips, const py::function& step) {
+             self.run({position, group, std::move(options), clips}, [&] { step(); });
+           })
       .def("close", &BackwardSteps::close)
+      .def("has_stepped", &BackwardSteps::has_stepped)
       .def("check_whole", &BackwardSteps::check_whole)
       .def("reset", &BackwardSteps::reset);
   module.def("refuse_clipping_in_backward", [] { detail::refuse_clipping_in_backward(); });

@@ -69,6 +69,7 @@ void bind_parameter(py::module_& module) {
                                return self.unsharded().residency() >=
                                       detail::Residency::kKeptReadable;
                              })
+      .def_property_readonly("is_delivering", &Parameter::is_delivering)
       .def_property_readonly("options",
                              [](Parameter& self) -> ParameterOptions& { return self.options(); });
   module.def("return_freed_memory", &detail::return_freed_memory, WithoutGil());

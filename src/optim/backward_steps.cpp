@@ -5,7 +5,9 @@
 
 #include <shardine/error.h>
 
+#include <algorithm>
 #include <atomic>
+#include <bit>
 
 namespace shardine::detail {
 namespace {
@@ -55,7 +57,8 @@ void BackwardSteps::run(const Place& place, c10::function_ref<void()> step) {
   if (stepped_.contains(place.position)) {
     refuse_with_backward_steps(
         "has stepped parameter ", place.position, " already, and it has a second gradient before ",
-        "step(). To accumulate, turn gradient sync off for all backwards but the last.");
+        "step(). Call step() after each backward. To accumulate, turn gradient sync off for all ",
+        "backwards but the last. Compute a penalty on the weights after the forward.");
   }
   if (in_backward() && !std::exchange(is_watching_, true)) {
     const auto end = [weak = weak_from_this()](bool has_failed) {
@@ -71,19 +74,26 @@ void BackwardSteps::run(const Place& place, c10::function_ref<void()> step) {
   step();
   lock.lock();
   stepped_.insert(place.position);
-  rates_[place.group] = place.lr;
+  options_[place.group] = place.options;
 }
 
-void BackwardSteps::close(const std::vector<double>& rates) {
+void BackwardSteps::close(const std::vector<std::vector<double>>& options) {
   const std::scoped_lock lock(mutex_);
   check_whole();
   stepped_.clear();
-  for (const auto& [group, used] : std::exchange(rates_, {})) {
-    if (group < rates.size() && rates[group] != used) {
-      refuse_with_backward_steps("has used the learning rate ", used, " in the backward, and it ",
-                                 "is ", rates[group], " now. Set it before the backward.");
+  const auto bits = [](double value) { return std::bit_cast<uint64_t>(value); };  // NaN is None
+  for (const auto& [group, used] : std::exchange(options_, {})) {
+    if (group < options.size() && !std::ranges::equal(options[group], used, {}, bits, bits)) {
+      refuse_with_backward_steps("has stepped group ", group,
+                                 " in the backward, and its learning rate or ",
+                                 "another option has changed since. Set it before the backward.");
     }
   }
+}
+
+bool BackwardSteps::has_stepped(size_t position) const {
+  const std::scoped_lock lock(mutex_);
+  return stepped_.contains(position);
 }
 
 void BackwardSteps::check_whole() const {
@@ -97,7 +107,7 @@ void BackwardSteps::check_whole() const {
 void BackwardSteps::reset() {
   const std::scoped_lock lock(mutex_);
   stepped_.clear();
-  rates_.clear();
+  options_.clear();
   has_failed_ = false;
 }
 

@@ -13,6 +13,7 @@
 #include <memory>
 #include <mutex>
 #include <set>
+#include <vector>
 
 namespace shardine::detail {
 
@@ -32,13 +33,14 @@ class BackwardSteps : public std::enable_shared_from_this<BackwardSteps> {
   struct Place {
     size_t position;  ///< among the optimizer's parameters
     size_t group;
-    double lr;
-    bool optimizer_clips;  ///< in any group
+    std::vector<double> options;  ///< of that group
+    bool optimizer_clips;         ///< in any group
   };
   /// Runs the step of one parameter, or throws before it.
   void run(const Place& place, c10::function_ref<void()> step);
-  /// For `step()`, with each group's learning rate. Throws unless the step was whole.
-  void close(const std::vector<double>& rates);
+  /// For `step()`, with each group's options. Throws unless the step was whole.
+  void close(const std::vector<std::vector<double>>& options);
+  [[nodiscard]] bool has_stepped(size_t position) const;
   /// Throws if a backward has stepped only some parameters.
   void check_whole() const;
   /// After a load.
@@ -47,8 +49,8 @@ class BackwardSteps : public std::enable_shared_from_this<BackwardSteps> {
  private:
   mutable std::recursive_mutex mutex_;
   std::set<size_t> stepped_;
-  std::map<size_t, double> rates_;  ///< by group
-  bool is_watching_ = false;        ///< for the end of a backward
+  std::map<size_t, std::vector<double>> options_;  ///< by group
+  bool is_watching_ = false;                       ///< for the end of a backward
   bool has_failed_ = false;
 };
 

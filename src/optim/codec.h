@@ -3,10 +3,11 @@
 // Note [Small state]
 // A step computes in fp32. These functions come between it and memory, on every device.
 //
-// 8-bit state is stored in blocks, each with its largest magnitude as its scale. A block is a
+// 8-bit state is stored in blocks, each with a scale from its largest magnitude. A block is a
 // stretch of one row of the full tensor, so that it is the same under any sharding by rows.
-// Averages with a sign are stored as a soft sign, and squares by their root, which spends more
-// codes on small values.
+// An average with a sign is stored by its square root, and one of squares by its fourth root. So
+// both follow gradients that are 16,000 times smaller than the block's largest, as beside an
+// outlier feature.
 //
 // Small state is always rounded at random. An average with β = 0.999 changes by less than the
 // distance between two codes, so rounded to the nearest it would never move. The random bits depend
@@ -68,9 +69,9 @@ C10_HOST_DEVICE C10_ALWAYS_INLINE uint32_t noise(uint32_t key, uint32_t index) {
   return mixed((index * kStride) + key);
 }
 
-/// Between 0 and 1, with so few bits that a code can be added exactly.
+/// Between 0 and 1, and neither.
 C10_HOST_DEVICE C10_ALWAYS_INLINE float fraction_of(uint32_t noise) {
-  return (static_cast<float>(static_cast<int32_t>(noise >> 20U)) + 0.5F) * (1.0F / 4096);
+  return (static_cast<float>(static_cast<int32_t>(noise >> 10U)) + 0.5F) * (1.0F / (1U << 22U));
 }
 
 /// One of the two nearest bf16 values, with the expectation `value`.
@@ -85,40 +86,55 @@ C10_HOST_DEVICE C10_ALWAYS_INLINE uint32_t magnitude_bits(float value) {
   return c10::bit_cast<uint32_t>(value) & 0x7fffffffU;
 }
 
-/// Rounded down, and within the bounds even if it is NaN.
-C10_HOST_DEVICE C10_ALWAYS_INLINE int32_t whole_part(float value, float low, float high) {
-  const float above = value > low ? value : low;
-  return static_cast<int32_t>(above < high ? above : high);
-}
-
-struct Means {
-  using Code = int8_t;
-
-  C10_HOST_DEVICE C10_ALWAYS_INLINE static float scale_of(float largest) { return largest; }
-  C10_HOST_DEVICE C10_ALWAYS_INLINE static Code encode(float value, float scale, float fraction) {
-    const float soft_sign = value / ((scale > FLT_MIN ? scale : FLT_MIN) + std::fabs(value));
-    return static_cast<Code>(whole_part((soft_sign * 254) + 128 + fraction, 1, 255) - 128);
+/// The codes from `kLowest` to `kHighest`, of which c stands for c² or c⁴ times the scale.
+template <bool kIsFourth, int kLowest, int kHighest>
+struct Levels {
+  C10_HOST_DEVICE C10_ALWAYS_INLINE static constexpr float level(float code) {
+    return kIsFourth ? (code * code) * (code * code) : code * code;
   }
-  C10_HOST_DEVICE C10_ALWAYS_INLINE static float decode(Code code, float scale) {
+  /// NaN stays.
+  C10_HOST_DEVICE C10_ALWAYS_INLINE static float scale_of(float largest) {
+    const float scale = largest * (1 / level(kHighest));
+    return scale < FLT_MIN ? FLT_MIN : scale;
+  }
+  /// One of the two nearest codes, so that the expectation of its level is right.
+  C10_HOST_DEVICE C10_ALWAYS_INLINE static int32_t code_of(float size, float scale,
+                                                           float fraction) {
+    const float wanted = size * (1 / scale);
+    const float root = kIsFourth ? std::sqrt(std::sqrt(wanted)) : std::sqrt(wanted);
+    const float bounded = root > kLowest ? root : kLowest;  // also if it is NaN
+    const auto code = static_cast<int32_t>(bounded < kHighest - 1 ? bounded : kHighest - 1);
     const auto number = static_cast<float>(code);
-    return number / (254 - std::fabs(number)) * scale;
+    const float below = level(number);
+    return code + (wanted - below > fraction * (level(number + 1) - below) ? 1 : 0);
   }
 };
 
-struct Squares {
-  using Code = uint8_t;
+struct Means : Levels<false, 0, 127> {
+  using Code = int8_t;
 
-  C10_HOST_DEVICE C10_ALWAYS_INLINE static float scale_of(float largest) {
-    return std::sqrt(largest) / 255;
-  }
-  /// Only zero becomes zero, since a rule divides by it.
   C10_HOST_DEVICE C10_ALWAYS_INLINE static Code encode(float value, float scale, float fraction) {
-    const float steps = std::sqrt(value) * (1 / (scale > FLT_MIN ? scale : FLT_MIN));
-    return static_cast<Code>(whole_part(steps + fraction, value > 0 ? 1.0F : 0.0F, 255));
+    const int32_t code = code_of(std::fabs(value), scale, fraction);
+    return static_cast<Code>(value < 0 ? -code : code);
   }
   C10_HOST_DEVICE C10_ALWAYS_INLINE static float decode(Code code, float scale) {
-    const float root = static_cast<float>(code) * scale;
-    return root * root;
+    const auto number = static_cast<float>(code);
+    return number * std::fabs(number) * scale;
+  }
+};
+
+/// Only zero becomes zero, since a rule divides by it. The root of the lowest level is to the
+/// highest as that of `Means` is, or the rounding of a mean could make a step several times too
+/// long.
+struct Squares : Levels<true, 2, 255> {
+  using Code = uint8_t;
+
+  C10_HOST_DEVICE C10_ALWAYS_INLINE static Code encode(float value, float scale, float fraction) {
+    const int32_t code = code_of(value, scale, fraction);
+    return static_cast<Code>(value > 0 ? code : 0);
+  }
+  C10_HOST_DEVICE C10_ALWAYS_INLINE static float decode(Code code, float scale) {
+    return level(static_cast<float>(code)) * scale;
   }
 };
 

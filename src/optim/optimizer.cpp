@@ -184,12 +184,12 @@ at::Tensor Optimizer::step(const std::function<at::Tensor()>& closure) {
 void Optimizer::step(const detail::Unscaling& unscaling) {
   Impl& self = *impl_;
   if (self.backward_steps) {
-    std::vector<double> rates(param_group_count());
-    for (size_t group = 0; group < rates.size(); ++group) {
-      rates[group] = lr(group);
+    std::vector<std::vector<double>> options(param_group_count());
+    for (size_t group = 0; group < options.size(); ++group) {
+      options[group] = flat_options(group);
     }
     self.backward_factor = 1;
-    self.backward_steps->close(rates);
+    self.backward_steps->close(options);
   }
   const std::vector<detail::StepCount*> counts = self.begin_step();
   step_some(0, self.members.size(), unscaling);
@@ -204,7 +204,7 @@ void Optimizer::step_in_backward(size_t position) {
   for (size_t group = 0; group < param_group_count(); ++group) {
     clips = clips || self.rule.plan(flat_options(group)).max_grad_norm;
   }
-  self.backward_steps->run({position, member.group, lr(member.group), clips},
+  self.backward_steps->run({position, member.group, flat_options(member.group), clips},
                            [&] { step_some(position, 1, {.factor = self.backward_factor}); });
 }
 

@@ -17,6 +17,14 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+# Outside the `bucket` fixture, an S3 URL must find no credentials, and must look for none.
+for _name in [each for each in os.environ if each.startswith("AWS_")]:
+    del os.environ[_name]
+os.environ.update(
+    AWS_EC2_METADATA_DISABLED="true",
+    AWS_CONFIG_FILE=os.devnull,
+    AWS_SHARED_CREDENTIALS_FILE=os.devnull,
+)
 # For the processes that tests start.
 _support = str(Path(__file__).parent.parent / "support")
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [_support, os.environ.get("PYTHONPATH")]))

@@ -215,7 +215,7 @@ def test_the_cpp_reference_has_every_header_type_and_function():
         if not any(fnmatch.fnmatch(header, pattern) for pattern in patterns):
             missing.append(header)
         public = re.sub(
-            r"(?ms)^namespace (\S*(?:detail|rules)) \{.*?namespace \1$", "", path.read_text()
+            r"(?ms)^namespace (c10|\S*(?:detail|rules)) \{.*?namespace \1$", "", path.read_text()
         )
         names = re.findall(r"(?m)^(?:class|struct|enum class|using) (\w+)", public)
         names += re.findall(r"(?m)^[\w\[][^(\n]* (\w+)\(", re.sub(r"(?m)^template.*", "", public))

@@ -155,7 +155,7 @@ class Optimizer(torch.optim.Optimizer):
         self._backward_steps.run(
             position,
             group,
-            float(alone["lr"]),
+            self._rule.values(alone),
             any(each.get("max_grad_norm") is not None for each in self.param_groups),
             lambda: self._rule.step([alone], self.state, _C.Unscaling(), None, position),
         )
@@ -190,7 +190,7 @@ class Optimizer(torch.optim.Optimizer):
             with torch.enable_grad():
                 loss = closure()
         if self._backward_steps:
-            self._backward_steps.close([float(each["lr"]) for each in self.param_groups])
+            self._backward_steps.close(list(map(self._rule.values, self.param_groups)))
         self._hook_groups()  # for what has been thawed, copied or switched on since
         if self._has_repeats:
             clipped = distinct_parameters(self.param_groups)

@@ -36,6 +36,13 @@ class _Hook:
     def __call__(self, parameter: Tensor) -> None:
         if (optimizer := self.living_optimizer()) is None:
             return
+        known, steps = _known(parameter), optimizer._backward_steps
+        if (
+            known
+            and not known.core.is_delivering
+            and not (steps and steps.has_stepped(self.position))
+        ):
+            return  # a penalty has reached the shard itself, and the model's gradient is yet to come
         try:
             _check_is_reduced(parameter)
             if optimizer.param_groups[self.group]["params"][self.index] is not parameter:
@@ -71,10 +78,15 @@ def refuse_clipping(parameters: Iterable[Tensor]) -> None:
         _C.refuse_clipping_in_backward()
 
 
-def _tell_engine(parameters: list[Tensor]) -> None:
+def _known(parameter: Tensor) -> Any:
+    """Optimizers do not import the sharding, which takes a second."""
     sharding = sys.modules.get("shardine._parameters")
-    for parameter in map(current, parameters) if sharding else ():
-        if known := sharding.ShardedParameter.find(parameter):  # type: ignore[union-attr]
+    return sharding and sharding.ShardedParameter.find(parameter)
+
+
+def _tell_engine(parameters: list[Tensor]) -> None:
+    for parameter in map(current, parameters):
+        if known := _known(parameter):
             known.core.options.steps_in_backward = steps_in_backward(parameter)
 
 

@@ -8,6 +8,8 @@
 
 #include <c10/util/ScopeExit.h>
 
+#include <c10/util/ScopeExit.h>
+
 namespace shardine::detail {
 
 Parameter::Parameter(std::string name, at::IntArrayRef shape, Policy policy, at::Tensor unsharded,
@@ -77,6 +79,8 @@ bool Parameter::steps_in_backward() const {
 void Parameter::deliver_gradient() {
   if (gradient_.has_reduced()) {
     old_views_.lock(title_);  // a step is about to make them stale
+    is_delivering_ = true;
+    const auto done = c10::make_scope_exit([&] { is_delivering_ = false; });
     gradient_.deliver();
     if (steps_in_backward()) {
       binding_->forget_last_gradient();

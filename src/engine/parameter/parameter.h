@@ -101,6 +101,8 @@ class Parameter : public std::enable_shared_from_this<Parameter> {
     return (options_.syncs_gradient || policy_.strategy == Strategy::kZero2) &&
            !(defers_all_reduce() && spec().is_replicated());
   }
+  /// Whether its reduced gradient is going to the handle, and its hooks, right now.
+  [[nodiscard]] bool is_delivering() const { return is_delivering_; }
   /// Whether delivering its gradient steps it.
   [[nodiscard]] bool steps_in_backward() const;
   /// Whether that ends after the reduce-scatter, although there are replicas.
@@ -137,6 +139,7 @@ class Parameter : public std::enable_shared_from_this<Parameter> {
   std::string title_;
   Policy policy_;
   ParameterOptions options_;
+  bool is_delivering_ = false;
   std::unique_ptr<Binding> binding_;
   ParameterStorage storage_;
   UnshardedParameter unsharded_;

@@ -24,36 +24,39 @@ at::Tensor times(const at::Tensor& bits, uint32_t factor) {
   return bits.mul(static_cast<int32_t>(factor)).bitwise_and_(kLow32Bits);
 }
 
+at::Tensor level_of(const at::Tensor& numbers, bool are_means) {
+  return are_means ? numbers.mul(numbers.abs()) : numbers.square().square_();
+}
+
 }  // namespace
 
 at::Tensor decoded(const at::Tensor& codes, const at::Tensor& scales) {
   const at::Tensor numbers = in_blocks(codes.to(at::kFloat), scales);
-  const at::Tensor scale = scales.unsqueeze(2);
-  return out_of_blocks(codes.scalar_type() == at::kChar
-                           ? numbers.div(numbers.abs().neg_().add_(254)).mul_(scale)
-                           : numbers.mul(scale).square_(),
-                       codes);
+  return out_of_blocks(
+      level_of(numbers, codes.scalar_type() == at::kChar).mul_(scales.unsqueeze(2)), codes);
 }
 
 void encode(const at::Tensor& values, const at::Tensor& codes, const at::Tensor& scales,
             const at::Tensor& noise) {
   const bool are_means = codes.scalar_type() == at::kChar;
   const at::Tensor blocks = in_blocks(values.to(codes.device(), at::kFloat), scales);
-  const at::Tensor largest = blocks.abs().amax(2);
-  scales.copy_(are_means ? largest : largest.sqrt().div_(255));
-  const at::Tensor scale = scales.clamp_min(FLT_MIN).unsqueeze(2);
-  const at::Tensor steps = are_means ? blocks.div(blocks.abs().add_(scale)).mul_(254).add_(128)
-                                     : blocks.sqrt().mul_(scale.reciprocal());
+  const at::Tensor wanted = blocks.abs();
+  const float highest = are_means ? codec::Means::level(127) : codec::Squares::level(255);
+  scales.copy_(wanted.amax(2).mul_(1 / highest).clamp_min_(FLT_MIN));
+  wanted.mul_(scales.reciprocal().unsqueeze(2)).nan_to_num_(0);
+  const at::Tensor numbers = are_means ? wanted.sqrt().floor_().clamp_(0, 126)
+                                       : wanted.sqrt().sqrt_().floor_().clamp_(2, 254);
+  const at::Tensor below = level_of(numbers, are_means);
+  const at::Tensor gap = level_of(numbers.add(1), are_means).sub_(below);
   if (noise.defined()) {
-    steps.add_(
-        in_blocks(noise.bitwise_right_shift(20).to(at::kFloat).add_(0.5).div_(4096), scales));
+    gap.mul_(
+        in_blocks(noise.bitwise_right_shift(10).to(at::kFloat).add_(0.5).div_(1 << 22), scales));
   } else {
-    steps.add_(0.5);
+    gap.mul_(0.5);
   }
-  steps.nan_to_num_(0).floor_().clamp_max_(255);
-  codes.copy_(out_of_blocks(
-      are_means ? steps.clamp_min_(1).sub_(128) : steps.maximum(blocks.gt(0).to(at::kFloat)),
-      codes));
+  numbers.add_(wanted.sub_(below).gt(gap));
+  codes.copy_(
+      out_of_blocks(numbers.mul_(are_means ? blocks.sign().nan_to_num_(1) : blocks.gt(0)), codes));
 }
 
 at::Tensor noise_like(const at::Tensor& like, const codec::Coding& coding, size_t operand) {

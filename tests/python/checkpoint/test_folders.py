@@ -224,21 +224,23 @@ def test_a_path_means_what_it_does_in_a_shell_or_a_browser(tmp_path, monkeypatch
 
 
 @pytest.mark.parametrize(
-    "url", ["s3://bucket/run", "gs://b", "hf://a/b", "cache::s3://b/c", "file://elsewhere/run"]
+    "url", ["nosuch://bucket/run", "cache::nosuch://b/c", "file://elsewhere/run"]
 )
-def test_another_url_is_refused_and_never_becomes_a_folder(tmp_path, monkeypatch, url):
+def test_an_unknown_url_is_refused_and_never_becomes_a_folder(tmp_path, monkeypatch, url):
     monkeypatch.chdir(tmp_path)
     model = nn.Linear(2, 2)
     for path in [url] if "file" in url else [url, Path(url), Path(url).absolute()]:
         for call in (
             lambda path: shardine.save(path, {"step": 1}),
-            lambda path: shardine.async_save(path, {"step": 1}),
+            lambda path: shardine.async_save(path, {"step": 1}).wait(),
             lambda path: shardine.export(model, path),
             lambda path: shardine.load_pretrained(model, path),
             shardine.latest_checkpoint,
             step_in,
         ):
-            with pytest.raises(RuntimeError, match="is a URL|names another host"):
+            with pytest.raises(
+                RuntimeError, match="URL in its middle|Protocol not known|names another host"
+            ):
                 call(path)
     assert names(tmp_path) == []
 

@@ -207,15 +207,12 @@ def test_weights_that_transformers_does_not_save_are_computed(tmp_path):
     assert_as_from_pretrained(hf.MarianMTModel, tmp_path)
 
 
-def test_a_fused_layout_is_refused_by_its_cause(tmp_path):
+def test_a_fused_layout_loads_into_an_unsharded_model(tmp_path):
     sizes = {"hidden_size": 8, "intermediate_size": 4, "num_hidden_layers": 1, "vocab_size": 11}
     heads = {"num_attention_heads": 2, "num_key_value_heads": 2, "num_local_experts": 2}
     source, model = (hf.MixtralForCausalLM(hf.MixtralConfig(**sizes, **heads)) for _ in range(2))
     source.save_pretrained(tmp_path / "published")
-    with pytest.raises(NotImplementedError, match="fuses.*experts.0.w1.*from_pretrained"):
-        shardine.load_pretrained(model, tmp_path / "published", strict=False)
-    shardine.export(source, tmp_path / "fused")
-    shardine.load_pretrained(model, tmp_path / "fused")
+    shardine.load_pretrained(model, tmp_path / "published")
     assert_equal(state_of(model), state_of(source))
 
 

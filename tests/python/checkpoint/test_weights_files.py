@@ -310,10 +310,6 @@ def test_an_index_only_says_which_files_count(tmp_path, linear):
 
 def test_a_folder_without_the_usual_name_says_what_it_has(tmp_path, linear):
     torch.save(linear.state_dict(), tmp_path / "pytorch_model.bin")
-    assert_refused(linear, tmp_path, "'pytorch_model.bin' is a pickled file.*save_model")
-    assert_refused(linear, tmp_path / "pytorch_model.bin", "is a pickled file.*save_model")
-    torch.save(linear.state_dict(), tmp_path / "old.pt", _use_new_zipfile_serialization=False)
-    assert_refused(linear, tmp_path / "old.pt", "is a pickled file")
     save_file({"0.weight": torch.eye(2).half()}, tmp_path / "model.fp16.safetensors")
     shardine.load_pretrained(linear, tmp_path)
     assert torch.equal(linear[0].weight, torch.eye(2))

@@ -310,7 +310,7 @@ def step_as_one_of_many_ranks():
     dist.init_process_group("fake", store=FakeStore(), rank=5, world_size=16)
     model = shard_blocks(adapted("int8"))
     model(batch(0, 0)).sum().backward()
-    assert model[0].base.weight.to_local().qdata.shape == (WIDTH // 16, WIDTH)
+    assert model[0].base.weight._local_tensor.qdata.shape == (WIDTH // 16, WIDTH)
     assert model[0].up.weight.grad.to_local().shape == (WIDTH // 16, 3)
 
 

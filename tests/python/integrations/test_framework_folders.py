@@ -158,7 +158,7 @@ def test_lightning_replaces_its_own_checkpoint_file_and_no_other_file():
 
 
 @on_two_ranks
-def test_lightning_takes_a_file_url_and_refuses_any_other():
+def test_lightning_takes_a_file_url_and_refuses_an_unknown_one():
     url = f"file://{Path.cwd()}"
     for steps in (1, 2):
         callback = ModelCheckpoint(f"{url}/run", save_last=True)
@@ -167,10 +167,10 @@ def test_lightning_takes_a_file_url_and_refuses_any_other():
         assert (
             fit(steps, callback, ckpt_path="last", default_root_dir=f"{url}/root")[1] == steps - 1
         )
-    with pytest.raises(ValueError, match="memory://run"):
+    with pytest.raises(RuntimeError, match="does not see memory://run"):
         fit(1, ModelCheckpoint("memory://run"))
-    with pytest.raises(ValueError, match="s3://bucket/run"):
-        new_fabric().save("s3://bucket/run", {"step": 1})
+    with pytest.raises(RuntimeError, match="nosuch://bucket/run"):
+        new_fabric().save("nosuch://bucket/run", {"step": 1})
     assert names_in(".") == ["root", "run", "store"]
 
 
@@ -394,7 +394,7 @@ def test_load_state_refuses_a_folder_that_plain_accelerate_has_written_over():
 
 
 @on_two_ranks
-def test_hugging_faces_writers_expand_home_and_file_urls_and_refuse_any_other():
+def test_hugging_faces_writers_expand_home_and_file_urls_and_refuse_an_unknown_one():
     as_under_torchrun()
     os.environ["HOME"] = str(home := Path.cwd() / "home")
     trainer = new_hf_trainer(Trainer, llama, f"file://{home}/trainer", max_steps=2)
@@ -413,6 +413,8 @@ def test_hugging_faces_writers_expand_home_and_file_urls_and_refuse_any_other():
         write(f"~/{name}/home")
         write(f"file://{home}/{name}/url/")
         assert names_in(home / name / "home") == names_in(home / name / "url") != []
-        with pytest.raises((ValueError, RuntimeError), match="s3://bucket/run"):
-            write("s3://bucket/run")
+        if name == "trainer" and torch.distributed.get_rank():
+            continue  # its model is not sharded yet, so only rank 0 writes
+        with pytest.raises((ValueError, RuntimeError), match="nosuch://bucket/run"):
+            write("nosuch://bucket/run")
     assert names_in(".") == ["home", "store"]

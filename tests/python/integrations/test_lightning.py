@@ -239,7 +239,7 @@ def test_what_cannot_work_is_refused_before_training():
 
     for action, message in [
         (lambda: ShardineStrategy("zero3"), "unknown strategy"),
-        (lambda: ShardineStrategy(static_graph=True), "static_graph.* for DDP"),
+        (lambda: ShardineStrategy(ddp_comm_hook=print), "for DDP"),
         (lambda: ShardineStrategy(start_method="spawn"), "torchrun"),
         (lambda: fitted(Model(), ShardineStrategy(shards=2)), "must divide the 1 ranks"),
         (lambda: fitted(Model(), plugins=[AsyncCheckpointIO()]), "Leave the plugin out"),

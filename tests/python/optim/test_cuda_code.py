@@ -77,7 +77,7 @@ def test_the_loop_of_each_rule_moves_128_bits_at_a_time_in_fp32_and_bf16():
     # The mangled names of `Vectors<float, 4>` and `Vectors<c10::BFloat16, 8>`, without masters.
     for vectors in ("VectorsIfLi4E", "BFloat16ELi8E"):
         found = [each for each in functions if re.match(rf"\S*updateI\S*{vectors}\S*Lb0E", each)]
-        assert len(found) == len(NAMES)
+        assert len(found) == len(shardine._C.rule_names())
         for code in found:
             accesses = re.findall(r"\b(?:LD|ST)G?\.\S+", " ".join(longest_loop(code)))
             assert len(accesses) >= 3

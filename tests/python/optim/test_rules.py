@@ -227,7 +227,7 @@ def test_has_torchs_signature(name):
     def described(cls):
         return [(p.name, p.kind, p.default) for p in inspect.signature(cls).parameters.values()]
 
-    assert described(getattr(shardine.optim, name))[:-2] == described(getattr(torch.optim, name))
+    assert described(getattr(shardine.optim, name))[:-5] == described(getattr(torch.optim, name))
     assert (
         ours(name, new_parameters()).defaults.items()
         >= theirs(name, new_parameters()).defaults.items()

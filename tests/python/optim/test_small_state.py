@@ -11,7 +11,7 @@ from torch.testing import assert_close
 
 import accelerator
 import shardine
-from given_gradients import assert_same_bits, full, on_shards, outcome, stepped, weights
+from given_gradients import assert_same_bits, drawn, full, on_shards, outcome, stepped, weights
 from optimizers import NAMES, ours
 from ranks import ON_ACCELERATOR, on_ranks
 from shardine.optim import SGD, AdamW
@@ -75,6 +75,21 @@ def test_squares_that_are_tiny_beside_their_block_do_not_blow_a_step_up():
         weight.grad = torch.logspace(0, -12, 256).repeat(4, 1) * (step % 10 == 0)
         optimizer.step()
         assert (weight - before).abs().max() < 3
+
+
+@pytest.mark.parametrize("factor", [1e2, 1e3, 1e4])
+def test_weights_beside_an_outlier_move_about_as_far_as_with_fp32_state(factor):
+    def distance(**options):
+        optimizer = AdamW([weight := torch.zeros(4, 256)], weight_decay=0, **options)
+        for step in range(200):
+            weight.grad = drawn((4, 256), step) + 1
+            weight.grad[:, 0] *= factor
+            optimizer.step()
+        return weight[:, 1:].mean().item()
+
+    assert distance(state_dtype=INT8) == pytest.approx(
+        distance(), rel={1e2: 0.05, 1e3: 0.15, 1e4: 0.3}[factor]
+    )
 
 
 def test_the_number_of_threads_changes_no_bit():

@@ -114,6 +114,20 @@ def test_late_layers_are_stepped_before_the_backward_reaches_early_ones():
     assert len(optimizer.state) == 32
 
 
+@on_ranks(2, transports=("shared", "gloo"))
+def test_a_penalty_on_the_weights_is_part_of_the_step():
+    runs = []
+    for in_backward in (True, False):
+        model = sharded(Net())
+        optimizer = AdamW(model.parameters(), lr=0.01, step_in_backward=in_backward)
+        for step in range(3):
+            (model(batch(step)) + sum(x.square().sum() for x in model.parameters()) / 99).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        runs.append(weights_of(model))
+    assert_close(*runs, rtol=0, atol=0)
+
+
 def test_it_needs_no_sharding_and_follows_changes_of_the_optimizer():
     runs = []
     for in_backward in (True, False):
@@ -161,11 +175,12 @@ def test_what_needs_all_gradients_is_refused_by_name():
     model(batch(0)).backward()
     with pytest.raises(RuntimeError, match="second gradient before step.*turn gradient sync off"):
         model(batch(1)).backward()
-    model, optimizer = fresh()
-    model(batch(0)).backward()
-    optimizer.param_groups[0]["lr"] = 0.5
-    with pytest.raises(RuntimeError, match="Set it before the backward"):
-        optimizer.step()
+    for option in ("lr", "weight_decay"):
+        model, optimizer = fresh()
+        model(batch(0)).backward()
+        optimizer.param_groups[0][option] = 0.5
+        with pytest.raises(RuntimeError, match="Set it before the backward"):
+            optimizer.step()
     theirs = nn.parallel.DistributedDataParallel(nn.Linear(32, 1))
     optimizer = AdamW(theirs.parameters(), step_in_backward=True)
     with pytest.raises(RuntimeError, match="would step an unsharded parameter"):

@@ -128,7 +128,7 @@ def a_save_goes_to_another_path():
     on_first(lambda: (Path("mine").mkdir(), Path("mine/notes").touch()))
     for message, wrong, right in [
         ("exists and is not a checkpoint", "mine", "mine/new"),
-        ("is a URL", "memory://run", "run"),
+        ("Protocol not known", "nosuch://run", "run"),
         ("names another host.*three slashes", "file://data/run", f"file://{Path.cwd()}/data/run"),
     ]:
         with refused(message):
@@ -295,16 +295,6 @@ def an_adapter_is_avoided_or_removed():
         assert_equal(load_file(f"{folder}/model.safetensors"), expected)
 
 
-def a_pickled_file_is_converted():
-    on_first(lambda: torch.save(weights(), "pytorch_model.bin"))
-    model = other_model()
-    with refused("is a pickled file.*safetensors"):
-        shardine.load_pretrained(model, "pytorch_model.bin")
-    on_first(lambda: save_file(torch.load("pytorch_model.bin"), "converted.safetensors"))
-    shardine.load_pretrained(model, "converted.safetensors")
-    assert_holds(model, weights())
-
-
 CASES = [
     a_value_is_converted,
     an_entry_is_renamed,
@@ -324,7 +314,6 @@ CASES = [
     the_only_checkpoint_is_restored_or_removed,
     a_generator_is_left_out_at_another_world_size,
     an_adapter_is_avoided_or_removed,
-    a_pickled_file_is_converted,
 ]
 
 

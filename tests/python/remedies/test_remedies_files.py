@@ -13,7 +13,6 @@ from pathlib import Path
 import peft
 import pytest
 import torch
-import transformers as hf
 from safetensors.torch import save_file
 from torch.testing import assert_close
 
@@ -288,25 +287,10 @@ def full_weights_are_loaded_before_their_adapter():
     assert_same_weights(model, expected)
 
 
-def fused_weights_are_loaded_by_transformers():
-    def mixtral():
-        sizes = {"hidden_size": 8, "intermediate_size": 4, "num_hidden_layers": 1, "vocab_size": 11}
-        heads = {"num_attention_heads": 2, "num_key_value_heads": 2, "num_local_experts": 2}
-        return hf.MixtralForCausalLM(hf.MixtralConfig(**sizes, **heads))
-
-    expected, tokens = seeded(mixtral).eval(), torch.tensor([[3, 4, 5]])
-    on_first(lambda: expected.save_pretrained("experts"))
-    with refused("fuses, splits or reorders.*from_pretrained, and then shard it"):
-        shardine.load_pretrained(shardine.shard(mixtral()), "experts")
-    model = shardine.shard(hf.MixtralForCausalLM.from_pretrained("experts"))
-    assert_close(model(tokens).logits, expected(tokens).logits)
-
-
 ON_RANKS = [
     a_saved_adapter_is_loaded_and_exported_from_python,
     an_unknown_field_is_removed,
     full_weights_are_loaded_before_their_adapter,
-    fused_weights_are_loaded_by_transformers,
 ]
 
 

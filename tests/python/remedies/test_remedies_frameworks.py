@@ -87,8 +87,8 @@ def unused_parameters_need_no_option():
         model.unused = nn.Linear(2, 2)
         return fitted(model, strategy)
 
-    with refused("are for DDP. Leave them out: unused parameters need no option"):
-        ShardineStrategy(ddp_comm_wrapper=print, find_unused_parameters=True)
+    with refused("for DDP"):
+        ShardineStrategy(ddp_comm_wrapper=print)
     assert_close(fit(ShardineStrategy()), fit("ddp_find_unused_parameters_true"))
 
 

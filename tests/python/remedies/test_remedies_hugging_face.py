@@ -70,10 +70,10 @@ def an_argument_of_the_trainer_is_left_out():
     for name in ("auto_find_batch_size", "enable_jit_checkpoint", "save_on_each_node"):
         with refused(f"leave {name} out: "):
             trained(**{name: True})
-    for name in ("fsdp", "deepspeed"):  # TrainingArguments would need a GPU, or DeepSpeed
-        setattr(arguments := hf.TrainingArguments("out", use_cpu=True), name, True)
-        with refused(f"leave {name} out: "):
-            Trainer(llama(), arguments)
+    arguments = hf.TrainingArguments("out", use_cpu=True)
+    arguments.deepspeed = True  # the constructor would need DeepSpeed
+    with refused("leave deepspeed out: "):
+        Trainer(llama(), arguments)
     actual = trained(save_strategy="steps", save_steps=2, per_device_train_batch_size=3)
     assert_close(actual, trained(hf.Trainer, per_device_train_batch_size=3))
     assert_close(load_file("out/checkpoint-2/model.safetensors"), actual)

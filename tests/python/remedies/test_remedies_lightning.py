@@ -54,9 +54,8 @@ def a_start_method_and_a_plugin_are_left_out(expected):
 
 def a_checkpoint_is_saved_to_a_folder_and_copied(expected):
     trainer = trained(Model())
-    for path, options in [("memory://run/last", None), ("local", {"anon": True})]:
-        with refused("a folder that all ranks see.*Save there, and upload the folder"):
-            trainer.save_checkpoint(path, storage_options=options)
+    with refused("storage_options are for a CheckpointIO plugin. Leave them out"):
+        trainer.save_checkpoint("local", storage_options={"anon": True})
     trainer.save_checkpoint("local")
     on_first(lambda: (shutil.copytree("local", "uploaded"), shutil.rmtree("local")))
     assert_holds("uploaded", expected)
