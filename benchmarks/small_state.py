@@ -3,6 +3,7 @@
 import argparse
 import functools
 import importlib
+import itertools
 import time
 from statistics import median
 from typing import Any
@@ -58,8 +59,8 @@ def peak_of(size: str, name: str, steps: int) -> dict[str, float]:
     seconds, peak = run_watched(functools.partial(train, size, OPTIONS[name], steps))
     count = parameter_count(gpt_of(size))
     print(
-        f"  {size:8}{count / 1e6:5.0f}M, {name:20}{peak:7.0f} MB{peak * 1e6 / count:6.2f} bytes a parameter"
-        f"{seconds:6.1f} s a step",
+        f"  {size:8}{count / 1e6:5.0f}M, {name:20}{peak:7.0f} MB"
+        f"{peak * 1e6 / count:6.2f} bytes a parameter{seconds:6.1f} s a step",
         flush=True,
     )
     return {"parameters": count, "peak_mb": peak, "step_seconds": seconds}
@@ -94,7 +95,7 @@ def main() -> None:
         figures["options"] = {name: peak_of(flags.sizes[0], name, flags.steps) for name in OPTIONS}
     if "growth" in flags.parts:
         rows = figures["growth"] = [peak_of(n, "all three", flags.steps) for n in flags.sizes]
-        for small, large in zip(rows, rows[1:], strict=False):
+        for small, large in itertools.pairwise(rows):
             added = large["parameters"] - small["parameters"]
             each = (large["peak_mb"] - small["peak_mb"]) * 1e6 / added
             print(f"  up to {large['parameters'] / 1e6:.0f}M: {each:.2f} bytes for each one added")

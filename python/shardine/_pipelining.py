@@ -42,7 +42,8 @@ def _note_stages(schedule: Any, stages: list[Any]) -> None:
 def stand_in_for_stage() -> list[torch.Tensor]:
     """A parameter without a gradient, with which a stage that clips nothing joins the others."""
     handles = (known.handle for reference in _latest if (known := reference()))
-    return [each for each in handles if each.grad is None][:1]
+    idle: list[torch.Tensor] = [each for each in handles if each.grad is None]
+    return idle[:1]
 
 
 @functools.cache

@@ -39,11 +39,9 @@ def check_none_is_dropped(path: AnyPath) -> None:
     """For a load of full weights from `path`."""
     if not (path / _CONFIG).is_file():
         return
-    for file in (
-        *sorted(path.glob("*.safetensors.index.json")),
-        *sorted(path.glob("*.safetensors")),
-        *sorted(path.glob("pytorch_model.bin*")),
-    ):
+    patterns = ("*.safetensors.index.json", "*.safetensors", "pytorch_model.bin*")
+    files: list[Any] = [file for each in patterns for file in sorted(path.glob(each), key=str)]
+    for file in files:
         if file.name != _WEIGHTS:
             raise ValueError(
                 f"[shardine.load] {str(path)!r} holds an adapter beside the full weights, which "

@@ -118,8 +118,10 @@ class _Items(Encoder):
         """Its parameters are put in the order of the program's, by name where both have one."""
         own = entry.groups()
         if isinstance(saved, dict) and "param_groups" not in saved:
-            names = [[name for x in group for name in self._names.get(id(x), ())] for group in own]
-            saved = _unflattened(saved, names)
+            by_group = [
+                [name for x in group for name in self._names.get(id(x), ())] for group in own
+            ]
+            saved = _unflattened(saved, by_group)
         groups = saved["param_groups"] if isinstance(saved, dict) else []
         sizes = [len(group["params"]) for group in groups]
         if sizes != list(map(len, own)):

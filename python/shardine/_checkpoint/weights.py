@@ -3,6 +3,7 @@
 import functools
 import os
 from collections.abc import Callable
+from typing import Any
 
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
@@ -156,7 +157,7 @@ def _load_full_tensors(
         state = _with_own_keys(entry, weights[0])
         return [hooked.run(lambda: hooks.load_state_dict(model, state), set(state))]
 
-    options = {"strict": strict, "rename": names.rename, "may_lack": names.may_lack}
+    options: dict[str, Any] = {"strict": strict, "rename": names.rename, "may_lack": names.may_lack}
     return _load_through_hooks(
         entry, load, functools.partial(mapped.load, group, path, [path], **options)
     )

@@ -161,7 +161,7 @@ class ShardedTensor(DTensor):
                 "detach() first."
             )
         if type(self) is ShardedTensor and has_inner_tensors(local := local_tensor(self)):
-            clone = DTensor.__new__(
+            clone: Tensor = DTensor.__new__(
                 ShardedTensor, own_copy(local), spec_of(self), requires_grad=False
             )
         else:

@@ -42,7 +42,7 @@ class _Hook:
             and not known.core.is_delivering
             and not (steps and steps.has_stepped(self.position))
         ):
-            return  # a penalty has reached the shard itself, and the model's gradient is yet to come
+            return  # a penalty has reached the shard, and the model's gradient is yet to come
         try:
             _check_is_reduced(parameter)
             if optimizer.param_groups[self.group]["params"][self.index] is not parameter:

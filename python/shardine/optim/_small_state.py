@@ -28,7 +28,7 @@ def nested(state: dict[Any, Any]) -> dict[Any, Any]:
 
 
 def flat(state: dict[Any, Any]) -> dict[Any, Any]:
-    result = {}
+    result: dict[Any, Any] = {}
     for key, value in state.items():
         result |= {f"{key}.{x}": value[x] for x in _PARTS} if _is_coded(value) else {key: value}
     return result

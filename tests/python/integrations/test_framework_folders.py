@@ -417,4 +417,4 @@ def test_hugging_faces_writers_expand_home_and_file_urls_and_refuse_an_unknown_o
             continue  # its model is not sharded yet, so only rank 0 writes
         with pytest.raises((ValueError, RuntimeError), match="nosuch://bucket/run"):
             write("nosuch://bucket/run")
-    assert names_in(".") == ["home", "store"]
+    assert names_in(".") == ["home", "store", "trainer_output"]  # for the logs of a remote run

@@ -58,10 +58,11 @@ class Module(lightning.LightningModule):
 @on_ranks(2, transports=("shared",))
 def test_lightning_accumulates_and_steps_in_backward():
     def trained(module, **options):
+        loader = torch.utils.data.DataLoader(torch.arange(160.0).view(10, 16).sin())
         lightning.Trainer(
             strategy=ShardineStrategy(), accelerator="cpu", devices=2, max_epochs=1, barebones=True,
             accumulate_grad_batches=2, **options,
-        ).fit(module, torch.utils.data.DataLoader(torch.arange(160.0).view(10, 16).sin()))  # fmt: skip
+        ).fit(module, loader)  # fmt: skip
         return dict(shardine.full_tensors(module))
 
     as_under_torchrun()
