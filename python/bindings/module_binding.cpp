@@ -119,6 +119,7 @@ void ModuleBinding::present() {
   }
 }
 
+// NOLINTNEXTLINE(*-exception-escape): it only sets keys that the dicts have
 void ModuleBinding::withdraw() noexcept {
   if (has_presenter_) {
     const PyGILState_STATE gil = PyGILState_Ensure();

@@ -57,10 +57,11 @@ class RemoteWriter final : public Store::Writer {
   RemoteWriter(const RemoteWriter&) = delete;
   RemoteWriter& operator=(const RemoteWriter&) = delete;
   ~RemoteWriter() override {
-    const py::gil_scoped_acquire acquired;
+    const PyGILState_STATE gil = PyGILState_Ensure();
     Py_XDECREF(PyObject_CallMethod(upload_.ptr(), "abandon", nullptr));
     PyErr_Clear();
-    upload_.release().dec_ref();
+    Py_XDECREF(upload_.release().ptr());
+    PyGILState_Release(gil);
   }
 
   void append(std::string_view bytes) override {

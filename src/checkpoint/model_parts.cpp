@@ -34,6 +34,16 @@ struct JoinedGroup {
   Json parameters = Json::array();
 };
 
+void join(JoinedGroup& group, size_t index, const Json& options, const Json& parameter) {
+  if (!group.parameters.empty() && group.options != options) {
+    throw Fault("pipeline stages saved its group ", index, " with different options, and ",
+                "one optimizer here has parameters of both. Load it on the stages that saved ",
+                "it, or leave the optimizer out");
+  }
+  group.options = options;
+  group.parameters.push_back(parameter);
+}
+
 }  // namespace
 
 NamesElsewhere names_elsewhere(const Stages& stages, const std::vector<Item>& items) {
@@ -110,15 +120,7 @@ Json optimizer_part(const Json& own, const StoredItem& stored,
         if (!wanted(key) || !seen.insert(key).second) {
           continue;
         }
-        if (group.parameters.empty()) {
-          group.options = object_at(saved, "options");
-        } else if (group.options != object_at(saved, "options")) {
-          throw Fault(
-              "pipeline stages saved its group ", index - 1, " with different options, and ",
-              "one optimizer here has parameters of both. Load it on the stages that saved ",
-              "it, or leave the optimizer out");
-        }
-        group.parameters.push_back(parameters[position]);
+        join(group, index - 1, object_at(saved, "options"), parameters[position]);
         if (states.contains(key)) {
           part["state"][key] = states[key];
         }

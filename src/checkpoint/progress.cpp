@@ -36,7 +36,7 @@ void ByteProgress::advance(int64_t bytes) {
   const Clock::time_point now = Clock::now();
   if (interval_.count() > 0 && total_ > 0 && now - last_ >= interval_) {
     last_ = now;
-    std::cerr << error_text(operation_.c_str(), 100 * done_ / total_, "% of ", std::fixed,
+    std::cerr << error_text(operation_, 100 * done_ / total_, "% of ", std::fixed,
                             std::setprecision(1), static_cast<double>(total_) / 1e6,
                             " MB on this rank, after ", (now - start_) / std::chrono::seconds(1),
                             " s\n");

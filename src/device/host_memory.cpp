@@ -43,7 +43,7 @@ void return_freed_memory() {
 void note_freed(int64_t bytes) {
   constexpr int64_t kBetweenReturns = 64 << 20;
   static std::atomic<int64_t> freed = 0;
-  if ((freed += bytes) > kBetweenReturns) {
+  if (freed.fetch_add(bytes) + bytes > kBetweenReturns) {
     freed = 0;
     return_freed_memory();
   }

@@ -127,6 +127,7 @@ std::string module_of(const std::string& name) { return name.substr(0, name.rfin
 
 class ModuleSharder {
  public:
+  // NOLINTNEXTLINE(*-pass-by-value): two members take the group
   ModuleSharder(const Group& group, const ShardOptions& options)
       : group_(group), options_(options), ranks_(group, group.size()) {}
 

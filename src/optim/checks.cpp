@@ -39,6 +39,41 @@ void prefetch_ahead(std::span<const Entry> entries, size_t index) {
   });
 }
 
+void check_state(const RuleRow& rule, const Plan& plan, const Entry& entry, const auto& refuse) {
+  const at::Tensor& param = *entry.param;
+  const auto check_shape = [&](const Borrowed& state) {
+    if (state->defined() && state->sizes() != param.sizes()) {
+      refuse("has shape ", param.sizes(), ", but its state has ", state->sizes(),
+             ". Make a new optimizer after resizing a parameter.");
+    }
+  };
+  if (needs_spec(rule, plan) || plan.state_dtype) {
+    if (const std::string why = objection_to_parameter(rule, plan, param, entry.spec);
+        !why.empty()) {
+      refuse(why, ".");
+    }
+  }
+  for (size_t i = 0; i < kMostState; ++i) {
+    if (const StateSpec spec = rule.traits.is_matrix_rule
+                                   ? StateSpec::of(rule, plan, i, param, entry.spec)
+                                   : StateSpec();
+        spec.form != StateSpec::Form::kFactor) {
+      check_shape(entry.state[i]);
+    } else if (entry.state[i]->defined() && entry.state[i]->sizes() != spec.factor_shape) {
+      refuse("has factors of another shape. Make a new optimizer after resizing a parameter.");
+    }
+    if (entry.codes[i]->defined()) {
+      check_shape(entry.codes[i]);
+      const std::string why =
+          objection_to_codes(rule, i, *entry.codes[i], *entry.scales[i], entry.spec);
+      if (!why.empty()) {
+        refuse(why, ".");
+      }
+    }
+  }
+  check_shape(entry.master);
+}
+
 void check_entry(const RuleRow& rule, const Plan& plan, const Entry& entry,
                  c10::function_ref<std::string()> name) {
   const at::Tensor& param = *entry.param;
@@ -72,37 +107,7 @@ void check_entry(const RuleRow& rule, const Plan& plan, const Entry& entry,
         "is a leaf that requires grad, which a differentiable step cannot change in place. Pass a "
         "clone of it.");
   }
-  const auto check_shape = [&](const Borrowed& state) {
-    if (state->defined() && state->sizes() != param.sizes()) {
-      refuse("has shape ", param.sizes(), ", but its state has ", state->sizes(),
-             ". Make a new optimizer after resizing a parameter.");
-    }
-  };
-  if (needs_spec(rule, plan) || plan.state_dtype) {
-    if (const std::string why = objection_to_parameter(rule, plan, param, entry.spec);
-        !why.empty()) {
-      refuse(why, ".");
-    }
-  }
-  for (size_t i = 0; i < kMostState; ++i) {
-    if (const StateSpec spec = rule.traits.is_matrix_rule
-                                   ? StateSpec::of(rule, plan, i, param, entry.spec)
-                                   : StateSpec();
-        spec.form != StateSpec::Form::kFactor) {
-      check_shape(entry.state[i]);
-    } else if (entry.state[i]->defined() && entry.state[i]->sizes() != spec.factor_shape) {
-      refuse("has factors of another shape. Make a new optimizer after resizing a parameter.");
-    }
-    if (entry.codes[i]->defined()) {
-      check_shape(entry.codes[i]);
-      const std::string why =
-          objection_to_codes(rule, i, *entry.codes[i], *entry.scales[i], entry.spec);
-      if (!why.empty()) {
-        refuse(why, ".");
-      }
-    }
-  }
-  check_shape(entry.master);
+  check_state(rule, plan, entry, refuse);
   if (is_plain(param) && is_plain(grad) && !param.is_meta()) {
     // Throws for the weights of a sharded module.
     std::ignore = grad.const_data_ptr();

@@ -352,7 +352,7 @@ std::function<void()> Optimizer::prepare_load(const StateDict& dict, bool keeps_
   }
   return [this, &self, options = std::move(options), states = std::move(states)]() mutable {
     if (self.backward_steps) {
-      self.backward_steps->reset();
+      (*self.backward_steps).reset();
     }
     for (size_t group = 0; group < param_group_count(); ++group) {
       set_flat_options(group, options[group]);

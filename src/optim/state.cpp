@@ -385,7 +385,7 @@ NamedState fitted_state(const RuleRow& rule, const Plan& plan, const std::string
       }
     }
   }
-  const auto fit = [&](Slot slot, const StateSpec& wanted) {
+  const auto fit = [&](const Slot& slot, const StateSpec& wanted) {
     const bool is_kept =
         keeps_tensors && is_stored_as(slot, wanted, param) &&
         (wanted.form != Form::kLikeParameter || have_same_layout(slot.values, param));

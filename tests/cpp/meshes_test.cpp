@@ -28,7 +28,7 @@ TEST(ShardDim, ThatAParameterLacksIsRefusedByName) {
 }
 
 TEST(ShardDim, ThePackedFormIsTheShardsOneAfterTheOther) {
-  std::mt19937 random(0);  // NOLINT(*-msc*): the same cases each time
+  std::mt19937 random(0);  // NOLINT(*-msc*,*-seed): the same cases each time
   for (int round = 0; round < 100; ++round) {
     const auto below = [&](int end) { return static_cast<int>(random() % end); };
     const at::Tensor full = at::randn({below(4), below(8), 1 + below(3)});

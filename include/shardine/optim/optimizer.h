@@ -93,8 +93,8 @@ class Optimizer {
   void move_state_to_host();
 
  protected:
-  Optimizer(Optimizer&&) noexcept;
-  Optimizer& operator=(Optimizer&&) noexcept;
+  Optimizer(Optimizer&& other) noexcept;
+  Optimizer& operator=(Optimizer&& other) noexcept;
 
  private:
   template <template <typename> typename>

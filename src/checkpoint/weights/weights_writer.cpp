@@ -14,7 +14,7 @@ namespace {
 constexpr const char* kIndexSuffix = ".safetensors.index.json";
 
 /// How the names of the files start, for the library that has written this configuration.
-std::string stem_for(const std::map<std::string, std::string>& attachments) {
+const char* stem_for(const std::map<std::string, std::string>& attachments) {
   const auto config = attachments.find("config.json");
   const bool is_of_diffusers =
       config != attachments.end() && parse_json(config->second).contains("_diffusers_version");

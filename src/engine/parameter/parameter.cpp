@@ -8,8 +8,6 @@
 
 #include <c10/util/ScopeExit.h>
 
-#include <c10/util/ScopeExit.h>
-
 namespace shardine::detail {
 
 Parameter::Parameter(std::string name, at::IntArrayRef shape, Policy policy, at::Tensor unsharded,

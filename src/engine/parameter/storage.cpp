@@ -106,7 +106,7 @@ bool ParameterStorage::is_placed(const at::Tensor& shard) const {
 at::Tensor ParameterStorage::new_gradient() const {
   const PlainTensorScope plain;
   const Layout& layout = gradient_layout_;
-  const bool is_pinned = is_offloaded() && policy_.offload->pin_memory;
+  const bool is_pinned = is_offloaded() && policy_.offload && policy_.offload->pin_memory;
   return at::empty_strided(shard_shape_, layout.strides,
                            at::device(layout.device).dtype(layout.dtype).pinned_memory(is_pinned));
 }
