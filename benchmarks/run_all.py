@@ -21,6 +21,7 @@ BENCHMARKS = {
     "optimizers": 3,
     "small_state": 15,
     "muon": 1,
+    "demo_losses": 22,
     "checkpoints": 4,
     "integrations": 8,
 }

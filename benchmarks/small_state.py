@@ -29,12 +29,12 @@ OPTIONS = {
 
 
 def gpt_of(size: str) -> Workload:
-    """For a width and a number of layers, such as 2048x9."""
-    width, layers = map(int, size.split("x"))
-    return Workload(width, layers, 8192, 1, 128)
+    """For a width, layers and perhaps tokens a rank, such as 2048x9 or 2048x9x16."""
+    width, layers, tokens, *_ = *map(int, size.split("x")), 128
+    return Workload(width, layers, 8192, 1, tokens)
 
 
-def train(size: str, options: dict[str, Any], steps: int) -> float:
+def train(size: str, steps: int, **options: Any) -> float:
     """The median seconds of a step of a bf16 GPT that no rank has held whole."""
     workload = gpt_of(size)
     with torch.device("meta"):
@@ -56,10 +56,10 @@ def train(size: str, options: dict[str, Any], steps: int) -> float:
 
 
 def peak_of(size: str, name: str, steps: int) -> dict[str, float]:
-    seconds, peak = run_watched(functools.partial(train, size, OPTIONS[name], steps))
+    seconds, peak = run_watched(functools.partial(train, size, steps, **OPTIONS[name]))
     count = parameter_count(gpt_of(size))
     print(
-        f"  {size:8}{count / 1e6:5.0f}M, {name:20}{peak:7.0f} MB"
+        f"  {size:11}{count / 1e6:5.0f}M, {name:20}{peak:7.0f} MB"
         f"{peak * 1e6 / count:6.2f} bytes a parameter{seconds:6.1f} s a step",
         flush=True,
     )
