@@ -24,23 +24,22 @@ def wrap(
     return layout.from_rows(rows, spec)
 
 
-def wrap_like(rows: Tensor, model: DTensor) -> DTensor:
-    """Local rows as a DTensor that is sharded as `model` is, and is ours if that is."""
-    tensor: DTensor = layout.from_rows(rows, spec_of(model))
+def _in_class_of(model: DTensor, tensor: DTensor) -> DTensor:
     if not isinstance(model, ShardedTensor):
         tensor.__class__ = DTensor
     return tensor
+
+
+def wrap_like(rows: Tensor, model: DTensor) -> DTensor:
+    """Local rows as a DTensor that is sharded as `model` is, and is ours if that is."""
+    return _in_class_of(model, layout.from_rows(rows, spec_of(model)))
 
 
 def wrap_beside(rows: Tensor, shape: list[int], model: DTensor) -> DTensor:
     """The same for a contiguous tensor of another shape."""
     full = torch.empty(shape, dtype=rows.dtype, device="meta")
-    tensor: DTensor = layout.from_rows(
-        rows, layout.spec_for(full, spec_of(model), is_replicated=False)
-    )
-    if not isinstance(model, ShardedTensor):
-        tensor.__class__ = DTensor
-    return tensor
+    spec = layout.spec_for(full, spec_of(model), is_replicated=False)
+    return _in_class_of(model, layout.from_rows(rows, spec))
 
 
 def sharding_of(tensor: DTensor) -> tuple[_C.ShardSpec, _C.Group]:

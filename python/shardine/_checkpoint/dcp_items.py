@@ -129,8 +129,9 @@ class _Items(Encoder):
                 f"the parameter groups of {entry.name!r} have the sizes {sizes}, and those of the "
                 f"optimizer here {list(map(len, own))}"
             )
+        telling = _telling_options()
         for there, here in zip(groups, entry.options(), strict=True):
-            if odd := sorted((there.keys() ^ here.keys()) & _telling_options()):
+            if odd := sorted((there.keys() ^ here.keys()) & telling):
                 raise self._misfit(
                     f"{entry.name!r} is of another optimizer than {entry.type}: only one of the "
                     f"two has {', '.join(odd)}"

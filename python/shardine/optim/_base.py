@@ -146,12 +146,11 @@ class Optimizer(torch.optim.Optimizer):
                 self._backward_steps = self._backward_steps or _C.BackwardSteps()
                 _in_backward.hook_group(self, index)
 
-    def _step_in_backward(self, parameter: Tensor, group: int, position: int) -> None:
+    def _step_in_backward(self, parameter: Tensor, group: int, index: int, position: int) -> None:
         assert self._backward_steps is not None
         alone = self.param_groups[group] | {"params": [parameter]}
         if names := alone.get("param_names"):
-            first = sum(len(each["params"]) for each in self.param_groups[:group])
-            alone["param_names"] = [names[position - first]]
+            alone["param_names"] = [names[index]]
         self._backward_steps.run(
             position,
             group,

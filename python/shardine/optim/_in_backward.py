@@ -47,7 +47,7 @@ class _Hook:
             _check_is_reduced(parameter)
             if optimizer.param_groups[self.group]["params"][self.index] is not parameter:
                 follow_sharding(optimizer)
-            optimizer._step_in_backward(parameter, self.group, self.position)
+            optimizer._step_in_backward(parameter, self.group, self.index, self.position)
         finally:
             _C.drop_gradients([parameter])
 
