@@ -36,6 +36,7 @@ if(SHARDINE_CHECKPOINTS)
   target_link_libraries(shardine_internals INTERFACE shardine_json)
   shardine_part(checkpoint checkpoint checkpoint/format checkpoint/reading checkpoint/store
                 checkpoint/weights)
+  shardine_part(exported frontend/exported)
   shardine_part(saving frontend/saving)
   shardine_part(train train train/log)
 endif()

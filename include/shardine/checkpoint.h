@@ -65,7 +65,13 @@ class Stateful {
                               GradScaler*, optim::Schedule*, Shard, detail::Variable>;
 
   Target target_;
+  /// Of a model: whether a tensor of this name is left out.
+  std::function<bool(const std::string&)> leaves_out_;
 };
+
+/// A model without the parameters that are frozen at the time of the save or load. Load it the same
+/// way, into a model that has those weights already.
+[[nodiscard]] Stateful without_frozen(const ShardedModel& model);
 
 struct NamedStateful {
   std::string name;
@@ -152,8 +158,8 @@ struct PretrainedOptions {
   std::optional<Group> group = {};
 };
 
-/// Collective: fills a model from a safetensors file, a Hugging Face index, or a folder with
-/// either. Each rank reads only its rows. Tensors on the meta device get host memory.
+/// Collective: fills a model from a safetensors file, a state dict of `torch.save`, a Hugging Face
+/// index of either, or a folder with one of those. Nothing in a file runs as code. Each rank reads only its rows. Tensors on the meta device get host memory.
 UnmatchedKeys load_pretrained(const Stateful& model, const std::filesystem::path& path,
                               const PretrainedOptions& options = {});
 
@@ -161,6 +167,12 @@ struct ExportOptions {
   /// More than this is split into several files and an index.
   int64_t max_file_bytes = 5'000'000'000;
   std::optional<Group> group = {};
+  /// The key in the files for a name of the model, or none to leave that tensor out.
+  std::function<std::optional<std::string>(const std::string& name)> rename = {};
+  /// What floating-point tensors are cast to. Unset, each keeps its own.
+  std::optional<c10::ScalarType> dtype = {};
+  /// How the names of the files start. peft reads "adapter_model".
+  std::string file_stem = "model";
 };
 
 /// Collective: rank 0 writes a model's weights in Hugging Face's layout, one tensor at a time. They

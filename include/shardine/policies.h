@@ -76,6 +76,10 @@ struct ShardOptions {
   /// The dimension on which a parameter is sharded, from its name and shape. A negative one counts
   /// from the end. Unset, it is 0. The model computes with contiguous weights either way.
   std::function<int64_t(const std::string& name, c10::IntArrayRef shape)> shard_dim = {};
+  /// Activation checkpointing: each unit below the root keeps only a copy of its arguments, and
+  /// runs again in the backward, with the random state, autocast and buffers that it had. It must
+  /// not write to the tensors among its arguments, and its other side effects happen twice.
+  bool recompute = false;
 };
 
 }  // namespace shardine

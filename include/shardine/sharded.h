@@ -19,7 +19,12 @@ struct Module;
 namespace shardine {
 
 namespace detail {
+class EarlyShards;
 struct StateAccess;
+
+/// Collective: runs a builder, and shards each unit as it is made.
+std::shared_ptr<EarlyShards> build_in_shards(const Group& group, const ShardOptions& options,
+ c10::function_ref<void()> build);
 }  // namespace detail
 
 /// What a sharded model offers, whatever its module's type. Copies share the model.
@@ -57,8 +62,9 @@ class ShardedModel {
   void to(at::Device device) const;
 
  protected:
-  ShardedModel(torch::nn::Module& module, const Group& group, const ShardOptions& options);
-  ShardedModel(torch::jit::Module& module, const Group& group, const ShardOptions& options);
+  ShardedModel(torch::nn::Module& module, const Group& group, const ShardOptions& options, detail::EarlyShards* built);
+  ShardedModel(torch::jit::Module& module, const Group& group, const ShardOptions& options, detail::EarlyShards* built);
+  void initialize_each(torch::nn::Module& module, const std::function<void(torch::nn::Module&)>& function) const;
   [[nodiscard]] const std::shared_ptr<detail::Unit>& root() const;
 
  private:
@@ -76,6 +82,11 @@ class Sharded;
 ///
 /// Submodules that `unit` wrapped are units, and the root takes the other parameters. If any
 /// rank passes a bad option, or ranks pass different ones, all throw and nothing has changed.
+///
+/// In the place of the module it takes a builder, such as `[] { return Net(); }`. Each unit is then
+/// sharded as it is made, so a rank never holds more than its shards, the root's own weights and
+/// one unit. The builder cannot use a unit's weights after `unit`; see `initialize`. A forward
+/// throws for a weight that it has left `empty()`.
 template <typename Module>
 [[nodiscard]] Sharded<detail::Pointee<Module>> shard(Module module, const Group& group,
                                                      const ShardOptions& options = {});
@@ -93,6 +104,19 @@ class Sharded : public ShardedModel {
         std::forward<Arguments>(arguments)...);
   }
 
+  /// For a forward that takes a list of tensors: `model({tokens, mask})`.
+  template <std::same_as<at::Tensor> Tensor>
+  auto operator()(std::initializer_list<Tensor> inputs) const {
+    return (*this)(std::vector(inputs));
+  }
+
+  /// Collective: does what `module.apply(function)` does to the unsharded model, one unit at a time
+  /// and without gradients. The function may write the weights of the module that it gets, except
+  /// those in units below that. All ranks take rank 0's values.
+  void initialize(const std::function<void(torch::nn::Module&)>& function) const {
+    initialize_each(*module_, function);
+  }
+
   /// Runs `method(module)` as a forward, for code that reads weights outside `forward`.
   template <typename Method>
   auto call(const Method& method) const {
@@ -108,8 +132,8 @@ class Sharded : public ShardedModel {
   friend Sharded<detail::Pointee<Holder>> shard(Holder module, const Group& group,
                                                 const ShardOptions& options);
 
-  Sharded(std::shared_ptr<Module> module, const Group& group, const ShardOptions& options)
-      : ShardedModel(*module, group, options), module_(std::move(module)) {}
+  Sharded(std::shared_ptr<Module> module, const Group& group, const ShardOptions& options, detail::EarlyShards* built = nullptr)
+      : ShardedModel(*module, group, options, built), module_(std::move(module)) {}
 
   std::shared_ptr<Module> module_;
 };
@@ -117,7 +141,14 @@ class Sharded : public ShardedModel {
 template <typename Module>
 Sharded<detail::Pointee<Module>> shard(Module module, const Group& group,
                                        const ShardOptions& options) {
-  return {detail::pointer_to(std::move(module)), group, options};
+  if constexpr (detail::IsBuilder<Module>) {
+    std::shared_ptr<detail::Pointee<Module>> made;
+    const auto built =
+        detail::build_in_shards(group, options, [&] { made = detail::pointer_to(module()); });
+    return {std::move(made), group, options, built.get()};
+  } else {
+    return {detail::pointer_to(std::move(module)), group, options};
+  }
 }
 
 }  // namespace shardine

@@ -6,6 +6,7 @@
 #include <shardine/autocast.h>
 #include <shardine/checkpoint.h>
 #include <shardine/error.h>
+#include <shardine/exported.h>
 #include <shardine/group.h>
 #include <shardine/launch.h>
 #include <shardine/optim/clip.h>

@@ -16,7 +16,7 @@ using Unit = detail::UnitHolder<typename detail::ImplOf<Module>::Type>;
 
 /// Marks a module as a unit: its parameters are all-gathered, reduced and released together.
 /// Register and call the result instead of the module. Parameter names do not change, and until the
-/// model is sharded, nor does anything else.
+/// model is sharded, nor does anything else. Inside a builder that `shard` calls, it is collective.
 ///
 /// Its forward may return tensors in any nest of structs, tuples, optionals and containers.
 /// `mp_policy` overrides the model's.
@@ -26,6 +26,7 @@ Unit<detail::Pointee<Module>> unit(Module module,
   auto marked = std::make_shared<detail::UnitImpl<detail::Pointee<Module>>>(
       detail::pointer_to(std::move(module)));
   marked->mp_policy = mp_policy;
+  detail::note_new_unit(*marked);
   return marked;
 }
 

@@ -156,7 +156,7 @@ void bind_collectives(py::module_& module) {
       "export",
       [](const Group& group, const std::string& folder, const std::function<Item()>& model,
          int64_t max_file_bytes, const detail::LateValues& late_values) {
-        detail::export_item(group, folder, model, max_file_bytes, late_values);
+        detail::export_item(group, folder, model, {.max_file_bytes = max_file_bytes}, late_values);
       },
       WithoutGil());
 }

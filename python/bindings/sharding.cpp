@@ -1,4 +1,5 @@
 #include "bindings.h"
+#include "engine/buffer_snapshot.h"
 #include "frontend/choose_units.h"
 #include "frontend/distribute.h"
 #include "frontend/pick_accelerator.h"
@@ -81,6 +82,12 @@ void bind_sharding(py::module_& module) {
            py::arg("is_container"), py::arg("is_named_as_block"), py::arg("is_read_by_others"),
            py::arg("is_unit"), py::arg("children"));
   module.def("choose_units", &detail::choose_units);
+  module.def("refuse_recompute_without_units", &detail::refuse_recompute_without_units);
+
+  py::class_<detail::BufferSnapshot>(module, "BufferSnapshot")
+      .def(py::init<const NamedTensors&>())
+      .def("drop_unchanged", &detail::BufferSnapshot::drop_unchanged)
+      .def("restore", &detail::BufferSnapshot::restore);
 }
 
 }  // namespace shardine::python

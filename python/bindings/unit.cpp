@@ -244,6 +244,7 @@ void bind_unit(py::module_& module) {
              part.shards_after_forward = owners[0]->unit->shards_after_forward;
            })
       .def("set_replicated", [](const PythonUnit& self, bool on) { self.unit->is_replicated = on; })
+      .def("set_recomputes", [](const PythonUnit& self, bool on) { self.unit->recomputes = on; })
       .def("refresh", &PythonUnit::refresh)
       .def("remember",
            [](PythonUnit& self, const py::list& modules) {

@@ -120,7 +120,9 @@ def _show_doctor(report: _Report, _: argparse.Namespace) -> None:
 
 
 def _show_plan(report: _Report, flags: argparse.Namespace) -> None:
-    print("A model, not a measurement. Memory leaves out activations; traffic is per step.")
+    activations = _size(report["strategies"]["full"]["activation_bytes"])
+    memory = f"includes {activations} of activations" if flags.tokens else "leaves out activations"
+    print(f"A model, not a measurement. Memory {memory}; traffic is per step.")
     if not flags.no_shared_memory:
         print("It is for CPU ranks, which share memory. For GPUs, pass --no-shared-memory.")
     print()
@@ -131,7 +133,7 @@ def _show_plan(report: _Report, flags: argparse.Namespace) -> None:
         rows.append(
             (
                 name,
-                _size(each["shard_bytes"] + each["buffer_bytes"]),
+                _size(each["shard_bytes"] + each["buffer_bytes"] + each["activation_bytes"]),
                 _size(each["shard_bytes"]),
                 _size(each["sent_bytes"]),
                 f"{each['messages']:,.0f}",

@@ -40,6 +40,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--state-dtype", choices=_STATE_BYTES_OF, help="default: that of the shards")
     add("--stochastic-rounding", action="store_true", help="implies bf16 shards, with no copy")
     add("--step-in-backward", action="store_true", help="no gradient is kept")
+    add("--tokens", type=_count, default=0, help="of a rank's forward, to count activations")
+    add("--width", type=_count, default=0, help="the hidden size; default: from a unit's size")
+    add("--vocabulary", type=_count, default=0, help="to count the logits")
+    add("--recompute", action="store_true", help="each unit keeps only its input")
     add("--no-shared-memory", action="store_true", help="as on accelerators")
     add(
         "--collectives",
@@ -63,6 +67,10 @@ def estimate(flags: argparse.Namespace) -> dict[str, Any]:
         weight_bytes=_BYTES_OF[weights],
         state_bytes=_STATE_BYTES_OF.get(flags.state_dtype, _BYTES_OF[weights]),
         steps_in_backward=flags.step_in_backward,
+        tokens=flags.tokens,
+        width=flags.width,
+        vocabulary=flags.vocabulary,
+        recomputes=flags.recompute,
         shares_memory=not flags.no_shared_memory,
         is_native=flags.collectives == "native" if flags.collectives else flags.no_shared_memory,
     )

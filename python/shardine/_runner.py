@@ -1,5 +1,6 @@
 """Runs Python code as a call of a unit."""
 
+import functools
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,6 +12,7 @@ from shardine import _C
 from shardine._casts import CastInputs, awaited, cast_output
 from shardine._compat.dynamo import skip_frame
 from shardine._nests import replace_members, tensors_in
+from shardine._recompute import recomputed
 
 
 class _UnitThread(threading.local):
@@ -40,12 +42,17 @@ class Runner:
         #: Units of other meshes that run around each forward. See Note [Companions].
         self.companions: Sequence[Runner] = ()
         self.is_tensor_parallel = False
+        self.recomputes = False
         self.converts_inputs = False
         self.input_dtype: torch.dtype | None = None
         self.output_dtype: torch.dtype | None = None
 
     def refresh(self, is_local: bool) -> None:
         """The engine calls this before the first forward, and when it finds the modules changed."""
+
+    def set_recomputes(self, on: bool) -> None:
+        self.recomputes = on
+        self.core.set_recomputes(on)
 
     def persistent_buffers(self) -> list[tuple[str, Tensor, bool]]:
         """Those that may take rank 0's values, each with its module's mode."""
@@ -84,7 +91,9 @@ class Runner:
         forward: Callable[..., Any],
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
-        member: object = None,
+        member: Any = None,
+        *,
+        is_recomputation: bool = False,
     ) -> Any:
         """Calls `forward` as a forward of this unit, or of that member of its list."""
         if self.is_bypassed:
@@ -100,6 +109,9 @@ class Runner:
                 inputs, (args, kwargs) = self._cast_inputs((args, kwargs), call)
             if self.is_tensor_parallel:
                 args = awaited(args)
+            if self.recomputes and not is_recomputation and torch.is_grad_enabled():
+                again = functools.partial(self.run, member=member, is_recomputation=True)
+                forward, args, kwargs = recomputed, (again, member, forward, args, kwargs), {}
             for companion in self.companions:
                 forward, args, kwargs = companion.run, (forward, args, kwargs, member), {}
             output = forward(*args, **kwargs)

@@ -27,12 +27,14 @@ def shard(
     offload_policy: OffloadPolicy = NO_OFFLOAD,
     ignored_params: Iterable[nn.Parameter] | None = None,
     broadcast_buffers: bool = True,
+    recompute: bool = False,
 ) -> _Module:
     """Collective: makes a unit of each of the model's blocks and of the model, and returns it.
 
     `strategy` says what is kept as shards: nothing ("ddp"), the optimizer's state ("zero1"), the
     gradients too ("zero2"), or also the weights ("full"). `broadcast_buffers` is DDP's: a forward
-    starts from rank 0's persistent buffers. The other options are `fully_shard`'s.
+    starts from rank 0's persistent buffers. With `recompute`, each unit below the root keeps only
+    its inputs, and runs again in the backward. The other options are `fully_shard`'s.
 
     Blocks are the classes in Hugging Face's `_no_split_modules`, and repeated modules. A model with
     neither is split by size. Units that it has already stay. `describe` shows the result.
@@ -53,11 +55,16 @@ def shard(
         )
         ignored = set(ignored_params or ())
         everything = UnitState(_fully_shard.outermost(model), options, set(ignored))
+        modules, facts = _survey(model, ignored)
+        chosen = _C.choose_units(facts)
+        if recompute and not (chosen or any(map(state_of, modules))):
+            _C.refuse_recompute_without_units()
     _C.check_model(outline_of(everything).for_engine)  # first, so that an error changes nothing
 
-    modules, facts = _survey(model, ignored)
-    for index in [*_C.choose_units(facts), 0]:
+    for index in [*chosen, 0]:
         _fully_shard.make_unit(state := UnitState([modules[index]], options, set(ignored)))
+    for below in filter(None, map(state_of, modules[1:] if recompute else ())):
+        below.set_recomputes(True)
     state.core.adopt_replicas(state)
     return model
 

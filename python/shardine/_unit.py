@@ -112,6 +112,7 @@ class UnitState(Runner):
         clone.awaits_buffers = self.awaits_buffers
         clone._gradient_options = self._gradient_options | {"is_last_backward": True}
         clone._custom_functions = dict(self._custom_functions)
+        clone.set_recomputes(self.recomputes)
         clone.core.set_replicated(clone._is_replicated)
         clone.core.await_listing(self.name)
         return clone

@@ -80,15 +80,6 @@ Item generators_item(const std::vector<Item>& items) {
   return item;
 }
 
-std::function<void()> keep_generators() {
-  const Item item = generators_item({});
-  Loaded now{.value = item.value};
-  for (const Shard& state : item.tensors) {
-    now.tensors.push_back({state.local(), {}});
-  }
-  return [now] { restore_generators({}, now); };
-}
-
 void check_generators(const std::vector<Item>& items, const Loaded& loaded) {
   each_generator(items, [&](const std::string& name, const at::Generator& generator) {
     set_state(generator.clone(), name, loaded);

@@ -18,7 +18,4 @@ void restore_generators(const std::vector<Item>& items, const Loaded& loaded);
 /// CPU, NumPy's or Python's.
 Json generator_states_in(const Json& value, const Manifest& manifest);
 
-/// Returns a function that restores the generators to their present state.
-std::function<void()> keep_generators();
-
 }  // namespace shardine::detail

@@ -2,6 +2,7 @@
 
 // Ways around torch's dispatcher, and into it.
 
+#include <ATen/core/Generator.h>
 #include <ATen/core/Tensor.h>
 #include <c10/core/impl/LocalDispatchKeySet.h>
 
@@ -36,5 +37,22 @@ using Interceptor = void (*)(const c10::OperatorHandle& operation, std::vector<c
 /// Sends these ATen operations on tagged tensors and their views to `interceptor`, inside which
 /// nothing is intercepted. Every other operation falls through at no cost. Call it only once.
 void intercept_tagged(std::initializer_list<const char*> operations, Interceptor interceptor);
+
+/// While it lives, ATen's random operations on this thread draw from `generator`, where they would
+/// from the default one of its device.
+class ThreadGenerator {
+ public:
+  explicit ThreadGenerator(at::Generator generator);
+  ThreadGenerator(const ThreadGenerator&) = delete;
+  ThreadGenerator& operator=(const ThreadGenerator&) = delete;
+  ~ThreadGenerator();
+
+  /// Call it before the first is made, while no other thread runs an operation.
+  static void prepare();
+
+ private:
+  c10::impl::IncludeDispatchKeyGuard guard_;
+  std::optional<at::Generator> outer_;
+};
 
 }  // namespace shardine::detail

@@ -1,5 +1,6 @@
 #include "compat/tensor.h"
 
+#include <ATen/ops/empty_strided.h>
 #include <c10/core/InferenceMode.h>
 
 #include <utility>
@@ -20,6 +21,11 @@ void leave_meta_device(const at::Tensor& tensor, const at::Tensor& values) {
   // set_data refuses this pair of devices.
   tensor.unsafeGetTensorImpl()->shallow_copy_from(
       values.to(tensor.scalar_type()).getIntrusivePtr());
+}
+
+void enter_meta_device(const at::Tensor& tensor) {
+  leave_meta_device(tensor, at::empty_strided(tensor.sizes(), tensor.strides(),
+                                              tensor.options().device(at::kMeta)));
 }
 
 }  // namespace shardine::detail

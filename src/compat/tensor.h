@@ -59,5 +59,7 @@ at::Tensor tensor_on(c10::Storage storage, at::IntArrayRef shape, at::IntArrayRe
 
 /// Gives a tensor on the meta device these values, cast to its dtype, as the same object.
 void leave_meta_device(const at::Tensor& tensor, const at::Tensor& values);
+/// The reverse.
+void enter_meta_device(const at::Tensor& tensor);
 
 }  // namespace shardine::detail

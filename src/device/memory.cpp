@@ -1,5 +1,6 @@
 #include "device/memory.h"
 
+#include "compat/storage.h"
 #include <ATen/Context.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_like.h>
@@ -68,6 +69,12 @@ at::Tensor new_like(const at::Tensor& model, at::ScalarType dtype) {
   const bool is_pinned =
       model.is_cpu() && !is_wrapper(model) && model.has_storage() && model.is_pinned();
   return at::empty_like(model, is_pinned ? at::dtype(dtype).pinned_memory(true) : at::dtype(dtype));
+}
+
+at::Tensor locked_like(const at::Tensor& model, const std::string& text) {
+  const c10::Storage storage = storage_on(at::DataPtr(nullptr, model.device()), model.nbytes());
+  lock_storage(storage, text);
+  return tensor_on(storage, model.sizes(), model.strides(), model.scalar_type());
 }
 
 at::DataPtr pinned_memory(size_t bytes, at::Device device) {

@@ -48,6 +48,9 @@ at::Tensor part_of(const at::Tensor& flat, Range range);
 /// An uninitialized tensor with the layout and device of `model`, and pinned if that is.
 at::Tensor new_like(const at::Tensor& model, at::ScalarType dtype);
 
+/// A tensor with the layout of `model` and no memory. Reading it throws `text`.
+at::Tensor locked_like(const at::Tensor& model, const std::string& text);
+
 /// Host memory that `device` can copy from and to without the host's help.
 at::DataPtr pinned_memory(size_t bytes, at::Device device);
 

@@ -13,18 +13,6 @@
 namespace shardine::detail {
 namespace {
 
-bool is_running_statistic(const Buffer& buffer) {
-  const std::string_view key = std::string_view(buffer.name).substr(buffer.name.rfind('.') + 1);
-  return key == "running_mean" || key == "running_var" || key == "num_batches_tracked";
-}
-
-/// What is left out has no memory of its own to write to.
-bool can_take_values(const at::Tensor& tensor) {
-  return tensor.defined() && tensor.layout() == at::kStrided && !tensor.is_meta() &&
-         !tensor.is_nested() && tensor.numel() > 0 && tensor.is_non_overlapping_and_dense() &&
-         !is_python_subclass(tensor) && tensor.has_storage();
-}
-
 uint64_t key_of(const Buffer& buffer) {
   const at::Tensor& tensor = buffer.tensor;
   std::vector<int64_t> facts{static_cast<int64_t>(tensor.scalar_type()),
@@ -36,12 +24,23 @@ uint64_t key_of(const Buffer& buffer) {
 
 Buffers statistics_and(bool others, Buffers buffers) {
   std::erase_if(buffers, [&](const Buffer& buffer) {
-    return !(others || is_running_statistic(buffer)) || !can_take_values(buffer.tensor);
+    return !(others || is_running_statistic(buffer.name)) || !can_take_values(buffer.tensor);
   });
   return buffers;
 }
 
 }  // namespace
+
+bool is_running_statistic(std::string_view name) {
+  const std::string_view key = name.substr(name.rfind('.') + 1);
+  return key == "running_mean" || key == "running_var" || key == "num_batches_tracked";
+}
+
+bool can_take_values(const at::Tensor& tensor) {
+  return tensor.defined() && tensor.layout() == at::kStrided && !tensor.is_meta() &&
+         !tensor.is_nested() && tensor.numel() > 0 && tensor.is_non_overlapping_and_dense() &&
+         !is_python_subclass(tensor) && tensor.has_storage();
+}
 
 Buffers checked(Buffers buffers) {
   if (const auto found = std::ranges::find_if(buffers, &Buffer::is_unfilled);
@@ -67,7 +66,7 @@ Buffers BufferSchedule::due(Buffers buffers, bool syncs_gradients) {
   const bool is_after_step =
       std::exchange(was_synced_step_, c10::GradMode::is_enabled() && syncs_gradients);
   std::erase_if(buffers, [&](const Buffer& buffer) {
-    const bool is_due = is_running_statistic(buffer)
+    const bool is_due = is_running_statistic(buffer.name)
                             ? !buffer.is_training
                             : is_after_training || (follows_ddp && is_after_step);
     return !is_due || !can_take_values(buffer.tensor);

@@ -35,6 +35,11 @@ struct Buffer {
 
 using Buffers = std::vector<Buffer>;
 
+/// Whether the buffer of this name is one of a norm's.
+bool is_running_statistic(std::string_view name);
+/// Whether it has memory of its own to write to.
+bool can_take_values(const at::Tensor& tensor);
+
 /// Before a forward: returns them, or throws for one that is unfilled.
 Buffers checked(Buffers buffers);
 

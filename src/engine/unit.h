@@ -58,6 +58,8 @@ struct Unit {
   bool is_open_ended = false;
   /// Every rank has all of its values, so a forward without gradients may need no other rank.
   bool is_replicated = false;
+  /// Its front end keeps only the inputs of a forward, and runs that again in the backward.
+  bool recomputes = false;
   /// More than one for `fully_shard([...])`. See Note [Lists of modules].
   size_t modules = 1;
   /// See `Policy::shards_after_forward`.

@@ -117,6 +117,11 @@ void distribute_model(const ModelOutline& model, const ParameterSteps& steps) {
       steps.take_over(parameter, {});
       continue;
     }
+    if (at::Tensor shard = steps.ready_shard ? steps.ready_shard(parameter) : at::Tensor();
+        shard.defined()) {
+      steps.take_over(parameter, std::move(shard));
+      continue;
+    }
     at::Tensor full;
     communicator.prepare(sharding_site(), [&] { full = steps.first_value(parameter.tensor); });
     const int64_t bytes = full.is_cpu() ? full.numel() * full.element_size() : 0;

@@ -18,6 +18,8 @@ struct ParameterSteps {
   /// Frees the parameter's memory, and hands it to the engine with this rank's shard. A tensor
   /// subclass gets none, since it splits itself.
   std::function<void(const ParameterOutline& parameter, at::Tensor shard)> take_over;
+  /// A shard that it has on every rank already, if any. Collective.
+  std::function<at::Tensor(const ParameterOutline& parameter)> ready_shard = {};
 };
 
 /// Collective: shares the buffers, and gives each rank its shard of rank 0's parameters, in memory

@@ -131,6 +131,12 @@ const Site& sharding_site() {
   return site;
 }
 
+void refuse_recompute_without_units() {
+  throw std::invalid_argument(
+      error_text("shard", "recompute applies to the units below the root, and this model has none. ",
+                 "Make a unit of each block first."));
+}
+
 bool is_on_default_device(const at::Tensor& tensor, at::Device computing) {
   return tensor.is_cpu() || tensor.device() == at::Device(computing.type(), 0);
 }

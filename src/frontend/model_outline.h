@@ -18,6 +18,8 @@ namespace shardine::detail {
 /// Where ranks wait while they shard a model.
 const Site& sharding_site();
 
+[[noreturn]] void refuse_recompute_without_units();
+
 /// Whether it is on the CPU, or where `.cuda()` puts it before a device is chosen. From there,
 /// sharding moves it.
 bool is_on_default_device(const at::Tensor& tensor, at::Device computing);

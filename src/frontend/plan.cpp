@@ -22,6 +22,28 @@ void check_job(const PlannedJob& job) {
         "ranks counts those of all hosts, so it must be a positive multiple of hosts", job.ranks);
   check(job.bandwidth >= 1, "the bandwidth must be a byte per second or more", job.bandwidth);
   check(job.states >= 0, "states must not be negative", job.states);
+  check(job.tokens > 0 || !(job.recomputes || job.width > 0 || job.vocabulary > 0),
+        "activations are counted from the tokens of a forward, so tokens must be positive", job.tokens);
+}
+
+/// What the forward leaves for the backward, or the backward of a block takes if that is more.
+double activation_bytes(const PlannedJob& job) {
+  // For each token a pre-norm block saves this many vectors of its width: the inputs and outputs of
+  // two norms (4), the query, key, value and result of fused attention (4), and the MLP's hidden
+  // layer before and after its activation (8). Its weights are 12 matrices of that width.
+  constexpr double kSavedVectors = 16;
+  constexpr double kMatrices = 12;
+  // The logits, their log-softmax and the gradient of that, in fp32.
+  constexpr double kLogitBytes = 12;
+  const auto tokens = static_cast<double>(job.tokens);
+  const auto blocks = static_cast<double>(job.units - 1);
+  const double width = job.width > 0
+                           ? static_cast<double>(job.width)
+                           : std::sqrt(job.parameters / static_cast<double>(job.units) / kMatrices);
+  const double input = tokens * width * job.param_bytes;
+  const double logits = tokens * static_cast<double>(job.vocabulary) * kLogitBytes;
+  return job.recomputes ? (blocks * input) + std::max(kSavedVectors * input, logits)
+                        : (blocks * kSavedVectors * input) + logits;
 }
 
 /// One strategy on one mesh.
@@ -47,6 +69,7 @@ class PlannedLayout {
     return {.strategy = std::string(name),
             .shard_bytes = job_.parameters * bytes_per_parameter() / shards_,
             .buffer_bytes = unsharded_weights() + unreduced_gradients(),
+            .activation_bytes = activation_bytes(job_),
             .sent_bytes = sent,
             .link_bytes = leaving,
             .link_seconds = leaving / job_.bandwidth,

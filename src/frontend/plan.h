@@ -1,7 +1,7 @@
 #pragma once
 
 // A model of what the engine holds and sends, for `shardine plan`. It takes all units to be of one
-// size, and leaves out activations, which no strategy changes.
+// size, and their activations to be those of a transformer block.
 
 #include <cstdint>
 #include <string>
@@ -24,6 +24,10 @@ struct PlannedJob {
   int weight_bytes;    ///< of an element of a shard, and of its gradient
   double state_bytes;  ///< of an element of one state tensor
   bool steps_in_backward;
+  int64_t tokens;      ///< of a rank's forward; with 0, activations are left out
+  int64_t width;       ///< 0 takes that of a block of a unit's size
+  int64_t vocabulary;  ///< 0 leaves out the logits
+  bool recomputes;
 };
 
 /// Memory is per rank, and traffic per step.
@@ -31,6 +35,7 @@ struct Estimate {
   std::string strategy;
   double shard_bytes;   ///< weights, gradients and optimizer state
   double buffer_bytes;  ///< unsharded parameters, and gradients that are being reduced
+  double activation_bytes;
   double sent_bytes;    ///< by a rank
   double link_bytes;    ///< that leave a host
   double link_seconds;

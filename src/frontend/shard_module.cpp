@@ -128,8 +128,8 @@ std::string module_of(const std::string& name) { return name.substr(0, name.rfin
 class ModuleSharder {
  public:
   // NOLINTNEXTLINE(*-pass-by-value): two members take the group
-  ModuleSharder(const Group& group, const ShardOptions& options)
-      : group_(group), options_(options), ranks_(group, group.size()) {}
+  ModuleSharder(const Group& group, const ShardOptions& options, EarlyShards* built)
+      : group_(group), options_(options), ranks_(group, group.size()), built_(built) {}
 
   template <typename Module>
   ShardedModule shard(const Module& module, const UnitOutline& root) {
@@ -183,7 +183,12 @@ class ModuleSharder {
   void distribute(const UnitOutline& root, const std::vector<NamedTensor>& buffers) {
     std::vector<ParameterOutline> parameters;
     // This throws for a bad option.
-    group_.communicator().prepare(sharding_site(), [&] { list_parameters(root, parameters); });
+    group_.communicator().prepare(sharding_site(), [&] {
+      list_parameters(root, parameters);
+      if (options_.recompute && root.children.empty()) {
+        refuse_recompute_without_units();
+      }
+    });
     const ModelOutline model{.group = group_,
                              .policy = root.policy(options_, ranks_),
                              .parameters = std::move(parameters),
@@ -197,9 +202,21 @@ class ModuleSharder {
     const auto take_over = [&](const ParameterOutline& outline, at::Tensor shard) {
       auto parameter = parameter_for(outline, std::move(shard));
       parameter->options().sharded_at = group_.communicator().agreements();
+      parameter->options().may_be_unfilled |= built_ != nullptr;
       parameters_[outline.tensor.unsafeGetTensorImpl()] = std::move(parameter);
     };
-    distribute_model(model, {.first_value = std::identity(), .take_over = take_over});
+    distribute_model(model, {.first_value = std::identity(),
+                             .take_over = take_over,
+                             .ready_shard = [&](const auto& each) { return early_shard_of(each); }});
+  }
+
+  at::Tensor early_shard_of(const ParameterOutline& outline) {
+    const std::optional<Shard> early = built_ != nullptr ? built_->take(outline.tensor) : std::nullopt;
+    if (!early || outline.policy.dim == 0) {
+      return early ? early->local() : at::Tensor();
+    }
+    const ShardSpec spec(early->shape(), outline.policy.mesh, outline.policy.dim);
+    return spec.shard_of(early->whole()).clone(at::MemoryFormat::Contiguous);
   }
 
   std::shared_ptr<Unit> make_unit(const UnitOutline& outline) {
@@ -210,6 +227,7 @@ class ModuleSharder {
     auto unit = std::make_shared<Unit>(Unit{.engine = Engine::of(group_),
                                             .name = outline.name,
                                             .is_replicated = policy.strategy == Strategy::kDdp,
+                                            .recomputes = options_.recompute && outline.marker != nullptr,
                                             .shards_after_forward = policy.shards_after_forward,
                                             .precision = policy.precision});
     for (const auto& [name, tensor] : outline.parameters) {
@@ -238,6 +256,7 @@ class ModuleSharder {
   Group group_;
   ShardOptions options_;
   RankMesh ranks_;
+  EarlyShards* built_;  ///< null unless a builder has made the model
   std::unordered_set<std::string> norms_;  ///< the modules that have running statistics
   std::unordered_map<const c10::TensorImpl*, std::shared_ptr<Parameter>> parameters_;
   std::unordered_set<const Parameter*> named_;  ///< after the first unit that has them
@@ -246,16 +265,16 @@ class ModuleSharder {
 }  // namespace
 
 ShardedModule shard_module(const torch::nn::Module& module, const Group& group,
-                           const ShardOptions& options) {
+                           const ShardOptions& options, EarlyShards* built) {
   UnitOutline root{.name = short_name_of(module)};
   outline_into(root, module, "");
-  return ModuleSharder(group, options).shard(module, root);
+  return ModuleSharder(group, options, built).shard(module, root);
 }
 
 ShardedModule shard_module(const torch::jit::Module& module, const Group& group,
-                           const ShardOptions& options) {
+                           const ShardOptions& options, EarlyShards* built) {
   const UnitOutline root{.name = "ScriptModule", .parameters = listed(module.named_parameters())};
-  return ModuleSharder(group, options).shard(module, root);
+  return ModuleSharder(group, options, built).shard(module, root);
 }
 
 }  // namespace shardine::detail

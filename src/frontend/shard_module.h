@@ -3,6 +3,7 @@
 // The C++ front end's part in sharding: it finds a module's units, and connects them to the engine.
 
 #include "engine/unit.h"
+#include "frontend/early_shards.h"
 #include "frontend/model_outline.h"
 #include "frontend/module_buffers.h"
 
@@ -29,8 +30,8 @@ struct ShardedModule {
 
 /// Collective. See `shardine::shard`.
 ShardedModule shard_module(const torch::nn::Module& module, const Group& group,
-                           const ShardOptions& options);
+                           const ShardOptions& options, EarlyShards* built);
 ShardedModule shard_module(const torch::jit::Module& module, const Group& group,
-                           const ShardOptions& options);
+                           const ShardOptions& options, EarlyShards* built);
 
 }  // namespace shardine::detail

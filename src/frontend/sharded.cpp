@@ -9,15 +9,19 @@
 
 namespace shardine {
 
+std::shared_ptr<detail::EarlyShards> detail::build_in_shards(const Group& group, const ShardOptions& options, c10::function_ref<void()> build) {
+  return std::make_shared<EarlyShards>(group, options, build);
+}
+
 struct ShardedModel::State : detail::ShardedModule {};
 
 ShardedModel::ShardedModel(torch::nn::Module& module, const Group& group,
-                           const ShardOptions& options)
-    : state_(std::make_shared<State>(State{detail::shard_module(module, group, options)})) {}
+                           const ShardOptions& options, detail::EarlyShards* built)
+    : state_(std::make_shared<State>(State{detail::shard_module(module, group, options, built)})) {}
 
 ShardedModel::ShardedModel(torch::jit::Module& module, const Group& group,
-                           const ShardOptions& options)
-    : state_(std::make_shared<State>(State{detail::shard_module(module, group, options)})) {}
+                           const ShardOptions& options, detail::EarlyShards* built)
+    : state_(std::make_shared<State>(State{detail::shard_module(module, group, options, built)})) {}
 
 const std::shared_ptr<detail::Unit>& ShardedModel::root() const { return state_->root; }
 

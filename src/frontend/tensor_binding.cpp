@@ -1,20 +1,10 @@
 #include "frontend/tensor_binding.h"
 
 #include "base/text.h"
-#include "compat/storage.h"
 #include "device/memory.h"
 #include "engine/parameter/storage.h"
 
 namespace shardine::detail {
-namespace {
-
-at::Tensor locked_like(const at::Tensor& model, const std::string& text) {
-  const c10::Storage storage = storage_on(at::DataPtr(nullptr, model.device()), model.nbytes());
-  lock_storage(storage, text);
-  return tensor_on(storage, model.sizes(), model.strides(), model.scalar_type());
-}
-
-}  // namespace
 
 at::Tensor TensorBinding::new_gradient(const ParameterStorage& storage) {
   if (last_gradient_.use_count() > 1 || !storage.fits_gradient(last_gradient_) ||

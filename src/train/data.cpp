@@ -5,7 +5,6 @@
 #include "train/raw_bytes.h"
 
 #include <ATen/ops/stack.h>
-#include <sys/mman.h>
 
 #include <bit>
 #include <regex>
@@ -157,15 +156,7 @@ at::Tensor map_tokens(const std::filesystem::path& path, c10::ScalarType dtype,
       throw Fault(path.string(), " has ", size, " bytes, which are not a header of ", header_bytes,
                   " and then tokens of ", width, " each");
     }
-    // Private, so that a write to the tensor neither crashes nor reaches the file.
-    void* memory = ::mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_NORESERVE,
-                          file.descriptor(), 0);
-    if (memory == MAP_FAILED) {
-      throw system_fault("map", path);
-    }
-    const std::shared_ptr<void> owner(memory, [size](void* start) { ::munmap(start, size); });
-    return tensor_on(storage_on(borrowed_memory(memory, owner), size),
-                     {(size - header_bytes) / width}, {1}, dtype, header_bytes / width);
+    return tensor_on(file.map(), {(size - header_bytes) / width}, {1}, dtype, header_bytes / width);
   });
 }
 

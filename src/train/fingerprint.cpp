@@ -1,8 +1,7 @@
 #include "train/fingerprint.h"
 
-#include "checkpoint/generators.h"
-
-#include <c10/util/ScopeExit.h>
+#include "device/random_state.h"
+#include "device/streams.h"
 
 #include <bit>
 #include <cmath>
@@ -63,15 +62,15 @@ std::vector<NotedBatch> noted_batches(std::span<const double> numbers, const Tas
 /// become the new ones.
 std::set<size_t> changes_in(NotedBatch& batch, const Task& task) {
   std::set<size_t> changed;
-  task.load(batch.indices, at::kCPU, [&](const std::vector<at::Tensor*>& tensors) {
-    batch.sums.resize(std::max(batch.sums.size(), tensors.size()));
-    for (size_t i = 0; i < batch.sums.size(); ++i) {
-      const Digest digest = i < tensors.size() ? digest_of(*tensors[i]) : Digest();
-      if (!digest.is_near(std::exchange(batch.sums[i], digest.sum))) {
-        changed.insert(i);
-      }
+  const AnyBatch loaded = task.load(batch.indices);
+  const std::vector<at::Tensor*>& tensors = loaded.tensors;
+  batch.sums.resize(std::max(batch.sums.size(), tensors.size()));
+  for (size_t i = 0; i < batch.sums.size(); ++i) {
+    const Digest digest = i < tensors.size() ? digest_of(*tensors[i]) : Digest();
+    if (!digest.is_near(std::exchange(batch.sums[i], digest.sum))) {
+      changed.insert(i);
     }
-  });
+  }
   return changed;
 }
 
@@ -95,7 +94,7 @@ OnBatch Fingerprint::noter(const Split& split, int64_t epoch, int64_t taken) {
 }
 
 bool Fingerprint::matches() const {
-  const auto keep_random = c10::make_scope_exit(keep_generators());
+  const RandomStateGuard keep_random(accelerator_in_use());
   std::vector<NotedBatch> batches = noted_batches(numbers_, task_);
   std::set<size_t> suspects;
   for (NotedBatch& batch : batches) {

@@ -7,7 +7,7 @@
 // unless it also differs from one reading to the next: then it is augmented at random, and only the
 // batch's other tensors count.
 
-#include <shardine/detail/task.h>
+#include "train/feed.h"
 
 namespace shardine::detail {
 

@@ -1,8 +1,10 @@
 #include "train/session.h"
 
-#include "checkpoint/generators.h"
+#include "checkpoint/item.h"
 #include "comm/exchanges.h"
 #include "device/memory.h"
+#include "device/random_state.h"
+#include "device/streams.h"
 #include "frontend/saving/state_access.h"
 
 #include <ATen/ops/empty.h>
@@ -39,6 +41,22 @@ class EvaluationMode {
   std::vector<std::pair<torch::nn::Module*, bool>> modes_;
 };
 
+/// Room for `needed` rows like `rows`, with those that `all` has.
+at::Tensor with_room(const at::Tensor& all, const at::Tensor& rows, int64_t needed) {
+  std::vector<int64_t> shape = rows.sizes().vec();
+  if (all.defined() && (all.sizes().slice(1) != rows.sizes().slice(1) || all.dtype() != rows.dtype())) {
+    throw std::invalid_argument(
+        error_text("predict", "batches gave rows of different shapes or dtypes. Pad them."));
+  }
+  shape[0] = all.defined() ? std::max(needed, 2 * all.size(0)) : needed;
+  if (!all.defined()) {
+    return at::empty(shape, rows.scalar_type());
+  }
+  return needed <= all.size(0) ? all : all.resize_(shape);
+}
+
+}  // namespace
+
 void require_alike(Communicator& communicator, const char* what, const std::string& lines) {
   const Difference difference =
       first_difference(communicator.agree({"fit", what, {}, Site::Kind::kIndependent}, lines));
@@ -48,8 +66,6 @@ void require_alike(Communicator& communicator, const char* what, const std::stri
                                    ". Pass the same on every rank."));
   }
 }
-
-}  // namespace
 
 const ShardOptions& checked_options(const TrainerOptions& options, const Group& world) {
   std::string lines;
@@ -74,7 +90,7 @@ const ShardOptions& checked_options(const TrainerOptions& options, const Group& 
     const GradScaler checked(options.scaler);
     lines += c10::str("precision ", static_cast<int>(options.precision),
                       "\nmax_grad_norm=", options.max_grad_norm.value_or(INFINITY), "\nfolder '",
-                      options.folder.string(), "'\n", options.callbacks.size(), " callbacks\n");
+                      options.folder.string(), "'\n", options.callbacks.size(), " callbacks\nsave_frozen=", options.save_frozen, "\n");
   });
   require_alike(world.communicator(), "the Trainer's options", lines);
   return options.shard;
@@ -120,32 +136,19 @@ void run_session(const Setting& setting, const std::vector<optim::Optimizer*>& o
   tear_down();
 }
 
-Split agreed_split(const Setting& setting, const Task& task, bool is_training) {
-  const Group& group = setting.model.group();
-  const LoaderOptions options =
-      is_training ? task.options
-                  : LoaderOptions{.batch_size = task.options.batch_size, .shuffle = false};
-  const Split split(task.size, group.size(), options);
-  require_alike(group.communicator(), "the loaders",
-                c10::str(task.size, " samples\nbatch_size=", options.batch_size,
-                         "\nshuffle=", options.shuffle, "\nseed=", options.seed,
-                         "\ndrop_last=", options.drop_last));
-  return split;
-}
-
-std::optional<Metrics> run_validation(const Setting& setting, const Task& task, const Split& split,
+std::optional<Metrics> run_validation(const Setting& setting, Feed& feed,
                                       Stepper& stepper, c10::function_ref<bool()> is_cut_short) {
   const EvaluationMode mode(setting.module);
-  const auto keep_random = c10::make_scope_exit(keep_generators());
+  const RandomStateGuard keep_random(accelerator_in_use());
   const auto keep_means =
       c10::make_scope_exit([&stepper, of_training = std::exchange(stepper.means(), {})] {
         stepper.means() = of_training;
       });
-  for (int64_t taken = 0; taken < split.epoch_size(); taken += split.stride()) {
+  for (feed.seek({}); feed.position().epoch == 0;) {
     if (is_cut_short()) {
       return std::nullopt;
     }
-    stepper.evaluate(share_of(task, split, setting, 0, taken));
+    stepper.evaluate(feed.next({}));
   }
   return stepper.means().take(setting.model.group(), "val_");
 }
@@ -154,9 +157,9 @@ Metrics validate_task(const Setting& setting, const Task& task) {
   Metrics metrics;
   run_session(setting, {}, /*is_training=*/false, [&] {
     Stepper stepper(setting, {});
-    const Split split = agreed_split(setting, task, /*is_training=*/false);
+    const auto feed = Feed::of(setting, task, /*is_training=*/false);
     metrics =
-        run_validation(setting, task, split, stepper, [] { return false; }).value_or(Metrics());
+        run_validation(setting, *feed, stepper, [] { return false; }).value_or(Metrics());
   });
   return metrics;
 }
@@ -166,30 +169,27 @@ at::Tensor predict_task(const Setting& setting, const Task& task) {
   run_session(setting, {}, /*is_training=*/false, [&] {
     const EvaluationMode mode(setting.module);
     Stepper stepper(setting, {});
-    const Split split = agreed_split(setting, task, /*is_training=*/false);
-    for (int64_t taken = 0; taken < split.epoch_size(); taken += split.stride()) {
-      const Share share = share_of(task, split, setting, 0, taken);
+    const auto feed = Feed::of(setting, task, /*is_training=*/false);
+    int64_t taken = 0;
+    for (feed->seek({}); feed->position().epoch == 0;) {
+      const Share share = feed->next({});
       const at::Tensor rows = std::get<at::Tensor>(stepper.infer(share));
-      std::vector<int64_t> shape = rows.defined() ? rows.sizes().vec() : std::vector<int64_t>();
-      if (shape.empty() || (share.samples > 0 && shape[0] != share.samples)) {
+      if (!rows.defined() || rows.dim() == 0 || (share.samples > 0 && rows.size(0) != share.samples)) {
         throw std::invalid_argument(error_text("predict", "a batch of ", share.samples,
-                                               " samples gave shape ", at::IntArrayRef(shape),
+                                               " samples gave shape ", rows.defined() ? rows.sizes() : at::IntArrayRef(),
                                                ". Return a row for each."));
       }
-      shape[0] = task.size;
-      all = all.defined() ? all : at::empty(shape, rows.scalar_type());
-      if (all.sizes() != shape || all.dtype() != rows.dtype()) {
-        throw std::invalid_argument(
-            error_text("predict", "batches gave rows of different shapes or dtypes. Pad them."));
-      }
+      all = with_room(all, rows, std::max(task.size, taken + share.all_samples));
       const at::Tensor own = host_copy(rows.narrow(0, 0, share.samples));
       char* next = static_cast<char*>(all.narrow(0, taken, share.all_samples).mutable_data_ptr());
       for (const std::string& bytes : setting.model.group().communicator().agree(
-               {"predict", "predictions of " + describe(shape, all.scalar_type())},
+               {"predict", "predictions of " + describe(all.sizes(), all.scalar_type())},
                std::string(bytes_in(own)))) {
         next = std::ranges::copy(bytes, next).out;
       }
+      taken += share.all_samples;
     }
+    all = all.narrow(0, 0, taken);
   });
   return all;
 }

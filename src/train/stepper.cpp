@@ -1,7 +1,6 @@
 #include "train/stepper.h"
 
 #include "comm/communicator.h"
-#include "device/streams.h"
 #include "frontend/saving/state_access.h"
 #include "optim/gradients.h"
 #include "train/run_record.h"
@@ -61,15 +60,6 @@ std::vector<at::Tensor> freeze_others(const std::vector<optim::Optimizer*>& opti
 }
 
 }  // namespace
-
-Share share_of(const Task& task, const Split& split, const Setting& setting, int64_t epoch,
-               int64_t taken, const OnBatch& on_batch) {
-  const std::vector<size_t> indices = split.indices(epoch, taken, setting.model.group().rank());
-  return {.run = task.load(indices.empty() ? split.indices(epoch, 0, 0) : indices,
-                           resolve_device(setting.options.shard.device), on_batch),
-          .samples = std::ssize(indices),
-          .all_samples = std::min(split.stride(), split.epoch_size() - taken)};
-}
 
 Stepper::Stepper(const Setting& setting, std::vector<optim::Optimizer*> optimizers)
     : setting_(setting),
@@ -173,6 +163,9 @@ void Stepper::check_losses() {
 
 bool Stepper::update(optim::Optimizer& optimizer) {
   const Autocast off(setting_.options.shard.device.type(), at::kHalf, /*enabled=*/false);
+  if (measures_norms_ && !optimizer.steps_in_backward()) {
+    measure_norm(optimizer);
+  }
   bool has_stepped = false;
   if (stepped_.insert(&optimizer).second || !scaler_.is_enabled()) {
     has_stepped = scaler_.step(optimizer);
@@ -185,6 +178,15 @@ bool Stepper::update(optim::Optimizer& optimizer) {
   optimizer.zero_grad();
   at::autocast::clear_cache();  // of casts of the old weights
   return has_stepped;
+}
+
+void Stepper::measure_norm(const optim::Optimizer& optimizer) {
+  const std::vector<Shard> parameters = optimizer.parameters();
+  const double norm = Gradients(parameters).norm(2).item<double>() / scaler_.get_scale();
+  const auto index = std::ranges::find(optimizers_, &optimizer) - optimizers_.begin();
+  if (std::isfinite(norm) || !scaler_.is_enabled()) {  // else the step is skipped
+    norms_[optimizers_.size() > 1 ? c10::str("grad_norm_", index) : "grad_norm"] = norm;
+  }
 }
 
 void Stepper::update_scale() {
@@ -265,6 +267,7 @@ double Stepper::train(int64_t number, std::span<const Share> shares, bool is_man
     count = take_turn(shares);
   }
   update_scale();
+  measures_norms_ = false;
   return count;
 }
 

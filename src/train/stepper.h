@@ -6,6 +6,7 @@
 // counted as much as the first, and the gradients are corrected once if they did not. With even
 // batches every factor is 1 / accumulate, and the bits are those of a plain loop.
 
+#include "train/feed.h"
 #include "train/means.h"
 
 #include <shardine/detail/task.h>
@@ -14,16 +15,6 @@
 
 namespace shardine::detail {
 
-/// One rank's batch.
-struct Share {
-  BoundStep run;
-  int64_t samples;      ///< 0 if it only keeps the rank in step
-  int64_t all_samples;  ///< of all ranks
-};
-
-Share share_of(const Task& task, const Split& split, const Setting& setting, int64_t epoch,
-               int64_t taken, const OnBatch& on_batch = {});
-
 /// Runs step functions, with autocast, loss scaling and the optimizers.
 class Stepper {
  public:
@@ -31,6 +22,9 @@ class Stepper {
 
   /// Collective: the step of that number. It returns how much all ranks counted.
   double train(int64_t number, std::span<const Share> shares, bool is_manual);
+  /// The next step measures each optimizer's gradient norm, before clipping, for `take_norms`.
+  void measure_norms() { measures_norms_ = true; }
+  Metrics take_norms() { return std::exchange(norms_, {}); }
   /// Runs a step function with no gradients; the second also adds the loss of each turn to the
   /// means.
   StepResult infer(const Share& share);
@@ -63,6 +57,7 @@ class Stepper {
   /// Collective: reads what was logged, and throws if a loss is not finite on any rank.
   void check_losses();
   bool update(optim::Optimizer& optimizer);
+  void measure_norm(const optim::Optimizer& optimizer);
   void update_scale();
   void require_manual(const char* method) const;
 
@@ -79,6 +74,8 @@ class Stepper {
   std::vector<Logged> logged_;
   std::vector<at::Tensor> unchecked_losses_;
   std::set<const optim::Optimizer*> stepped_;
+  bool measures_norms_ = false;
+  Metrics norms_;
   bool has_overflow_in_repeat_ = false;
 };
 

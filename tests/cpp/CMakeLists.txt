@@ -46,6 +46,10 @@ shardine_test_program(faults ../support/faults.cpp)
 shardine_test_program(training_job ../support/training_job.cpp)
 target_link_libraries(training_job PRIVATE file_faults ${CMAKE_DL_LIBS})
 
+# Runs exported models and loads state dicts, for tests/python/from_cpp.
+shardine_test_program(files_job ../support/files_job.cpp)
+target_link_libraries(files_job PRIVATE simulated)
+
 # It links only the lowest parts, so that `make tsan` builds no more.
 add_executable(protocol_tests ../support/protocol.cpp ../support/monitors.cpp
                               ../../src/engine/route/staged_reducer.cpp)

@@ -13,41 +13,51 @@ namespace shardine::detail {
 using StepResult = std::variant<std::monostate, at::Tensor, SummedLoss>;
 /// The step function, with its batch.
 using BoundStep = std::function<StepResult(Step&)>;
-/// Is shown the tensors of a batch, before they are moved to the device.
-using OnBatch = std::function<void(const std::vector<at::Tensor*>&)>;
+
+struct AnyBatch {
+  std::vector<at::Tensor*> tensors;  ///< `run` owns them
+  BoundStep run;
+};
 
 struct Task {
   int64_t size;
   LoaderOptions options;
   bool is_manual;
-  std::function<BoundStep(const std::vector<size_t>&, at::Device, const OnBatch&)> load;
+  /// One of these two.
+  std::function<AnyBatch(const std::vector<size_t>&)> load = {};
+  std::optional<Stream<AnyBatch>> stream = {};
 };
 
 template <typename BatchType, typename Function>
 Task task_of(const Loader<BatchType>& loader, const Function& function) {
   constexpr bool kIsManual =
       std::is_void_v<std::invoke_result_t<Function, const BatchType&, Step&>>;
-  return {loader.size, loader.options, kIsManual,
-          [&loader, function](const std::vector<size_t>& indices, at::Device device,
-                              const OnBatch& on_batch) -> BoundStep {
-            auto batch = std::make_shared<BatchType>(loader.get_batch(indices));
-            std::vector<at::Tensor*> tensors;
-            find_tensors<false>(*batch, tensors);
-            if (on_batch) {
-              on_batch(tensors);
-            }
-            for (at::Tensor* tensor : tensors) {
-              *tensor = tensor->to(device, tensor->scalar_type());
-            }
-            return [batch, &function](Step& step) -> StepResult {
-              if constexpr (kIsManual) {
-                function(std::as_const(*batch), step);
-                return {};
-              } else {
-                return function(std::as_const(*batch), step);
-              }
-            };
-          }};
+  const auto bind = [function](BatchType made) {
+    auto batch = std::make_shared<BatchType>(std::move(made));
+    AnyBatch bound{{}, [batch, &function](Step& step) -> StepResult {
+                     if constexpr (kIsManual) {
+                       function(std::as_const(*batch), step);
+                       return {};
+                     } else {
+                       return function(std::as_const(*batch), step);
+                     }
+                   }};
+    find_tensors<false>(*batch, bound.tensors);
+    return bound;
+  };
+  Task task{loader.size, loader.options, kIsManual};
+  if (const auto& stream = loader.stream) {
+    const auto next = [next = stream->next, bind] {
+      std::optional<BatchType> batch = next();
+      return batch ? std::optional(bind(std::move(*batch))) : std::nullopt;
+    };
+    task.stream = {stream->start, next, stream->state, stream->restore};
+  } else {
+    task.load = [&loader, bind](const std::vector<size_t>& indices) {
+      return bind(loader.get_batch(indices));
+    };
+  }
+  return task;
 }
 
 struct Setting {

@@ -3,6 +3,7 @@
 // The module that `unit` wraps around another, and its holder.
 
 #include <shardine/detail/call.h>
+#include <shardine/detail/recomputation.h>
 #include <shardine/policies.h>
 
 #include <torch/nn/module.h>
@@ -24,7 +25,7 @@ class UnitModule : public torch::nn::Module {
   void to(torch::Dtype dtype, bool non_blocking = false) override;
   void to(torch::Device device, bool non_blocking = false) override;
   void pretty_print(std::ostream& stream) const override;
-  [[nodiscard]] const torch::nn::Module& inner() const { return *wrapped_; }
+  [[nodiscard]] torch::nn::Module& inner() const { return *wrapped_; }
 
   std::optional<MixedPrecisionPolicy> mp_policy;
   /// Set once the model is sharded.
@@ -72,13 +73,43 @@ class UnitImpl<Impl, Result (*)(Arguments...)> : public UnitModule {
 
   template <typename... Any>
   auto call(Any&&... arguments) {
+    std::optional<Recomputation> recomputation;
+    if (Recomputation::is_wanted_by(*this)) {
+      prepare<Any...>(recomputation, arguments...);
+    }
+    return run(std::forward<Any>(arguments)...);
+  }
+
+  std::shared_ptr<Impl> wrapped;
+
+ private:
+  template <typename... Any>
+  auto run(Any&&... arguments) {
     return call_unit(
         unit,
         [&](auto&&... cast) { return wrapped->forward(std::forward<decltype(cast)>(cast)...); },
         std::forward<Any>(arguments)...);
   }
 
-  std::shared_ptr<Impl> wrapped;
+  template <typename... Any>
+  void prepare(std::optional<Recomputation>& recomputation,
+               [[maybe_unused]] std::remove_reference_t<Any>&... arguments) {
+    if constexpr ((can_be_kept<std::decay_t<Any>>() && ...)) {
+      if (!(points_elsewhere<std::decay_t<Any>>(arguments) || ...)) {
+        auto kept = std::make_shared<std::tuple<KeptArgument<std::decay_t<Any>>...>>(arguments...);
+        std::vector<at::Tensor*> inputs;
+        std::apply([&](auto&... each) { (find_tensors<false>(each.value, inputs), ...); }, *kept);
+        recomputation.emplace(*this, inputs, [this, alive = shared_from_this(), kept] {
+          const auto run_on = [this](std::decay_t<Any>... copies) {
+            run(static_cast<PassedAgain<Any>&&>(copies)...);
+          };
+          std::apply([&](auto&... each) { run_on(each.copy()...); }, *kept);
+        });
+        return;
+      }
+    }
+    Recomputation::refuse_argument(*this);
+  }
 };
 
 /// The class behind a module holder such as `torch::nn::Linear`; any other class is its own.
@@ -104,8 +135,26 @@ auto pointer_to(Module module) {  // NOLINT(*-value-param): only a holder is not
   }
 }
 
+/// A function that makes a module. A module or its holder may be callable too.
+template <typename T>
+concept IsBuilder = !requires(T holder) { holder.ptr(); } &&
+                    !requires(T module) { module.named_parameters(); } && std::invocable<T&>;
+
 template <typename Module>
-using Pointee = typename decltype(pointer_to(std::declval<Module>()))::element_type;
+struct Built {
+  using Type = Module;
+};
+template <IsBuilder Builder>
+struct Built<Builder> {
+  using Type = std::invoke_result_t<Builder&>;
+};
+
+template <typename Module>
+using Pointee =
+    typename decltype(pointer_to(std::declval<typename Built<Module>::Type>()))::element_type;
+
+/// Inside a builder, it shards the new unit's weights at once.
+void note_new_unit(const UnitModule& unit);
 
 template <typename Impl>
 class UnitHolder : public torch::nn::ModuleHolder<UnitImpl<Impl>> {

@@ -9,6 +9,7 @@
 #include <functional>
 #include <memory>
 #include <optional>
+#include <string>
 #include <tuple>
 #include <vector>
 
@@ -21,6 +22,10 @@ struct LoaderOptions {
   uint64_t seed = 0;
   /// Leaves out the end of an epoch that does not fill every rank's batch.
   bool drop_last = false;
+  /// Threads that make batches ahead of the step; with 0, the training thread does. They share the
+  /// dataset, so its `get` must be thread-safe. torch's random numbers in them come from `seed` and
+  /// the batch's place in the run, so any number of workers gives the same batches.
+  int64_t workers = 0;
 };
 
 /// Which samples each rank takes. It keeps no state: a position in an epoch is the number of
@@ -85,14 +90,39 @@ auto collated(T&& batch) {
   }
 }
 
-template <typename Dataset>
-using BatchOf = decltype(collated(std::declval<Dataset&>().get_batch(std::vector<size_t>())));
+template <typename T>
+concept IsStream = requires(T stream, const std::string& state) {
+  stream.start(int64_t{0});
+  stream.next().value();
+  { stream.state() } -> std::convertible_to<std::string>;
+  stream.restore(state);
+};
+
+template <typename BatchType>
+struct Stream {
+  std::function<void(int64_t epoch)> start;
+  std::function<std::optional<BatchType>()> next;
+  std::function<std::string()> state;
+  std::function<void(const std::string&)> restore;
+};
+
+template <typename Source>
+auto batch_from(Source& source) {
+  if constexpr (IsStream<Source>) {
+    return collated(*source.next());
+  } else {
+    return collated(source.get_batch(std::vector<size_t>()));
+  }
+}
+
+template <typename Source>
+using BatchOf = decltype(batch_from(std::declval<Source&>()));
 
 }  // namespace detail
 
 /// A dataset, and how to split it into batches. The dataset is a `torch::data` one, `Tokens`, or
 /// any type with `size()` and `get_batch(indices)`. Examples are stacked into a `Batch`, and any
-/// other type of batch is passed on as it is. Batches are made in the training thread.
+/// other type of batch is passed on as it is.
 template <typename BatchType = Batch>
 struct Loader {
   template <typename Dataset>
@@ -104,13 +134,35 @@ struct Loader {
           return detail::collated(own->get_batch(indices));
         }) {}
 
+  /// A stream makes this rank's batches itself, so only `seed` and `workers` apply. It has:
+  ///
+  ///   void start(int64_t epoch)             goes to the beginning of an epoch
+  ///   std::optional<BatchType> next()       gives nothing at its end, which may differ between ranks
+  ///   std::string state() const             any bytes that say where it is, for a checkpoint
+  ///   void restore(const std::string&)      goes back there
+  ///
+  /// One thread at a time calls it. A batch has as many samples as its first tensor has rows.
+  template <detail::IsStream Stream>
+  explicit Loader(Stream source, const LoaderOptions& loader_options = {})
+      : size(0), options(loader_options) {
+    const auto own = std::make_shared<Stream>(std::move(source));
+    stream = {[own](int64_t epoch) { own->start(epoch); },
+              [own]() -> std::optional<BatchType> {
+                auto batch = own->next();
+                return batch ? std::optional(detail::collated(std::move(*batch))) : std::nullopt;
+              },
+              [own] { return own->state(); },
+              [own](const std::string& state) { own->restore(state); }};
+  }
+
   int64_t size;
   LoaderOptions options;
   std::function<BatchType(const std::vector<size_t>&)> get_batch;
+  std::optional<detail::Stream<BatchType>> stream;
 };
 
 template <typename Dataset>
-Loader(Dataset, const LoaderOptions&) -> Loader<detail::BatchOf<Dataset>>;
+Loader(Dataset, const LoaderOptions& = {}) -> Loader<detail::BatchOf<Dataset>>;
 
 struct TokenOptions {
   /// Tokens in a sample.

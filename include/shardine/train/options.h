@@ -62,6 +62,9 @@ struct TrainerOptions {
   std::string count_name = "samples";
 
   std::vector<std::shared_ptr<Callback>> callbacks = {};
+  /// Off, checkpoints leave out the weights that are frozen when the fit starts, for as long as
+  /// those keep their values. A resume checks that the model has the same.
+  bool save_frozen = true;
 };
 
 }  // namespace shardine

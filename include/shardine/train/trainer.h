@@ -41,7 +41,7 @@ class Optimizers {
 template <typename Module>
 class Trainer {
  public:
-  /// Shards the module.
+  /// Shards the module, or what a builder makes, as `shard` does.
   template <typename Holder>
   Trainer(Holder module, const Group& world, TrainerOptions options = {})
       : options_(std::move(options)),
@@ -49,6 +49,14 @@ class Trainer {
 
   [[nodiscard]] const Sharded<Module>& model() const { return model_; }
   [[nodiscard]] std::vector<Shard> parameters() const { return model_.parameters(); }
+
+  /// For the fits from now on.
+  void add_callback(std::shared_ptr<Callback> callback) {
+    TrainerOptions changed = options_;
+    changed.callbacks.push_back(std::move(callback));
+    detail::checked_options(changed, model_.group());
+    options_ = std::move(changed);
+  }
 
   /// Trains from step 0, or from the folder's newest checkpoint. A loss that is not finite throws
   /// before it changes a weight or a checkpoint.

@@ -25,3 +25,20 @@ def skip_frame_and_callees(function: Callable[..., Any]) -> None:
     from torch._dynamo.types import FrameAction, FrameExecStrategy
 
     set_code_exec_strategy(function.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
+
+
+def compiled_as_here(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Wherever the result is called, the torch.compile that is active now, if any, sees it."""
+    frames = torch._C._dynamo.eval_frame
+    compiler = frames.get_eval_frame_callback()
+    if not compiler:
+        return function
+
+    def under_compiler(*args: Any, **kwargs: Any) -> Any:
+        outer = frames.set_eval_frame(compiler)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            frames.set_eval_frame(outer)
+
+    return under_compiler

@@ -28,7 +28,7 @@ void check_other_formats(std::string_view start) {
     throw Fault("it is a Git LFS pointer, and not the weights");
   }
   if (start.starts_with("PK\x03\x04") || start.starts_with('\x80')) {
-    throw Fault("it is a pickled file, as torch.save writes, and only safetensors files are read. ",
+    throw Fault("it is a pickled file, as torch.save writes, of a kind that is not read here. ",
                 kConvertPickle);
   }
   if (start.starts_with("GGUF")) {

@@ -1,5 +1,9 @@
 #include "checkpoint/store/files.h"
 
+#include "device/memory.h"
+
+#include <sys/mman.h>
+
 #include <fcntl.h>
 #include <sys/stat.h>
 
@@ -65,6 +69,19 @@ void File::read(int64_t offset, std::span<char> bytes) const {
     bytes = bytes.subspan(count);
     offset += count;
   }
+}
+
+c10::Storage File::map() const {
+  if (size_ == 0) {
+    throw Fault(path_.string(), " is empty");
+  }
+  void* start = ::mmap(nullptr, size_, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_NORESERVE,
+                       descriptor(), 0);
+  if (start == MAP_FAILED) {
+    throw system_fault("map", path_);
+  }
+  const std::shared_ptr<void> owner(start, [size = size_](void* data) { ::munmap(data, size); });
+  return storage_on(borrowed_memory(start, owner), size_);
 }
 
 NewFile::NewFile(Path path, const std::optional<Access>& access)

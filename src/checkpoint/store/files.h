@@ -5,6 +5,8 @@
 #include "base/descriptor.h"
 #include "checkpoint/store/store.h"
 
+#include <c10/core/Storage.h>
+
 namespace shardine::detail {
 
 /// A regular file, to read.
@@ -19,6 +21,9 @@ class File final : public Store::Reader {
 
   void read(int64_t offset, std::span<char> bytes) const override;
   using Reader::read;
+
+  /// All its bytes. The mapping is private, so a write neither crashes nor reaches the file.
+  [[nodiscard]] c10::Storage map() const;
 
  private:
   File(Path path, Descriptor descriptor, int64_t size)

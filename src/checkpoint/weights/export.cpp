@@ -139,6 +139,11 @@ Exported exported_of(const Item& item, const Group& group) {
   return exported;
 }
 
+/// An 8-bit float stays, since its scale goes with it.
+c10::ScalarType dtype_in(const ExportForm& form, c10::ScalarType own) {
+  return c10::isFloatingType(own) && c10::elementSize(own) > 1 ? form.dtype.value_or(own) : own;
+}
+
 /// Also drops the tensors of which this rank sends nothing.
 std::vector<Offer> offers_of(Exported& exported, const Copies& copies) {
   std::vector<Offer> offers;
@@ -163,27 +168,32 @@ std::vector<Offer> offers_of(Exported& exported, const Copies& copies) {
 }  // namespace
 
 void export_item(const Group& group, const Path& folder, const std::function<Item()>& model,
-                 int64_t max_file_bytes, const LateValues& late_values) {
+                 const ExportForm& form, const LateValues& late_values) {
   const Stages stages(group, "export", folder, "No earlier export is lost.");
   Item item;
   Exported exported;
   stages.run([&] { exported = exported_of(item = model(), group); });
   const Copies copies(stages, exported.shards, Copies::Compare::kSharded);
   std::vector<Offer> offers;
-  stages.run([&] { offers = offers_of(exported, copies); });
+  stages.run([&] {
+    offers = offers_of(exported, copies);
+    for (Offer& offer : offers) {
+      offer.type.dtype = dtype_in(form, offer.type.dtype);
+    }
+  });
   ExportPlan plan = plan_of(stages.gather(offers));
 
   std::optional<WeightsWriter> writer;
   std::optional<ByteProgress> progress;
   std::vector<size_t> order;
   const std::vector<std::string> names = stages.run_on_first([&] {
-    writer.emplace(folder, plan.types, max_file_bytes, item.attachments);
+    writer.emplace(folder, plan.types, form.max_file_bytes, item.attachments, form.stem);
     int64_t bytes = 0;
     for (const NamedType& each : plan.types) {
       bytes += each.type.bytes();
     }
     progress.emplace("export", bytes, true);
-    order = WeightsWriter::order_of(plan.types, max_file_bytes);
+    order = WeightsWriter::order_of(plan.types, form.max_file_bytes);
     std::vector<std::string> in_order(order.size());
     std::ranges::transform(order, in_order.begin(), [&](size_t i) { return plan.types[i].name; });
     return in_order;
@@ -205,7 +215,8 @@ void export_item(const Group& group, const Path& folder, const std::function<Ite
                                                                        : std::nullopt;
       if (const auto shard = exported.shards.find(names[index]); shard != exported.shards.end()) {
         const PlainTensorScope plain;
-        own = plain_on_host(late.value_or(shard->second.local()));
+        const at::Tensor local = late.value_or(shard->second.local());
+        own = plain_on_host(local.to(dtype_in(form, local.scalar_type())));
       }
     });
     last = gather_on_first(stages, own, writer ? plan.types[order[index]].type : TensorType(),

@@ -11,10 +11,16 @@ namespace shardine::detail {
 /// all-gather.
 using LateValues = std::function<std::optional<at::Tensor>(size_t index)>;
 
+struct ExportForm {
+  int64_t max_file_bytes;
+  std::string stem = {};                    ///< see `WeightsWriter`
+  std::optional<c10::ScalarType> dtype = {};  ///< of the floating-point tensors
+};
+
 /// Collective: rank 0 writes a model's tensors as they arrive, one at a time. A tie goes under its
 /// first name alone.
 void export_item(const Group& group, const Path& folder, const std::function<Item()>& model,
-                 int64_t max_file_bytes, const LateValues& late_values = {});
+                 const ExportForm& form, const LateValues& late_values = {});
 
 /// The same from a checkpoint, in one process. `name` may be empty if it holds one model. It throws
 /// `Fault`s.

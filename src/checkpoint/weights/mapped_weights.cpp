@@ -5,7 +5,6 @@
 #include "device/memory.h"
 
 #include <ATen/ops/from_blob.h>
-#include <sys/mman.h>
 
 namespace shardine::detail {
 namespace {
@@ -15,18 +14,12 @@ MappedWeights map_weights_file(const Path& path) {
   const File file = File::open(path);
   const std::string header = read_header(file);
   const FileEntries entries = about(path, [&] { return parse_header(header, file.size()); });
-  void* start = ::mmap(nullptr, file.size(), PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_NORESERVE,
-                       file.descriptor(), 0);
-  if (start == MAP_FAILED) {
-    throw system_fault("map", path);
-  }
-  const std::shared_ptr<char> mapping(static_cast<char*>(start),
-                                      [size = file.size()](char* data) { ::munmap(data, size); });
+  const c10::Storage mapping = file.map();
   const PlainTensorScope plain;
   MappedWeights tensors;
   for (const auto& [key, entry] : entries) {
     tensors[key] = at::from_blob(
-        mapping.get() + entry.offset, entry.type.shape, [mapping](void*) {},
+        static_cast<char*>(mapping.mutable_data()) + entry.offset, entry.type.shape, [mapping](void*) {},
         at::TensorOptions(entry.type.dtype));
   }
   return tensors;

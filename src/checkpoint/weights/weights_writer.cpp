@@ -12,20 +12,23 @@ namespace shardine::detail {
 namespace {
 
 constexpr const char* kIndexSuffix = ".safetensors.index.json";
+constexpr const char* kDiffusersStem = "diffusion_pytorch_model";
+constexpr const char* kStemCharacters =
+    "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-";
 
 /// How the names of the files start, for the library that has written this configuration.
 const char* stem_for(const std::map<std::string, std::string>& attachments) {
   const auto config = attachments.find("config.json");
   const bool is_of_diffusers =
       config != attachments.end() && parse_json(config->second).contains("_diffusers_version");
-  return is_of_diffusers ? "diffusion_pytorch_model" : "model";
+  return is_of_diffusers ? kDiffusersStem : "model";
 }
 
-/// Readers prefer the stem "model", so those files never stay.
+/// Readers prefer the stem "model", so those files never stay beside diffusers'.
 Patterns files_of_an_export(const std::string& own_stem) {
   const std::string digits = "[0-9][0-9][0-9][0-9][0-9]";
   Patterns patterns;
-  for (const std::string& stem : std::set<std::string>{"model", own_stem}) {
+  for (const std::string& stem : std::set<std::string>{own_stem == kDiffusersStem ? "model" : own_stem, own_stem}) {
     patterns.insert(patterns.end(), {stem + ".safetensors", stem + kIndexSuffix,
                                      c10::str(stem, "-", digits, "-of-", digits, ".safetensors")});
   }
@@ -59,8 +62,11 @@ FileLayout lay_out_weights(std::span<const NamedType> tensors) {
 }  // namespace
 
 WeightsWriter::WeightsWriter(const Path& folder, const std::vector<NamedType>& tensors,
-                             int64_t max_file_bytes, std::map<std::string, std::string> attachments)
-    : attachments_(std::move(attachments)), stem_(stem_for(attachments_)) {
+                             int64_t max_file_bytes, std::map<std::string, std::string> attachments, const std::string& stem)
+    : attachments_(std::move(attachments)), stem_(stem.empty() ? stem_for(attachments_) : stem) {
+  if (stem_.find_first_not_of(kStemCharacters) != std::string::npos) {
+    throw Fault("file_stem may have only letters, digits, '_' and '-', got ", in_quotes(stem_));
+  }
   require("export", max_file_bytes > 0, "max_file_bytes must be positive",
           static_cast<double>(max_file_bytes));
   if (has_checkpoint(folder)) {

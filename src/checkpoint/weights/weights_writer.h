@@ -6,11 +6,12 @@
 namespace shardine::detail {
 
 /// Writes weights in Hugging Face's layout, a few rows at a time. The folder's earlier weights stay
-/// until `finish`, and its other files for good.
+/// until `finish`, and its other files for good. Without a `stem`, the attachments say how the names
+/// of the files start.
 class WeightsWriter {
  public:
   WeightsWriter(const Path& folder, const std::vector<NamedType>& tensors, int64_t max_file_bytes,
-                std::map<std::string, std::string> attachments);
+                std::map<std::string, std::string> attachments, const std::string& stem = {});
 
   /// The indices of the tensors, in the order in which their bytes must come.
   static std::vector<size_t> order_of(const std::vector<NamedType>& tensors,

@@ -160,7 +160,12 @@ std::shared_ptr<Call> BackwardPass::enter(const std::shared_ptr<Unit>& unit, Ref
   early_.check_read(unit->parameters);
   auto call = std::make_shared<Call>(unit, Call::Kind::kRecomputation, lender_for(*unit));
   call->begin = ++context().clock;
+  const auto reached = unit->history.call_in_backward.lock();
   start(call, {});
+  if (unit->recomputes && !(reached && reached->is_acquired)) {
+    // It runs inside the recomputation of a unit around it, and its own backward is still to come.
+    context().weights.retain(call->parameters, Retention::kThisPass);
+  }
   return call;
 }
 

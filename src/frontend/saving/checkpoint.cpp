@@ -4,6 +4,7 @@
 #include "checkpoint/reading/held_checkpoint.h"
 #include "checkpoint/save.h"
 #include "checkpoint/weights/export.h"
+#include "checkpoint/weights/pickled_weights.h"
 #include "frontend/saving/items.h"
 #include "frontend/saving/state_access.h"
 
@@ -23,6 +24,26 @@ std::vector<Item> items_of(const State& state) {
 void require_model(const Item& item, const char* operation) {
   if (item.kind != kinds::kModel) {
     throw std::invalid_argument(error_text(operation, "expected a sharded model or a module."));
+  }
+}
+
+void rename_for_export(Item& model, const ExportOptions& options) {
+  if (const auto dtype = options.dtype;
+      dtype && (!c10::isFloatingType(*dtype) || c10::elementSize(*dtype) == 1)) {
+    throw std::invalid_argument(
+        error_text("export", "dtype must be fp16, bf16, fp32 or fp64, got ", *dtype, "."));
+  }
+  if (!options.rename) {
+    return;
+  }
+  for (const Json old = std::exchange(model.value, Json::object()); const auto& entry : old.items()) {
+    const std::optional<std::string> key = options.rename(entry.key());
+    if (key && !model.value.emplace(*key, entry.value()).second) {
+      throw Fault("rename gives two tensors the key ", in_quotes(*key));
+    }
+  }
+  if (model.value.empty()) {
+    throw Fault("rename leaves out every tensor");
   }
 }
 
@@ -58,6 +79,14 @@ UnmatchedKeys fill_state(const State& state, const LoadRequest& request) {
 
 }  // namespace
 }  // namespace detail
+
+Stateful without_frozen(const ShardedModel& model) {
+  return detail::StateAccess::leaving_out(
+      model, [weights = detail::StateAccess::weights_by_name(model)](const std::string& name) {
+        const auto found = weights.find(name);
+        return found != weights.end() && !found->second.requires_grad();
+      });
+}
 
 void save(const std::filesystem::path& path, const State& state, const SaveOptions& options) {
   detail::save_items(detail::save_request(path, state, options));
@@ -114,7 +143,8 @@ UnmatchedKeys load_pretrained(const Stateful& model, const std::filesystem::path
                                     .rename = [&](const std::string& key) {
                                       return options.rename ? options.rename(key)
                                                             : std::optional(key);
-                                    }});
+                                    },
+                                    .open_foreign = [&] { return detail::open_pickled_weights(path); }});
 }
 
 void export_model(const Stateful& model, const std::filesystem::path& folder,
@@ -124,10 +154,11 @@ void export_model(const Stateful& model, const std::filesystem::path& folder,
   const auto item = [&] {
     detail::Item described = detail::item_of(state[0]);
     detail::require_model(described, "export");
+    detail::rename_for_export(described, options);
     return described;
   };
   detail::export_item(detail::group_of_state(state, options.group), folder, item,
-                      options.max_file_bytes);
+                      {options.max_file_bytes, options.file_stem, options.dtype});
 }
 
 }  // namespace shardine

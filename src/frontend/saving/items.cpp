@@ -196,7 +196,9 @@ Item item_of(const NamedStateful& entry, bool is_load) {
           [&](const ShardedModel& model) {
             item.kind = kinds::kModel;
             for (const auto& [name, shard] : model.state_dict()) {
-              item.value[name] = item.add(shard);
+              if (!StateAccess::leaves_out(entry.stateful, name)) {
+                item.value[name] = item.add(shard);
+              }
             }
           },
           [&](const torch::nn::Module* module) {

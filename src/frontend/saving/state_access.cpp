@@ -25,6 +25,20 @@ void StateAccess::set_max_grad_norm(optim::Optimizer& optimizer, double norm) {
   }
 }
 
+std::map<std::string, at::Tensor> StateAccess::weights_by_name(const ShardedModel& model) {
+  std::unordered_set<const c10::TensorImpl*> parameters;
+  for (const Shard& shard : model.parameters()) {
+    parameters.insert(shard.local().unsafeGetTensorImpl());
+  }
+  std::map<std::string, at::Tensor> weights;
+  for (const auto& [name, shard] : model.state_dict()) {
+    if (parameters.contains(shard.local().unsafeGetTensorImpl())) {
+      weights[name] = shard.local();
+    }
+  }
+  return weights;
+}
+
 void StateAccess::level_buffers(const ShardedModel& model) {
   model.root()->engine->level_buffers(*model.root());
 }

@@ -9,6 +9,14 @@ namespace shardine::detail {
 /// What checkpoints and the Trainer need of the public classes, and users do not.
 struct StateAccess {
   static const Stateful::Target& target(const Stateful& stateful) { return stateful.target_; }
+  static Stateful leaving_out(const ShardedModel& model, std::function<bool(const std::string&)> test) {
+    Stateful part(model);
+    part.leaves_out_ = std::move(test);
+    return part;
+  }
+  static bool leaves_out(const Stateful& model, const std::string& name) {
+    return model.leaves_out_ && model.leaves_out_(name);
+  }
   static Saving saving(std::shared_ptr<PendingSave> pending) { return Saving(std::move(pending)); }
 
   /// Also after a backward that stepped only some parameters, where `state_dict()` throws.
@@ -24,6 +32,8 @@ struct StateAccess {
                                        const optim::Schedule::StateDict& dict);
 
   static void set_max_grad_norm(optim::Optimizer& optimizer, double norm);
+  /// The shards of the parameters, under each of their names.
+  static std::map<std::string, at::Tensor> weights_by_name(const ShardedModel& model);
   static void discard_unreduced(const ShardedModel& model);
   static void level_buffers(const ShardedModel& model);
 };

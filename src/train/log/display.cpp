@@ -29,6 +29,9 @@ std::string fitted(const std::string& line, size_t columns) {
 }
 
 std::string step_text(int64_t step, int64_t steps) {
+  if (steps == kUnknownSteps) {
+    return c10::str("step ", step);
+  }
   return c10::str("step ", std::setw(static_cast<int>(std::to_string(steps).size())), step, "/",
                   steps);
 }
@@ -82,7 +85,7 @@ void Display::draw(int64_t step, int64_t steps) {
   std::string bar(static_cast<size_t>(share * kBarWidth), '#');
   bar.resize(kBarWidth, '-');
   std::string line = c10::str("[", bar, "] ", step_text(step, steps), latest_);
-  if (first_ && step > first_->second && step < steps) {
+  if (first_ && step > first_->second && step < steps && steps != kUnknownSteps) {
     const std::chrono::duration<double> each =
         (drawn_at_ - first_->first) / (step - first_->second);
     line += "  " + duration_text(each.count() * static_cast<double>(steps - step)) + " left";

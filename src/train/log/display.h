@@ -6,6 +6,9 @@
 
 namespace shardine::detail {
 
+/// The last step of a fit that ends with a stream.
+inline constexpr int64_t kUnknownSteps = INT64_MAX;
+
 /// Progress on standard output: a bar that is redrawn on a terminal, else a line for each report.
 class Display {
  public:

@@ -38,6 +38,7 @@ void Reporter::report_training(Stepper& stepper, int64_t last_step) {
   metrics.insert({{"lr", progress_.metrics["lr"]},
                   {options_.count_name + "_per_second", rate},
                   {"memory_mb", sums[0] / 1e6}});
+  metrics.merge(stepper.take_norms());
   if (stepper.scaler().is_enabled()) {
     metrics.emplace("loss_scale", stepper.scaler().get_scale());
   }

@@ -23,14 +23,13 @@ class Reporter {
   /// Collective: reports the steps since the last report, if there were any.
   void report_training(Stepper& stepper, int64_t last_step);
   void report_validation(const Metrics& metrics, int64_t last_step);
+  void record(const Metrics& metrics);
   /// Before a save, so that no checkpoint is ahead of the logs, and at the end.
   void sync() const;
 
   [[nodiscard]] Display& display() { return display_; }
 
  private:
-  void record(const Metrics& metrics);
-
   const TrainerOptions& options_;
   Group group_;
   Progress& progress_;
