@@ -60,8 +60,7 @@ sanitize tsan:
 try-install:
 	scripts/try-install $(ARGS)
 
-fuzz:
-	@scripts/setup build
+fuzz: build
 	scripts/fuzz $(SECONDS)
 
 clean:

@@ -18,6 +18,7 @@ BENCHMARKS = {
     "many_ranks": 1,
     "largest": 60,
     "trainer": 2,
+    "from_cpp": 2,
     "optimizers": 3,
     "small_state": 15,
     "muon": 1,

@@ -12,7 +12,8 @@
 int main(int argc, char** argv) {
   return shardine::launch({.ranks = 2}, [&](const shardine::Group& world) {
     const std::filesystem::path folder = argc > 1 ? argv[1] : "runs/lora";
-    const shardine::Tokens tokens(shardine::map_tokens(folder / "tokens.npy", torch::kInt), {.context = 64});
+    const shardine::Tokens tokens(shardine::map_tokens(folder / "tokens.npy", torch::kInt),
+                                  {.context = 64});
     shardine::Trainer trainer(shardine::load_exported(folder / "model.pt2"), world,
                               {.steps = argc > 2 ? std::stoi(argv[2]) : 100,
                                .folder = folder / "run",
@@ -26,9 +27,11 @@ int main(int argc, char** argv) {
 
     // peft's files have only the adapter's weights, and leave its name out of theirs.
     const auto rename = [](const std::string& name) {
-      const std::string key = std::regex_replace(name, std::regex(R"((\.lora_[AB])\.default)"), "$1");
+      const std::string key =
+          std::regex_replace(name, std::regex(R"((\.lora_[AB])\.default)"), "$1");
       return key != name ? std::optional(key) : std::nullopt;
     };
-    shardine::export_model(trainer.model(), folder / "adapter", {.rename = rename, .file_stem = "adapter_model"});
+    shardine::export_model(trainer.model(), folder / "adapter",
+                           {.rename = rename, .file_stem = "adapter_model"});
   });
 }

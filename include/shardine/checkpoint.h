@@ -159,7 +159,8 @@ struct PretrainedOptions {
 };
 
 /// Collective: fills a model from a safetensors file, a state dict of `torch.save`, a Hugging Face
-/// index of either, or a folder with one of those. Nothing in a file runs as code. Each rank reads only its rows. Tensors on the meta device get host memory.
+/// index of either, or a folder with one of those. Nothing in a file runs as code. Each rank reads
+/// only its rows. Tensors on the meta device get host memory.
 UnmatchedKeys load_pretrained(const Stateful& model, const std::filesystem::path& path,
                               const PretrainedOptions& options = {});
 

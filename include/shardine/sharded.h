@@ -24,7 +24,7 @@ struct StateAccess;
 
 /// Collective: runs a builder, and shards each unit as it is made.
 std::shared_ptr<EarlyShards> build_in_shards(const Group& group, const ShardOptions& options,
- c10::function_ref<void()> build);
+                                             c10::function_ref<void()> build);
 }  // namespace detail
 
 /// What a sharded model offers, whatever its module's type. Copies share the model.
@@ -62,9 +62,12 @@ class ShardedModel {
   void to(at::Device device) const;
 
  protected:
-  ShardedModel(torch::nn::Module& module, const Group& group, const ShardOptions& options, detail::EarlyShards* built);
-  ShardedModel(torch::jit::Module& module, const Group& group, const ShardOptions& options, detail::EarlyShards* built);
-  void initialize_each(torch::nn::Module& module, const std::function<void(torch::nn::Module&)>& function) const;
+  ShardedModel(torch::nn::Module& module, const Group& group, const ShardOptions& options,
+               detail::EarlyShards* built);
+  ShardedModel(torch::jit::Module& module, const Group& group, const ShardOptions& options,
+               detail::EarlyShards* built);
+  void initialize_each(torch::nn::Module& module,
+                       const std::function<void(torch::nn::Module&)>& function) const;
   [[nodiscard]] const std::shared_ptr<detail::Unit>& root() const;
 
  private:
@@ -132,7 +135,8 @@ class Sharded : public ShardedModel {
   friend Sharded<detail::Pointee<Holder>> shard(Holder module, const Group& group,
                                                 const ShardOptions& options);
 
-  Sharded(std::shared_ptr<Module> module, const Group& group, const ShardOptions& options, detail::EarlyShards* built = nullptr)
+  Sharded(std::shared_ptr<Module> module, const Group& group, const ShardOptions& options,
+          detail::EarlyShards* built = nullptr)
       : ShardedModel(*module, group, options, built), module_(std::move(module)) {}
 
   std::shared_ptr<Module> module_;

@@ -13,9 +13,10 @@ py::list estimate(const detail::PlannedJob& job) {
   py::list rows;
   for (const detail::Estimate& row : detail::estimate(job)) {
     rows.append(py::dict("strategy"_a = row.strategy, "shard_bytes"_a = row.shard_bytes,
-                         "buffer_bytes"_a = row.buffer_bytes, "activation_bytes"_a = row.activation_bytes, "sent_bytes"_a = row.sent_bytes,
-                         "link_bytes"_a = row.link_bytes, "link_seconds"_a = row.link_seconds,
-                         "messages"_a = row.messages));
+                         "buffer_bytes"_a = row.buffer_bytes,
+                         "activation_bytes"_a = row.activation_bytes,
+                         "sent_bytes"_a = row.sent_bytes, "link_bytes"_a = row.link_bytes,
+                         "link_seconds"_a = row.link_seconds, "messages"_a = row.messages));
   }
   return rows;
 }
@@ -54,7 +55,8 @@ void bind_summary(py::module_& module) {
            py::arg("hosts"), py::arg("ranks"), py::arg("bandwidth"), py::arg("param_bytes"),
            py::arg("reduce_bytes"), py::arg("states"), py::arg("shares_memory"),
            py::arg("is_native"), py::arg("weight_bytes"), py::arg("state_bytes"),
-           py::arg("steps_in_backward"), py::arg("tokens"), py::arg("width"), py::arg("vocabulary"), py::arg("recomputes"))
+           py::arg("steps_in_backward"), py::arg("tokens"), py::arg("width"), py::arg("vocabulary"),
+           py::arg("recomputes"))
       .def("estimate", &estimate);
 }
 

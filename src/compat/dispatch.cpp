@@ -51,7 +51,8 @@ class Interceptions {
     }
     c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();
     for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
-      const auto operation = name.name.starts_with("aten::") ? dispatcher.findSchema(name) : std::nullopt;
+      const auto operation =
+          name.name.starts_with("aten::") ? dispatcher.findSchema(name) : std::nullopt;
       if (operation && operation->schema().argumentIndexWithName("generator")) {
         add(c10::toString(name));
       }
@@ -72,11 +73,13 @@ class Interceptions {
     return for_tags_.contains(c10::toString(operation.operator_name()));
   }
 
-  static void call(const c10::OperatorHandle& operation, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
+  static void call(const c10::OperatorHandle& operation, c10::DispatchKeySet keys,
+                   torch::jit::Stack* stack) {
     const size_t count = operation.schema().arguments().size();
     const auto index = operation.schema().argumentIndexWithName("generator");
     if (thread_generator && !index) {  // it calls one that takes a generator, which must come here
-      operation.redispatchBoxed(keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kTagKey), stack);
+      operation.redispatchBoxed(
+          keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kTagKey), stack);
       return;
     }
     const c10::impl::ExcludeDispatchKeyGuard below(kTagKey);
@@ -124,8 +127,7 @@ void intercept_tagged(std::initializer_list<const char*> operations, Interceptor
 }
 
 ThreadGenerator::ThreadGenerator(at::Generator generator)
-    : guard_(kTagKey),
-      outer_(std::exchange(thread_generator, std::move(generator))) {}
+    : guard_(kTagKey), outer_(std::exchange(thread_generator, std::move(generator))) {}
 
 ThreadGenerator::~ThreadGenerator() { thread_generator = std::move(outer_); }
 

@@ -1,6 +1,5 @@
 #include "device/memory.h"
 
-#include "compat/storage.h"
 #include <ATen/Context.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_like.h>
@@ -8,6 +7,7 @@
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/CachingDeviceAllocator.h>
 #include <c10/core/alignment.h>
+#include "compat/storage.h"
 
 #include <utility>
 

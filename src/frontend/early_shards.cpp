@@ -54,7 +54,8 @@ EarlyShards::EarlyShards(const Group& group, const ShardOptions& options,
   const uint64_t errors_before = communicator.shared_errors();
   try {
     policy_.emplace(options, RankMesh(group, group.size()));
-    const auto end = c10::make_scope_exit([outer = std::exchange(building, this)] { building = outer; });
+    const auto end =
+        c10::make_scope_exit([outer = std::exchange(building, this)] { building = outer; });
     const NewMemoryIsMarked marked;
     build();
   } catch (...) {

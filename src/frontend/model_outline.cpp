@@ -132,9 +132,9 @@ const Site& sharding_site() {
 }
 
 void refuse_recompute_without_units() {
-  throw std::invalid_argument(
-      error_text("shard", "recompute applies to the units below the root, and this model has none. ",
-                 "Make a unit of each block first."));
+  throw std::invalid_argument(error_text(
+      "shard", "recompute applies to the units below the root, and this model has none. ",
+      "Make a unit of each block first."));
 }
 
 bool is_on_default_device(const at::Tensor& tensor, at::Device computing) {

@@ -23,7 +23,8 @@ void check_job(const PlannedJob& job) {
   check(job.bandwidth >= 1, "the bandwidth must be a byte per second or more", job.bandwidth);
   check(job.states >= 0, "states must not be negative", job.states);
   check(job.tokens > 0 || !(job.recomputes || job.width > 0 || job.vocabulary > 0),
-        "activations are counted from the tokens of a forward, so tokens must be positive", job.tokens);
+        "activations are counted from the tokens of a forward, so tokens must be positive",
+        job.tokens);
 }
 
 /// What the forward leaves for the backward, or the backward of a block takes if that is more.

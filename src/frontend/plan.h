@@ -36,8 +36,8 @@ struct Estimate {
   double shard_bytes;   ///< weights, gradients and optimizer state
   double buffer_bytes;  ///< unsharded parameters, and gradients that are being reduced
   double activation_bytes;
-  double sent_bytes;    ///< by a rank
-  double link_bytes;    ///< that leave a host
+  double sent_bytes;  ///< by a rank
+  double link_bytes;  ///< that leave a host
   double link_seconds;
   double messages;  ///< that a rank sends; a native collective counts as one
 };

@@ -2,7 +2,8 @@
 // The graph of the forward stays as it is, and only the tensors that its nodes save are dropped. So
 // autograd adds up the same gradients in the same order, whatever is frozen or tied. The first node
 // that asks for a tensor runs the forward again, until that has saved as many, and the nth takes
-// the place of the nth. The backward has acquired the unit by then, so nothing more is all-gathered.
+// the place of the nth. The backward has acquired the unit by then, so nothing more is
+// all-gathered.
 
 #include <shardine/detail/recomputation.h>
 
@@ -118,7 +119,8 @@ class RecomputedForward {
     }
     if (const auto slot = slots_[filled_++].lock()) {
       if (slot->shape != shape_of(tensor) || slot->dtype != tensor.scalar_type()) {
-        refuse_difference();
+        refuse_difference(c10::str(slot->dtype, at::IntArrayRef(slot->shape)),
+                          c10::str(tensor.scalar_type(), at::IntArrayRef(shape_of(tensor))));
       }
       slot->value = tensor;
       slot->watch = WriteWatch(tensor);
@@ -135,12 +137,13 @@ class RecomputedForward {
     bool is_enabled;
   };
 
-  [[noreturn]] void refuse(const char* why) const {
+  [[noreturn]] void refuse(const std::string& why) const {
     throw Error(error_text("backward", "unit '", unit_->name, "' cannot be recomputed: it ", why,
                            ", or turn recompute off."));
   }
-  [[noreturn]] void refuse_difference() const {
-    refuse("has done something else the second time. Keep its mode and members until the backward");
+  [[noreturn]] void refuse_difference(const std::string& first, const std::string& second) const {
+    refuse(c10::str("has saved ", first, " for its backward, and ", second,
+                    " the second time. Keep its mode and members until the backward"));
   }
 
   void run_again();
@@ -160,8 +163,9 @@ class RecomputedForward {
 class DroppedTensor final : public SavedTensor {
  public:
   explicit DroppedTensor(std::shared_ptr<RecomputedForward> forward)
-      : forward_(std::move(forward)), slot_(forward_->new_slot()) {}
+      : forward_(std::move(forward)) {}
   void call_pack_hook(const at::Tensor& tensor) override {
+    slot_ = forward_->new_slot();  // not earlier: autograd drops the hooks of a wrapped number
     slot_->shape = shape_of(tensor);
     slot_->dtype = tensor.scalar_type();
   }
@@ -213,7 +217,7 @@ void RecomputedForward::run_again() {
   } catch (const EnoughRecomputed&) {  // NOLINT(bugprone-empty-catch)
   }
   if (filled_ < slots_.size()) {
-    refuse_difference();
+    refuse_difference(c10::str(slots_.size(), " tensors"), c10::str(filled_));
   }
 }
 

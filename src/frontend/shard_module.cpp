@@ -205,13 +205,15 @@ class ModuleSharder {
       parameter->options().may_be_unfilled |= built_ != nullptr;
       parameters_[outline.tensor.unsafeGetTensorImpl()] = std::move(parameter);
     };
-    distribute_model(model, {.first_value = std::identity(),
-                             .take_over = take_over,
-                             .ready_shard = [&](const auto& each) { return early_shard_of(each); }});
+    distribute_model(model,
+                     {.first_value = std::identity(),
+                      .take_over = take_over,
+                      .ready_shard = [&](const auto& each) { return early_shard_of(each); }});
   }
 
   at::Tensor early_shard_of(const ParameterOutline& outline) {
-    const std::optional<Shard> early = built_ != nullptr ? built_->take(outline.tensor) : std::nullopt;
+    const std::optional<Shard> early =
+        built_ != nullptr ? built_->take(outline.tensor) : std::nullopt;
     if (!early || outline.policy.dim == 0) {
       return early ? early->local() : at::Tensor();
     }
@@ -224,12 +226,13 @@ class ModuleSharder {
       return outline.marker->unit;  // registered twice
     }
     const Policy policy = outline.policy(options_, ranks_);
-    auto unit = std::make_shared<Unit>(Unit{.engine = Engine::of(group_),
-                                            .name = outline.name,
-                                            .is_replicated = policy.strategy == Strategy::kDdp,
-                                            .recomputes = options_.recompute && outline.marker != nullptr,
-                                            .shards_after_forward = policy.shards_after_forward,
-                                            .precision = policy.precision});
+    auto unit =
+        std::make_shared<Unit>(Unit{.engine = Engine::of(group_),
+                                    .name = outline.name,
+                                    .is_replicated = policy.strategy == Strategy::kDdp,
+                                    .recomputes = options_.recompute && outline.marker != nullptr,
+                                    .shards_after_forward = policy.shards_after_forward,
+                                    .precision = policy.precision});
     for (const auto& [name, tensor] : outline.parameters) {
       const auto& parameter = unit->parameters.emplace_back(parameter_of(tensor));
       if (named_.insert(parameter.get()).second) {
@@ -256,7 +259,7 @@ class ModuleSharder {
   Group group_;
   ShardOptions options_;
   RankMesh ranks_;
-  EarlyShards* built_;  ///< null unless a builder has made the model
+  EarlyShards* built_;                     ///< null unless a builder has made the model
   std::unordered_set<std::string> norms_;  ///< the modules that have running statistics
   std::unordered_map<const c10::TensorImpl*, std::shared_ptr<Parameter>> parameters_;
   std::unordered_set<const Parameter*> named_;  ///< after the first unit that has them

@@ -9,7 +9,9 @@
 
 namespace shardine {
 
-std::shared_ptr<detail::EarlyShards> detail::build_in_shards(const Group& group, const ShardOptions& options, c10::function_ref<void()> build) {
+std::shared_ptr<detail::EarlyShards> detail::build_in_shards(const Group& group,
+                                                             const ShardOptions& options,
+                                                             c10::function_ref<void()> build) {
   return std::make_shared<EarlyShards>(group, options, build);
 }
 

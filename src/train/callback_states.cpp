@@ -68,8 +68,8 @@ std::vector<std::string> add_saved_callback_states(State& state, const Callbacks
       }
       left.erase(saved);
     } else if (!own.empty()) {
-      notices.push_back(c10::str("the checkpoint has no state of the callback ", class_of(*callback),
-                                 ", which starts anew."));
+      notices.push_back(c10::str("the checkpoint has no state of the callback ",
+                                 class_of(*callback), ", which starts anew."));
     }
   }
   for (const auto& [prefix, saved] : left) {

@@ -27,7 +27,8 @@ void Ema::on_setup(Progress& progress) {
     const at::Tensor& local = shard.local();
     if (local.requires_grad() && optimized.contains(local.unsafeGetTensorImpl())) {
       const at::ScalarType dtype = c10::promoteTypes(local.scalar_type(), at::kFloat);
-      weights_.push_back({name, local, {detail::new_like(local.detach(), dtype), shard.spec(), shard.group()}});
+      weights_.push_back(
+          {name, local, {detail::new_like(local.detach(), dtype), shard.spec(), shard.group()}});
     }
   }
 }

@@ -62,7 +62,8 @@ class Ahead {
 
 /// The generator of a batch, which is the same whenever and wherever that is made.
 at::Generator generator_of(uint64_t seed, int64_t epoch, int64_t place, int rank) {
-  return at::make_generator<at::CPUGeneratorImpl>(hash_of(c10::str(seed, " ", epoch, " ", place, " ", rank)));
+  return at::make_generator<at::CPUGeneratorImpl>(
+      hash_of(c10::str(seed, " ", epoch, " ", place, " ", rank)));
 }
 
 BoundStep moved_to_device(const AnyBatch& batch, const Setting& setting) {
@@ -168,7 +169,8 @@ class StreamFeed final : public Feed {
       read();
     }
     if (all_samples_ == 0) {
-      group_.communicator().refuse(error_text("data", "the stream has no batch in epoch ", position_.epoch,
+      group_.communicator().refuse(error_text("data", "the stream has no batch in epoch ",
+                                              position_.epoch,
                                               ". Its start() must begin each epoch anew."));
     }
     const Share share{.run = moved_to_device(coming_.batch ? *coming_.batch : stand_in(), setting_),
@@ -206,7 +208,8 @@ class StreamFeed final : public Feed {
       return 0;
     }
     const std::vector<at::Tensor*>& tensors = read.batch->tensors;
-    return tensors.empty() || tensors[0]->dim() == 0 ? 1 : std::max<int64_t>(tensors[0]->size(0), 1);
+    return tensors.empty() || tensors[0]->dim() == 0 ? 1
+                                                     : std::max<int64_t>(tensors[0]->size(0), 1);
   }
 
   void start(int64_t epoch) {
@@ -222,19 +225,21 @@ class StreamFeed final : public Feed {
   /// Finds the coming batch, and how many samples the ranks have in theirs.
   void read() {
     while (!is_exhausted_ && !ahead_.is_full()) {
-      ahead_.add([this, random = generator_of(seed_, position_.epoch, requested_++, group_.rank())] {
-        const ThreadGenerator scope(random);
-        std::optional<AnyBatch> batch = std::exchange(has_ended_, true) ? std::nullopt : stream_.next();
-        has_ended_ = !batch;
-        return Read{std::move(batch), stream_.state()};
-      });
+      ahead_.add(
+          [this, random = generator_of(seed_, position_.epoch, requested_++, group_.rank())] {
+            const ThreadGenerator scope(random);
+            std::optional<AnyBatch> batch =
+                std::exchange(has_ended_, true) ? std::nullopt : stream_.next();
+            has_ended_ = !batch;
+            return Read{std::move(batch), stream_.state()};
+          });
     }
     if (!is_exhausted_) {
       coming_ = ahead_.take();
       is_exhausted_ = !coming_.batch;
     }
-    all_samples_ = static_cast<int64_t>(
-        summed(group_, "the size of a stream's batch", {static_cast<double>(samples_in(coming_))})[0]);
+    all_samples_ = static_cast<int64_t>(summed(group_, "the size of a stream's batch",
+                                               {static_cast<double>(samples_in(coming_))})[0]);
   }
 
   /// For a rank whose epoch has ended before another's: its first batch again.
@@ -247,8 +252,8 @@ class StreamFeed final : public Feed {
       stream_.restore(coming_.state);
     }
     if (!stand_in_) {
-      throw Error(error_text("data", "the stream has no batch in epoch ", position_.epoch, " on rank ",
-                             group_.rank(), ". Give every rank at least one."));
+      throw Error(error_text("data", "the stream has no batch in epoch ", position_.epoch,
+                             " on rank ", group_.rank(), ". Give every rank at least one."));
     }
     return *stand_in_;
   }
@@ -286,7 +291,8 @@ std::unique_ptr<Feed> Feed::of(const Setting& setting, const Task& task, bool is
   require_alike(setting.model.group().communicator(), "the loaders",
                 task.stream ? feed->description()
                             : c10::str(task.size, " samples\nbatch_size=", options.batch_size,
-                                       "\nshuffle=", options.shuffle, "\nseed=", is_training ? options.seed : 0,
+                                       "\nshuffle=", options.shuffle,
+                                       "\nseed=", is_training ? options.seed : 0,
                                        "\ndrop_last=", options.drop_last));
   return feed;
 }

@@ -49,7 +49,8 @@ class Fit {
   }
 
   Progress run() {
-    auto if_failed = c10::make_scope_exit([&] { std::ranges::for_each(options_.callbacks, &Callback::on_error); });
+    auto if_failed = c10::make_scope_exit(
+        [&] { std::ranges::for_each(options_.callbacks, &Callback::on_error); });
     start();
     while (true) {
       bool is_signalled = agree_on_stopping();
@@ -81,7 +82,8 @@ class Fit {
       return epochs_left < 1 ? std::min(limit, progress_.step) : limit;
     }
     const auto steps_for = [&](int64_t samples) {
-      return static_cast<double>(divided_up(divided_up(samples, split->stride()), options_.accumulate));
+      return static_cast<double>(
+          divided_up(divided_up(samples, split->stride()), options_.accumulate));
     };
     const double left = steps_for(split->epoch_size() - feed_.position().taken) +
                         ((epochs_left - 1) * steps_for(split->epoch_size()));
@@ -96,7 +98,8 @@ class Fit {
   }
 
   [[nodiscard]] bool is_turn_to_validate() const {
-    return options_.validate_every ? progress_.step % *options_.validate_every == 0 : feed_.position().taken == 0;
+    return options_.validate_every ? progress_.step % *options_.validate_every == 0
+                                   : feed_.position().taken == 0;
   }
 
   void tell_callbacks(void (Callback::*hook)(Progress&)) {
@@ -116,7 +119,9 @@ class Fit {
     progress_.model = &fit_.setting.model;
     progress_.module = &fit_.setting.module;
     progress_.optimizers = optimizers_;
-    progress_.log = [this](const std::string& name, double value) { reporter_.record({{name, value}}); };
+    progress_.log = [this](const std::string& name, double value) {
+      reporter_.record({{name, value}});
+    };
     feed_.seek({});
     if (!options_.folder.empty()) {
       open_folder();
@@ -171,7 +176,9 @@ class Fit {
     const FeedPosition& position = feed_.position();
     while (std::ssize(shares) < options_.accumulate && position.epoch == progress_.epoch) {
       const Split* noted = claim_ ? feed_.split() : nullptr;
-      shares.push_back(feed_.next(noted != nullptr ? fit_.fingerprint.noter(*noted, position.epoch, position.taken) : OnBatch()));
+      shares.push_back(feed_.next(
+          noted != nullptr ? fit_.fingerprint.noter(*noted, position.epoch, position.taken)
+                           : OnBatch()));
     }
     const double lr = optimizers_[0]->lr(0);
     const double counted = stepper_.train(progress_.step + 1, shares, is_manual_);

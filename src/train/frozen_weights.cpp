@@ -13,8 +13,10 @@ namespace {
 /// The sum of the elements' bits as integers, which is exact in any order.
 uint64_t sum_of_bits(const at::Tensor& values) {
   const std::array kIntegers{at::kChar, at::kShort, at::kInt, at::kLong};
-  const size_t width = std::min<size_t>(std::bit_width<size_t>(values.element_size()), kIntegers.size());
-  return values.numel() == 0 ? 0 : elements_of(values, kIntegers.at(width - 1)).sum().item<int64_t>();
+  const size_t width =
+      std::min<size_t>(std::bit_width<size_t>(values.element_size()), kIntegers.size());
+  return values.numel() == 0 ? 0
+                             : elements_of(values, kIntegers.at(width - 1)).sum().item<int64_t>();
 }
 
 }  // namespace
@@ -28,7 +30,8 @@ FrozenWeights::FrozenWeights(const ShardedModel& model) : model_(model) {
 }
 
 Stateful FrozenWeights::rest_of_model() const {
-  return StateAccess::leaving_out(model_, [names = names_](const std::string& name) { return names.contains(name); });
+  return StateAccess::leaving_out(
+      model_, [names = names_](const std::string& name) { return names.contains(name); });
 }
 
 std::string FrozenWeights::digest() const {

@@ -38,7 +38,8 @@ std::map<std::string, std::vector<double>> hyperparameters_of(FitState& fit) {
 std::string text_of(const std::vector<double>& numbers) {
   std::string text;
   for (const double number : numbers) {
-    text += c10::str(text.empty() ? "" : ", ", std::isnan(number) ? "none" : c10::str(std::setprecision(12), number));
+    text += c10::str(text.empty() ? "" : ", ",
+                     std::isnan(number) ? "none" : c10::str(std::setprecision(12), number));
   }
   return text;
 }
@@ -46,13 +47,19 @@ std::string text_of(const std::vector<double>& numbers) {
 }  // namespace
 
 RunCheckpoints::RunCheckpoints(FitState& fit, Path folder)
-    : fit_(fit), folder_(std::move(folder)), frozen_digest_(options_.save_frozen ? "" : frozen_.digest()) {}
+    : fit_(fit),
+      folder_(std::move(folder)),
+      frozen_digest_(options_.save_frozen ? "" : frozen_.digest()) {}
 
 State RunCheckpoints::state(const Stateful& model, FeedPosition& position) {
-  State state{{"model", model}, {"scaler", fit_.stepper.scaler()},
-              {"step", fit_.progress.step},  {"epoch", position.epoch},
-              {"trainer.taken", position.taken}, {"trainer.validated_at", fit_.validated_at},
-              {"trainer.data", data_},   {"trainer.best", fit_.best}};
+  State state{{"model", model},
+              {"scaler", fit_.stepper.scaler()},
+              {"step", fit_.progress.step},
+              {"epoch", position.epoch},
+              {"trainer.taken", position.taken},
+              {"trainer.validated_at", fit_.validated_at},
+              {"trainer.data", data_},
+              {"trainer.best", fit_.best}};
   if (fit_.feed->split() == nullptr) {
     state.push_back({"trainer.stream", position.stream});
   }
@@ -71,12 +78,15 @@ std::optional<Path> RunCheckpoints::resume() {
   if (earlier.latest.empty()) {
     return std::nullopt;
   }
-  const Source source = as_error("fit", [&] { return open_checkpoint(local_store(), earlier.latest); });
+  const Source source =
+      as_error("fit", [&] { return open_checkpoint(local_store(), earlier.latest); });
   std::string data;
   std::string frozen;
   std::vector<int64_t> means;
-  State notes{{"trainer.data", data}, {"trainer.samples", fit_.fingerprint.numbers()},
-              {"trainer.means", means}, {"trainer.frozen", frozen}};
+  State notes{{"trainer.data", data},
+              {"trainer.samples", fit_.fingerprint.numbers()},
+              {"trainer.means", means},
+              {"trainer.frozen", frozen}};
   std::erase_if(notes, [&](const NamedStateful& note) {  // version 0.1.0 wrote only the first
     return note.name != "trainer.data" && !source.manifest().items.contains(note.name);
   });
@@ -86,7 +96,8 @@ std::optional<Path> RunCheckpoints::resume() {
   const auto asked = hyperparameters_of(fit_);
   FeedPosition position;
   State all = state(model_without(earlier.latest, frozen), position);
-  std::vector<std::string> notices = add_saved_callback_states(all, options_.callbacks, source.manifest());
+  std::vector<std::string> notices =
+      add_saved_callback_states(all, options_.callbacks, source.manifest());
   load(earlier.latest, all, {.group = group_});
   load_pending_gradients(earlier.latest, fit_.optimizers, group_);
   fit_.stepper.means().restore(group_, means);
@@ -113,9 +124,9 @@ Stateful RunCheckpoints::model_without(const std::string& checkpoint, const std:
     return fit_.setting.model;
   }
   if (frozen != (frozen_digest_.empty() ? frozen_.digest() : frozen_digest_)) {
-    group_.communicator().refuse(
-        error_text("fit", checkpoint, " leaves out the frozen weights of its run, and this model's ",
-                   "differ. Load the same weights, in the same dtype, and freeze the same ones."));
+    group_.communicator().refuse(error_text(
+        "fit", checkpoint, " leaves out the frozen weights of its run, and this model's ",
+        "differ. Load the same weights, in the same dtype, and freeze the same ones."));
   }
   return frozen_.rest_of_model();
 }
@@ -138,9 +149,9 @@ void RunCheckpoints::check_data(const std::string& checkpoint, const std::string
 }
 
 void RunCheckpoints::save_to(const Path& path, std::optional<int64_t> keep) {
-  const std::vector<double> samples =
-      group_.communicator().agree({"fit", "the notes on the samples"},
-                                  group_.rank() == 0 ? fit_.fingerprint.numbers() : std::vector<double>())[0];
+  const std::vector<double> samples = group_.communicator().agree(
+      {"fit", "the notes on the samples"},
+      group_.rank() == 0 ? fit_.fingerprint.numbers() : std::vector<double>())[0];
   const std::vector<int64_t> means = fit_.stepper.means().pool(group_);
   const bool leaves_out = !frozen_digest_.empty() && frozen_.digest() == frozen_digest_;
   FeedPosition position = fit_.feed->position();

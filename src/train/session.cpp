@@ -44,7 +44,8 @@ class EvaluationMode {
 /// Room for `needed` rows like `rows`, with those that `all` has.
 at::Tensor with_room(const at::Tensor& all, const at::Tensor& rows, int64_t needed) {
   std::vector<int64_t> shape = rows.sizes().vec();
-  if (all.defined() && (all.sizes().slice(1) != rows.sizes().slice(1) || all.dtype() != rows.dtype())) {
+  if (all.defined() &&
+      (all.sizes().slice(1) != rows.sizes().slice(1) || all.dtype() != rows.dtype())) {
     throw std::invalid_argument(
         error_text("predict", "batches gave rows of different shapes or dtypes. Pad them."));
   }
@@ -90,7 +91,8 @@ const ShardOptions& checked_options(const TrainerOptions& options, const Group& 
     const GradScaler checked(options.scaler);
     lines += c10::str("precision ", static_cast<int>(options.precision),
                       "\nmax_grad_norm=", options.max_grad_norm.value_or(INFINITY), "\nfolder '",
-                      options.folder.string(), "'\n", options.callbacks.size(), " callbacks\nsave_frozen=", options.save_frozen, "\n");
+                      options.folder.string(), "'\n", options.callbacks.size(),
+                      " callbacks\nsave_frozen=", options.save_frozen, "\n");
   });
   require_alike(world.communicator(), "the Trainer's options", lines);
   return options.shard;
@@ -136,8 +138,8 @@ void run_session(const Setting& setting, const std::vector<optim::Optimizer*>& o
   tear_down();
 }
 
-std::optional<Metrics> run_validation(const Setting& setting, Feed& feed,
-                                      Stepper& stepper, c10::function_ref<bool()> is_cut_short) {
+std::optional<Metrics> run_validation(const Setting& setting, Feed& feed, Stepper& stepper,
+                                      c10::function_ref<bool()> is_cut_short) {
   const EvaluationMode mode(setting.module);
   const RandomStateGuard keep_random(accelerator_in_use());
   const auto keep_means =
@@ -158,8 +160,7 @@ Metrics validate_task(const Setting& setting, const Task& task) {
   run_session(setting, {}, /*is_training=*/false, [&] {
     Stepper stepper(setting, {});
     const auto feed = Feed::of(setting, task, /*is_training=*/false);
-    metrics =
-        run_validation(setting, *feed, stepper, [] { return false; }).value_or(Metrics());
+    metrics = run_validation(setting, *feed, stepper, [] { return false; }).value_or(Metrics());
   });
   return metrics;
 }
@@ -174,10 +175,11 @@ at::Tensor predict_task(const Setting& setting, const Task& task) {
     for (feed->seek({}); feed->position().epoch == 0;) {
       const Share share = feed->next({});
       const at::Tensor rows = std::get<at::Tensor>(stepper.infer(share));
-      if (!rows.defined() || rows.dim() == 0 || (share.samples > 0 && rows.size(0) != share.samples)) {
-        throw std::invalid_argument(error_text("predict", "a batch of ", share.samples,
-                                               " samples gave shape ", rows.defined() ? rows.sizes() : at::IntArrayRef(),
-                                               ". Return a row for each."));
+      if (!rows.defined() || rows.dim() == 0 ||
+          (share.samples > 0 && rows.size(0) != share.samples)) {
+        throw std::invalid_argument(error_text(
+            "predict", "a batch of ", share.samples, " samples gave shape ",
+            rows.defined() ? rows.sizes() : at::IntArrayRef(), ". Return a row for each."));
       }
       all = with_room(all, rows, std::max(task.size, taken + share.all_samples));
       const at::Tensor own = host_copy(rows.narrow(0, 0, share.samples));

@@ -17,7 +17,7 @@ void require_alike(Communicator& communicator, const char* what, const std::stri
 
 /// Collective: one pass in evaluation mode, which leaves the random state as it was. It gives
 /// nothing if `is_cut_short`, which it asks before each batch.
-std::optional<Metrics> run_validation(const Setting& setting, Feed& feed,
-                                      Stepper& stepper, c10::function_ref<bool()> is_cut_short);
+std::optional<Metrics> run_validation(const Setting& setting, Feed& feed, Stepper& stepper,
+                                      c10::function_ref<bool()> is_cut_short);
 
 }  // namespace shardine::detail

@@ -18,13 +18,16 @@ TEST(Building, ABuilderStartsFromTheUnshardedModelsWeights) {
   const Trainee expected = reference_trainee(unsharded(with_tie_and_nesting));
   plain_loop(expected);
   for (const shardine::ShardOptions& options : std::vector<shardine::ShardOptions>{
-           {}, {.strategy = shardine::Strategy::kDdp}, {.shard_dim = [](auto&&, auto&&) { return -1; }}}) {
+           {}, {.strategy = shardine::Strategy::kDdp}, {.shard_dim = [](auto&&, auto&&) {
+             return -1;
+           }}}) {
     const Trainee actual = sharded_trainee(built(with_tie_and_nesting, options));
     plain_loop(actual);
     expect_same_weights(actual, expected);
   }
   const auto on_device = built(mlp, {.device = accelerator()});
-  EXPECT_TRUE(is_close(on_device(batch_of(0, 0).to(accelerator()), 0).cpu(), unsharded(mlp)->forward(batch_of(0, 0), 0)));
+  EXPECT_TRUE(is_close(on_device(batch_of(0, 0).to(accelerator()), 0).cpu(),
+                       unsharded(mlp)->forward(batch_of(0, 0), 0)));
 }
 
 TEST(Building, AUnitIsFreedAsItIsMadeAndCannotBeUsed) {
@@ -62,17 +65,20 @@ TEST(Building, InitializeDoesWhatApplyDoesToTheUnshardedModel) {
   const auto model = built(mlp, {.mp_policy = {.param_dtype = at::kBFloat16}});
   model.initialize(initialize);
   expect_same_weights(sharded_trainee(model), reference_trainee(expected), 0);
-  EXPECT_TRUE(is_close(model(batch_of(0, 0), 0).to(at::kFloat), expected->forward(batch_of(0, 0), 0), 0.05));
+  EXPECT_TRUE(is_close(model(batch_of(0, 0), 0).to(at::kFloat),
+                       expected->forward(batch_of(0, 0), 0), 0.05));
 }
 
 TEST(Building, AWeightThatWasLeftEmptyIsNamed) {
   const auto model = built([](Net& net) -> Net::Forward {
     return net.add_net("block", [](Net& inner) -> Net::Forward {
-      return [gain = inner.register_parameter("gain", at::empty({8, 5}))](const at::Tensor& x, int) { return x * gain[0]; };
+      return [gain = inner.register_parameter("gain", at::empty({8, 5}))](
+                 const at::Tensor& x, int) { return x * gain[0]; };
     });
   });
   EXPECT_TRUE(throws_with([&] { return model(batch_of(0, 0), 0); }, {"'block.gain'", "empty()"}));
-  model.initialize([](nn::Module& module) { std::ranges::for_each(module.parameters(false), nn::init::ones_); });
+  model.initialize(
+      [](nn::Module& module) { std::ranges::for_each(module.parameters(false), nn::init::ones_); });
   EXPECT_TRUE(model(batch_of(0, 0), 0).equal(batch_of(0, 0)));
 }
 

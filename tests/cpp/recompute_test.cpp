@@ -12,19 +12,24 @@ Net::Forward busy_blocks(Net& net) {
     auto count = inner.register_buffer("count", at::ones({}));
     return [=](const at::Tensor& x, int) mutable {
       count.add_(0.25);
-      return x + (shared(at::dropout(norm(up(x).to(at::kFloat)).to(x.dtype()).tanh(), 0.3, true)) * count.item<double>());
+      return x + (shared(at::dropout(norm(up(x).to(at::kFloat)).to(x.dtype()).tanh(), 0.3, true)) *
+                  count.item<double>());
     };
   };
   auto first = net.add_net("first", block);
   auto outer = net.add_net("outer", [&](Net& inner) -> Net::Forward {
     auto nested = inner.add_net("nested", block);
     auto after = inner.add("after", nn::Linear(5, 5));
-    return [=](const at::Tensor& x, int rank) mutable { return after(nested(x.sin(), rank)).tanh(); };
+    return [=](const at::Tensor& x, int rank) mutable {
+      return after(nested(x.sin().mul(at::native::wrapped_scalar_tensor(2)), rank)).tanh();
+    };
   });
   auto frozen = net.add_unit("frozen", nn::Linear(5, 5));
   frozen.module().weight.set_requires_grad(false);
   frozen.module().bias.set_requires_grad(false);
-  return [=](const at::Tensor& x, int rank) { return frozen(outer(first(first(frozen(x), rank), rank), rank)); };
+  return [=](const at::Tensor& x, int rank) {
+    return frozen(outer(first(first(frozen(x), rank), rank), rank));
+  };
 }
 
 struct Outcome {
@@ -41,7 +46,10 @@ Outcome outcome_of(shardine::ShardOptions options, bool recompute, bool autocast
     before = shardine::summary();
     const at::Tensor loss = [&] {
       const shardine::Autocast scope(at::kCPU, at::kBFloat16, autocast);
-      return model(batch_of(step, world().rank()).to(options.device), 0).to(at::kFloat).square().mean();
+      return model(batch_of(step, world().rank()).to(options.device), 0)
+          .to(at::kFloat)
+          .square()
+          .mean();
     }();
     loss.backward({}, /*retain_graph=*/step == 0);
     if (step == 0) {
@@ -50,7 +58,8 @@ Outcome outcome_of(shardine::ShardOptions options, bool recompute, bool autocast
     optimizer.step();
     optimizer.zero_grad();
   }
-  Outcome outcome{{at::rand({3})}, static_cast<int64_t>((shardine::summary() - before).bytes_received)};
+  Outcome outcome{{at::rand({3})},
+                  static_cast<int64_t>((shardine::summary() - before).bytes_received)};
   for (const auto& [name, shard] : model.state_dict()) {
     outcome.state.push_back(shard.local().cpu());
   }
@@ -88,7 +97,9 @@ TEST(Recompute, AUnitKeepsOnlyItsInputs) {
         return activation.sin();
       };
     };
-    const auto model = sharded([&](Net& net) -> Net::Forward { return net.add_net("block", block); }, {.recompute = recompute});
+    const auto model =
+        sharded([&](Net& net) -> Net::Forward { return net.add_net("block", block); },
+                {.recompute = recompute});
     const at::Tensor loss = model(batch_of(0, 0), 0).sum();
     EXPECT_EQ(hidden.expired(), recompute);
     loss.backward();
@@ -113,7 +124,8 @@ TEST(Recompute, ServesABackwardInsideTheForwardAndAGradientOfAGradient) {
 
 struct ArgumentsImpl : nn::Module {
   nn::Linear layer = register_module("layer", nn::Linear(5, 6));
-  at::Tensor forward(const at::Tensor& x, at::IntArrayRef shape, std::vector<at::Tensor>& seen, const int* pointer = nullptr) {
+  at::Tensor forward(const at::Tensor& x, at::IntArrayRef shape, std::vector<at::Tensor>& seen,
+                     const int* pointer = nullptr) {
     seen.push_back(layer(x).reshape(shape).sin());
     return seen.back().cos() * static_cast<int>(seen.size() + (pointer != nullptr ? 1 : 0));
   }
@@ -135,13 +147,17 @@ TEST(Recompute, KeepsACopyOfEachArgument) {
 }
 
 TEST(Recompute, WhatCannotBeRunAgainThrows) {
-  EXPECT_TRUE(throws_with([] { return shardine::shard(nn::Linear(2, 2), world(), {.recompute = true}); }, {"this model has none"}));
-  const auto pointing = sharded([](Net& net) -> Net::Forward {
-    return [block = net.add_unit("block", Arguments())](const at::Tensor& x, int rank) {
-      std::vector<at::Tensor> seen;
-      return block(x, at::IntArrayRef{18}, seen, &rank);
-    };
-  }, {.recompute = true});
+  EXPECT_TRUE(
+      throws_with([] { return shardine::shard(nn::Linear(2, 2), world(), {.recompute = true}); },
+                  {"this model has none"}));
+  const auto pointing = sharded(
+      [](Net& net) -> Net::Forward {
+        return [block = net.add_unit("block", Arguments())](const at::Tensor& x, int rank) {
+          std::vector<at::Tensor> seen;
+          return block(x, at::IntArrayRef{18}, seen, &rank);
+        };
+      },
+      {.recompute = true});
   EXPECT_TRUE(throws_with([&] { return pointing(batch_of(0, 0), 0); }, {"'block'", "raw pointer"}));
 
   const auto model = sharded(mlp, {.recompute = true});

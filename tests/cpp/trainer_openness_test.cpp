@@ -17,8 +17,10 @@ using OpenTrainer = InFolder;
 struct Noisy {
   [[nodiscard]] static size_t size() { return 22; }
   [[nodiscard]] Batch get_batch(const std::vector<size_t>& indices) const {
-    const at::Tensor rows = torch::tensor(std::vector<int64_t>(indices.begin(), indices.end())).unsqueeze(1) / 10;
-    const at::Tensor noise = at::rand({rows.size(0), 5}) + at::randn_like(rows) + at::randperm(5) + at::dropout(rows, 0.5, true);
+    const at::Tensor rows =
+        torch::tensor(std::vector<int64_t>(indices.begin(), indices.end())).unsqueeze(1) / 10;
+    const at::Tensor noise = at::rand({rows.size(0), 5}) + at::randn_like(rows) + at::randperm(5) +
+                             at::dropout(rows, 0.5, true);
     return {rows + (noise * loudness)};
   }
   double loudness = 0.1;
@@ -31,9 +33,12 @@ struct Counting {
     if (read == 3 + (2 * world().rank())) {
       return std::nullopt;
     }
-    return Batch{at::full({1 + (read++ % 2), 5}, static_cast<double>(++total) / 10) + (at::rand({5}) * loudness)};
+    return Batch{at::full({1 + (read++ % 2), 5}, static_cast<double>(++total) / 10) +
+                 (at::rand({5}) * loudness)};
   }
-  [[nodiscard]] std::string state() const { return {static_cast<char>(read), static_cast<char>(-total), '\0'}; }
+  [[nodiscard]] std::string state() const {
+    return {static_cast<char>(read), static_cast<char>(-total), '\0'};
+  }
   void restore(const std::string& state) {
     read = static_cast<uint8_t>(state[0]);
     total = -state[1];
@@ -72,7 +77,8 @@ struct Job {
   }
   [[nodiscard]] at::Tensor weights() const {
     std::vector<at::Tensor> all;
-    trainer.model().full_tensors([&](const std::string&, const at::Tensor& full) { all.push_back(full.flatten()); });
+    trainer.model().full_tensors(
+        [&](const std::string&, const at::Tensor& full) { all.push_back(full.flatten()); });
     return at::cat(all);
   }
 
@@ -97,7 +103,9 @@ class Warnings : public c10::WarningHandler {
   c10::WarningUtils::WarningHandlerGuard guard_{this};
 };
 
-Loader<> noisy(int64_t workers, double loudness = 0.1) { return {Noisy{loudness}, {.batch_size = 2, .workers = workers}}; }
+Loader<> noisy(int64_t workers, double loudness = 0.1) {
+  return {Noisy{loudness}, {.batch_size = 2, .workers = workers}};
+}
 
 TEST_F(OpenTrainer, WorkersGiveTheSameBatchesAndAnExactResume) {
   const at::Tensor expected = weights_after({.steps = 14}, noisy(1));
@@ -126,7 +134,8 @@ TEST_F(OpenTrainer, AStreamResumesExactlyAtEveryStep) {
 
 TEST_F(OpenTrainer, EachSampleOfAStreamCountsOnce) {
   Job job({});
-  const at::Tensor rows = job.trainer.predict([](const Batch& batch) { return batch.data; }, Loader(Counting{0}));
+  const at::Tensor rows =
+      job.trainer.predict([](const Batch& batch) { return batch.data; }, Loader(Counting{0}));
   double sum = 0;
   int64_t count = 0;
   for (int rank = 0; rank < world().size(); ++rank) {
@@ -138,30 +147,37 @@ TEST_F(OpenTrainer, EachSampleOfAStreamCountsOnce) {
   EXPECT_EQ(rows.size(0), count);
   EXPECT_NEAR(rows.select(1, 0).sum().item<double>(), sum, 1e-4);
   const auto mean = [](const Batch& batch, shardine::Step&) { return batch.data.mean(); };
-  EXPECT_NEAR(job.trainer.validate(mean, Loader(Counting{0})).at("val_loss"), sum / static_cast<double>(count), 1e-6);
+  EXPECT_NEAR(job.trainer.validate(mean, Loader(Counting{0})).at("val_loss"),
+              sum / static_cast<double>(count), 1e-6);
 }
 
 TEST_F(OpenTrainer, ACallbackReachesTheModelTheOptimizersAndTheLog) {
   Job job({.steps = 1, .max_grad_norm = 1e-3, .folder = folder});
   job.trainer.add_callback(std::make_shared<shardine::Every>(1, [&](Progress& progress) {
     EXPECT_EQ(progress.module, &job.trainer.model().module());
-    progress.log("tensors", static_cast<double>(progress.model->parameters().size()) + progress.optimizers.at(0)->lr(0));
+    progress.log("tensors", static_cast<double>(progress.model->parameters().size()) +
+                                progress.optimizers.at(0)->lr(0));
   }));
   const Progress progress = job.fit(noisy(0));
   EXPECT_EQ(progress.metrics.at("tensors"), 6.05);
   EXPECT_EQ(progress.metrics.at("grad_norm"), job.optimizer.grad_norm());
-  const std::string table = (std::ostringstream() << std::ifstream(folder / "metrics.csv").rdbuf()).str();
+  const std::string table =
+      (std::ostringstream() << std::ifstream(folder / "metrics.csv").rdbuf()).str();
   EXPECT_TRUE(has(table, "tensors,6.05") && has(table, "grad_norm"));
 }
 
 TEST_F(OpenTrainer, ValidationAndTheEndHaveTheAverageWhichAResumeKeeps) {
   const auto with_ema = [&](int64_t steps, const std::filesystem::path& path) {
-    return TrainerOptions{.steps = steps, .validate_every = 2, .folder = path,
-                          .callbacks = {std::make_shared<shardine::Ema>(shardine::EmaOptions{0.75, false})}};
+    return TrainerOptions{
+        .steps = steps,
+        .validate_every = 2,
+        .folder = path,
+        .callbacks = {std::make_shared<shardine::Ema>(shardine::EmaOptions{0.75, false})}};
   };
   Job plain({.steps = 6});
   at::Tensor average = plain.weights();
-  plain.trainer.add_callback(std::make_shared<shardine::Every>(1, [&](Progress&) { average = average.lerp(plain.weights(), 0.25); }));
+  plain.trainer.add_callback(std::make_shared<shardine::Every>(
+      1, [&](Progress&) { average = average.lerp(plain.weights(), 0.25); }));
   plain.fit(noisy(1));
 
   Job job(with_ema(6, ""));
@@ -196,11 +212,14 @@ TEST_F(OpenTrainer, AResumeTakesNewCallbacksAndReportsWhatItOverrides) {
 }
 
 TEST_F(OpenTrainer, ACheckpointWithoutFrozenWeightsResumesOnlyOnTheSame) {
-  const auto options = [&](int64_t steps) { return TrainerOptions{.steps = steps, .folder = folder, .save_frozen = false}; };
+  const auto options = [&](int64_t steps) {
+    return TrainerOptions{.steps = steps, .folder = folder, .save_frozen = false};
+  };
   weights_after(options(3), noisy(1));
   const Job other(options(6), 0.05, 1);
   const auto path = folder / "checkpoints/step-3";
-  EXPECT_TRUE(throws_with([&] { shardine::load(path, {{"model", other.trainer.model()}}); }, {"it lacks 'first.weight'"}));
+  EXPECT_TRUE(throws_with([&] { shardine::load(path, {{"model", other.trainer.model()}}); },
+                          {"it lacks 'first.weight'"}));
   shardine::load(path, {{"model", shardine::without_frozen(other.trainer.model())}});
   EXPECT_TRUE(throws_with([&] { Job(options(6), 0.05, 1).fit(noisy(1)); }, {"frozen weights"}));
   EXPECT_TRUE(weights_after(options(6), noisy(1)).equal(weights_after({.steps = 6}, noisy(1))));
@@ -220,12 +239,15 @@ TEST_F(OpenTrainer, AnExportFiltersRenamesAndCasts) {
     return name.starts_with("head.") ? std::optional(name.substr(5)) : std::nullopt;
   };
   shardine::export_model(model, folder);
-  shardine::export_model(model, folder, {.rename = rename, .dtype = at::kBFloat16, .file_stem = "head"});
+  shardine::export_model(model, folder,
+                         {.rename = rename, .dtype = at::kBFloat16, .file_stem = "head"});
   const nn::Linear head(7, 5);
   shardine::load_pretrained(head, folder / "head.safetensors");
   EXPECT_TRUE(head->weight.equal(model.parameters()[4].whole().to(at::kBFloat16).to(at::kFloat)));
   EXPECT_TRUE(std::filesystem::exists(folder / "model.safetensors"));
-  EXPECT_TRUE(throws_with([&] { shardine::export_model(model, folder, {.rename = [](auto&&) { return "x"; }}); }, {"two tensors"}));
+  EXPECT_TRUE(throws_with(
+      [&] { shardine::export_model(model, folder, {.rename = [](auto&&) { return "x"; }}); },
+      {"two tensors"}));
 }
 
 }  // namespace

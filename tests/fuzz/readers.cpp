@@ -2,7 +2,11 @@
 
 #include "checkpoint/format/crc.h"
 #include "checkpoint/format/manifest.h"
+#include "checkpoint/format/pickle.h"
 #include "checkpoint/format/safetensors.h"
+#include "device/memory.h"
+#include "frontend/exported/graph_reader.h"
+#include "frontend/exported/program.h"
 
 #include <cstdlib>
 
@@ -42,7 +46,7 @@ void read_manifest(std::string_view text) {
     int64_t bytes = 0;
     for (const Piece& piece : tensor.pieces) {
       expect(piece.file < manifest.files.size());
-      bytes += piece.rows * tensor.type.row_bytes();
+      bytes += tensor.type.with_shape(piece.box.sizes).bytes();
     }
     expect(bytes == tensor.type.bytes());
   }
@@ -54,10 +58,38 @@ void read_manifest(std::string_view text) {
   }
 }
 
+void read_pickle(std::string_view pickle) {
+  for (const auto& [key, tensor] : parse_state_dict(pickle)) {
+    expect(tensor.view.checked_bytes() >= 0);
+  }
+}
+
+void read_guard(std::string_view text) {
+  static_cast<void>(Expression(std::string(text)).evaluate([](size_t index) {
+    return Number(7 * static_cast<int64_t>(index));
+  }));
+}
+
+void read_archive(std::string_view file) {
+  std::string bytes(file);
+  const Archive archive(storage_on(borrowed_memory(bytes.data(), nullptr), bytes.size()));
+  if (archive.has("data.pkl")) {
+    for (const auto& [key, stored] : parse_state_dict(archive.record("data.pkl"))) {
+      expect(archive.tensor(stored.record, stored.view).sizes() == stored.view.sizes);
+    }
+    return;
+  }
+  Graph graph = read_graph(archive);
+  torch::nn::Module root;
+  const ModuleTree tree = build_modules(graph, root);
+  const ExportedProgram program(std::move(graph), tree);
+}
+
 }  // namespace
 
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
-  for (const auto read : {read_safetensors, read_index, read_manifest}) {
+  for (const auto read :
+       {read_safetensors, read_index, read_manifest, read_pickle, read_guard, read_archive}) {
     try {
       read({reinterpret_cast<const char*>(data), size});
     } catch (const Fault&) {  // NOLINT(bugprone-empty-catch): any other exception is a finding

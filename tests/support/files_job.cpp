@@ -21,7 +21,8 @@ Dict new_dict() { return Dict(c10::StringType::get(), c10::AnyType::get()); }
 
 class Case {
  public:
-  Case(Dict settings, shardine::Group world) : settings_(std::move(settings)), world_(std::move(world)) {}
+  Case(Dict settings, shardine::Group world)
+      : settings_(std::move(settings)), world_(std::move(world)) {}
 
   void run(Dict& result) const {
     const auto module = shardine::load_exported(text("path"), {.evaluation = text("evaluation")});
@@ -46,14 +47,17 @@ class Case {
       result.insert("outputs", outputs);
     }
     Dict state = new_dict();
-    model.full_tensors([&](const std::string& name, const at::Tensor& full) { state.insert(name, full.cpu()); });
+    model.full_tensors(
+        [&](const std::string& name, const at::Tensor& full) { state.insert(name, full.cpu()); });
     result.insert("state", state);
     result.insert("parameters", static_cast<int64_t>(model.parameters().size()));
   }
 
  private:
   [[nodiscard]] bool has(const char* key) const { return settings_.contains(key); }
-  [[nodiscard]] std::string text(const char* key) const { return has(key) ? settings_.at(key).toStringRef() : ""; }
+  [[nodiscard]] std::string text(const char* key) const {
+    return has(key) ? settings_.at(key).toStringRef() : "";
+  }
 
   [[nodiscard]] shardine::ShardOptions options() const {
     return {.mp_policy = {.param_dtype = has("bf16") ? std::optional(at::kBFloat16) : std::nullopt},
@@ -112,6 +116,7 @@ int main(int /*argc*/, char** argv) {
       results.push_back(result);
     }
     const std::vector<char> bytes = torch::jit::pickle_save(results);
-    std::ofstream(folder / c10::str("results-", world.rank(), ".pt"), std::ios::binary).write(bytes.data(), std::ssize(bytes));
+    std::ofstream(folder / c10::str("results-", world.rank(), ".pt"), std::ios::binary)
+        .write(bytes.data(), std::ssize(bytes));
   });
 }

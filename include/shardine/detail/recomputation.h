@@ -14,7 +14,8 @@ namespace shardine::detail {
 class UnitModule;
 
 /// Lives during a forward of the unit, which then saves no tensor for its backward. When that asks
-/// for one, `forward` runs and makes them all. It must own its arguments, whose tensors are `inputs`.
+/// for one, `forward` runs and makes them all. It must own its arguments, whose tensors are
+/// `inputs`.
 class Recomputation {
  public:
   Recomputation(const UnitModule& unit, const std::vector<at::Tensor*>& inputs,

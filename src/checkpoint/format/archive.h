@@ -26,8 +26,8 @@ struct StoredView {
   auto operator<=>(const StoredView&) const = default;
 };
 
-/// torch's reader finds the records, and they stay where they are. So of a mapped file, a rank reads
-/// only what it uses.
+/// torch's reader finds the records, and they stay where they are. So of a mapped file, a rank
+/// reads only what it uses.
 class Archive {
  public:
   static constexpr std::string_view kMagic = "PK\x03\x04";

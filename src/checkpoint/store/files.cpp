@@ -75,8 +75,8 @@ c10::Storage File::map() const {
   if (size_ == 0) {
     throw Fault(path_.string(), " is empty");
   }
-  void* start = ::mmap(nullptr, size_, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_NORESERVE,
-                       descriptor(), 0);
+  void* start =
+      ::mmap(nullptr, size_, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_NORESERVE, descriptor(), 0);
   if (start == MAP_FAILED) {
     throw system_fault("map", path_);
   }

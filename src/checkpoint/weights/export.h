@@ -13,7 +13,7 @@ using LateValues = std::function<std::optional<at::Tensor>(size_t index)>;
 
 struct ExportForm {
   int64_t max_file_bytes;
-  std::string stem = {};                    ///< see `WeightsWriter`
+  std::string stem = {};                      ///< see `WeightsWriter`
   std::optional<c10::ScalarType> dtype = {};  ///< of the floating-point tensors
 };
 

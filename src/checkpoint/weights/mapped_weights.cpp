@@ -19,8 +19,8 @@ MappedWeights map_weights_file(const Path& path) {
   MappedWeights tensors;
   for (const auto& [key, entry] : entries) {
     tensors[key] = at::from_blob(
-        static_cast<char*>(mapping.mutable_data()) + entry.offset, entry.type.shape, [mapping](void*) {},
-        at::TensorOptions(entry.type.dtype));
+        static_cast<char*>(mapping.mutable_data()) + entry.offset, entry.type.shape,
+        [mapping](void*) {}, at::TensorOptions(entry.type.dtype));
   }
   return tensors;
 }

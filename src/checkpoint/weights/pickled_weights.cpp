@@ -23,9 +23,11 @@ std::optional<Path> find_pickled(const Path& path) {
   }
   // A safetensors file may start with any bytes, but its ninth opens a JSON object.
   const std::optional<File> file = File::open_if_there(path);
-  const std::string start = file && file->size() > kLengthBytes ? file->read(0, kLengthBytes + 1) : "";
+  const std::string start =
+      file && file->size() > kLengthBytes ? file->read(0, kLengthBytes + 1) : "";
   const bool is_zip = start.starts_with(Archive::kMagic) && !start.ends_with('{');
-  return is_zip || (file && path.string().ends_with(kPickledIndex)) ? std::optional(path) : std::nullopt;
+  return is_zip || (file && path.string().ends_with(kPickledIndex)) ? std::optional(path)
+                                                                    : std::nullopt;
 }
 
 void add_pickled(const Path& path, std::map<std::string, at::Tensor>& tensors) {
@@ -45,7 +47,8 @@ void add_pickled(const Path& path, std::map<std::string, at::Tensor>& tensors) {
 }  // namespace
 
 std::optional<Source> open_pickled_weights(const Path& path) {
-  const std::optional<Path> found = is_url(expanded(path)) ? std::nullopt : find_pickled(expanded(path));
+  const std::optional<Path> found =
+      is_url(expanded(path)) ? std::nullopt : find_pickled(expanded(path));
   if (!found) {
     return std::nullopt;
   }

@@ -28,7 +28,8 @@ const char* stem_for(const std::map<std::string, std::string>& attachments) {
 Patterns files_of_an_export(const std::string& own_stem) {
   const std::string digits = "[0-9][0-9][0-9][0-9][0-9]";
   Patterns patterns;
-  for (const std::string& stem : std::set<std::string>{own_stem == kDiffusersStem ? "model" : own_stem, own_stem}) {
+  for (const std::string& stem :
+       std::set<std::string>{own_stem == kDiffusersStem ? "model" : own_stem, own_stem}) {
     patterns.insert(patterns.end(), {stem + ".safetensors", stem + kIndexSuffix,
                                      c10::str(stem, "-", digits, "-of-", digits, ".safetensors")});
   }
@@ -62,7 +63,8 @@ FileLayout lay_out_weights(std::span<const NamedType> tensors) {
 }  // namespace
 
 WeightsWriter::WeightsWriter(const Path& folder, const std::vector<NamedType>& tensors,
-                             int64_t max_file_bytes, std::map<std::string, std::string> attachments, const std::string& stem)
+                             int64_t max_file_bytes, std::map<std::string, std::string> attachments,
+                             const std::string& stem)
     : attachments_(std::move(attachments)), stem_(stem.empty() ? stem_for(attachments_) : stem) {
   if (stem_.find_first_not_of(kStemCharacters) != std::string::npos) {
     throw Fault("file_stem may have only letters, digits, '_' and '-', got ", in_quotes(stem_));

@@ -6,8 +6,8 @@
 namespace shardine::detail {
 
 /// Writes weights in Hugging Face's layout, a few rows at a time. The folder's earlier weights stay
-/// until `finish`, and its other files for good. Without a `stem`, the attachments say how the names
-/// of the files start.
+/// until `finish`, and its other files for good. Without a `stem`, the attachments say how the
+/// names of the files start.
 class WeightsWriter {
  public:
   WeightsWriter(const Path& folder, const std::vector<NamedType>& tensors, int64_t max_file_bytes,

@@ -42,7 +42,8 @@ bool is_unfilled(const at::Tensor& tensor) {
 
 void refuse_unfilled(const std::string& what) {
   throw Error(error_text("forward", what, " was built on the meta device and never filled, or not ",
-                         "all of it, or a builder has left it empty(). Initialize or load it before the first forward."));
+                         "all of it, or a builder has left it empty(). Initialize or load it "
+                         "before the first forward."));
 }
 
 }  // namespace shardine::detail

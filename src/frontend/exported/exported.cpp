@@ -54,12 +54,7 @@ ExportedImpl::ExportedImpl(const std::filesystem::path& path, const ExportedOpti
   using namespace detail;  // NOLINT(*-using-namespace)
   as_error("load", [&] {
     Graph graph = graph_in(path);
-    ModuleTree tree;
-    try {
-      tree = build_modules(graph, *this);
-    } catch (const c10::Error& error) {
-      throw Fault(path.string(), ": its names make no module (", summary_of(error), ")");
-    }
+    const ModuleTree tree = about(path, [&] { return build_modules(graph, *this); });
     if (!options.evaluation.empty()) {
       Graph other = graph_in(options.evaluation);
       about(options.evaluation, [&] { share_weights(other, graph); });
@@ -88,9 +83,9 @@ std::vector<at::Tensor> ExportedImpl::forward(const std::vector<at::Tensor>& inp
 at::Tensor ExportedImpl::forward(const at::Tensor& input) {
   const std::vector<at::Tensor> outputs = forward(std::vector{input});
   if (outputs.size() != 1) {
-    throw std::invalid_argument(detail::error_text(
-        "forward", "the exported model returns ", outputs.size(),
-        " tensors. Pass it a vector of its inputs, and it returns a vector."));
+    throw std::invalid_argument(
+        detail::error_text("forward", "the exported model returns ", outputs.size(),
+                           " tensors. Pass it a vector of its inputs, and it returns a vector."));
   }
   return outputs[0];
 }

@@ -176,9 +176,9 @@ class Expression::Parser {
 
   void call(std::string_view name) {
     static const std::map<std::string_view, std::string_view> kOfSympy{
-        {"Integer", "pos"}, {"Add", "add"}, {"Mul", "mul"},           {"Pow", "pow"},
-        {"Max", "max"},     {"Min", "min"}, {"FloorDiv", "floordiv"}, {"Mod", "mod"},
-        {"PythonMod", "mod"}};
+        {"Integer", "pos"},       {"Add", "add"}, {"Mul", "mul"},
+        {"Pow", "pow"},           {"Max", "max"}, {"Min", "min"},
+        {"FloorDiv", "floordiv"}, {"Mod", "mod"}, {"PythonMod", "mod"}};
     const auto renamed = kOfSympy.find(name);
     const NumberFunction* function =
         number_function(renamed != kOfSympy.end() ? renamed->second : name);

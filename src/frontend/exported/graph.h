@@ -69,10 +69,12 @@ struct Region {
 /// How a node differs in eval mode.
 struct Evaluation {
   std::vector<std::pair<size_t, c10::IValue>> operands = {};
-  bool is_skipped = false;        ///< it counts a norm's batches, and gives its first operand
+  bool is_skipped = false;         ///< it counts a norm's batches, and gives its first operand
   const char* obstacle = nullptr;  ///< what it does that Python's eval mode might not
 
-  [[nodiscard]] bool differs() const { return !operands.empty() || is_skipped || obstacle != nullptr; }
+  [[nodiscard]] bool differs() const {
+    return !operands.empty() || is_skipped || obstacle != nullptr;
+  }
 };
 
 struct GraphNode {

@@ -70,7 +70,8 @@ class Payloads {
     }
     const auto& [folder, entry] = found->second;
     if (entry.at("use_pickle").get<bool>()) {
-      throw Fault("it is pickled, as a tensor subclass is, and no pickle is run. Export plain tensors");
+      throw Fault(
+          "it is pickled, as a tensor subclass is, and no pickle is run. Export plain tensors");
     }
     const Json& meta = object_at(entry, "tensor_meta");
     const StoredView view = view_in(meta);
@@ -79,12 +80,14 @@ class Payloads {
     at::Tensor tensor;
     if (view.checked_bytes() == 0 || archive_.record(record).empty()) {
       // All of these share one record, tied or not.
-      tensor = at::empty_strided(view.sizes, view.strides,
-                                 at::dtype(view.dtype).device(view.checked_bytes() == 0 ? at::kCPU : at::kMeta));
+      tensor = at::empty_strided(
+          view.sizes, view.strides,
+          at::dtype(view.dtype).device(view.checked_bytes() == 0 ? at::kCPU : at::kMeta));
     } else if (tensor = read_[{record, view}]; !tensor.defined()) {
       tensor = read_[{record, view}] = archive_.tensor(record, view);
     }
-    return tensor.set_requires_grad(entry.at("is_param").get<bool>() && meta.at("requires_grad").get<bool>());
+    return tensor.set_requires_grad(entry.at("is_param").get<bool>() &&
+                                    meta.at("requires_grad").get<bool>());
   }
 
   const Archive& archive_;
@@ -105,7 +108,8 @@ c10::DeviceType exported_device(const Json& graph) {
 
 class GraphReader {
  public:
-  explicit GraphReader(const Archive& archive) : program_(program_in(archive)), payloads_(archive) {}
+  explicit GraphReader(const Archive& archive)
+      : program_(program_in(archive)), payloads_(archive) {}
 
   Graph read() && {
     const Json& signature = program_.at("graph_module").at("signature");
@@ -141,20 +145,23 @@ class GraphReader {
       add_weight(spec.value, "parameter_name", Weight::Kind::kParameter, kParameter);
     } else if (spec.kind == "buffer") {
       const bool is_saved = spec.value.at("persistent").get<bool>();
-      add_weight(spec.value, "buffer_name", is_saved ? Weight::Kind::kBuffer : Weight::Kind::kConstant,
+      add_weight(spec.value, "buffer_name",
+                 is_saved ? Weight::Kind::kBuffer : Weight::Kind::kConstant,
                  is_saved ? kBuffer : kTable);
     } else if (spec.kind == "tensor_constant") {
       add_weight(spec.value, "tensor_constant_name", Weight::Kind::kConstant, kTable);
     } else if (spec.kind == "user_input" && spec.value.at("arg").contains("as_tensor")) {
       input_names_.push_back(string_at(spec.value["arg"]["as_tensor"], "name"));
-      const Slot slot = graph_.inputs.emplace_back(nodes_.define(scope_, input_names_.back(), kTable));
+      const Slot slot =
+          graph_.inputs.emplace_back(nodes_.define(scope_, input_names_.back(), kTable));
       if (c10::isFloatingType(graph_.values[slot].dtype.value_or(c10::kLong))) {
         graph_.values[slot].source = kData;
       }
     } else if (spec.kind != "constant_input") {
-      throw Fault("it has an input of the kind ",
-                  in_quotes(spec.kind == "user_input" ? Choice(spec.value.at("arg")).kind : spec.kind),
-                  ", and only tensors are supported");
+      throw Fault(
+          "it has an input of the kind ",
+          in_quotes(spec.kind == "user_input" ? Choice(spec.value.at("arg")).kind : spec.kind),
+          ", and only tensors are supported");
     }
   }
 
@@ -163,18 +170,20 @@ class GraphReader {
     if (spec.kind == "user_output") {
       graph_.outputs.push_back(nodes_.operand(scope_, argument, c10::TensorType::get()));
       if (const Operand& output = graph_.outputs.back();
-          output.kind != Operand::Kind::kValue && (output.kind != Operand::Kind::kConstant ||
-                                                   !(output.constant.isTensor() || output.constant.isNone()))) {
+          output.kind != Operand::Kind::kValue &&
+          (output.kind != Operand::Kind::kConstant ||
+           !(output.constant.isTensor() || output.constant.isNone()))) {
         throw Fault("it has an output of the kind ", in_quotes(Choice(argument).kind),
                     ". Return tensors");
       }
       return;
     }
     // After `run_decompositions`, a graph returns the new values of buffers.
-    const auto buffer = std::ranges::find(graph_.weights, spec.value.value("buffer_name", ""), &Weight::name);
+    const auto buffer =
+        std::ranges::find(graph_.weights, spec.value.value("buffer_name", ""), &Weight::name);
     if (spec.kind != "buffer_mutation" || buffer == graph_.weights.end()) {
-      throw Fault("it has an output of the kind ", in_quotes(spec.kind), ", which is not supported. ",
-                  "Save what torch.export.export returns");
+      throw Fault("it has an output of the kind ", in_quotes(spec.kind),
+                  ", which is not supported. ", "Save what torch.export.export returns");
     }
     nodes_.add_copy(buffer->slot, scope_.slot_of(string_at(argument, "name")));
   }

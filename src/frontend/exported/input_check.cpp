@@ -50,9 +50,10 @@ size_t InputCheck::input_of(const Expression& guard, const Expression::Variable&
   // The name leaves out a leading "kwargs", and has a number if another value had it first.
   for (const std::string_view ending : {"", "_1"}) {
     for (std::span<const std::string> path = variable.path; !path.empty(); path = path.subspan(1)) {
-      const auto found = std::ranges::find(inputs_, c10::str(input_name(path), ending), &Input::name);
-      if (found != inputs_.end() && !variable.fact.empty() &&
-          variable.dimension >= 0 && variable.dimension < std::ssize(found->sizes)) {
+      const auto found =
+          std::ranges::find(inputs_, c10::str(input_name(path), ending), &Input::name);
+      if (found != inputs_.end() && !variable.fact.empty() && variable.dimension >= 0 &&
+          variable.dimension < std::ssize(found->sizes)) {
         return found - inputs_.begin();
       }
     }
@@ -66,7 +67,8 @@ void InputCheck::check_size(const Input& input, const at::Tensor& tensor, size_t
   const Expression& formula = input.sizes[dimension];
   const int64_t size = tensor.sizes()[dimension];
   const auto expected = [&] {
-    return formula.evaluate([&](size_t i) { return symbols[formula.variables()[i].path[0]]; }).toLong();
+    return formula.evaluate([&](size_t i) { return symbols[formula.variables()[i].path[0]]; })
+        .toLong();
   };
   const auto refuse = [&](const auto&... wanted) {
     throw Fault("dimension ", dimension, " of its input ", in_quotes(input.name), " is ", size,
@@ -80,7 +82,8 @@ void InputCheck::check_size(const Input& input, const at::Tensor& tensor, size_t
     const auto offset = static_cast<double>(expected());
     symbol = 1;
     const double factor = std::max(static_cast<double>(expected()) - offset, 1.0);
-    symbol = static_cast<int64_t>(std::clamp((static_cast<double>(size) - offset) / factor, -1e18, 1e18));
+    symbol = static_cast<int64_t>(
+        std::clamp((static_cast<double>(size) - offset) / factor, -1e18, 1e18));
     if (const auto range = ranges_.find(variables[0].path[0]); range != ranges_.end()) {
       const auto [least, most] = range->second;
       if (symbol < least || symbol > most) {

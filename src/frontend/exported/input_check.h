@@ -32,8 +32,10 @@ class InputCheck {
   };
   using Symbols = std::map<std::string, int64_t>;
 
-  [[nodiscard]] size_t input_of(const Expression& guard, const Expression::Variable& variable) const;
-  void check_size(const Input& input, const at::Tensor& tensor, size_t dimension, Symbols& symbols) const;
+  [[nodiscard]] size_t input_of(const Expression& guard,
+                                const Expression::Variable& variable) const;
+  void check_size(const Input& input, const at::Tensor& tensor, size_t dimension,
+                  Symbols& symbols) const;
   void check(const std::vector<at::Tensor>& inputs) const;
 
   std::vector<Input> inputs_;

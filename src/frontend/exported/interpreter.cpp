@@ -15,9 +15,9 @@ namespace {
 
 /// A mask's most negative number must not become infinite.
 at::Tensor narrowed_table(const at::Tensor& table, at::ScalarType dtype) {
-  const double most = AT_DISPATCH_FLOATING_TYPES_AND2(at::kHalf, at::kBFloat16, dtype, "narrowed_table", [] {
-    return static_cast<double>(std::numeric_limits<scalar_t>::max());
-  });
+  const double most = AT_DISPATCH_FLOATING_TYPES_AND2(
+      at::kHalf, at::kBFloat16, dtype, "narrowed_table",
+      [] { return static_cast<double>(std::numeric_limits<scalar_t>::max()); });
   return table.where(table.isinf(), table.clamp(-most, most)).to(dtype);
 }
 
@@ -28,8 +28,8 @@ std::vector<std::pair<Slot, c10::IValue>> unify_dtypes(const Graph& graph, const
   for (const Operand& operand : node.operands) {
     operand.for_each_slot([&](Slot slot) {
       if (values[slot].isTensor() && values[slot].toTensor().defined() &&
-          values[slot].toTensor().is_floating_point() && values[slot].toTensor().element_size() > 1 &&
-          values[slot].toTensor().dim() > 0) {
+          values[slot].toTensor().is_floating_point() &&
+          values[slot].toTensor().element_size() > 1 && values[slot].toTensor().dim() > 0) {
         slots.push_back(slot);
       }
     });
@@ -68,14 +68,16 @@ void call_in_region(const GraphNode& node, at::Device device, torch::jit::Stack&
   }
   if (const auto& cast = node.region.autocast) {
     const c10::DeviceType type = cast->device.value_or(device.type());
-    autocast.emplace(type, cast->dtype.value_or(at::autocast::get_autocast_dtype(type)), cast->is_enabled);
+    autocast.emplace(type, cast->dtype.value_or(at::autocast::get_autocast_dtype(type)),
+                     cast->is_enabled);
   } else if (!node.depends_on_data && at::autocast::is_autocast_enabled(device.type())) {
     autocast.emplace(device.type(), at::kBFloat16, /*enabled=*/false);
   }
   node.operation->callBoxed(stack);  // NOLINT(*-optional-access)
 }
 
-void call_node(const GraphNode& node, at::Device device, bool is_evaluating, torch::jit::Stack& stack) {
+void call_node(const GraphNode& node, at::Device device, bool is_evaluating,
+               torch::jit::Stack& stack) {
   if (node.arithmetic != nullptr) {
     std::vector<Number> numbers(stack.size());
     std::ranges::transform(stack, numbers.begin(), &c10::IValue::toScalar);
@@ -104,7 +106,8 @@ void store_results(const GraphNode& node, torch::jit::Stack& stack, Values& valu
     }
     const c10::ArrayRef<c10::IValue> members = stack[index].toListRef();
     if (members.size() != slots.size()) {
-      throw Fault("it gives ", members.size(), " tensors, and gave ", slots.size(), " at the export");
+      throw Fault("it gives ", members.size(), " tensors, and gave ", slots.size(),
+                  " at the export");
     }
     for (size_t member = 0; member < slots.size(); ++member) {
       values[slots[member]] = members[member];
@@ -146,8 +149,9 @@ void run_nodes(const Graph& graph, size_t begin, size_t end, const ForwardSettin
     const bool is_evaluating = !setting.is_evaluating.empty() && setting.is_evaluating[index];
     try {
       if (is_evaluating && node.evaluation.obstacle != nullptr) {
-        throw Fault("it ", node.evaluation.obstacle, ", and the graph does not say whether it would ",
-                    "in eval mode. Export the model after eval() too, and pass that file as `evaluation`");
+        throw Fault(
+            "it ", node.evaluation.obstacle, ", and the graph does not say whether it would ",
+            "in eval mode. Export the model after eval() too, and pass that file as `evaluation`");
       }
       auto replaced = setting.has_other_dtypes ? unify_dtypes(graph, node, values)
                                                : std::vector<std::pair<Slot, c10::IValue>>();

@@ -1,10 +1,10 @@
 #pragma once
 
 // Note [Dtypes of an exported graph]
-// `x.to(y.dtype)` is exported as a cast to the dtype that y had then. So under a bf16 policy a graph
-// brings fp32 tensors to bf16 weights. Where the operands of a node had one dtype at the export and
-// now differ, they get one again: that of the tensor that is written, else of a buffer, else of a
-// parameter, else the widest of the activations. Masks and rotary tables thus follow the
+// `x.to(y.dtype)` is exported as a cast to the dtype that y had then. So under a bf16 policy a
+// graph brings fp32 tensors to bf16 weights. Where the operands of a node had one dtype at the
+// export and now differ, they get one again: that of the tensor that is written, else of a buffer,
+// else of a parameter, else the widest of the activations. Masks and rotary tables thus follow the
 // activations, as they do in Python. Until then they keep the precision of the export, also under
 // autocast, since transformers leaves its guard against that out of the graph.
 
@@ -26,7 +26,8 @@ using Values = std::vector<c10::IValue>;
 
 /// Runs the nodes from `begin` to before `end` through torch's dispatcher, and drops each value
 /// after its last use.
-void run_nodes(const Graph& graph, size_t begin, size_t end, const ForwardSetting& setting, Values& values);
+void run_nodes(const Graph& graph, size_t begin, size_t end, const ForwardSetting& setting,
+               Values& values);
 
 c10::IValue evaluate(const Operand& operand, at::Device device, const Values& values);
 

@@ -6,12 +6,14 @@ namespace shardine::detail {
 namespace {
 
 const Operand* operand_named(const GraphNode& node, const char* name) {
-  const auto index = node.operation->schema().argumentIndexWithName(name);  // NOLINT(*-optional-access)
+  const auto index =
+      node.operation->schema().argumentIndexWithName(name);  // NOLINT(*-optional-access)
   return index ? &node.operands[*index] : nullptr;
 }
 
 bool is_none(const Operand* operand) {
-  return operand != nullptr && operand->kind == Operand::Kind::kConstant && operand->constant.isNone();
+  return operand != nullptr && operand->kind == Operand::Kind::kConstant &&
+         operand->constant.isNone();
 }
 
 bool is_positive(const Operand* operand) {
@@ -26,9 +28,10 @@ bool note_flags(GraphNode& node) {
     has_flag = has_flag || flag != nullptr;
     // A norm without running statistics uses those of the batch in both modes.
     if (flag != nullptr && !is_none(operand_named(node, "running_mean")) &&
-        (is_positive(flag) || is_none(flag) || (flag->constant.isBool() && flag->constant.toBool()))) {
-      node.evaluation.operands.emplace_back(flag - node.operands.data(),
-                                            is_positive(flag) ? c10::IValue(0.0) : c10::IValue(false));
+        (is_positive(flag) || is_none(flag) ||
+         (flag->constant.isBool() && flag->constant.toBool()))) {
+      node.evaluation.operands.emplace_back(
+          flag - node.operands.data(), is_positive(flag) ? c10::IValue(0.0) : c10::IValue(false));
     }
   }
   return has_flag;
@@ -57,9 +60,10 @@ void note_modes(Graph& graph) {
     }
     const bool is_on = !node.evaluation.operands.empty();
     has_switch = has_switch || is_on;
-    has_idle_dropout = has_idle_dropout ||
-                       (has_flag && !is_on && (is_positive(operand_named(node, "p")) ||
-                                               is_positive(operand_named(node, "dropout"))));
+    has_idle_dropout =
+        has_idle_dropout ||
+        (has_flag && !is_on &&
+         (is_positive(operand_named(node, "p")) || is_positive(operand_named(node, "dropout"))));
   }
   graph.is_in_eval_mode = has_idle_dropout && !has_switch;
 }

@@ -1,5 +1,6 @@
 #include "frontend/exported/module_tree.h"
 
+#include "base/text.h"
 #include "frontend/choose_units.h"
 
 #include <unordered_map>
@@ -44,12 +45,14 @@ class TreeBuilder {
   void fill(size_t index, torch::nn::Module& module, ModuleTree& tree) const {
     for (const Weight* weight : weights_[index]) {
       weight->kind == Weight::Kind::kParameter
-          ? module.register_parameter(last_name(weight->name), weight->tensor, weight->tensor.requires_grad())
+          ? module.register_parameter(last_name(weight->name), weight->tensor,
+                                      weight->tensor.requires_grad())
           : module.register_buffer(last_name(weight->name), weight->tensor);
     }
     for (const size_t child : facts_[index].children) {
       const std::string& path = paths_[child];
-      auto made = tree.modules[path] = std::make_shared<torch::nn::Module>(last_name(facts_[child].type));
+      auto made = tree.modules[path] =
+          std::make_shared<torch::nn::Module>(last_name(facts_[child].type));
       fill(child, *made, tree);
       if (facts_[child].is_unit) {
         made = tree.units[path] = std::make_shared<UnitModule>(made);
@@ -89,7 +92,8 @@ class TreeBuilder {
       return std::ranges::mismatch(name, here).in1 - name.begin();
     };
     const at::Tensor& tensor = graph_.weights[*value.weight].tensor;
-    const std::string name = std::ranges::max(names_.at(tensor.unsafeGetTensorImpl()), {}, nearness);
+    const std::string name =
+        std::ranges::max(names_.at(tensor.unsafeGetTensorImpl()), {}, nearness);
     for (std::string path = parent_path(name); !path.empty(); path = parent_path(path)) {
       facts_[indices_.at(path)].is_read_by_others |= std::ranges::count(node.modules, path) == 0;
     }
@@ -107,7 +111,11 @@ class TreeBuilder {
 
 ModuleTree build_modules(const Graph& graph, torch::nn::Module& root) {
   ModuleTree tree;
-  TreeBuilder(graph).fill(0, root, tree);
+  try {
+    TreeBuilder(graph).fill(0, root, tree);
+  } catch (const c10::Error& error) {
+    throw Fault("its names make no module (", summary_of(error), ")");
+  }
   return tree;
 }
 

@@ -2,6 +2,7 @@
 
 #include "compat/operators.h"
 #include "device/memory.h"
+#include "engine/buffers.h"
 #include "frontend/exported/graph_reader.h"
 #include "frontend/exported/schema.h"
 
@@ -58,7 +59,9 @@ bool is_enumeration(const c10::TypePtr& type) {
 
 /// A list of constants is made once.
 Operand folded(Operand list) {
-  const auto is_constant = [](const Operand& item) { return item.kind == Operand::Kind::kConstant; };
+  const auto is_constant = [](const Operand& item) {
+    return item.kind == Operand::Kind::kConstant;
+  };
   if (!std::ranges::all_of(list.items, is_constant)) {
     return list;
   }
@@ -72,7 +75,8 @@ Operand folded(Operand list) {
 Slot value_of(const Operand& operand) {
   return operand.kind == Operand::Kind::kValue
              ? operand.slot
-             : throw Fault("a no_grad or autocast block takes or returns what is not a tensor or a size");
+             : throw Fault(
+                   "a no_grad or autocast block takes or returns what is not a tensor or a size");
 }
 
 }  // namespace
@@ -97,8 +101,9 @@ c10::IValue as_argument(c10::IValue value, const c10::TypePtr& type) {
 
 Slot Scope::slot_of(const std::string& name) const {
   const auto found = slots.find(name);
-  return found != slots.end() ? found->second
-                              : throw Fault("its graph uses ", in_quotes(name), " before it is made");
+  return found != slots.end()
+             ? found->second
+             : throw Fault("its graph uses ", in_quotes(name), " before it is made");
 }
 
 void check_module_path(const std::string& path) {
@@ -115,7 +120,8 @@ Slot NodeReader::define(Scope& scope, const std::string& name, ValueFacts::Sourc
   return scope.slots[name] = graph_.values.size() - 1;
 }
 
-Operand NodeReader::operand(const Scope& scope, const Json& argument, const c10::TypePtr& type) const {
+Operand NodeReader::operand(const Scope& scope, const Json& argument,
+                            const c10::TypePtr& type) const {
   const Choice choice(argument);
   return operand(scope, choice.kind, choice.value, type);
 }
@@ -166,18 +172,21 @@ void NodeReader::read_operands(const Scope& scope, const Json& json, GraphNode& 
       if (!parameter.default_value()) {
         throw Fault(in_quotes(node.target), " lacks its argument ", in_quotes(parameter.name()));
       }
-      node.operands.push_back({.constant = *parameter.default_value()});  // NOLINT(*-optional-access)
+      node.operands.push_back(
+          {.constant = *parameter.default_value()});  // NOLINT(*-optional-access)
       continue;
     }
     ++used;
     const Choice choice(given->at("arg"));
-    if (is_enumeration(parameter.real_type()) && (choice.kind.ends_with("_int") || choice.kind == "as_name")) {
+    if (is_enumeration(parameter.real_type()) &&
+        (choice.kind.ends_with("_int") || choice.kind == "as_name")) {
       throw Fault(in_quotes(node.target), " has a number as its ", in_quotes(parameter.name()));
     }
     // One number may stand for a list of fixed length, as a kernel size does.
     const bool is_repeated = parameter.N().has_value() && choice.kind.ends_with("_int");
     const Operand& added = node.operands.emplace_back(
-        is_repeated ? operand(scope, choice.kind + "s", Json(parameter.N().value_or(1), choice.value), parameter.type())
+        is_repeated ? operand(scope, choice.kind + "s",
+                              Json(parameter.N().value_or(1), choice.value), parameter.type())
                     : operand(scope, choice.kind, choice.value, parameter.type()));
     if (parameter.alias_info() != nullptr && parameter.alias_info()->isWrite() &&
         added.kind == Operand::Kind::kValue) {
@@ -202,7 +211,8 @@ void NodeReader::read_results(Scope& scope, const Json& json, GraphNode& node) {
     } else if (choice.kind == "as_tensor") {
       slots.push_back(define(scope, string_at(choice.value, "name"), source));
     } else if (choice.value.contains("as_name")) {
-      slots.push_back(define(scope, string_at(choice.value, "as_name"), ValueFacts::Source::kTable));
+      slots.push_back(
+          define(scope, string_at(choice.value, "as_name"), ValueFacts::Source::kTable));
     }
   }
 }
@@ -238,7 +248,8 @@ void NodeReader::add_node(Scope& scope, const Json& json, const Region& region) 
   }
   read_operands(scope, json, node);
   for (const Operand& each : node.operands) {
-    each.for_each_slot([&](Slot slot) { node.depends_on_data |= graph_.values[slot].depends_on_data(); });
+    each.for_each_slot(
+        [&](Slot slot) { node.depends_on_data |= graph_.values[slot].depends_on_data(); });
   }
   read_results(scope, json, node);
   if (node.results.size() > (node.operation ? node.operation->schema().returns().size() : 1)) {
@@ -251,7 +262,9 @@ void NodeReader::add_node(Scope& scope, const Json& json, const Region& region) 
 // Its arguments are those of the block, then its graph, and then the graph's inputs.
 void NodeReader::add_region(Scope& scope, const Json& json, Region region) {
   const Json& inputs = array_at(json, "inputs");
-  const auto setting = [&](size_t i) { return operand(scope, inputs.at(i).at("arg"), nullptr).constant; };
+  const auto setting = [&](size_t i) {
+    return operand(scope, inputs.at(i).at("arg"), nullptr).constant;
+  };
   size_t next = 1;
   if (string_at(json, "target") == kGradRegion) {
     region.has_grad = setting(0).toBool();
@@ -259,7 +272,9 @@ void NodeReader::add_region(Scope& scope, const Json& json, Region region) {
     const c10::DeviceType device = c10::Device(setting(0).toStringRef()).type();
     const Json& dtype = inputs.at(1).at("arg");
     const Region::Cast cast{device != exported_on_ ? std::optional(device) : std::nullopt,
-                            dtype.contains("as_none") ? std::nullopt : std::optional(dtype_in(dtype.at("as_scalar_type"))),
+                            dtype.contains("as_none")
+                                ? std::nullopt
+                                : std::optional(dtype_in(dtype.at("as_scalar_type"))),
                             setting(2).toBool()};
     // A block for another device does not undo one for the model's own.
     region.autocast = cast.device && region.autocast ? region.autocast : cast;
@@ -295,14 +310,23 @@ void NodeReader::add_nodes(Scope& scope, const Region& region) {
 }
 
 void NodeReader::add_copy(Slot to, Slot from) {
-  const std::string target = "torch.ops.aten.copy_.default";
-  graph_.nodes.push_back({.target = target,
-                          .operation = operator_named(target),
-                          .operands = {{.kind = Operand::Kind::kValue, .slot = to},
-                                       {.kind = Operand::Kind::kValue, .slot = from},
-                                       {.constant = false}},
-                          .written = to,
-                          .region = {.has_grad = false}});
+  const auto add = [&](const std::string& target, std::vector<Operand> operands) -> GraphNode& {
+    return graph_.nodes.emplace_back(GraphNode{.target = target,
+                                               .operation = operator_named(target),
+                                               .operands = std::move(operands),
+                                               .region = {.has_grad = false}});
+  };
+  const auto value = [](Slot slot) { return Operand{.kind = Operand::Kind::kValue, .slot = slot}; };
+  // A norm saves its statistics, and its own write to them does not count as one. Nor does this.
+  Slot target = to;
+  if (is_running_statistic(graph_.weights[graph_.values[to].weight.value_or(0)].name)) {
+    target = graph_.values.size();
+    graph_.values.push_back(graph_.values[to]);
+    graph_.values.back().weight.reset();
+    add("torch.ops.aten.data.default", {value(to)}).results = {{target}};
+  }
+  add("torch.ops.aten.copy_.default", {value(target), value(from), {.constant = false}}).written =
+      to;
 }
 
 }  // namespace shardine::detail

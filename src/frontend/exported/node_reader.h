@@ -20,13 +20,15 @@ void check_module_path(const std::string& path);
 /// Adds the nodes of a file's graph to a `Graph`, with those of its regions in line.
 class NodeReader {
  public:
-  NodeReader(Graph& graph, c10::DeviceType exported_on) : graph_(graph), exported_on_(exported_on) {}
+  NodeReader(Graph& graph, c10::DeviceType exported_on)
+      : graph_(graph), exported_on_(exported_on) {}
 
   Slot define(Scope& scope, const std::string& name, ValueFacts::Source source);
   void add_nodes(Scope& scope, const Region& region);
   void add_copy(Slot to, Slot from);
   /// An argument for a parameter of this type, which may be null.
-  [[nodiscard]] Operand operand(const Scope& scope, const Json& argument, const c10::TypePtr& type) const;
+  [[nodiscard]] Operand operand(const Scope& scope, const Json& argument,
+                                const c10::TypePtr& type) const;
 
  private:
   [[nodiscard]] Operand operand(const Scope& scope, const std::string& kind, const Json& value,

@@ -30,7 +30,9 @@ ExportedProgram::Stage ExportedProgram::stage_of(
     size_t begin, size_t end, size_t depth,
     const std::vector<std::vector<std::shared_ptr<UnitModule>>>& units) const {
   Stage stage{.begin = begin, .end = end, .unit = depth > 0 ? units[begin][depth - 1] : nullptr};
-  const auto unit_at = [&](size_t index) { return units[index].size() > depth ? units[index][depth] : nullptr; };
+  const auto unit_at = [&](size_t index) {
+    return units[index].size() > depth ? units[index][depth] : nullptr;
+  };
   for (size_t first = begin, last = begin; first < end; first = last) {
     while (last < end && unit_at(last) == unit_at(first)) {
       ++last;
@@ -72,7 +74,8 @@ std::vector<bool> ExportedProgram::evaluating_nodes(bool is_training) const {
   return is_evaluating;
 }
 
-void ExportedProgram::run_stage(const Stage& stage, const ForwardSetting& setting, Values& values) const {
+void ExportedProgram::run_stage(const Stage& stage, const ForwardSetting& setting,
+                                Values& values) const {
   size_t next = stage.begin;
   for (const Stage& inner : stage.inner) {
     run_nodes(graph_, next, inner.begin, setting, values);
@@ -83,7 +86,8 @@ void ExportedProgram::run_stage(const Stage& stage, const ForwardSetting& settin
   run_nodes(graph_, next, stage.end, setting, values);
 }
 
-void ExportedProgram::call_stage(const Stage& stage, const ForwardSetting& setting, Values& values) const {
+void ExportedProgram::call_stage(const Stage& stage, const ForwardSetting& setting,
+                                 Values& values) const {
   std::vector<Slot> slots;
   const std::vector<at::Tensor> outputs = call_unit(stage.unit->unit, [&] {
     run_stage(stage, setting, values);
@@ -101,30 +105,35 @@ void ExportedProgram::call_stage(const Stage& stage, const ForwardSetting& setti
   }
 }
 
-void ExportedProgram::recompute_stage(const Stage& stage, const ForwardSetting& setting, Values& values) const {
+void ExportedProgram::recompute_stage(const Stage& stage, const ForwardSetting& setting,
+                                      Values& values) const {
   Values kept;
   std::vector<at::Tensor*> inputs;
   for (const Slot slot : stage.inputs) {
     kept.push_back(values[slot]);
-    if (values[slot].isTensor() && !graph_.values[slot].weight && values[slot].toTensor().defined()) {
+    if (values[slot].isTensor() && !graph_.values[slot].weight &&
+        values[slot].toTensor().defined()) {
       inputs.push_back(&values[slot].toTensor());
     }
   }
-  const Recomputation recomputation(*stage.unit, inputs, [self = shared_from_this(), &stage, setting, kept] {
-    Values again(self->graph_.values.size());
-    for (size_t i = 0; i < kept.size(); ++i) {
-      again[stage.inputs[i]] = kept[i];
-    }
-    self->call_stage(stage, setting, again);
-  });
+  const Recomputation recomputation(*stage.unit, inputs,
+                                    [self = shared_from_this(), &stage, setting, kept] {
+                                      Values again(self->graph_.values.size());
+                                      for (size_t i = 0; i < kept.size(); ++i) {
+                                        again[stage.inputs[i]] = kept[i];
+                                      }
+                                      self->call_stage(stage, setting, again);
+                                    });
   call_stage(stage, setting, values);
 }
 
-ForwardSetting ExportedProgram::begin_forward(const std::vector<at::Tensor>& inputs, Values& values) const {
+ForwardSetting ExportedProgram::begin_forward(const std::vector<at::Tensor>& inputs,
+                                              Values& values) const {
   ForwardSetting setting;
   const auto parameter = std::ranges::find(graph_.weights, Weight::Kind::kParameter, &Weight::kind);
   if (parameter != graph_.weights.end() || !inputs.empty()) {
-    setting.device = parameter != graph_.weights.end() ? parameter->tensor.device() : inputs[0].device();
+    setting.device =
+        parameter != graph_.weights.end() ? parameter->tensor.device() : inputs[0].device();
   }
   const auto give = [&](Slot slot, const at::Tensor& tensor) {
     values[slot] = tensor;
@@ -133,7 +142,8 @@ ForwardSetting ExportedProgram::begin_forward(const std::vector<at::Tensor>& inp
   const std::scoped_lock lock(constants_mutex_);
   for (size_t index = 0; const Weight& weight : graph_.weights) {
     at::Tensor& constant = constants_[index++];
-    if (weight.kind == Weight::Kind::kConstant && (!constant.defined() || constant.device() != setting.device)) {
+    if (weight.kind == Weight::Kind::kConstant &&
+        (!constant.defined() || constant.device() != setting.device)) {
       const PlainTensorScope plain;
       constant = weight.tensor.to(setting.device);
     }

@@ -29,12 +29,14 @@ class ExportedProgram : public std::enable_shared_from_this<ExportedProgram> {
     std::vector<Slot> outputs = {};
   };
 
-  [[nodiscard]] Stage stage_of(size_t begin, size_t end, size_t depth,
-                               const std::vector<std::vector<std::shared_ptr<UnitModule>>>& units) const;
+  [[nodiscard]] Stage stage_of(
+      size_t begin, size_t end, size_t depth,
+      const std::vector<std::vector<std::shared_ptr<UnitModule>>>& units) const;
   void run_stage(const Stage& stage, const ForwardSetting& setting, Values& values) const;
   void call_stage(const Stage& stage, const ForwardSetting& setting, Values& values) const;
   void recompute_stage(const Stage& stage, const ForwardSetting& setting, Values& values) const;
-  [[nodiscard]] ForwardSetting begin_forward(const std::vector<at::Tensor>& inputs, Values& values) const;
+  [[nodiscard]] ForwardSetting begin_forward(const std::vector<at::Tensor>& inputs,
+                                             Values& values) const;
 
   Graph graph_;
   Stage root_;

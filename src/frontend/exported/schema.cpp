@@ -47,11 +47,27 @@ Choice::Choice(const Json& json)
 
 c10::ScalarType dtype_in(const Json& code) {
   using enum c10::ScalarType;
-  static const std::map<int64_t, c10::ScalarType> kDtypes{
-      {1, Byte}, {2, Char}, {3, Short}, {4, Int}, {5, Long}, {6, Half}, {7, Float}, {8, Double},
-      {9, ComplexHalf}, {10, ComplexFloat}, {11, ComplexDouble}, {12, Bool}, {13, BFloat16},
-      {28, UInt16}, {29, Float8_e4m3fn}, {30, Float8_e5m2}, {31, Float8_e4m3fnuz},
-      {32, Float8_e5m2fnuz}, {33, Float8_e8m0fnu}, {34, UInt32}, {35, UInt64}};
+  static const std::map<int64_t, c10::ScalarType> kDtypes{{1, Byte},
+                                                          {2, Char},
+                                                          {3, Short},
+                                                          {4, Int},
+                                                          {5, Long},
+                                                          {6, Half},
+                                                          {7, Float},
+                                                          {8, Double},
+                                                          {9, ComplexHalf},
+                                                          {10, ComplexFloat},
+                                                          {11, ComplexDouble},
+                                                          {12, Bool},
+                                                          {13, BFloat16},
+                                                          {28, UInt16},
+                                                          {29, Float8_e4m3fn},
+                                                          {30, Float8_e5m2},
+                                                          {31, Float8_e4m3fnuz},
+                                                          {32, Float8_e5m2fnuz},
+                                                          {33, Float8_e8m0fnu},
+                                                          {34, UInt32},
+                                                          {35, UInt64}};
   return decoded(kDtypes, code, "dtype");
 }
 
@@ -86,7 +102,8 @@ StoredView view_in(const Json& meta) {
   if (layout_in(meta.at("layout")) != c10::kStrided) {
     throw Fault("it is sparse. Make it dense");
   }
-  StoredView view{.dtype = dtype_in(meta.at("dtype")), .offset = static_size(meta.at("storage_offset"))};
+  StoredView view{.dtype = dtype_in(meta.at("dtype")),
+                  .offset = static_size(meta.at("storage_offset"))};
   std::ranges::transform(array_at(meta, "sizes"), std::back_inserter(view.sizes), static_size);
   std::ranges::transform(array_at(meta, "strides"), std::back_inserter(view.strides), static_size);
   return view;

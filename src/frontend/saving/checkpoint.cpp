@@ -36,7 +36,8 @@ void rename_for_export(Item& model, const ExportOptions& options) {
   if (!options.rename) {
     return;
   }
-  for (const Json old = std::exchange(model.value, Json::object()); const auto& entry : old.items()) {
+  for (const Json old = std::exchange(model.value, Json::object());
+       const auto& entry : old.items()) {
     const std::optional<std::string> key = options.rename(entry.key());
     if (key && !model.value.emplace(*key, entry.value()).second) {
       throw Fault("rename gives two tensors the key ", in_quotes(*key));
@@ -136,15 +137,16 @@ UnmatchedKeys load_pretrained(const Stateful& model, const std::filesystem::path
     detail::require_model(targets[0].item, "load");
     return targets;
   };
-  return detail::fill_state(state, {.group = detail::group_of_state(state, options.group),
-                                    .path = path,
-                                    .targets = target,
-                                    .strict = options.strict,
-                                    .rename = [&](const std::string& key) {
-                                      return options.rename ? options.rename(key)
-                                                            : std::optional(key);
-                                    },
-                                    .open_foreign = [&] { return detail::open_pickled_weights(path); }});
+  return detail::fill_state(state,
+                            {.group = detail::group_of_state(state, options.group),
+                             .path = path,
+                             .targets = target,
+                             .strict = options.strict,
+                             .rename =
+                                 [&](const std::string& key) {
+                                   return options.rename ? options.rename(key) : std::optional(key);
+                                 },
+                             .open_foreign = [&] { return detail::open_pickled_weights(path); }});
 }
 
 void export_model(const Stateful& model, const std::filesystem::path& folder,

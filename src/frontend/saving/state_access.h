@@ -9,7 +9,8 @@ namespace shardine::detail {
 /// What checkpoints and the Trainer need of the public classes, and users do not.
 struct StateAccess {
   static const Stateful::Target& target(const Stateful& stateful) { return stateful.target_; }
-  static Stateful leaving_out(const ShardedModel& model, std::function<bool(const std::string&)> test) {
+  static Stateful leaving_out(const ShardedModel& model,
+                              std::function<bool(const std::string&)> test) {
     Stateful part(model);
     part.leaves_out_ = std::move(test);
     return part;

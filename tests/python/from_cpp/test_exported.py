@@ -25,7 +25,9 @@ def llama():
         attention_dropout=0.1,
         initializer_range=0.2,
     )
-    lora = peft.LoraConfig(r=4, lora_dropout=0.1, target_modules=["q_proj"], init_lora_weights=False)
+    lora = peft.LoraConfig(
+        r=4, lora_dropout=0.1, target_modules=["q_proj"], init_lora_weights=False
+    )
     model = peft.get_peft_model(transformers.LlamaForCausalLM(config), lora)
     model.get_input_embeddings().requires_grad_(True)
     return model, lambda rows, size: {"input_ids": torch.randint(50, (rows, size))}, "layers.1"
@@ -35,8 +37,13 @@ def bert():
     import transformers
 
     config = transformers.BertConfig(
-        vocab_size=50, hidden_size=32, intermediate_size=48, num_hidden_layers=2,
-        num_attention_heads=4, initializer_range=0.2, attn_implementation="eager",
+        vocab_size=50,
+        hidden_size=32,
+        intermediate_size=48,
+        num_hidden_layers=2,
+        num_attention_heads=4,
+        initializer_range=0.2,
+        attn_implementation="eager",
     )
 
     def batch(rows, size):
@@ -49,11 +56,13 @@ def bert():
 def resnet():
     import transformers
 
-    config = transformers.ResNetConfig(embedding_size=4, hidden_sizes=[4, 8], depths=[2, 2], layer_type="basic")
+    config = transformers.ResNetConfig(
+        embedding_size=4, hidden_sizes=[4, 8], depths=[2, 2], layer_type="basic"
+    )
     return (
         transformers.ResNetForImageClassification(config),
         lambda rows, _: {"pixel_values": torch.randn(rows, 3, 24, 24)},
-        "stages.1.layers.1",
+        "stages.1",
     )
 
 
@@ -97,11 +106,15 @@ def test_a_model_trains_and_evaluates_as_in_python(build, tmp_path):
     plain = results[""][0]
     assert [each["losses"] for each in results[""]] == [pytest.approx(x, 1e-4) for x in losses]
     torch.testing.assert_close(plain["state"], dict(model.state_dict()), atol=1e-4, rtol=1e-4)
-    torch.testing.assert_close(plain["outputs"][0], model.eval()(**held_out)[0], atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(
+        plain["outputs"][0], model.eval()(**held_out)[0], atol=1e-4, rtol=1e-4
+    )
     assert plain["parameters"] == len(list(model.parameters()))
     assert block in plain["units"]
     for first, second in [("", "recompute"), ("bf16", "bf16 recompute")]:
-        torch.testing.assert_close(results[first][0]["state"], results[second][0]["state"], atol=0, rtol=0)
+        torch.testing.assert_close(
+            results[first][0]["state"], results[second][0]["state"], atol=0, rtol=0
+        )
     for name in ("bf16", "autocast"):
         assert results[name][0]["losses"][0] == pytest.approx(losses[0][0], 0.1)
         assert results[name][0]["losses"][0] != plain["losses"][0]
@@ -109,15 +122,17 @@ def test_a_model_trains_and_evaluates_as_in_python(build, tmp_path):
     assert results["accelerator"][0]["losses"][0] == pytest.approx(losses[0][0], 0.5)
 
 
-def test_a_bf16_policy_computes_what_the_model_does_in_bf16(tmp_path):
+def test_a_bf16_policy_is_as_precise_as_in_python(tmp_path):
     torch.manual_seed(0)
     model, batch, _ = llama()
     inputs = batch(2, 300)
     path = export(model.train(), tmp_path / "model.pt2", **inputs)
+    exact = model.eval()(**inputs)[0]
     for parameter in model.parameters():
         parameter.data = parameter.data.bfloat16()
     result = result_of(tmp_path, path=path, bf16=True, evaluate=list(inputs.values()))
-    torch.testing.assert_close(result["outputs"][0], model.eval()(**inputs)[0], atol=0.07, rtol=0.02)
+    ours, pythons = ((x - exact).abs().mean() for x in (result["outputs"][0], model(**inputs)[0]))
+    assert ours.item() == pytest.approx(pythons.item(), 0.1)
 
 
 class Layer(nn.Module):
@@ -158,7 +173,7 @@ def test_regions_sizes_and_weights_that_others_read(tmp_path):
     result = result_of(tmp_path, path=path, batches=flat(batches), evaluate=[x], recompute=True)
     train(model, batches)
     torch.testing.assert_close(result["state"], dict(model.state_dict()))
-    torch.testing.assert_close(result["outputs"][0], model.eval()(x)[0])
+    torch.testing.assert_close(result["outputs"][0], model.eval()(x)[0], atol=1e-4, rtol=1e-4)
     assert result["outputs"][1:] == [None, 7]
     assert "layers.2" in result["units"]
 

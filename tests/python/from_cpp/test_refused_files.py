@@ -49,11 +49,17 @@ def test_a_file_that_cannot_run_is_refused_at_the_load(tmp_path):
         replaced(good, "b", linear, "aten.from_file.default"): "may not open files",
         replaced(good, "c", f"torch.ops.{linear}", "os.system"): "'os.system'",
         replaced(good, "d", '"major": 8', '"major": 9'): "schema has version 9.",
-        replaced(good, "e", '"use_pickle": false', '"use_pickle": true'): "'0.weight' cannot be read: it is pickled",
+        replaced(
+            good, "e", '"use_pickle": false', '"use_pickle": true'
+        ): "'0.weight' cannot be read: it is pickled",
         replaced(good, "f", '"as_float"', '"as_quaternion"'): "'as_quaternion'",
-        replaced(good, "g", '"name": "bias"', '"name": "offset"'): "an argument that this torch does not have",
+        replaced(
+            good, "g", '"name": "bias"', '"name": "offset"'
+        ): "an argument that this torch does not have",
         replaced(good, "h", '"guards_code": []', '"guards_code": ["open(1)"]'): "'open(1)'",
-        replaced(good, "i", '"guards_code": []', f'"guards_code": ["{"(" * 9999}"]'): "cannot be checked",
+        replaced(
+            good, "i", '"guards_code": []', f'"guards_code": ["{"(" * 9999}"]'
+        ): "cannot be checked",
         replaced(good, "j", "0.weight", "a." * 99 + "w"): "deeper than the limit",
         replaced(good, "k", '{"as_int": 5}', '{"as_int": 500}'): "past the end",
         rewritten(good, "l", lambda _, data: data, zipfile.ZIP_DEFLATED): "is compressed",
@@ -65,7 +71,9 @@ def test_a_file_that_cannot_run_is_refused_at_the_load(tmp_path):
         tmp_path / "absent": "absent",
     }
     unaligned = rewritten(good, "é 1.pt2", lambda _, data: data)
-    errors = errors_of(tmp_path, {path: {"path": path, "evaluate": [x]} for path in [*expected, unaligned]})
+    errors = errors_of(
+        tmp_path, {path: {"path": path, "evaluate": [x]} for path in [*expected, unaligned]}
+    )
     assert errors.pop(unaligned) == ""
     assert {path: text for path, text in errors.items() if expected[path] not in text} == {}
     assert all(text.startswith("[shardine.load]") for text in errors.values())
@@ -84,7 +92,10 @@ def test_a_shape_that_the_graph_does_not_cover_is_refused(tmp_path):
     rows = torch.export.Dim("rows", min=3, max=10)
     derived = tmp_path / "b.pt2"
     shapes = ({0: 3 * rows}, {0: rows + 1})
-    torch.export.save(torch.export.export(Even(4, 4), tuple(ones((12, 4), (5, 2))), dynamic_shapes=shapes), derived)
+    torch.export.save(
+        torch.export.export(Even(4, 4), tuple(ones((12, 4), (5, 2))), dynamic_shapes=shapes),
+        derived,
+    )
     cases = [
         (guarded, ones((9, 4), (1, 2)), ""),
         (guarded, ones((7, 4), (5, 2)), "% 3"),
@@ -108,7 +119,10 @@ def test_a_state_dict_loads_as_users_save_it(tmp_path):
     trained(torch.randn(9, 4)).sum().backward()
     optimizer.step()
     state = trained.state_dict()
-    views = {key: x.t().contiguous().t() if x.dim() == 2 else torch.stack([x, x])[1] for key, x in state.items()}
+    views = {
+        key: x.t().contiguous().t() if x.dim() == 2 else torch.stack([x, x])[1]
+        for key, x in state.items()
+    }
     halves = {key: x.bfloat16() if x.is_floating_point() else x for key, x in state.items()}
     saved = {
         "ordered": state,
@@ -116,7 +130,12 @@ def test_a_state_dict_loads_as_users_save_it(tmp_path):
         "views": views,
         "bf16": halves,
         "parameters": collections.OrderedDict(trained.state_dict(keep_vars=True)),
-        "nested": {"step": 2**40, "model": state, "optimizer": optimizer.state_dict(), "loss": torch.ones(())},
+        "nested": {
+            "step": 2**40,
+            "model": state,
+            "optimizer": optimizer.state_dict(),
+            "loss": torch.ones(()),
+        },
         "folder/pytorch_model.bin": state,
         "parts/a.bin": dict(list(state.items())[:3]),
         "parts/b.bin": dict(list(state.items())[3:]),
@@ -167,7 +186,9 @@ def test_a_damaged_record_ends_no_rank(record, tmp_path):
 
     def damage(name, data):
         at = draws.randrange(len(data))
-        return data[:at] + bytes([draws.randrange(128)]) + data[at + 1 :] if name == record else data
+        return (
+            data[:at] + bytes([draws.randrange(128)]) + data[at + 1 :] if name == record else data
+        )
 
     key, source = ("pretrained", tmp_path / "state") if record == "data.pkl" else ("path", path)
     cases = {i: {"path": path, key: rewritten(source, str(i), damage)} for i in range(100)}

@@ -167,3 +167,26 @@ def test_the_plan_refuses_a_job_that_cannot_be(capsys, arguments, message):
     with pytest.raises(SystemExit, match="2"):
         main(["plan", *arguments.split()])
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+def test_the_plan_counts_what_a_block_saves(recompute, capsys):
+    layer = torch.nn.TransformerEncoderLayer(
+        128, 2, 512, 0, "gelu", batch_first=True, norm_first=True
+    )
+    saved = {}
+
+    def note(tensor):
+        saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+        return tensor
+
+    x = torch.randn(1, 256, 128, requires_grad=True)
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        layer(x)
+    for parameter in layer.parameters():
+        saved.pop(parameter.data_ptr(), None)
+    block = sum(storage.nbytes() for storage in saved.values())
+    flags = ["--units=11", "--tokens=256", "--width=128", *["--recompute"] * recompute]
+    assert main(["plan", "--json", "2M", "--ranks=2", *flags]) == 0
+    planned = json.loads(capsys.readouterr().out)["strategies"]["full"]["activation_bytes"]
+    assert planned == pytest.approx(10 * x.nbytes + block if recompute else 10 * block, 0.1)

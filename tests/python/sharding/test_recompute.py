@@ -22,7 +22,9 @@ class Block(nn.Module):
     def forward(self, x, seen):
         self.written += 0.25
         self.assigned = self.assigned + 0.5
-        hidden = self.norm(self.up(x).float()).to(x.dtype) * self.written.item() / self.assigned.item()
+        hidden = (
+            self.norm(self.up(x).float()).to(x.dtype) * self.written.item() / self.assigned.item()
+        )
         self.hidden = weakref.ref(hidden.untyped_storage())
         seen.append(1)
         return x + self.shared(nn.functional.dropout(hidden.sin(), 0.3)) / len(seen)
@@ -80,7 +82,9 @@ def test_it_gives_the_same_bits_and_gathers_no_more(how):
             return model(torch.randn(4, 6))
 
     policy = shardine.MixedPrecisionPolicy(torch.bfloat16 if how == "bf16" else None)
-    check_both_ways(build, forward, strategy=how if how in {"zero2", "ddp"} else "full", mp_policy=policy)
+    check_both_ways(
+        build, forward, strategy=how if how in {"zero2", "ddp"} else "full", mp_policy=policy
+    )
 
 
 @on_ranks(2)
@@ -100,10 +104,17 @@ def test_a_transformers_model_may_keep_its_cache():
     import transformers
 
     config = transformers.LlamaConfig(
-        vocab_size=50, hidden_size=16, intermediate_size=24, num_hidden_layers=2,
-        num_attention_heads=2, attention_dropout=0.1,
+        vocab_size=50,
+        hidden_size=16,
+        intermediate_size=24,
+        num_hidden_layers=2,
+        num_attention_heads=2,
+        attention_dropout=0.1,
     )
-    check_both_ways(lambda: transformers.LlamaForCausalLM(config), lambda model: model(torch.randint(50, (2, 7))).logits)
+    check_both_ways(
+        lambda: transformers.LlamaForCausalLM(config),
+        lambda model: model(torch.randint(50, (2, 7))).logits,
+    )
 
 
 @on_ranks(2)
@@ -117,7 +128,9 @@ def test_a_compiled_model_stays_compiled():
     def build():
         graphs.clear()
         torch.compiler.reset()
-        return nn.Sequential(*(nn.Sequential(nn.Linear(6, 6), nn.Dropout(), nn.Tanh()) for _ in range(2)))
+        return nn.Sequential(
+            *(nn.Sequential(nn.Linear(6, 6), nn.Dropout(), nn.Tanh()) for _ in range(2))
+        )
 
     check_both_ways(build, lambda model: torch.compile(model, backend=backend)(torch.randn(4, 6)))
     assert any("tanh" in graph.code for graph in graphs)
