@@ -14,7 +14,8 @@ from turns import shown
 from workloads import STRATEGIES, WORKLOADS, Workload, new_step, planned
 
 OURS = {"Shardine": "full"} | {name: name for name in STRATEGIES}
-CONTENDERS = [*OURS, *(f"{name}, Gloo" for name in OURS), "DDP", "FSDP2", "FSDP2, no reshard"]
+PEERS = ["DDP", "FSDP2", "FSDP2, no reshard"]
+CONTENDERS = [*OURS, "Shardine, step in backward", *(f"{name}, Gloo" for name in OURS), *PEERS]
 
 
 def train(name: str, workload: Workload, steps: int, shares_memory: bool = True) -> int:
@@ -52,12 +53,12 @@ def main() -> None:
     flags = parser.parse_args()
     import_everything()
     print(f"{flags.workload}: the peak rise of AnonPages + Shmem, and what a rank sends, in MB")
-    print(f"{'peak (range)':>42}{'ratio':>7}{'planned':>9}{'sent':>7}{'planned':>9}")
+    print(f"{'peak (range)':>52}{'ratio':>7}{'planned':>9}{'sent':>7}{'planned':>9}")
     rows: dict[str, Any] = {}
     for name in flags.contenders:
         row = rows[name] = measure(name, WORKLOADS[flags.workload], flags.rounds, flags.steps)
         row["ratio"] = row["peak_mb"]["median"] / rows[flags.contenders[0]]["peak_mb"]["median"]
-        line = f"  {name:18}{shown(row['peak_mb']):>22}{row['ratio']:7.2f}"
+        line = f"  {name:28}{shown(row['peak_mb']):>22}{row['ratio']:7.2f}"
         if "planned_mb" in row:
             line += "{planned_mb:9.0f}{sent_mb:7.1f}{planned_sent_mb:9.1f}".format(**row)
         print(line, flush=True)

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import functools
+import importlib.util
 import os
 import socket
 import subprocess
@@ -29,14 +30,18 @@ class Run(NamedTuple):
     rounds: int
     steps_per_round: int
     shares_memory: bool = True
+    is_compiled: bool = False
 
 
+OURS = ["Shardine", "Shardine, step in backward"]
 RUNS = {
-    "wide": Run("wide", [COMPUTE, "Shardine", *PEERS, *IN_CPP], 21, 1),
-    "deep": Run("deep", [COMPUTE, "Shardine", "Shardine, torch's AdamW", *PEERS, *IN_CPP], 25, 3),
+    "wide": Run("wide", [COMPUTE, *OURS, *PEERS, *IN_CPP], 21, 1),
+    "deep": Run("deep", [COMPUTE, *OURS, "Shardine, torch's AdamW", *PEERS, *IN_CPP], 25, 3),
     "busy": Run("busy", [COMPUTE, "Shardine", *PEERS], 9, 1),
-    "gloo": Run("wide", [COMPUTE, "Shardine", "Shardine, no reshard", *PEERS], 15, 1, False),
+    "gloo": Run("wide", [COMPUTE, "Shardine", "zero2", *PEERS], 15, 1, False),
     "strategies": Run("wide", ["Shardine", "Shardine, torch's AdamW", *STRATEGIES, "DDP"], 15, 1),
+    "compiled": Run("wide", [COMPUTE, "Shardine", *PEERS], 15, 1, is_compiled=True),
+    "deepspeed": Run("wide", ["Shardine", "DeepSpeed"], 15, 1),
 }
 
 
@@ -79,11 +84,16 @@ def measure(run: Run) -> dict[str, Any]:
         steps = {
             name: functools.partial(in_cpp, IN_CPP[name])
             if name in IN_CPP
-            else new_step(name, workload)
+            else new_step(name, workload, run.is_compiled)
             for name in run.contenders
         }
-        noting = {name: lambda name=name: losses.update({name: steps[name]()}) for name in steps}
-        times = take_turns(noting, run.rounds, run.steps_per_round, dist.barrier)
+
+        def take_step(name: str) -> None:
+            losses[name] = steps[name]()
+            dist.barrier()  # a step ends when its slower rank's does
+
+        calls = {name: functools.partial(take_step, name) for name in steps}
+        times = take_turns(calls, run.rounds, run.steps_per_round)
     contenders = {
         name: {
             "ms": spread(values),
@@ -98,11 +108,11 @@ def measure(run: Run) -> dict[str, Any]:
 
 def report(name: str, figures: dict[str, Any]) -> None:
     print(f"{name}, {figures['rounds']} rounds")
-    print(f"{'ms (quartiles)':>50}{'/ Shardine':>22}{'last loss':>11}")
+    print(f"{'ms (quartiles)':>54}{'/ Shardine':>22}{'last loss':>11}")
     ours = figures["contenders"]["Shardine"]["loss"]
     for contender, row in figures["contenders"].items():
         print(
-            f"  {contender:24}{shown(row['ms']):>24}{shown(row['ratio'], 2):>22}{row['loss']:11.4f}"
+            f"  {contender:28}{shown(row['ms']):>24}{shown(row['ratio'], 2):>22}{row['loss']:11.4f}"
         )
         if COMPUTE not in contender and abs(row["loss"] - ours) > 1e-3:
             raise RuntimeError(f"{contender} ended on another loss than Shardine.")
@@ -117,6 +127,9 @@ def main() -> None:
     flags = parser.parse_args()
     import_everything()
     for name in flags.runs:
+        if name == "deepspeed" and importlib.util.find_spec(name) is None:
+            print("deepspeed is not installed, so its run is left out.")
+            continue
         run = RUNS[name]._replace(rounds=flags.rounds or RUNS[name].rounds)
         if flags.contenders:
             run = run._replace(contenders=list(dict.fromkeys(["Shardine", *flags.contenders])))

@@ -1,6 +1,7 @@
 """The GPTs that the benchmarks train, and a step of each contender."""
 
 import argparse
+import contextlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -35,10 +36,12 @@ CONTENDERS = [
     "Shardine",
     "Shardine, no reshard",
     "Shardine, torch's AdamW",
+    "Shardine, step in backward",
     *STRATEGIES,
     "DDP",
     "FSDP2",
     "FSDP2, no reshard",
+    "DeepSpeed",
 ]
 
 
@@ -106,18 +109,50 @@ def wrapped(name: str, model: Gpt) -> nn.Module:
     return model
 
 
-def new_step(name: str, workload: Workload) -> Callable[[], float]:
-    """A contender's step, which returns its loss."""
-    model = wrapped(name, new_model(workload))
-    is_ours = name in {"Shardine", "Shardine, no reshard", *STRATEGIES}
-    optimizer = (shardine.optim if is_ours else torch.optim).AdamW(
-        model.parameters(), lr=1e-5, fused=True
-    )
+def under_deepspeed(model: Gpt) -> Any:
+    """ZeRO-3, which keeps its weights between forward and backward by default at this size."""
+    import deepspeed
+
+    config = {
+        "train_micro_batch_size_per_gpu": 1,
+        "zero_optimization": {"stage": 3},
+        "gradient_clipping": 0,
+    }
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
+    return deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
+
+
+def new_step(name: str, workload: Workload, is_compiled: bool = False) -> Callable[[], float]:
+    """A contender's step, which returns its loss. A compiled one computes in bf16."""
+    model = new_model(workload)
+    for block in model.blocks if is_compiled else ():
+        block.compile()
     torch.manual_seed(1 + dist.get_rank())
     tokens, targets = torch.randint(workload.vocabulary, (2, workload.batch, workload.context))
 
+    def loss_of(module: nn.Module) -> Tensor:
+        with torch.autocast("cpu", torch.bfloat16) if is_compiled else contextlib.nullcontext():
+            return functional.cross_entropy(module(tokens).flatten(0, 1), targets.flatten())
+
+    if name == "DeepSpeed":
+        engine = under_deepspeed(model)
+
+        def step_of_engine() -> float:
+            engine.backward(loss := loss_of(engine))
+            engine.step()
+            return loss.item()
+
+        return step_of_engine
+
+    model = wrapped(name, model)
+    is_ours = name in STRATEGIES or (name.startswith("Shardine") and "torch's" not in name)
+    options = {"step_in_backward": True} if name.endswith("in backward") else {}
+    optimizer = (shardine.optim if is_ours else torch.optim).AdamW(
+        model.parameters(), lr=1e-5, fused=True, **options
+    )
+
     def step() -> float:
-        loss = functional.cross_entropy(model(tokens).flatten(0, 1), targets.flatten())
+        loss = loss_of(model)
         loss.backward()
         if name != COMPUTE:
             optimizer.step()

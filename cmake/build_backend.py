@@ -5,9 +5,11 @@ this backend takes the torch of the environment that pip installs into, and asks
 there is none. The wheel then requires the version that it was built for.
 """
 
+import re
 import subprocess
 import sys
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from scikit_build_core import build
@@ -90,15 +92,22 @@ def build_editable(
     return build.build_editable(wheel_directory, settings, metadata_directory)
 
 
-class Dependencies:
-    """The provider of that field of the metadata. An sdist takes any torch; a wheel, its own."""
+class TorchMetadata:
+    """The version and the dependencies. An sdist takes any torch; a wheel names its own in both."""
 
     def build_state(self, state: str) -> None:
         self.is_sdist = state == "sdist"
 
-    def dynamic_metadata(self, _settings: Mapping, _project: Mapping) -> dict[str, list[str]]:
-        torch = ANY_TORCH if self.is_sdist else f"torch=={require_torch().version}.*"
-        return {"dependencies": [torch, "rich>=13"]}
+    def dynamic_metadata(self, _settings: Mapping, _project: Mapping) -> dict[str, Any]:
+        project = Path("CMakeLists.txt").read_text("utf-8")
+        (version,) = re.findall(r"project\(shardine VERSION (\S+)", project)
+        if self.is_sdist:
+            return {"version": version, "dependencies": [ANY_TORCH, "rich>=13"]}
+        torch = require_torch().version
+        return {
+            "version": f"{version}+torch{torch}",
+            "dependencies": [f"torch=={torch}.*", "rich>=13"],
+        }
 
     def dynamic_wheel(self, _settings: Mapping) -> dict[str, bool]:
         return {"dependencies": True}

@@ -84,6 +84,8 @@ def recomputed(
     kwargs: dict[str, Any],
 ) -> Any:
     """Calls `forward`. In the backward, `run` calls it again as a forward of its unit."""
+    if getattr(module, "gradient_checkpointing", False) and module.training:
+        return forward(*args, **kwargs)  # a layer of transformers that recomputes by itself
     # torch's checkpoint turns the compiler off for all that it calls.
     return _checkpointed(run, module, compiled_as_here(forward), args, kwargs)
 

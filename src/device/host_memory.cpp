@@ -1,5 +1,7 @@
 #include "device/host_memory.h"
 
+#include "device/host_pool.h"
+
 #include <malloc.h>
 #include <sys/mman.h>
 
@@ -27,6 +29,12 @@ double bytes_listed(const char* path, std::initializer_list<std::string_view> na
 double private_memory() { return bytes_listed("/proc/self/status", {"RssAnon:"}); }
 double shared_memory() { return bytes_listed("/proc/self/smaps_rollup", {"Pss_Shmem:"}); }
 
+void trim_heap() {
+#ifdef __GLIBC__
+  ::malloc_trim(0);
+#endif
+}
+
 double private_memory_in_use() {
   return_freed_memory();  // or it would be used again unseen
   return private_memory();
@@ -35,9 +43,8 @@ double private_memory_in_use() {
 }  // namespace
 
 void return_freed_memory() {
-#ifdef __GLIBC__
-  ::malloc_trim(0);
-#endif
+  host_pool().trim();
+  trim_heap();
 }
 
 void note_freed(int64_t bytes) {
@@ -45,7 +52,7 @@ void note_freed(int64_t bytes) {
   static std::atomic<int64_t> freed = 0;
   if (freed.fetch_add(bytes) + bytes > kBetweenReturns) {
     freed = 0;
-    return_freed_memory();
+    trim_heap();
   }
 }
 
@@ -57,7 +64,8 @@ void limit_heap_growth() {
   if (const auto now = std::chrono::steady_clock::now(); now - last_look.load() > kBetweenLooks) {
     last_look = now;
     if (private_memory() > after_last_return + kGrowth) {
-      after_last_return = private_memory_in_use();
+      trim_heap();
+      after_last_return = private_memory();
     }
   }
 }

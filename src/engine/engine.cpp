@@ -41,6 +41,8 @@ Engine::Engine(Group group) : group_(std::move(group)), context_(group_.communic
   };
 }
 
+Engine::~Engine() { host_pool().trim(); }
+
 void Engine::or_fail(c10::function_ref<void()> part) {
   try {
     part();

@@ -23,6 +23,9 @@ class BackwardPass;
 class Engine : public std::enable_shared_from_this<Engine> {
  public:
   explicit Engine(Group group);
+  Engine(const Engine&) = delete;
+  Engine& operator=(const Engine&) = delete;
+  ~Engine();
   /// The engine of a group. It lives as long as its units.
   static std::shared_ptr<Engine> of(const Group& group);
   [[nodiscard]] const Group& group() const { return group_; }

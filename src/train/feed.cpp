@@ -194,7 +194,7 @@ class StreamFeed final : public Feed {
 
   [[nodiscard]] const Split* split() const override { return nullptr; }
   [[nodiscard]] std::string description() const override {
-    return c10::str("a stream on ", group_.size(), " ranks, with seed ", seed_);
+    return c10::str("a stream at world size ", group_.size(), " with seed ", seed_);
   }
 
  private:

@@ -196,6 +196,9 @@ void Pass::acquire(Call& call, const ParameterList& next) {
   context_.route.reducer().advance(site_);
   context_.edits.late().make_room();
   if (!call.parameters.empty() && call.parameters[0]->device().is_cpu()) {
+    if (!pool_) {
+      pool_.emplace();
+    }
     limit_heap_growth();
   }
   context_.weights.acquire(site_, call.parameters, next);

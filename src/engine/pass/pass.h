@@ -10,6 +10,7 @@
 // the model in the same state whether it closes or fails.
 
 #include "comm/thread_guard.h"
+#include "device/host_pool.h"
 #include "engine/edits/edit_guard.h"
 #include "engine/parameter/registry.h"
 #include "engine/pass/call.h"
@@ -158,6 +159,7 @@ class Pass {
   Site site_;
   uint64_t shared_errors_;  ///< the communicator's, when the pass began
   std::shared_ptr<PassThreads> threads_;
+  std::optional<HostPoolScope> pool_;  ///< once it computes on the CPU
   Calls running_;  ///< from the outside in
   Calls reached_;  ///< acquired for a backward
 };

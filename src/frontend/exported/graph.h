@@ -35,6 +35,7 @@ struct Operand {
     kValue,
     kList,
     kDevice,  ///< that on which the model computes
+    kLimit,   ///< the largest number of fp32 times the sign in `constant`, as from `torch.finfo`
   };
 
   Kind kind = Kind::kConstant;

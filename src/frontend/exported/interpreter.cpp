@@ -13,12 +13,10 @@
 namespace shardine::detail {
 namespace {
 
-/// A mask's most negative number must not become infinite.
-at::Tensor narrowed_table(const at::Tensor& table, at::ScalarType dtype) {
-  const double most = AT_DISPATCH_FLOATING_TYPES_AND2(
-      at::kHalf, at::kBFloat16, dtype, "narrowed_table",
-      [] { return static_cast<double>(std::numeric_limits<scalar_t>::max()); });
-  return table.where(table.isinf(), table.clamp(-most, most)).to(dtype);
+double largest_of(at::ScalarType dtype) {
+  return AT_DISPATCH_FLOATING_TYPES_AND2(at::kHalf, at::kBFloat16, dtype, "largest_of", [] {
+    return static_cast<double>(std::numeric_limits<scalar_t>::max());
+  });
 }
 
 /// See Note [Dtypes of an exported graph]. Returns the values that it has replaced.
@@ -53,7 +51,7 @@ std::vector<std::pair<Slot, c10::IValue>> unify_dtypes(const Graph& graph, const
     if (const at::Tensor tensor = values[slot].toTensor(); tensor.scalar_type() != dtype) {
       const bool is_narrowed = !graph.values[slot].depends_on_data() &&
                                c10::elementSize(dtype) < c10::elementSize(tensor.scalar_type());
-      values[slot] = is_narrowed ? narrowed_table(tensor, dtype) : tensor.to(dtype);
+      values[slot] = (is_narrowed ? within_range(tensor, dtype) : tensor).to(dtype);
       replaced.emplace_back(slot, tensor);
     }
   }
@@ -122,21 +120,27 @@ std::string place_of(const GraphNode& node) {
 
 }  // namespace
 
-c10::IValue evaluate(const Operand& operand, at::Device device, const Values& values) {
+at::Tensor within_range(const at::Tensor& tensor, at::ScalarType dtype) {
+  return tensor.where(tensor.isinf(), tensor.clamp(-largest_of(dtype), largest_of(dtype)));
+}
+
+c10::IValue evaluate(const Operand& operand, const ForwardSetting& setting, const Values& values) {
   switch (operand.kind) {
     case Operand::Kind::kConstant:
       return operand.constant;
     case Operand::Kind::kValue:
       return as_argument(values[operand.slot], operand.type);
     case Operand::Kind::kDevice:
-      return device;
+      return setting.device;
+    case Operand::Kind::kLimit:
+      return as_argument(operand.constant.toDouble() * largest_of(setting.dtype), operand.type);
     case Operand::Kind::kList:
       break;
   }
   auto list = list_of(operand.type);
   list.reserve(operand.items.size());
   for (const Operand& item : operand.items) {
-    list.push_back(evaluate(item, device, values));
+    list.push_back(evaluate(item, setting, values));
   }
   return list;
 }
@@ -156,14 +160,14 @@ void run_nodes(const Graph& graph, size_t begin, size_t end, const ForwardSettin
       auto replaced = setting.has_other_dtypes ? unify_dtypes(graph, node, values)
                                                : std::vector<std::pair<Slot, c10::IValue>>();
       for (const Operand& operand : node.operands) {
-        stack.push_back(evaluate(operand, setting.device, values));
+        stack.push_back(evaluate(operand, setting, values));
       }
       for (auto& [slot, value] : replaced) {
         values[slot] = std::move(value);
       }
       call_node(node, setting.device, is_evaluating, stack);
       store_results(node, stack, values);
-    } catch (const Fault& fault) {
+    } catch (const std::runtime_error& fault) {
       throw Error(error_text("forward", place_of(node), " cannot run: ", fault.what(), "."));
     } catch (c10::Error& error) {
       error.add_context(error_text("forward", "this was ", place_of(node), "."));

@@ -7,6 +7,8 @@
 // else of a parameter, else the widest of the activations. Masks and rotary tables thus follow the
 // activations, as they do in Python. Until then they keep the precision of the export, also under
 // autocast, since transformers leaves its guard against that out of the graph.
+// `torch.finfo(x.dtype).min` is fixed too, and would be infinite in half precision. It follows the
+// dtype that the model computes in.
 
 #include "frontend/exported/graph.h"
 
@@ -17,6 +19,8 @@ struct ForwardSetting {
   at::Device device = at::kCPU;
   /// Whether a weight or an input has another dtype than at the export.
   bool has_other_dtypes = false;
+  /// The narrowest that the weights or autocast have.
+  at::ScalarType dtype = at::kFloat;
   /// For each node, whether it runs as in eval mode. It is empty if none does.
   std::vector<bool> is_evaluating = {};
 };
@@ -29,6 +33,9 @@ using Values = std::vector<c10::IValue>;
 void run_nodes(const Graph& graph, size_t begin, size_t end, const ForwardSetting& setting,
                Values& values);
 
-c10::IValue evaluate(const Operand& operand, at::Device device, const Values& values);
+c10::IValue evaluate(const Operand& operand, const ForwardSetting& setting, const Values& values);
+
+/// With no finite value beyond the range of `dtype`.
+at::Tensor within_range(const at::Tensor& tensor, at::ScalarType dtype);
 
 }  // namespace shardine::detail

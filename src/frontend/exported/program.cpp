@@ -2,6 +2,8 @@
 
 #include "device/memory.h"
 
+#include <ATen/autocast_mode.h>
+
 #include <set>
 
 namespace shardine::detail {
@@ -135,6 +137,15 @@ ForwardSetting ExportedProgram::begin_forward(const std::vector<at::Tensor>& inp
     setting.device =
         parameter != graph_.weights.end() ? parameter->tensor.device() : inputs[0].device();
   }
+  if (at::autocast::is_autocast_enabled(setting.device.type())) {
+    setting.dtype = at::autocast::get_autocast_dtype(setting.device.type());
+  }
+  for (const Weight& weight : graph_.weights) {
+    if (const at::ScalarType dtype = weight.tensor.scalar_type();
+        (dtype == at::kHalf || dtype == at::kBFloat16) && dtype != graph_.values[weight.slot].dtype) {
+      setting.dtype = dtype;
+    }
+  }
   const auto give = [&](Slot slot, const at::Tensor& tensor) {
     values[slot] = tensor;
     setting.has_other_dtypes |= tensor.scalar_type() != graph_.values[slot].dtype;
@@ -147,7 +158,11 @@ ForwardSetting ExportedProgram::begin_forward(const std::vector<at::Tensor>& inp
       const PlainTensorScope plain;
       constant = weight.tensor.to(setting.device);
     }
-    give(weight.slot, constant.defined() ? constant : weight.tensor);
+    const bool is_limit = constant.defined() && setting.dtype != at::kFloat && constant.dim() == 0 &&
+                          constant.scalar_type() == at::kFloat &&
+                          std::abs(weight.tensor.item<float>()) == std::numeric_limits<float>::max();
+    const at::Tensor& tensor = constant.defined() ? constant : weight.tensor;
+    give(weight.slot, is_limit ? within_range(tensor, setting.dtype) : tensor);
   }
   for (size_t index = 0; index < inputs.size(); ++index) {
     give(graph_.inputs[index], inputs[index]);
@@ -164,7 +179,7 @@ std::vector<at::Tensor> ExportedProgram::run(const std::vector<at::Tensor>& inpu
   run_stage(root_, setting, values);
   std::vector<at::Tensor> outputs;
   for (const Operand& operand : graph_.outputs) {
-    const c10::IValue value = evaluate(operand, setting.device, values);
+    const c10::IValue value = evaluate(operand, setting, values);
     const at::Tensor tensor = value.isNone() ? at::Tensor() : value.toTensor();
     const bool is_graphs_own = tensor.defined() && operand.kind == Operand::Kind::kConstant;
     outputs.push_back(is_graphs_own ? tensor.clone() : tensor);

@@ -224,3 +224,19 @@ def test_a_model_exported_on_the_meta_device_is_filled_by_a_load(tmp_path):
     result = result_of(tmp_path, path=path, pretrained=tmp_path / "weights.pt", evaluate=[x])
     torch.testing.assert_close(result["outputs"][0], model(x))
     assert "never filled" in result_of(tmp_path, path=path, evaluate=[x])["error"]
+
+
+class Masked(Layer):
+    def forward(self, x):
+        y = self.linear(x)
+        lowest, hides = torch.finfo(y.dtype).min, x < 99
+        masks = [y.masked_fill(hides, lowest), torch.where(hides, lowest, y), torch.where(hides, torch.tensor(lowest), y)]
+        return sum(nn.functional.scaled_dot_product_attention(y, y, y, mask) for mask in masks)
+
+
+@pytest.mark.parametrize("precision", ["bf16", "autocast"])
+def test_the_lowest_number_of_a_mask_stays_finite(precision, tmp_path):
+    model, x = Masked(), torch.randn(1, 1, 4, 4)
+    path = export(model, tmp_path / "model.pt2", x)
+    result = result_of(tmp_path, path=path, batches=[[[x], [x]]], **{precision: True})
+    assert result["losses"] == [pytest.approx(model(x).square().mean().item(), 0.03)]

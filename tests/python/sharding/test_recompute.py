@@ -100,21 +100,17 @@ def test_a_unit_keeps_only_its_inputs():
 
 
 @on_ranks(2)
-def test_a_transformers_model_may_keep_its_cache():
-    import transformers
+@pytest.mark.parametrize("has_its_own", [False, True])
+def test_a_transformers_model_may_keep_its_cache_or_its_checkpointing(has_its_own):
+    import published
 
-    config = transformers.LlamaConfig(
-        vocab_size=50,
-        hidden_size=16,
-        intermediate_size=24,
-        num_hidden_layers=2,
-        num_attention_heads=2,
-        attention_dropout=0.1,
-    )
-    check_both_ways(
-        lambda: transformers.LlamaForCausalLM(config),
-        lambda model: model(torch.randint(50, (2, 7))).logits,
-    )
+    def build():
+        model = published.llama(attention_dropout=0.1)
+        if has_its_own:
+            model.gradient_checkpointing_enable()
+        return model
+
+    check_both_ways(build, lambda model: model(torch.randint(50, (2, 7))).logits)
 
 
 @on_ranks(2)

@@ -64,9 +64,11 @@ def test_a_folder_of_version_0_1_resumes(tmp_path, unbroken):
     rows = rows_in(tmp_path)
     assert "resumed from" in fit(tmp_path)
     assert rows_in(tmp_path)[: len(rows)] == rows
-    assert [row[3] for row in rows_in(tmp_path)] == pytest.approx(
-        [row[3] for row in unbroken[1]], rel=1e-4
+    resumed, expected = (
+        [row[3] for row in table if row[2] != "grad_norm"]  # which that version did not log
+        for table in (rows_in(tmp_path), unbroken[1])
     )
+    assert resumed == pytest.approx(expected, rel=1e-4)
     assert "a run on other samples" in failure_of(tmp_path, changed_from=0)
 
 
