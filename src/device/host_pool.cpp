@@ -79,7 +79,8 @@ void* HostPool::allocate(size_t bytes) {
   bytes = ((bytes + kGranule - 1) / kGranule * kGranule) + kGranule;
   const std::scoped_lock lock(mutex_);
   if (free_by_size_.lower_bound({bytes, nullptr}) == free_by_size_.end()) {
-    void* segment = ::mmap(nullptr, kSegment, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    void* segment =
+        ::mmap(nullptr, kSegment, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (segment == MAP_FAILED) {
       return nullptr;
     }

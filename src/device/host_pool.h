@@ -5,8 +5,8 @@
 // cannot put a tensor where one of the same size was, once a small object has settled beside it. A
 // pass makes and frees activations and unsharded gradients among thousands of such objects, and
 // the heap grew to several times what was alive. While a pass computes on the CPU, tensors of
-// middle size therefore come from a pool that has nothing else in it. Smaller ones are malloc's, and
-// so are larger ones, which it maps one by one.
+// middle size therefore come from a pool that has nothing else in it. Smaller ones are malloc's,
+// and so are larger ones, which it maps one by one.
 
 #include <cstddef>
 #include <map>

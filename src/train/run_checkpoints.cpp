@@ -133,8 +133,10 @@ Stateful RunCheckpoints::model_without(const std::string& checkpoint, const std:
 
 void RunCheckpoints::check_data(const std::string& checkpoint, const std::string& data) {
   if (data != data_) {
-    throw Error(error_text("fit", checkpoint, " is of a run on ", data, ", and this one has ",
-                           data_, ". ", fit_.feed->split() == nullptr ? "A stream resumes at the same world size. " : "", "Use another folder for other data."));
+    throw Error(
+        error_text("fit", checkpoint, " is of a run on ", data, ", and this one has ", data_, ". ",
+                   fit_.feed->split() == nullptr ? "A stream resumes at the same world size. " : "",
+                   "Use another folder for other data."));
   }
   if (!options_.compare_samples) {
     fit_.fingerprint.numbers().clear();

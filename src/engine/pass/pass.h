@@ -160,8 +160,8 @@ class Pass {
   uint64_t shared_errors_;  ///< the communicator's, when the pass began
   std::shared_ptr<PassThreads> threads_;
   std::optional<HostPoolScope> pool_;  ///< once it computes on the CPU
-  Calls running_;  ///< from the outside in
-  Calls reached_;  ///< acquired for a backward
+  Calls running_;                      ///< from the outside in
+  Calls reached_;                      ///< acquired for a backward
 };
 
 }  // namespace shardine::detail

@@ -31,8 +31,10 @@ c10::OperatorHandle operator_named(const std::string& target) {
        overload == "default" ? "" : overload});
   if (!found) {
     throw Fault("it needs the operator ", in_quotes(target), ", which this program does not have. ",
-                path.starts_with("higher_order.") ? "Export the model without that control flow"
-                                                  : "Link the library that registers it. If only Python does, export the model with plain operators");
+                path.starts_with("higher_order.")
+                    ? "Export the model without that control flow"
+                    : "Link the library that registers it. If only Python does, export the model "
+                      "with plain operators");
   }
   if (found->schema().argumentIndexWithName("filename")) {
     throw Fault("it needs the operator ", in_quotes(target), ", and a graph may not open files");
@@ -151,7 +153,9 @@ Operand NodeReader::operand(const Scope& scope, const std::string& kind, const J
     return {.kind = Operand::Kind::kDevice};
   }
   if (constant.isDouble() && std::abs(constant.toDouble()) == std::numeric_limits<float>::max()) {
-    return {.kind = Operand::Kind::kLimit, .constant = std::copysign(1.0, constant.toDouble()), .type = type};
+    return {.kind = Operand::Kind::kLimit,
+            .constant = std::copysign(1.0, constant.toDouble()),
+            .type = type};
   }
   return {.constant = as_argument(std::move(constant), type)};
 }

@@ -142,7 +142,8 @@ ForwardSetting ExportedProgram::begin_forward(const std::vector<at::Tensor>& inp
   }
   for (const Weight& weight : graph_.weights) {
     if (const at::ScalarType dtype = weight.tensor.scalar_type();
-        (dtype == at::kHalf || dtype == at::kBFloat16) && dtype != graph_.values[weight.slot].dtype) {
+        (dtype == at::kHalf || dtype == at::kBFloat16) &&
+        dtype != graph_.values[weight.slot].dtype) {
       setting.dtype = dtype;
     }
   }
@@ -158,9 +159,10 @@ ForwardSetting ExportedProgram::begin_forward(const std::vector<at::Tensor>& inp
       const PlainTensorScope plain;
       constant = weight.tensor.to(setting.device);
     }
-    const bool is_limit = constant.defined() && setting.dtype != at::kFloat && constant.dim() == 0 &&
-                          constant.scalar_type() == at::kFloat &&
-                          std::abs(weight.tensor.item<float>()) == std::numeric_limits<float>::max();
+    const bool is_limit =
+        constant.defined() && setting.dtype != at::kFloat && constant.dim() == 0 &&
+        constant.scalar_type() == at::kFloat &&
+        std::abs(weight.tensor.item<float>()) == std::numeric_limits<float>::max();
     const at::Tensor& tensor = constant.defined() ? constant : weight.tensor;
     give(weight.slot, is_limit ? within_range(tensor, setting.dtype) : tensor);
   }

@@ -230,7 +230,11 @@ class Masked(Layer):
     def forward(self, x):
         y = self.linear(x)
         lowest, hides = torch.finfo(y.dtype).min, x < 99
-        masks = [y.masked_fill(hides, lowest), torch.where(hides, lowest, y), torch.where(hides, torch.tensor(lowest), y)]
+        masks = [
+            y.masked_fill(hides, lowest),
+            torch.where(hides, lowest, y),
+            torch.where(hides, torch.tensor(lowest), y),
+        ]
         return sum(nn.functional.scaled_dot_product_attention(y, y, y, mask) for mask in masks)
 
 
