@@ -94,7 +94,8 @@ def main() -> None:
     for name in parser.parse_args().models:
         row = figures[name] = run_ranks(functools.partial(time_steps, name))
         print(
-            f"{name}: Python {shown(row['Python'])} ms, C++ {shown(row['C++'])} ms, {shown(row['ratio'], 2)}x"
+            f"{name}: Python {shown(row['Python'])} ms, C++ {shown(row['C++'])} ms, "
+            f"{shown(row['ratio'], 2)}x"
         )
     for title, arguments in {
         "busy, after the forward and at the peak": ["activations"],

@@ -21,6 +21,11 @@ class ModuleBinding final : public detail::Binding {
                 py::object presenter);
   ~ModuleBinding() override;
 
+  void run_locked(c10::function_ref<void()> work) const override {
+    const py::gil_scoped_acquire gil;
+    work();
+  }
+
   [[nodiscard]] const at::Tensor& handle() const override {
     return THPVariable_Unpack(objects_.handle.ptr());
   }

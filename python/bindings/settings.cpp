@@ -7,6 +7,7 @@
 #include <torch/csrc/Dtype.h>
 
 #include <cmath>
+#include <unordered_map>
 
 namespace shardine::python {
 namespace {
@@ -16,28 +17,35 @@ bool is_newer_than_a_pickle(std::string_view name) {
   return name == "state_dtype" || name == "stochastic_rounding" || name == "step_in_backward";
 }
 
+/// With step_in_backward a group is read for each parameter, and making its keys would show.
+py::handle key_for(const char* name) {
+  static std::unordered_map<const char*, PyObject*> keys;  // under the GIL
+  PyObject*& key = keys[name];
+  return key = key != nullptr ? key : PyUnicode_InternFromString(name);
+}
+
 class SettingsReader {
  public:
   SettingsReader(const detail::RuleRow& rule, py::handle group)
       : rule_(rule),
-        group_(group),
-        is_differentiable_(py::bool_(group.attr("get")("differentiable"))) {}
+        group_(py::reinterpret_borrow<py::object>(group)),
+        is_differentiable_(py::bool_(group.attr(key_for("get"))(key_for("differentiable")))) {}
 
   void read(const detail::Field& field) {
     using Kind = detail::Field::Kind;
-    if (!group_.contains(field.name) && is_newer_than_a_pickle(field.name)) {
+    const py::handle value = find_in(group_, key_for(field.name));
+    if (!value && is_newer_than_a_pickle(field.name)) {
       settings.values.push_back(rule_.defaults[field.offset]);
       return;
     }
-    if (!group_.contains(field.name)) {
+    if (!value) {
       throw std::invalid_argument(text("a parameter group lacks '", field.name,
                                        "'. It belongs to another kind of optimizer."));
     }
-    const py::object value = group_[field.name];
     if (field.is_optional() && value.is_none()) {
       settings.values.push_back(NAN);
     } else if (field.is_flag()) {
-      settings.values.push_back(py::bool_(value) ? 1 : 0);
+      settings.values.push_back(py::bool_(py::reinterpret_borrow<py::object>(value)) ? 1 : 0);
     } else if (field.kind == Kind::kOptionalDtype) {
       if (!THPDtype_Check(value.ptr())) {
         throw py::type_error(text(field.name, " must be a torch.dtype or None, got ",
@@ -47,8 +55,8 @@ class SettingsReader {
     } else if (field.kind == Kind::kOptionalChoice) {
       settings.values.push_back(field.choice_named(std::string(py::str(value))));
     } else if (field.width() == 1) {
-      read_number(field, value, "");
-    } else if (py::hasattr(value, "__len__") && py::len(value) == field.width()) {
+      read_number(field, py::reinterpret_borrow<py::object>(value), "");
+    } else if (py::hasattr(value, key_for("__len__")) && py::len(value) == field.width()) {
       constexpr std::array kIndices{"[0]", "[1]", "[2]"};
       for (size_t index = 0; index < field.width(); ++index) {
         const py::object member = value[py::int_(index)];
@@ -69,7 +77,7 @@ class SettingsReader {
     if (tensor.defined() && tensor.numel() != 1) {
       throw std::invalid_argument(text("Tensor ", field.name, index, " must be 1-element."));
     }
-    if (!py::hasattr(value, "__float__")) {
+    if (!py::hasattr(value, key_for("__float__"))) {
       throw py::type_error(
           text(field.name, index, " must be a number, got ", std::string(py::repr(value)), "."));
     }
@@ -89,7 +97,7 @@ class SettingsReader {
   }
 
   const detail::RuleRow& rule_;
-  py::handle group_;
+  py::dict group_;
   bool is_differentiable_;
 };
 

@@ -15,7 +15,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from shardine._former import current
 from shardine._options import Options
 from shardine._parameters import ShardedParameter
-from shardine._unit import Slot, UnitState
+from shardine._slots import Slot
+from shardine._unit import UnitState
 
 
 class Companion(UnitState):

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
-from shardine import _C
+from shardine import _C, _buffers
 from shardine._compat.dispatch import DisableTorchFunctionSubclass
 from shardine._compat.dtensor import DTensorSpec, TensorMeta
 from shardine._compat.modules import (
@@ -19,10 +19,11 @@ from shardine._former import FormerParameter, current
 from shardine._groups import failing_together, lend_process_groups
 from shardine._outline import Outline, outline_of
 from shardine._parameters import ShardedParameter, replace_parameter
+from shardine._slots import Slot
 from shardine._splitting import SPLITS, own_chunk
 from shardine._tensor import ShardedTensor, attributes, layout
 from shardine._to_empty import watch_to_empty
-from shardine._unit import Slot, UnitState, state_of
+from shardine._unit import UnitState, state_of
 
 _FROM_FORWARD = "_shardine_from_forward"
 
@@ -93,7 +94,7 @@ def adopt_new_parameters(states: list[UnitState]) -> None:
         for slot in state.slots(own_parameters):
             _reshard(slot.tensor, state)
         (group, policy, parameters, buffers), places = outline_of(state)
-        new = {slot.name for slot in state.buffer_slots() if slot.module not in state.seen_modules}
+        new = {slot.name for slot in _buffers.slots(state) if slot.module not in state.seen_modules}
         buffers = [each for each in buffers if each[0] in new]
         distribute(state, Outline((group, policy, parameters, buffers), places))
         mark_modules(state)

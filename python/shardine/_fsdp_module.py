@@ -122,17 +122,17 @@ class FSDPModule(torch_fsdp.FSDPModule):
         """
         is_on = bool(requires_gradient_sync)
         for state in self._states(recurse):
-            state.set_gradient_options(syncs_gradient=is_on, requires_all_reduce=True)
+            state.gradient_options.update(state, syncs_gradient=is_on, requires_all_reduce=True)
 
     def set_requires_all_reduce(self, requires_all_reduce: bool, *, recurse: bool = True) -> None:
         """While off, backward reduce-scatters, and each replica adds up its own shards."""
         for state in self._states(recurse):
-            state.set_gradient_options(requires_all_reduce=bool(requires_all_reduce))
+            state.gradient_options.update(state, requires_all_reduce=bool(requires_all_reduce))
 
     def set_is_last_backward(self, is_last_backward: bool) -> None:
         """While off, an accelerator goes on to the next forward while it still reduces."""
         for state in self._states(recurse=True):
-            state.set_gradient_options(is_last_backward=bool(is_last_backward))
+            state.gradient_options.update(state, is_last_backward=bool(is_last_backward))
 
     def set_reshard_after_backward(
         self, reshard_after_backward: bool, *, recurse: bool = True
@@ -157,22 +157,30 @@ class FSDPModule(torch_fsdp.FSDPModule):
     def set_custom_all_gather(self, comm: Any) -> None:
         """Replaces this unit's all-gather. Its weights are then not kept in shared memory."""
         state = self._shardine
-        state.set_custom_collectives(_custom_collectives.all_gather_with(comm, state.options))
+        state.gradient_options.add_collectives(
+            state, _custom_collectives.all_gather_with(comm, state.options)
+        )
 
     def set_custom_reduce_scatter(self, comm: Any) -> None:
         """Replaces this unit's reduce-scatter. Its `op` is always a sum."""
         state = self._shardine
-        state.set_custom_collectives(_custom_collectives.reduce_scatter_with(comm, state.options))
+        state.gradient_options.add_collectives(
+            state, _custom_collectives.reduce_scatter_with(comm, state.options)
+        )
 
     def set_custom_all_reduce(self, comm: Any) -> None:
         """Replaces this unit's all-reduce among replicas; None restores it."""
         state = self._shardine
-        state.set_custom_collectives(_custom_collectives.all_reduce_with(comm, state.options))
+        state.gradient_options.add_collectives(
+            state, _custom_collectives.all_reduce_with(comm, state.options)
+        )
 
     def set_all_reduce_hook(self, hook: Callable[[Tensor], None], *, stream: Any = None) -> None:
         """Calls `hook` with this unit's reduced gradients, as one flat shard that it may change."""
         state = self._shardine
-        state.set_custom_collectives(_custom_collectives.hook_with(hook, stream, state.options))
+        state.gradient_options.add_collectives(
+            state, _custom_collectives.hook_with(hook, stream, state.options)
+        )
 
     def set_reshard_after_forward(self, reshard_after_forward: bool, recurse: bool = True) -> None:
         """Whether gathered weights are freed between the forward and the backward."""
@@ -192,7 +200,7 @@ class FSDPModule(torch_fsdp.FSDPModule):
         if not (math.isfinite(factor) and factor > 0):
             raise ValueError(f"[shardine.shard] the divide factor must be positive, got {factor}.")
         for state in self._states(recurse=False):
-            state.set_gradient_options(gradient_divisor=float(factor))
+            state.gradient_options.update(state, gradient_divisor=float(factor))
 
     def set_reduce_scatter_divide_factor(self, factor: float) -> None:
         """The old name of `set_gradient_divide_factor`."""

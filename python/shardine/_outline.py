@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule as TorchFSDPModule
 
-from shardine import _C, _bitsandbytes
+from shardine import _C, _bitsandbytes, _buffers
 from shardine._compat.dtensor import local_of
 from shardine._compat.modules import own_parameters
 from shardine._former import current
@@ -17,9 +17,10 @@ from shardine._groups import failing_together
 from shardine._options import Options
 from shardine._parameters import ShardedParameter
 from shardine._placement import Placed, place
+from shardine._slots import Slot
 from shardine._splitting import check_subclass
 from shardine._tensor.subclasses import is_wrapper
-from shardine._unit import Slot, UnitState, state_of
+from shardine._unit import UnitState, state_of
 
 
 class Outline(NamedTuple):
@@ -52,7 +53,7 @@ def outline_of(state: UnitState) -> Outline:
                 policy, placed = _plan(state, slot, tensor)
                 new[id(local_of(tensor))] = tensor, placed
                 parameters.append((name, local_of(tensor), policy, None))
-    return Outline((state.group, options.policy, parameters, state.plain_buffers()), new)
+    return Outline((state.group, options.policy, parameters, _buffers.plain(state)), new)
 
 
 def _plan(state: UnitState, slot: Slot, tensor: Tensor) -> tuple[_C.Policy, Placed]:

@@ -4,53 +4,34 @@ import copy
 import dataclasses
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from shardine import _C
-from shardine._bitsandbytes import scales_of
+from shardine import _C, _buffers
 from shardine._compat.dtensor import local_of
 from shardine._compat.modules import (
-    ignored_by_ddp,
-    non_persistent_keys,
-    own_buffers,
     own_parameters,
 )
 from shardine._extensions import needs_extension
 from shardine._first_weights import check_filled, compute_missing_buffers
+from shardine._gradient_options import GradientOptions
 from shardine._options import Options
 from shardine._parameters import ShardedParameter
 from shardine._parts import Loop, watch_calls
 from shardine._placement import Layouts, Placed
-from shardine._reductions import note_unfinished
 from shardine._replaced import note_replacements
 from shardine._runner import Runner
-from shardine._unreduced import watch_steps
+from shardine._slots import IGNORED, Slot, joined
 
-_IGNORED = "_shardine_ignored"
 # Each parameter keeps its unit's name for its errors, so a name must not grow with a list.
 _MOST_NAMED_MODULES = 4
-_BufferSlot = tuple[str, "weakref.ref[nn.Module]", str]
-
-
-class Slot(NamedTuple):
-    """Where a module keeps a parameter or a buffer."""
-
-    name: str
-    module: nn.Module
-    key: str
-    tensor: Tensor
 
 
 def state_of(module: nn.Module) -> "UnitState | None":
     return module.__dict__.get("_shardine")
-
-
-def _joined(path: str, name: str) -> str:
-    return f"{path}.{name}" if path else name
 
 
 living_units: "weakref.WeakSet[UnitState]" = weakref.WeakSet()
@@ -80,7 +61,7 @@ class UnitState(Runner):
         self.set_options(options)
         self.parameters: list[ShardedParameter] = []
         self.children: list[UnitState] = []
-        self._buffer_slots: list[_BufferSlot] = []
+        self.buffer_places: list[_buffers.Place] = []
         #: After meta-device initialization, rank 0's buffers are sent at the first forward.
         self.awaits_buffers = False
         #: Whether the modules have a parameter that is yet to be sharded.
@@ -93,14 +74,7 @@ class UnitState(Runner):
         self.is_unsharded_below = False
         #: By the id of each of its modules that has a `generate`.
         self.loops: dict[int, Loop] = {}
-        self._gradient_options: dict[str, Any] = {
-            "syncs_gradient": True,
-            "requires_all_reduce": True,
-            "is_last_backward": True,
-            "gradient_divisor": None,
-            "custom": None,
-        }
-        self._custom_functions: dict[str, Any] = {}
+        self.gradient_options = GradientOptions()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "UnitState":
         # The copied modules are not filled in yet, so the copy finds its parameters at first use.
@@ -110,8 +84,7 @@ class UnitState(Runner):
         clone.layouts = self.layouts.copy()
         clone.paths = [path for path, _ in self._named_modules()]
         clone.awaits_buffers = self.awaits_buffers
-        clone._gradient_options = self._gradient_options | {"is_last_backward": True}
-        clone._custom_functions = dict(self._custom_functions)
+        clone.gradient_options = self.gradient_options.for_copy()
         clone.set_recomputes(self.recomputes)
         clone.core.set_replicated(clone._is_replicated)
         clone.core.await_listing(self.name)
@@ -178,22 +151,6 @@ class UnitState(Runner):
         self.converts_inputs = bool(self.input_dtype) or options.mesh.device_type != "cpu"
         self.output_dtype = precision.output_dtype
 
-    def set_gradient_options(self, **options: Any) -> None:
-        self._gradient_options.update(options)
-        if not all(
-            self._gradient_options[key] for key in ("syncs_gradient", "requires_all_reduce")
-        ):
-            watch_steps()
-        if not self._gradient_options["is_last_backward"]:
-            note_unfinished(self.group, self.core)
-        for parameter in self.parameters:
-            for name, value in self._gradient_options.items():
-                setattr(parameter.core.options, name, value)
-
-    def set_custom_collectives(self, functions: dict[str, Any]) -> None:
-        self._custom_functions.update(functions)
-        self.set_gradient_options(custom=_C.CustomCollectives(**self._custom_functions))
-
     def walk(
         self, start: list[tuple[str, nn.Module]] | None = None
     ) -> Iterator[tuple[str, nn.Module, "UnitState"]]:
@@ -212,20 +169,20 @@ class UnitState(Runner):
             if state is self:
                 waiting.extend(
                     reversed(
-                        [(_joined(path, name), child) for name, child in module.named_children()]
+                        [(joined(path, name), child) for name, child in module.named_children()]
                     )
                 )
 
     def slots(self, members: Callable[[nn.Module], dict[str, Any]]) -> list[Slot]:
         """The unit's own parameters or buffers, without those that it ignores."""
         return [
-            Slot(_joined(path, key), module, key, tensor)
+            Slot(joined(path, key), module, key, tensor)
             for path, module, state in self.walk()
             if state is self
             for key, tensor in members(module).items()
             if tensor is not None
             and tensor not in self.ignored
-            and key not in module.__dict__.get(_IGNORED, ())
+            and key not in module.__dict__.get(IGNORED, ())
             and (members is not own_parameters or self.has(tensor))
         ]
 
@@ -234,7 +191,7 @@ class UnitState(Runner):
         for _, module, state in self.walk():
             keys = {key for key, tensor in own_parameters(module).items() if tensor in self.ignored}
             if state is self and keys:
-                module.__dict__[_IGNORED] = keys
+                module.__dict__[IGNORED] = keys
         for each in self.with_companions():
             each.ignored = set()
             each.layouts.chosen_dims.clear()
@@ -277,8 +234,8 @@ class UnitState(Runner):
             for module in (self.modules if len(self._modules) > 1 else ())
         }
         self.core.set_replicated(self._is_replicated)
-        self.set_gradient_options()
-        self._buffer_slots = self._list_buffers()
+        self.gradient_options.update(self)
+        self.buffer_places = _buffers.persistent_places(self)
         self.core.bind(
             name,
             len(self.modules),
@@ -314,27 +271,10 @@ class UnitState(Runner):
             self._is_nested = True
             self.set_options(self.options)
 
-    def _list_buffers(self) -> list[_BufferSlot]:
-        """A module with an ignored parameter is each rank's own, and so are its buffers."""
-        slots = [
-            (_joined(path, key), weakref.ref(module), key)
-            for path, module, state in self.walk()
-            if state is self and _IGNORED not in module.__dict__
-            for key, buffer in own_buffers(module).items()
-            if key not in non_persistent_keys(module) and not isinstance(buffer, DTensor)
-        ]
-        slots += [slot for child in self.children for slot in child._buffer_slots]
-        left_out = {name for module in self.modules for name in ignored_by_ddp(module)}
-        return [slot for slot in slots if slot[0] not in left_out]
-
     def persistent_buffers(self) -> list[tuple[str, Tensor, bool]]:
-        return [
-            (name, tensor, module.training)
-            for name, reference, key in self._buffer_slots
-            if self.options.broadcast_buffers is not False
-            and (module := reference()) is not None
-            and (tensor := own_buffers(module).get(key)) is not None
-        ]
+        if self.options.broadcast_buffers is False:
+            return []
+        return _buffers.current_values(self.buffer_places)
 
     def _parameter_in(self, slot: Slot) -> ShardedParameter | None:
         known = ShardedParameter.find(slot.tensor)
@@ -354,28 +294,6 @@ class UnitState(Runner):
             self.awaits_buffers
         )  # a copy of a model built on meta
         return parameter
-
-    def _buffers(self) -> list[Slot]:
-        return self.slots(own_buffers)
-
-    def buffer_slots(self) -> list[Slot]:
-        """With the scales of quantized weights, which their layers keep as attributes."""
-        scales = [
-            Slot(_joined(slot.name.rpartition(".")[0], key), slot.module, key, tensor)
-            for slot in self.slots(own_parameters)
-            if slot.key == "weight"
-            for key, tensor in scales_of(slot.module).items()
-        ]
-        return self._buffers() + scales
-
-    def plain_buffers(self) -> list[tuple[str, Tensor]]:
-        """Those that take rank 0's values when the unit is sharded."""
-        slots = self.buffer_slots()
-        return [(slot.name, slot.tensor) for slot in slots if not isinstance(slot.tensor, DTensor)]
-
-    def share_buffers(self) -> None:
-        """Collective: every rank takes rank 0's, on the device that the unit computes on."""
-        _C.share_buffers(self.group, self.plain_buffers(), self.options.policy.device)
 
     def refresh(self, is_local: bool) -> None:
         with torch.inference_mode(False):
@@ -409,7 +327,7 @@ class UnitState(Runner):
         if self.awaits_buffers and not any(
             parameter.handle.is_meta for parameter in self.parameters
         ):
-            self.share_buffers()
+            _buffers.share(self)
             self.awaits_buffers = False
             self.core.set_replicated(self._is_replicated)
             self.version += 1

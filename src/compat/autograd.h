@@ -1,15 +1,13 @@
 #pragma once
 
-// All that the engine asks of autograd.
+// What the engine asks of autograd's graph, and of a running backward.
 
 #include <ATen/core/Tensor.h>
 #include <c10/util/FunctionRef.h>
 
 #include <cstdint>
 #include <functional>
-#include <memory>
 #include <span>
-#include <string>
 #include <unordered_map>
 #include <vector>
 
@@ -74,24 +72,6 @@ class BackwardGraph {
 /// before `end`, if it has any. The gradients that the last one returns are still on their way.
 void after_nodes(uint64_t first, uint64_t end, std::function<void()> done);
 
-/// Calls `arrived` whenever a gradient has been added to this leaf.
-void after_gradient_of(const at::Tensor& leaf, std::function<void()> arrived);
-/// Likewise, for a leaf whose gradient `step` uses up at once. A null `step` removes it.
-void set_gradient_sink(const at::Tensor& leaf, std::function<void()> step);
-bool has_gradient_sink(const at::Tensor& leaf);
-
-/// Calls `coming` before a gradient is added to this leaf, for as long as the result lives.
-std::shared_ptr<void> before_gradient_of(const at::Tensor& leaf, std::function<void()> coming);
-
-/// Whether this thread is adding to the leaf's gradient. No hook may then be put before that.
-bool is_accumulating_into(const at::Tensor& leaf);
-
-/// The user's hooks on a leaf, for a gradient that does not come through autograd.
-bool has_gradient_hooks(const at::Tensor& leaf);
-bool has_post_accumulate_hooks(const at::Tensor& leaf);
-at::Tensor run_gradient_hooks(const at::Tensor& leaf, at::Tensor gradient);
-void run_post_accumulate_hooks(const at::Tensor& leaf);
-
 /// Calls `done` when the running backward ends, or `failed` if it or `done` throws. It then
 /// destroys both.
 void at_end_of_backward(std::function<void()> done, std::function<void()> failed);
@@ -104,19 +84,5 @@ std::unordered_map<const c10::TensorImpl*, uint64_t> foresee_gradients();
 /// Whether a transform such as vmap or forward-mode AD is wrapping or extending this output, so
 /// that it has a graph that its `grad_fn` does not show.
 bool has_hidden_graph(const at::Tensor& output);
-
-/// Gives the graphs of `unsharded` an edge to `handle`, along which no gradient travels, for as
-/// long as the result or a graph lives. So `backward(inputs=handle)` reaches that parameter, where
-/// it would else do nothing and say nothing; `autograd.grad` cannot work, and throws with the
-/// `title`.
-std::shared_ptr<void> add_edge_to_handle(const at::Tensor& unsharded, const at::Tensor& handle,
-                                         const std::string& title);
-
-/// The leaf's gradient will be added up on the current stream, as it would be if this were its
-/// first use.
-void accumulate_on_current_stream(const at::Tensor& leaf);
-
-/// Removes that edge if the handle's contents were swapped since, as `Module.to` does.
-void remove_stale_edge(const at::Tensor& unsharded, const at::Tensor& handle);
 
 }  // namespace shardine::detail

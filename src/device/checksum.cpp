@@ -18,6 +18,9 @@ namespace {
 
 // Fletcher's two running sums, the second of which sees values move, in lanes that vectorize. The
 // words are mixed first, so that changes to sign bits alone cannot cancel.
+#if defined(__x86_64__) && !defined(__SANITIZE_THREAD__)  // which is not yet up when one is chosen
+[[gnu::target_clones("default", "avx2", "avx512f")]]
+#endif
 uint64_t digest_of(const at::Tensor& bytes) {
   constexpr size_t kLanes = 8;
   std::array<uint64_t, kLanes> sums{};

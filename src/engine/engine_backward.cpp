@@ -1,6 +1,7 @@
 // What the engine does when autograd reports.
 
 #include "compat/autograd.h"
+#include "compat/leaves.h"
 #include "device/activity.h"
 #include "engine/engine.h"
 #include "engine/pass/backward_pass.h"

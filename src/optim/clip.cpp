@@ -1,7 +1,7 @@
 #include <shardine/optim/clip.h>
 
 #include "base/text.h"
-#include "compat/autograd.h"
+#include "compat/leaves.h"
 #include "device/memory.h"
 #include "optim/backward_steps.h"
 #include "optim/gradients.h"

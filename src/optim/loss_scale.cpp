@@ -104,9 +104,11 @@ std::optional<Unscaling> LossScale::prepare_step(const void* optimizer, const Gr
   Unscaling unscaling;
   if (!records_.contains(optimizer) && is_folded) {
     const double squares = sum_of_squares(gradients);
-    unscaling = {.factor = as_float(1 / state_.scale), .sum_of_squares = squares};
+    unscaling = {.factor = as_float(1 / state_.scale),
+                 .sum_of_squares = squares,
+                 .is_done = std::make_shared<bool>(false)};
     records_[optimizer] = {.has_overflow = !std::isfinite(squares * unscaling.factor),
-                           .is_scaled = true};
+                           .is_unscaled = unscaling.is_done};
   } else if (!records_.contains(optimizer)) {
     unscale(optimizer, gradients);
   }
@@ -118,7 +120,8 @@ std::optional<Unscaling> LossScale::prepare_step(const void* optimizer, const Gr
 }
 
 void LossScale::finish_step(const void* optimizer, const Gradients& gradients) {
-  if (std::exchange(records_.at(optimizer).is_scaled, false)) {
+  if (const auto& is_unscaled = records_.at(optimizer).is_unscaled;
+      is_unscaled && !std::exchange(*is_unscaled, true)) {
     gradients.scale(at::scalar_tensor(as_float(1 / state_.scale), at::kDouble));
   }
 }

@@ -40,8 +40,8 @@ class LossScale {
   struct Record {
     bool has_overflow = false;
     bool has_stepped = false;
-    bool is_scaled = false;  ///< the gradients still are
-    bool is_old = false;     ///< a loss has been scaled since
+    std::shared_ptr<bool> is_unscaled = nullptr;  ///< null unless it was left to the step
+    bool is_old = false;                          ///< a loss has been scaled since
   };
 
   /// If an error has kept the loop from its `update`, makes up for that and throws. Otherwise every

@@ -3,7 +3,7 @@
 #include "base/text.h"
 #include "comm/communicator.h"
 #include "comm/step_count.h"
-#include "compat/autograd.h"
+#include "compat/leaves.h"
 #include "compat/storage.h"
 #include "optim/backward_steps.h"
 #include "optim/saved_options.h"

@@ -222,6 +222,9 @@ at::Tensor run_step(const StepRequest& step) {
   });
   Preparer preparer(step.rule);
   Batches batches;
+  const std::shared_ptr<bool>& is_unscaled = step.unscaling.is_done;
+  const double unscale = is_unscaled && *is_unscaled ? 1 : step.unscaling.factor;
+  bool is_all_fused = !step.rule.traits.is_matrix_rule;
   for (size_t index = 0; index < checked.size(); ++index) {
     checked[std::min(index + 8, checked.size() - 1)].step.prefetch();
     if (!checked[index].is_set) {
@@ -230,7 +233,8 @@ at::Tensor run_step(const StepRequest& step) {
     const Entry& entry = step.entries[index];
     const Plan& plan = plans[entry.group];
     Update& update = preparer.advance(entry, checked[index], step.groups[entry.group]);
-    update.unscale = step.unscaling.factor;
+    update.unscale = unscale;
+    is_all_fused = is_all_fused && checked[index].is_fused;
     clipper.set_factors(update);
     update.coding =
         plan.is_small() ? coding_of(plan, entry, update.progress.step) : codec::Coding();
@@ -243,6 +247,9 @@ at::Tensor run_step(const StepRequest& step) {
     } else {
       fused.set_update(index, update);
     }
+  }
+  if (is_unscaled && unscale != 1 && is_all_fused) {
+    *is_unscaled = fused.store_unscaled();
   }
   fused.run(step.rule);
   run_on_grid(step.rule, batches.on_grid);

@@ -7,6 +7,7 @@
 
 #include <c10/util/FunctionRef.h>
 
+#include <memory>
 #include <optional>
 #include <span>
 #include <string>
@@ -17,7 +18,9 @@ namespace shardine::detail {
 /// What a loss scaler has found out, so that the step need not read the gradients for it again.
 struct Unscaling {
   double factor = 1;
-  std::optional<double> sum_of_squares = std::nullopt;  ///< of the gradients as they are
+  std::optional<double> sum_of_squares = std::nullopt;  ///< of the scaled gradients
+  /// Set by a step that has stored them unscaled, which saves the scaler a pass over them.
+  std::shared_ptr<bool> is_done = nullptr;
 };
 
 struct StepRequest {

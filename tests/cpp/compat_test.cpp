@@ -6,13 +6,17 @@
 #include "compat/dispatch.h"
 #include "compat/foreach.h"
 #include "compat/gloo_backend.h"
+#include "compat/leaves.h"
 #include "compat/module.h"
+#include "compat/operators.h"
 #include "compat/process_group.h"
+#include "compat/saved_tensors.h"
 #include "compat/storage.h"
 #include "compat/tensor.h"
 #include "reference.h"
 #include "sharding/random_fills.h"
 
+#include <ATen/CPUGeneratorImpl.h>
 #include <ATen/FunctionalTensorWrapper.h>
 #include <c10/core/StreamGuard.h>
 #include <torch/csrc/distributed/c10d/HashStore.hpp>
@@ -385,6 +389,46 @@ TEST(Compat, AProcessGroupCanBeMadeAroundABackend) {
   compat::reduce_scatter_single(*group, outputs[1], input, {})->wait();
   compat::all_to_all_single(*group, outputs[2], input, {})->wait();
   EXPECT_TRUE(outputs.equal(input.expand({3, 3})));
+}
+
+TEST(Compat, AScopeTakesWhatAutogradSavesAndKnowsWhetherTheGraphStays) {
+  struct Doubled final : compat::SavedTensor {
+    explicit Doubled(std::vector<bool>& of_test) : keeps(of_test) {}
+    void call_pack_hook(const at::Tensor& tensor) override { saved = tensor.detach() * 2; }
+    at::Tensor call_unpack_hook() override {
+      keeps.push_back(compat::backward_keeps_graph());
+      return saved;
+    }
+    std::vector<bool>& keeps;
+    at::Tensor saved;
+  };
+  std::vector<bool> keeps;
+  const at::Tensor x = leaf();
+  at::Tensor loss;
+  {
+    const compat::SavedTensorScope scope([&] { return std::make_unique<Doubled>(keeps); });
+    loss = x.sin().sum();
+  }
+  loss.backward({}, /*retain_graph=*/true);
+  EXPECT_TRUE(x.grad().allclose((x * 2).cos()));
+  (loss + x.sin().sum()).backward();
+  EXPECT_EQ(keeps, (std::vector{true, false}));
+}
+
+TEST(Compat, AThreadCanDrawFromAGeneratorOfItsOwn) {
+  compat::ThreadGenerator::prepare();
+  torch::manual_seed(7);
+  const at::Tensor first = torch::rand(3);
+  torch::manual_seed(7);
+  {
+    const compat::ThreadGenerator own(at::make_generator<at::CPUGeneratorImpl>(1));
+    EXPECT_TRUE(torch::rand(3).equal(torch::rand(3, at::make_generator<at::CPUGeneratorImpl>(1))));
+  }
+  EXPECT_TRUE(torch::rand(3).equal(first));
+}
+
+TEST(Compat, AWrappedNumberLeavesTheDtypeAlone) {
+  EXPECT_EQ(at::ones({}, at::kHalf).add(compat::wrapped_number(0.5)).scalar_type(), at::kHalf);
 }
 
 TEST(Compat, ATangentIsAHiddenGraph) {

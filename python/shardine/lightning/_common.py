@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor
 
-from shardine import _integration
+from shardine import _buffers, _integration
 from shardine._checkpoint.meta import leave_meta_device
 from shardine._checkpoint.unsharded import full_tensor, sharded_like
 from shardine._compat.dtensor import local_of
@@ -67,7 +67,7 @@ def has_meta(model: nn.Module) -> bool:
 def share_buffers(model: nn.Module) -> None:
     """Collective: a load gives each rank its own buffers back, where DDP's gives it rank 0's."""
     for state in dict.fromkeys(filter(None, map(state_of, model.modules()))):
-        state.share_buffers()
+        _buffers.share(state)
 
 
 def fits_on_a_rank(model: nn.Module) -> bool:

@@ -61,7 +61,10 @@ def _check_is_reduced(parameter: Tensor) -> None:
 
 
 def _hook_of(parameter: Tensor) -> _Hook | None:
-    return next((x for x in post_accumulate_hooks(parameter) if isinstance(x, _Hook)), None)
+    for hook in post_accumulate_hooks(parameter):
+        if isinstance(hook, _Hook):
+            return hook
+    return None
 
 
 def steps_in_backward(parameter: Tensor) -> bool:

@@ -17,7 +17,7 @@ class Monitor;
 
 /// A rank's staging area holds the gradients of a typical unit, so that it rarely waits for a peer
 /// that is a little behind, and still fits a last-level cache.
-constexpr int64_t kStagingPerRank = 16 << 20;
+constexpr int64_t kStagingPerRank = 8 << 20;
 
 /// Ranks on one host. Each ordered pair of ranks has two rings in one block of shared memory: one
 /// carries messages, and one is left to the `StagedReducer`.

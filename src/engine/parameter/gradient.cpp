@@ -2,7 +2,7 @@
 
 #include "base/text.h"
 #include "compat/accelerator.h"
-#include "compat/autograd.h"
+#include "compat/leaves.h"
 #include "compat/tensor.h"
 #include "device/memory.h"
 

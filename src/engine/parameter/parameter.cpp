@@ -1,7 +1,7 @@
 #include "engine/parameter/parameter.h"
 
 #include "base/text.h"
-#include "compat/autograd.h"
+#include "compat/leaves.h"
 #include "engine/parameter/unfilled.h"
 
 #include <shardine/error.h>
@@ -96,6 +96,16 @@ void check_shardable(const std::string& name, const at::Tensor& tensor) {
   if (tensor.requires_grad() && !can_sum(tensor.scalar_type())) {
     refuse("has dtype ", tensor.scalar_type(),
            ", whose gradients cannot be summed. Cast or freeze it.");
+  }
+}
+
+void in_one_go(const ParameterList& parameters, c10::function_ref<void(Parameter&)> action) {
+  if (!parameters.empty()) {
+    parameters[0]->binding().run_locked([&] {
+      for (const auto& parameter : parameters) {
+        action(*parameter);
+      }
+    });
   }
 }
 

@@ -150,6 +150,9 @@ class Parameter : public std::enable_shared_from_this<Parameter> {
 
 using ParameterList = std::vector<std::shared_ptr<Parameter>>;
 
+/// Calls `action` for each, under `Binding::run_locked`.
+void in_one_go(const ParameterList& parameters, c10::function_ref<void(Parameter&)> action);
+
 /// Throws unless the engine can train this parameter.
 void check_shardable(const std::string& name, const at::Tensor& tensor);
 

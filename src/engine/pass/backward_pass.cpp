@@ -2,6 +2,7 @@
 
 #include "comm/lost_batch.h"
 #include "compat/autograd.h"
+#include "compat/leaves.h"
 #include "device/activity.h"
 
 #include <algorithm>

@@ -1,7 +1,6 @@
 #include "engine/pass/early_steps.h"
 
 #include "comm/step_count.h"
-#include "device/host_memory.h"
 
 #include <algorithm>
 
@@ -54,7 +53,7 @@ void EarlySteps::deliver_summed() {
       route_.await_reductions();
     }
     waiting_.front().second->deliver_gradient();
-    note_stepped(waiting_.front().second);
+    stepped_.push_back(waiting_.front().second);
   }
 }
 
@@ -68,15 +67,7 @@ void EarlySteps::check_no_late_gradient() const {
 
 void EarlySteps::note_delivered(const std::shared_ptr<Parameter>& parameter) {
   if (parameter->steps_in_backward()) {
-    note_stepped(parameter);
-  }
-}
-
-void EarlySteps::note_stepped(const std::shared_ptr<Parameter>& parameter) {
-  stepped_.push_back(parameter);
-  // The heap would keep the gradients of several units, between pieces of the optimizer's state.
-  if (const at::Tensor& shard = parameter->storage().shard(); shard.is_cpu()) {
-    note_freed(static_cast<int64_t>(shard.nbytes()) * (1 + communicator_.size()));
+    stepped_.push_back(parameter);
   }
 }
 

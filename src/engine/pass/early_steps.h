@@ -43,8 +43,6 @@ class EarlySteps {
   void note_failure() const noexcept;
 
  private:
-  void note_stepped(const std::shared_ptr<Parameter>& parameter);
-
   Communicator& communicator_;
   Route& route_;
   size_t offers_ = 0;

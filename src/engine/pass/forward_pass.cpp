@@ -1,6 +1,7 @@
 #include "engine/pass/forward_pass.h"
 
 #include "compat/autograd.h"
+#include "compat/leaves.h"
 #include "device/activity.h"
 
 #include <algorithm>

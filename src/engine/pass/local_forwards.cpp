@@ -1,6 +1,7 @@
 #include "engine/pass/local_forwards.h"
 
 #include "compat/autograd.h"
+#include "compat/leaves.h"
 #include "device/activity.h"
 #include "device/memory.h"
 #include "device/uploads.h"

@@ -55,6 +55,9 @@ Pass::~Pass() {
   context_.weights.end_pass();
   context_.communicator.transport().set_whereabouts("");
   context_.communicator.threads().end_pass();
+  if (kind_ != Kind::kForward || !c10::GradMode::is_enabled()) {
+    context_.pool.reset();
+  }
 }
 
 void Pass::fail(std::string_view cause) noexcept {
@@ -196,8 +199,8 @@ void Pass::acquire(Call& call, const ParameterList& next) {
   context_.route.reducer().advance(site_);
   context_.edits.late().make_room();
   if (!call.parameters.empty() && call.parameters[0]->device().is_cpu()) {
-    if (!pool_) {
-      pool_.emplace();
+    if (!context_.pool) {
+      context_.pool.emplace();
     }
     limit_heap_growth();
   }
@@ -299,13 +302,9 @@ bool Pass::reach(const std::shared_ptr<Call>& call) {
     return false;
   }
   // A weight that is tied to that of the call before stays in its modules, however many they are.
-  for (const auto& parameter : call->parameters) {
-    parameter->unsharded().show();
-  }
+  in_one_go(call->parameters, [](Parameter& parameter) { parameter.unsharded().show(); });
   const auto hide = c10::make_scope_exit([&] {
-    for (const auto& parameter : call->parameters) {
-      parameter->unsharded().hide();
-    }
+    in_one_go(call->parameters, [](Parameter& parameter) { parameter.unsharded().hide(); });
   });
   // Autograd runs later nodes first, so every call that began after this one ended is done.
   for (const auto& earlier : reached_) {

@@ -37,6 +37,8 @@ struct PassContext {
   KeptUnits kept{weights, registry};
   CallLog calls;
   ReplicaBuffers buffers;
+  /// Once a pass computes on the CPU. After a forward with gradients it stays, for the loss.
+  std::optional<HostPoolScope> pool;
   /// Orders passes and calls.
   uint64_t clock = 0;
   uint64_t last_backward = 0;  ///< when it began
@@ -159,9 +161,8 @@ class Pass {
   Site site_;
   uint64_t shared_errors_;  ///< the communicator's, when the pass began
   std::shared_ptr<PassThreads> threads_;
-  std::optional<HostPoolScope> pool_;  ///< once it computes on the CPU
-  Calls running_;                      ///< from the outside in
-  Calls reached_;                      ///< acquired for a backward
+  Calls running_;  ///< from the outside in
+  Calls reached_;  ///< acquired for a backward
 };
 
 }  // namespace shardine::detail

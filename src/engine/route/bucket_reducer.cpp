@@ -1,6 +1,6 @@
 #include "engine/route/bucket_reducer.h"
 
-#include "compat/autograd.h"
+#include "compat/leaves.h"
 #include "device/activity.h"
 #include "device/memory.h"
 

@@ -4,6 +4,7 @@
 #include "optim/cpu/kernels.h"
 
 #include <numeric>
+#include <ranges>
 
 namespace shardine::detail {
 namespace {
@@ -51,7 +52,8 @@ Run<T> load_run(const FusedRow& row, int64_t at, int64_t count, Blocks<T>& block
              .state = {},
              .size = count,
              .unscale = row.update.unscale,
-             .clip = row.update.clip};
+             .clip = row.update.clip,
+             .stores_unscaled = row.stores_unscaled};
   for (size_t i = 0; i < kMostState; ++i) {
     run.state[i] = row.state[i].load(at, count, blocks[i]);
   }
@@ -159,6 +161,7 @@ void FusedTable::reset(size_t rows) {
   rows_.resize(rows);
   for (Row& row : rows_) {
     row.param = {};
+    row.stores_unscaled = false;
   }
   spans_.assign(rows, {});
 }
@@ -166,6 +169,29 @@ void FusedTable::reset(size_t rows) {
 void FusedTable::fill(size_t row, const Entry& entry, bool in_index_order) {
   point_at(rows_[row], entry, in_index_order);
   spans_[row] = span_of(*entry.param);
+}
+
+bool FusedTable::store_unscaled() {
+  auto used = rows_ | std::views::filter([](const Row& row) { return row.size() > 0; });
+  std::vector<std::pair<const char*, const char*>> spans;
+  for (const Row& row : used) {
+    const at::Tensor& grad = *row.update.entry->grad;
+    spans.push_back(span_of(grad));
+    const bool is_direct = row.param.dtype() == at::kDouble ? row.grad.is_direct<double>()
+                                                            : row.grad.is_direct<float>();
+    // A copy-on-write tensor moves when it is first written.
+    if (!is_direct || grad.is_inference() || grad.mutable_data_ptr() != spans.back().first) {
+      return false;
+    }
+  }
+  if (any_overlap(spans)) {
+    return false;
+  }
+  for (Row& row : used) {
+    row.stores_unscaled = true;
+    bump_version(*row.update.entry->grad);
+  }
+  return true;
 }
 
 void FusedTable::run(const RuleRow& rule) {

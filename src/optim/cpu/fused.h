@@ -25,6 +25,7 @@ class FusedTable {
     Operand master;
     std::array<Operand, kMostState> state;
     std::array<CodedOperand, kMostState> codes;
+    bool stores_unscaled = false;
 
     [[nodiscard]] int64_t size() const { return param.size(); }
   };
@@ -36,6 +37,8 @@ class FusedTable {
   void fill(size_t row, const Entry& entry, bool in_index_order);
   /// Gives a filled row its coefficients.
   void set_update(size_t row, const Update& update) { rows_[row].update = update; }
+  /// Has `run` store every row's gradient unscaled, if it can for all. Returns whether it will.
+  bool store_unscaled();
   void run(const RuleRow& rule);
 
  private:

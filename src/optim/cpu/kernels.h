@@ -16,11 +16,12 @@ namespace shardine::detail {
 template <typename T>
 struct Run {
   T* param;
-  const T* grad;
+  T* grad;                                         ///< only read, unless `stores_unscaled`
   std::array<T*, optim::rules::kMostState> state;  ///< null where the options keep none
   int64_t size;
   double unscale;
   double clip;  ///< negative to maximize
+  bool stores_unscaled;
 };
 
 /// `rule` points to a `Rule<double>`.

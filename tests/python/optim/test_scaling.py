@@ -200,3 +200,30 @@ def test_gradients_are_unscaled_after_a_step_as_torch_leaves_them(factor):
         return [parameter.grad for parameter in parameters]
 
     assert_close(gradients(shardine.GradScaler, ours), gradients(torch.amp.GradScaler, theirs))
+
+
+@pytest.mark.filterwarnings("ignore:optimizer contains a parameter group with duplicate")
+@pytest.mark.parametrize("case", ["plain", "twice", "shared", "lazy", "strided", "bfloat16"])
+def test_a_step_that_stores_unscaled_gradients_unscales_each_once(case):
+    dtypes = [torch.float32, torch.bfloat16 if case == "bfloat16" else torch.float32]
+    first, second = (torch.zeros(37, dtype=dtype, requires_grad=True) for dtype in dtypes)
+    parameters = [first, second, first] if case == "twice" else [first, second]
+    optimizer = shardine.optim.SGD(parameters, lr=1, max_grad_norm=1e9)
+    scaler = shardine.GradScaler("cpu", init_scale=4)
+    scaler.scale(first.sum() + second.sum()).backward()
+    original = first.grad
+    if case == "shared":
+        second.grad = first.grad
+    elif case == "lazy":
+        first.grad = original._lazy_clone()
+    elif case == "strided":
+        first.grad = torch.full((37, 2), 4.0)[:, 0]
+    version = first.grad._version
+    scaler.step(optimizer)
+    assert first.tolist() == [-2 if case == "twice" else -1] * 37
+    assert second.tolist() == [-1] * 37
+    assert first.grad._version > version
+    if case != "shared":  # torch too would unscale that one twice
+        assert first.grad.tolist() == second.grad.tolist() == [1] * 37
+    if case == "lazy":
+        assert original.tolist() == [4] * 37

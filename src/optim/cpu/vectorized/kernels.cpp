@@ -81,7 +81,11 @@ template <typename Rule, typename T>
     V param(Vector::loadu(run.param + at, count));
     rules::State<V> state;
     for_each_state([&](size_t i) { state[i] = V(Vector::loadu(run.state[i] + at, count)); });
-    rule.update(param, V(Vector::loadu(run.grad + at, count)) * run.unscale * run.clip, state);
+    const V grad = V(Vector::loadu(run.grad + at, count)) * run.unscale;
+    if (run.stores_unscaled) {
+      grad.values.store(run.grad + at, count);
+    }
+    rule.update(param, grad * run.clip, state);
     param.values.store(run.param + at, count);
     for_each_state([&](size_t i) { state[i].values.store(run.state[i] + at, count); });
   });
