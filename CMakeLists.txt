@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.25)
-project(shardine VERSION 0.1.0 LANGUAGES NONE)
+project(shardine VERSION 0.2.0 LANGUAGES NONE)
 
 option(SHARDINE_EXAMPLES "Build the examples and benchmarks" ${PROJECT_IS_TOP_LEVEL})
 option(SHARDINE_TESTS "Build the C++ tests" OFF)

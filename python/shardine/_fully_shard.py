@@ -10,7 +10,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, OffloadPolicy
 
 from shardine import _C
 from shardine._companions import add_companion
-from shardine._compat.modules import own_parameters, register_as_fully_shard
+from shardine._compat.modules import has_forward, own_parameters, register_as_fully_shard
 from shardine._distribution import distribute, mark_modules, watch_registrations
 from shardine._former import current
 from shardine._fsdp_module import FSDPModule, sharded_class
@@ -140,10 +140,7 @@ def outermost(module: nn.Module | list[nn.Module]) -> list[nn.Module]:
             f"[shardine.shard] expected a module or a list of modules, got {module!r:.100}."
         )
     for each in modules:
-        if (
-            isinstance(each, nn.ModuleList | nn.ModuleDict)
-            and type(each).forward is nn.Module.forward
-        ):
+        if isinstance(each, nn.ModuleList | nn.ModuleDict) and not has_forward(each):
             raise ValueError(
                 "[shardine.shard] fully_shard does not support containers that do not implement "
                 f"forward. Shard the members of this {type(each).__name__}."

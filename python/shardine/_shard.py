@@ -8,6 +8,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, OffloadPolicy
 
 from shardine import _C, _fully_shard
+from shardine._compat.modules import has_forward
 from shardine._groups import failing_together, group_of
 from shardine._options import NO_MIXED_PRECISION, NO_OFFLOAD, Options, checked_mesh
 from shardine._outline import outline_of
@@ -91,7 +92,7 @@ def _survey(
             _C.ModuleFacts(
                 type=type(module).__qualname__,
                 own_bytes=sum(parameter.numel() * parameter.element_size() for parameter in own),
-                has_forward=type(module).forward is not nn.Module.forward,
+                has_forward=has_forward(module),
                 is_container=isinstance(module, nn.Sequential | nn.ModuleList | nn.ModuleDict),
                 is_named_as_block=type(module).__name__ in named_blocks,
                 is_read_by_others=isinstance(

@@ -17,7 +17,7 @@ def _refuse_step(optimizer: torch.optim.Optimizer) -> None:
         if known is not None and not isinstance(known.handle.grad, DTensor | None):
             raise RuntimeError(
                 f"[shardine.optim] the gradient of {known.name!r} is not reduced yet. Run a "
-                "backward with gradient sync on before stepping."
+                "backward with gradient sync on, and set_requires_all_reduce too, before stepping."
             )
 
 

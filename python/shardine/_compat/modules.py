@@ -1,5 +1,6 @@
 """The dictionaries in which an `nn.Module` keeps its members and hooks, and its loading steps."""
 
+import inspect
 import traceback
 from collections import OrderedDict
 from collections.abc import Callable
@@ -92,3 +93,8 @@ def is_in_functional_call() -> bool:
 def call_plainly(module: Any) -> Any:
     """What a call of the module runs without that override. torch.compile can trace this."""
     return module._call_impl
+
+
+def has_forward(module: nn.Module) -> bool:
+    """Whether its class has one. That of a ScriptModule raises if it is asked in the usual way."""
+    return inspect.getattr_static(type(module), "forward") is not vars(nn.Module)["forward"]

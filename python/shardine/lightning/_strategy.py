@@ -26,7 +26,7 @@ from torch.optim.swa_utils import AveragedModel
 
 from shardine import _checkpoint, _integration
 from shardine._clip import clip_grad_norm_, clip_grad_value_
-from shardine._compat.modules import forward_hooks, forward_pre_hooks
+from shardine._compat.modules import forward_hooks, forward_pre_hooks, has_forward
 from shardine._options import NO_MIXED_PRECISION, NO_OFFLOAD
 from shardine._unit import UnitState, state_of
 from shardine.lightning import _common, _environment, _folder, _resuming
@@ -74,7 +74,7 @@ def _keeping_forward(module: nn.Module) -> Iterator[None]:
 
 def _callable_parts(module: nn.Module) -> Iterator[nn.Module]:
     for child in module.children():
-        if type(child).forward is nn.Module.forward:
+        if not has_forward(child):
             yield from _callable_parts(child)
         elif next(child.parameters(), None) is not None:
             yield child

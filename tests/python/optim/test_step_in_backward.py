@@ -221,3 +221,22 @@ def test_a_half_stepped_model_neither_trains_nor_is_saved_until_a_load():
     shardine.load("whole", state)
     step()
     assert_close(weights_of(model), expected, rtol=0, atol=0)
+
+
+@on_ranks(2)
+def test_a_weight_in_two_reentrant_checkpoints_gets_the_step_of_a_run_without_them():
+    def run(call, in_backward):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(32, 32))
+        model.forward = lambda x: call(model[0], call(model[0], x))
+        for unit in (model[0], model):
+            shardine.fully_shard(unit)
+        optimizer = AdamW(model.parameters(), step_in_backward=in_backward)
+        for step in range(3):
+            model(batch(step).requires_grad_()).sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        return weights_of(model)
+
+    early = run(lambda layer, x: checkpoint(layer, x, use_reentrant=True), True)
+    assert_close(early, run(lambda layer, x: layer(x), False), rtol=0, atol=0)

@@ -297,3 +297,19 @@ def test_a_model_with_units_of_torchs_names_the_remedy_and_works_with_it():
     with pytest.raises(ValueError, match="sharded by torch's fully_shard. Use one of the two"):
         shardine.fully_shard(model)
     assert_train_alike(fsdp.fully_shard(model, mesh=mesh_of(2)), unsharded(build))
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested", "ignore:.*torch.jit")
+@on_ranks(2, transports=("shared",))
+def test_both_calls_refuse_scripted_modules_and_nested_tensors_by_name():
+    script = getattr(torch.jit._script, "_script_impl", None) or torch.jit.script
+    for shard in (shardine.shard, shardine.fully_shard):
+        for model in (script(nn.Linear(8, 8)), nn.Sequential(script(nn.Linear(8, 8)))):
+            with pytest.raises(ValueError, match="is a ScriptModule"):
+                shard(model)
+        for layout in (torch.strided, torch.jagged):
+            model = nn.Linear(8, 8)
+            rows = torch.nested.nested_tensor([torch.ones(2), torch.ones(3)], layout=layout)
+            model.rows = nn.Parameter(rows)
+            with pytest.raises(ValueError, match="'rows' is not a dense tensor"):
+                shard(model)
