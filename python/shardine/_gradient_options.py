@@ -14,7 +14,7 @@ class GradientOptions:
     """The unit keeps them, since its parameters may be replaced."""
 
     def __init__(self) -> None:
-        self._values: dict[str, Any] = {
+        self._options: dict[str, Any] = {
             "syncs_gradient": True,
             "requires_all_reduce": True,
             "is_last_backward": True,
@@ -26,19 +26,19 @@ class GradientOptions:
     def for_copy(self) -> "GradientOptions":
         """A copy of the model has no backward under way."""
         copy = GradientOptions()
-        copy._values = self._values | {"is_last_backward": True}
+        copy._options = self._options | {"is_last_backward": True}
         copy._collectives = dict(self._collectives)
         return copy
 
     def update(self, state: "UnitState", **changes: Any) -> None:
         """Gives all of them to the unit's parameters."""
-        self._values.update(changes)
-        if not (self._values["syncs_gradient"] and self._values["requires_all_reduce"]):
+        self._options.update(changes)
+        if not (self._options["syncs_gradient"] and self._options["requires_all_reduce"]):
             watch_steps()
-        if not self._values["is_last_backward"]:
+        if not self._options["is_last_backward"]:
             note_unfinished(state.group, state.core)
         for parameter in state.parameters:
-            for name, value in self._values.items():
+            for name, value in self._options.items():
                 setattr(parameter.core.options, name, value)
 
     def add_collectives(self, state: "UnitState", functions: dict[str, Any]) -> None:

@@ -49,7 +49,8 @@ def outline_of(state: UnitState) -> Outline:
                 parameters.append(
                     _sharded_before(name, tied, options.policy_for(tied.handle, slot.module))
                 )
-            elif tensor.is_nested:  # it has no shape to plan with, and the engine refuses it
+            elif not nn.parameter.is_lazy(tensor) and tensor.is_nested:
+                # It has no shape to plan with, and the engine refuses it.
                 parameters.append((name, tensor, options.policy, None))
             elif state.placed_of(tensor) is None:
                 policy, placed = _plan(state, slot, tensor)

@@ -56,11 +56,13 @@ def shard(
         )
         ignored = set(ignored_params or ())
         everything = UnitState(_fully_shard.outermost(model), options, set(ignored))
+    outline = outline_of(everything)  # it refuses what the survey could not measure
+    with failing_together(everything.group):
         modules, facts = _survey(model, ignored)
         chosen = _C.choose_units(facts)
         if recompute and not (chosen or any(map(state_of, modules))):
             _C.refuse_recompute_without_units()
-    _C.check_model(outline_of(everything).for_engine)  # first, so that an error changes nothing
+    _C.check_model(outline.for_engine)  # first, so that an error changes nothing
 
     for index in [*chosen, 0]:
         _fully_shard.make_unit(state := UnitState([modules[index]], options, set(ignored)))
