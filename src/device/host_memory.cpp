@@ -56,20 +56,6 @@ void note_freed(int64_t bytes) {
   }
 }
 
-void limit_heap_growth() {
-  constexpr double kGrowth = 128 << 20;
-  constexpr std::chrono::seconds kBetweenLooks(1);
-  static std::atomic<std::chrono::steady_clock::time_point> last_look;
-  static std::atomic<double> after_last_return = 0;
-  if (const auto now = std::chrono::steady_clock::now(); now - last_look.load() > kBetweenLooks) {
-    last_look = now;
-    if (private_memory() > after_last_return + kGrowth) {
-      trim_heap();
-      after_last_return = private_memory();
-    }
-  }
-}
-
 void prefer_huge_pages(void* data, int64_t bytes) {
   constexpr size_t kHugePage = size_t{2} << 20;
   auto left = static_cast<size_t>(bytes);

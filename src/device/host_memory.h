@@ -16,10 +16,6 @@ void return_freed_memory();
 /// The same, once so many bytes have added up to enough. malloc keeps freed blocks of up to 32 MB,
 /// so a model that is replaced a weight at a time would otherwise exist twice.
 void note_freed(int64_t bytes);
-/// The same, if the process has grown by much since this last did so. Small saved tensors between
-/// large temporaries, such as dequantized weights, keep malloc from using those again. In a steady
-/// state it does nothing but read the clock.
-void limit_heap_growth();
 
 /// For new memory that is about to be filled, which takes half as long with fewer page faults.
 void prefer_huge_pages(void* data, int64_t bytes);

@@ -2,7 +2,6 @@
 
 #include "compat/autograd.h"
 #include "device/activity.h"
-#include "device/host_memory.h"
 #include "engine/adoption.h"
 
 #include <c10/util/ScopeExit.h>
@@ -198,11 +197,8 @@ void Pass::acquire(Call& call, const ParameterList& next) {
   move_to(*call.unit);
   context_.route.reducer().advance(site_);
   context_.edits.late().make_room();
-  if (!call.parameters.empty() && call.parameters[0]->device().is_cpu()) {
-    if (!context_.pool) {
-      context_.pool.emplace();
-    }
-    limit_heap_growth();
+  if (!context_.pool && !call.parameters.empty() && call.parameters[0]->device().is_cpu()) {
+    context_.pool.emplace();
   }
   context_.weights.acquire(site_, call.parameters, next);
   call.is_acquired = true;
