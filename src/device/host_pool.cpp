@@ -108,10 +108,11 @@ bool HostPool::release(void* data) {
   if (const auto next = free_.find(start + bytes); next != free_.end()) {
     bytes += take_free(next);
   }
-  if (auto before = free_.lower_bound(start);
-      before != free_.begin() && (--before)->first + before->second == start) {
-    start = before->first;
-    bytes += take_free(before);
+  if (const auto after = free_.lower_bound(start); after != free_.begin()) {
+    if (const auto before = std::prev(after); before->first + before->second == start) {
+      start = before->first;
+      bytes += take_free(before);
+    }
   }
   add_free(start, bytes);
   return true;

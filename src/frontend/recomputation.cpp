@@ -34,7 +34,7 @@ class WriteWatch {
   explicit WriteWatch(const at::Tensor& tensor)
       : counter_(version_counter_of(tensor)), version_(version_of(tensor)) {}
   [[nodiscard]] bool was_written() {
-    return counter_.enabled() && counter_.current_version() != version_;
+    return counter_.enabled() && std::cmp_not_equal(counter_.current_version(), version_);
   }
 
  private:

@@ -115,7 +115,8 @@ class DatasetFeed final : public Feed {
 
  private:
   void advance(FeedPosition& position, int64_t samples) const {
-    if ((position.taken += samples) >= split_.epoch_size()) {
+    position.taken += samples;
+    if (position.taken >= split_.epoch_size()) {
       position = {.epoch = position.epoch + 1};
     }
   }

@@ -241,8 +241,9 @@ class Fit {
     if (checkpoints_ && wants_best) {
       if (const double score = options_.monitor.score(metrics); score < fit_.best) {
         fit_.best = score;
+        RunCheckpoints& checkpoints = *checkpoints_;
         prepare_save();
-        checkpoints_->save_best();
+        checkpoints.save_best();
       }
     }
     has_measured_ = true;
@@ -255,8 +256,9 @@ class Fit {
 
   void save_step() {
     if (checkpoints_ && std::exchange(saved_at_, progress_.step) != progress_.step) {
+      RunCheckpoints& checkpoints = *checkpoints_;
       prepare_save();
-      checkpoints_->save_step();
+      checkpoints.save_step();
     }
   }
 

@@ -14,7 +14,7 @@ TEST(HostPool, BlocksAreAlignedKeepTheirBytesAndMergeAgain) {
   HostPool pool;
   void* const first = pool.allocate(HostPool::kSmallest);
   ASSERT_TRUE(pool.release(first));
-  std::mt19937 random(0);
+  std::mt19937 random(0);  // NOLINT(*-msc*,*-seed): the same cases each time
   std::map<uint8_t, std::span<uint8_t>> living;
   const auto release = [&](uint8_t mark) {
     const std::span<uint8_t> block = living.extract(mark).mapped();

@@ -58,8 +58,7 @@ Outcome outcome_of(shardine::ShardOptions options, bool recompute, bool autocast
     optimizer.step();
     optimizer.zero_grad();
   }
-  Outcome outcome{{at::rand({3})},
-                  static_cast<int64_t>((shardine::summary() - before).bytes_received)};
+  Outcome outcome{{at::rand({3})}, (shardine::summary() - before).bytes_received};
   for (const auto& [name, shard] : model.state_dict()) {
     outcome.state.push_back(shard.local().cpu());
   }

@@ -126,7 +126,7 @@ TEST_F(OpenTrainer, AWorkersErrorReachesTheFit) {
 TEST_F(OpenTrainer, AStreamResumesExactlyAtEveryStep) {
   const auto stream = [](int64_t workers) { return Loader(Counting(), {.workers = workers}); };
   const at::Tensor expected = weights_after({.epochs = 2}, stream(0));
-  for (int64_t step = 1; step < 2 * (1 + (2 * world().size())); ++step) {
+  for (int64_t step = 1; step < 2 * (1 + (2 * int64_t{world().size()})); ++step) {
     weights_after({.steps = step, .folder = folder}, stream(step % 3));
   }
   EXPECT_TRUE(weights_after({.epochs = 2, .folder = folder}, stream(2)).equal(expected));

@@ -21,8 +21,8 @@ Dict new_dict() { return Dict(c10::StringType::get(), c10::AnyType::get()); }
 
 class Case {
  public:
-  Case(Dict settings, shardine::Group world)
-      : settings_(std::move(settings)), world_(std::move(world)) {}
+  Case(const Dict& settings, shardine::Group world)
+      : settings_(settings), world_(std::move(world)) {}
 
   void run(Dict& result) const {
     const auto module = shardine::load_exported(text("path"), {.evaluation = text("evaluation")});
@@ -36,7 +36,7 @@ class Case {
     }
     const shardine::Summary before = shardine::summary();
     result.insert("losses", train(model));
-    result.insert("received", static_cast<int64_t>((shardine::summary() - before).bytes_received));
+    result.insert("received", (shardine::summary() - before).bytes_received);
     if (has("evaluate")) {
       const c10::NoGradGuard no_grad;
       model.module().eval();

@@ -59,7 +59,7 @@ bool points_elsewhere(const T& argument) {
 /// An argument as it was before the forward. Each recomputation gets a copy to write to.
 template <typename T>
 struct KeptArgument {
-  explicit KeptArgument(const T& argument) : value(argument) {}
+  explicit KeptArgument(T argument) : value(std::move(argument)) {}
   [[nodiscard]] T copy() const { return value; }
   T value;
 };

@@ -100,6 +100,7 @@ class UnitImpl<Impl, Result (*)(Arguments...)> : public UnitModule {
         std::vector<at::Tensor*> inputs;
         std::apply([&](auto&... each) { (find_tensors<false>(each.value, inputs), ...); }, *kept);
         recomputation.emplace(*this, inputs, [this, alive = shared_from_this(), kept] {
+          // NOLINTNEXTLINE(*-unnecessary-value-param): a forward may write to them
           const auto run_on = [this](std::decay_t<Any>... copies) {
             run(static_cast<PassedAgain<Any>&&>(copies)...);
           };

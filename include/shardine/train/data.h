@@ -109,7 +109,7 @@ struct Stream {
 template <typename Source>
 auto batch_from(Source& source) {
   if constexpr (IsStream<Source>) {
-    return collated(*source.next());
+    return collated(*source.next());  // NOLINT(*-optional-access): only its type is asked for
   } else {
     return collated(source.get_batch(std::vector<size_t>()));
   }

@@ -91,7 +91,7 @@ at::Tensor ExportedImpl::forward(const at::Tensor& input) {
 }
 
 Exported load_exported(const std::filesystem::path& path, const ExportedOptions& options) {
-  return Exported(path, options);
+  return Exported(path, options);  // NOLINT(*-braced-init-list): g++ takes it for explicit
 }
 
 }  // namespace shardine
