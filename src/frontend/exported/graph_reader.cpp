@@ -193,14 +193,17 @@ class GraphReader {
     for (const Operand& output : graph_.outputs) {
       output.for_each_slot([&](Slot slot) { is_needed[slot] = true; });
     }
-    for (GraphNode& node : graph_.nodes | std::views::reverse) {
+    for (size_t left = graph_.nodes.size(); left > 0; --left) {
+      GraphNode& node = graph_.nodes[left - 1];
       const auto note = [&](Slot slot) {
         if (!is_needed[slot]) {
           is_needed[slot] = true;
           node.last_uses.push_back(slot);
         }
       };
-      std::ranges::for_each(node.results | std::views::join, note);
+      for (const std::vector<Slot>& result : node.results) {
+        std::ranges::for_each(result, note);
+      }
       for (const Operand& operand : node.operands) {
         operand.for_each_slot(note);
       }

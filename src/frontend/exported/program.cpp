@@ -53,9 +53,9 @@ ExportedProgram::Stage ExportedProgram::stage_of(
         }
       });
     }
-    for (const Slot slot : node.results | std::views::join) {
-      known.insert(slot);
-      living.insert(slot);
+    for (const std::vector<Slot>& result : node.results) {
+      known.insert(result.begin(), result.end());
+      living.insert(result.begin(), result.end());
     }
     for (const Slot slot : node.last_uses) {
       living.erase(slot);
