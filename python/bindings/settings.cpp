@@ -21,7 +21,7 @@ bool is_newer_than_a_pickle(std::string_view name) {
 py::handle key_for(const char* name) {
   static std::unordered_map<const char*, PyObject*> keys;  // under the GIL
   PyObject*& key = keys[name];
-  return key = key != nullptr ? key : PyUnicode_InternFromString(name);
+  return key = key != nullptr ? key : interned(name);
 }
 
 class SettingsReader {
@@ -33,7 +33,7 @@ class SettingsReader {
 
   void read(const detail::Field& field) {
     using Kind = detail::Field::Kind;
-    const py::handle value = find_in(group_, key_for(field.name));
+    const auto value = py::reinterpret_borrow<py::object>(find_in(group_, key_for(field.name)));
     if (!value && is_newer_than_a_pickle(field.name)) {
       settings.values.push_back(rule_.defaults[field.offset]);
       return;
@@ -45,7 +45,7 @@ class SettingsReader {
     if (field.is_optional() && value.is_none()) {
       settings.values.push_back(NAN);
     } else if (field.is_flag()) {
-      settings.values.push_back(py::bool_(py::reinterpret_borrow<py::object>(value)) ? 1 : 0);
+      settings.values.push_back(py::bool_(value) ? 1 : 0);
     } else if (field.kind == Kind::kOptionalDtype) {
       if (!THPDtype_Check(value.ptr())) {
         throw py::type_error(text(field.name, " must be a torch.dtype or None, got ",
@@ -55,7 +55,7 @@ class SettingsReader {
     } else if (field.kind == Kind::kOptionalChoice) {
       settings.values.push_back(field.choice_named(std::string(py::str(value))));
     } else if (field.width() == 1) {
-      read_number(field, py::reinterpret_borrow<py::object>(value), "");
+      read_number(field, value, "");
     } else if (py::hasattr(value, key_for("__len__")) && py::len(value) == field.width()) {
       constexpr std::array kIndices{"[0]", "[1]", "[2]"};
       for (size_t index = 0; index < field.width(); ++index) {

@@ -137,8 +137,8 @@ struct Loader {
   /// A stream makes this rank's batches itself, so only `seed` and `workers` apply. It has:
   ///
   ///   void start(int64_t epoch)             goes to the beginning of an epoch
-  ///   std::optional<BatchType> next()       gives nothing at its end, which may differ between
-  ///   ranks std::string state() const             any bytes that say where it is, for a checkpoint
+  ///   std::optional<BatchType> next()       gives nothing at its end; ranks may differ in that
+  ///   std::string state() const             any bytes that say where it is, for a checkpoint
   ///   void restore(const std::string&)      goes back there
   ///
   /// One thread at a time calls it. A batch has as many samples as its first tensor has rows.
