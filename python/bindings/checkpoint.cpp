@@ -67,7 +67,7 @@ using Foreign = std::tuple<std::string, std::map<std::string, at::Tensor>,
                            std::function<std::vector<at::Tensor>(std::vector<ForeignBox>)>>;
 
 detail::Source foreign_source(const std::string& path, Foreign foreign) {
-  auto& [items, tensors, fetch] = foreign;
+  auto& [items, tensors, read_boxes] = foreign;
   detail::Manifest manifest;
   const Json parsed = detail::parse_json(items);
   for (const auto& item : parsed.items()) {
@@ -77,13 +77,13 @@ detail::Source foreign_source(const std::string& path, Foreign foreign) {
   for (const auto& [key, tensor] : tensors) {
     manifest.tensors[key].type = {tensor.scalar_type(), tensor.sizes().vec()};
   }
-  return {path, std::move(manifest), [fetch = std::move(fetch)](const auto& requests) {
+  return {path, std::move(manifest), [read_boxes = std::move(read_boxes)](const auto& requests) {
             std::vector<ForeignBox> boxes;
             boxes.reserve(requests.size());
             for (const auto& [key, box] : requests) {
               boxes.emplace_back(key, box.offsets, box.sizes);
             }
-            return fetch(std::move(boxes));
+            return read_boxes(std::move(boxes));
           }};
 }
 

@@ -130,7 +130,7 @@ void ModuleBinding::withdraw() noexcept {
   }
 }
 
-void ModuleBinding::drop_values() noexcept { transient_.free(); }
+void ModuleBinding::release_values() noexcept { transient_.free(); }
 
 void ModuleBinding::add_slot(py::dict parameters, py::object key) {
   std::erase_if(objects_.slots, [&](const Slot& slot) {

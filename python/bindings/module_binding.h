@@ -21,11 +21,6 @@ class ModuleBinding final : public detail::Binding {
                 py::object presenter);
   ~ModuleBinding() override;
 
-  void run_locked(c10::function_ref<void()> work) const override {
-    const py::gil_scoped_acquire gil;
-    work();
-  }
-
   [[nodiscard]] const at::Tensor& handle() const override {
     return THPVariable_Unpack(objects_.handle.ptr());
   }
@@ -41,7 +36,7 @@ class ModuleBinding final : public detail::Binding {
   void update_shard() override;
   void present() override;
   void withdraw() noexcept override;
-  void drop_values() noexcept override;
+  void release_values() noexcept override;
 
   /// A place where a module keeps this parameter.
   void add_slot(py::dict parameters, py::object key);

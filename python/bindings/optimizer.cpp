@@ -363,7 +363,7 @@ void bind_optimizer(py::module_& module) {
            })
       .def("close", &BackwardSteps::close)
       .def("has_stepped", &BackwardSteps::has_stepped)
-      .def("check_whole", &BackwardSteps::check_whole)
+      .def("refuse_half_step", &BackwardSteps::refuse_half_step)
       .def("reset", &BackwardSteps::reset);
   module.def("refuse_clipping_in_backward", [] { detail::refuse_clipping_in_backward(); });
   module.def("decoded_state", &decoded_state);

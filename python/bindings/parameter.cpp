@@ -74,6 +74,13 @@ void bind_parameter(py::module_& module) {
                              [](Parameter& self) -> ParameterOptions& { return self.options(); });
   module.def("return_freed_memory", &detail::return_freed_memory, WithoutGil());
   module.def("await_uploads", &detail::await_uploads);
+  module.def("with_reduced_gradients",
+             [](const detail::ParameterList& parameters, const py::function& action) {
+               detail::with_reduced_gradients(parameters, [&] { action(); });
+             });
+  module.def("free_device_memory", [](const detail::ParameterList& parameters) {
+    std::ranges::for_each(parameters, &detail::Parameter::free_device_memory);
+  });
   module.def("mark_unfilled", &detail::mark_unfilled);
   module.def("is_unfilled", &detail::is_unfilled);
 }

@@ -11,8 +11,7 @@ void bind_policy(py::module_& module) {
   using Dtype = std::optional<at::ScalarType>;
   py::class_<RankMesh>(module, "RankMesh")
       .def(py::init<int, std::vector<int>, int>(), py::kw_only(), py::arg("rank"), py::arg("ranks"),
-           py::arg("shards"))
-      .def("with_shards", &RankMesh::with_shards);
+           py::arg("shards"));
   using detail::ShardSpec;
   py::class_<ShardSpec>(module, "ShardSpec")
       .def(py::init([](const std::vector<int64_t>& shape, const RankMesh& mesh,

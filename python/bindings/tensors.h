@@ -1,6 +1,6 @@
 #pragma once
 
-// Tensors as Python has them: plain, or a DTensor around local rows. All of this needs the GIL.
+// Tensors as Python has them: plain, or a DTensor around a local shard. All of this needs the GIL.
 
 #include "bindings.h"
 #include "optim/gradients.h"
@@ -27,9 +27,9 @@ class Lender {
   Lender& operator=(const Lender&) = delete;
   ~Lender();
 
-  /// The tensor, or its local rows.
+  /// The tensor, or its local shard.
   const at::Tensor& local(py::handle tensor);
-  /// The local rows of its gradient, or an undefined tensor.
+  /// The local shard of its gradient, or an undefined tensor.
   const at::Tensor& local_gradient(py::handle parameter);
   /// Adds a parameter's gradient, with the group that holds it.
   void add_gradient(detail::Gradients& gradients, py::handle parameter);

@@ -1,56 +1,11 @@
-#include "compat/attributes.h"
 #include "engine/engine.h"
+#include "fingerprint.h"
 #include "frontend/describe.h"
 #include "frontend/input_copy.h"
 #include "tensors.h"
 
-#include <unordered_set>
-
 namespace shardine::python {
 namespace {
-
-/// The identity of every submodule, parameter and buffer's name below some modules. It holds no
-/// references: a parameter in it is kept alive by its unit.
-class Fingerprint {
- public:
-  Fingerprint() = default;
-  explicit Fingerprint(const py::list& modules) {
-    std::unordered_set<const PyObject*> seen;
-    for (const py::handle module : modules) {
-      add(module, seen);
-    }
-  }
-  bool operator==(const Fingerprint&) const = default;
-
- private:
-  void add(py::handle module, std::unordered_set<const PyObject*>& seen) {
-    static PyObject* const parameters = interned(detail::attribute::kParameters);
-    static PyObject* const buffers = interned(detail::attribute::kBuffers);
-    static PyObject* const children = interned(detail::attribute::kChildren);
-    objects_.insert(objects_.end(), {module.ptr(), Py_TYPE(module.ptr())});
-    if (module.is_none() || !seen.insert(module.ptr()).second) {
-      return;
-    }
-    for_each_value(module.attr(parameters),
-                   [&](py::handle parameter) { objects_.push_back(parameter.ptr()); });
-    if (const py::object mapping = module.attr(buffers); PyDict_Check(mapping.ptr())) {
-      for (const auto item : py::reinterpret_borrow<py::dict>(mapping)) {
-        objects_.push_back(item.first.ptr());
-      }
-    }
-    for_each_value(module.attr(children), [&](py::handle child) { add(child, seen); });
-  }
-
-  static void for_each_value(const py::object& mapping, const auto& action) {
-    if (PyDict_Check(mapping.ptr())) {
-      for (const auto item : py::reinterpret_borrow<py::dict>(mapping)) {
-        action(item.second);
-      }
-    }
-  }
-
-  std::vector<const void*> objects_;
-};
 
 struct PythonUnit {
   std::shared_ptr<detail::Unit> unit;
@@ -177,13 +132,6 @@ void bind_unit(py::module_& module) {
   py::class_<detail::InputCopy>(module, "InputCopy")
       .def(py::init<at::Tensor, at::Tensor>())
       .def("write_back", &detail::InputCopy::write_back);
-  module.def("with_reduced_gradients",
-             [](const detail::ParameterList& parameters, const py::function& action) {
-               detail::with_reduced_gradients(parameters, [&] { action(); });
-             });
-  module.def("free_device_memory", [](const detail::ParameterList& parameters) {
-    std::ranges::for_each(parameters, &detail::Parameter::free_device_memory);
-  });
   module.def("is_any_engine_busy", &Engine::is_any_busy, WithoutGil());
   module.def(
       "expect_backward",

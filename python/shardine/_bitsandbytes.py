@@ -1,7 +1,7 @@
 """bitsandbytes' 4-bit and 8-bit layers.
 
 Their packed weights are plain tensors, and are sharded as any other. Their scales are a few percent
-of that, and stay whole on each rank.
+of that, and are replicated.
 """
 
 import functools

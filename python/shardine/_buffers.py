@@ -28,7 +28,7 @@ def persistent_places(state: "UnitState") -> list[Place]:
     places = [
         (joined(path, key), weakref.ref(module), key)
         for path, module, owner in state.walk()
-        if owner is state and IGNORED not in module.__dict__
+        if owner is state and state.has_buffers and IGNORED not in module.__dict__
         for key, buffer in own_buffers(module).items()
         if key not in non_persistent_keys(module) and not isinstance(buffer, DTensor)
     ]
@@ -55,7 +55,7 @@ def slots(state: "UnitState") -> list[Slot]:
         if slot.key == "weight"
         for key, tensor in scales_of(slot.module).items()
     ]
-    return state.slots(own_buffers) + scales
+    return (state.slots(own_buffers) if state.has_buffers else []) + scales
 
 
 def plain(state: "UnitState") -> list[tuple[str, Tensor]]:

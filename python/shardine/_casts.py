@@ -36,12 +36,13 @@ class _Awaited(torch.autograd.Function):
 
 
 @torch.compiler.disable
-def awaited(args: tuple[Any, ...]) -> tuple[Any, ...]:
+def awaited(arguments: Any) -> Any:
     """Waits for the results of tensor parallelism's collectives among a unit's arguments.
 
     A compiled unit would wait for them itself, and then send its gradient to the wrong node.
     """
-    return tuple(_Awaited.apply(e) if isinstance(e, AsyncCollectiveTensor) else e for e in args)
+    pending = [e for e in tensors_in(arguments, False) if isinstance(e, AsyncCollectiveTensor)]
+    return replace_members(arguments, {id(each): _Awaited.apply(each) for each in pending}, False)
 
 
 def _contents(container: Any) -> list[Any]:

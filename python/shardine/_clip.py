@@ -27,7 +27,7 @@ def clip_grad_norm_(
 ) -> Tensor:
     """Scales the gradients so that their joint norm is at most `max_norm`.
 
-    Returns the norm that they had, as a plain tensor where they lie. Collective on shards.
+    Returns the norm that they had, as a plain tensor on their device. Collective on shards.
     `foreach` is a hint with no effect.
     """
     listed = _listed(parameters)

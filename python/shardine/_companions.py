@@ -7,7 +7,6 @@ the units below.
 """
 
 import dataclasses
-from typing import Any
 
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
@@ -15,11 +14,12 @@ from torch.distributed.device_mesh import DeviceMesh
 from shardine._former import current
 from shardine._options import Options
 from shardine._parameters import ShardedParameter
-from shardine._slots import Slot
 from shardine._unit import UnitState
 
 
 class Companion(UnitState):
+    has_buffers = False
+
     def __init__(self, modules: list[nn.Module], options: Options, ignored: set[Tensor]) -> None:
         super().__init__(modules, options, ignored)
         self.note_nested()
@@ -34,12 +34,6 @@ class Companion(UnitState):
         self.converts_inputs, self.input_dtype, self.output_dtype = False, None, None
 
     def _find_children(self) -> list[UnitState]:
-        return []
-
-    def _list_buffers(self) -> list[Any]:
-        return []
-
-    def _buffers(self) -> list[Slot]:
         return []
 
 

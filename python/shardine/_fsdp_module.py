@@ -415,3 +415,8 @@ def _sharded_class(cls: type[nn.Module]) -> type[nn.Module]:
         if inspect.isfunction(method := inspect.getattr_static(cls, name, None)):
             members[name] = wrap(method)
     return type(cls.__name__, (FSDPModule, cls), members)
+
+
+def unsharded_class(module: object) -> Any:
+    """The class that it had before it was sharded."""
+    return getattr(module, "_unsharded_class", type(module))

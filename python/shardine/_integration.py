@@ -12,7 +12,8 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy
 
 from shardine import _C, _former, _groups
-from shardine._checkpoint.unsharded import full_tensor, shards_of, showing
+from shardine._checkpoint.unsharded import full_tensor, shards_of, showing, stand_in
+from shardine._compat.modules import unwrapped
 from shardine._compat.optim import device_of_scaler
 from shardine._fsdp_module import FSDPModule
 from shardine._grad_scaler import GradScaler
@@ -104,17 +105,21 @@ class Sharding:
         with torch.device("cpu"):
             return init_device_mesh(device.type, (size // self.shards, self.shards))
 
-    def accumulating(self, model: object) -> contextlib.AbstractContextManager[None]:
-        """For a backward that no step follows. Where gradients are not sharded, none travel."""
-        would_step = isinstance(model, nn.Module) and any_steps_in_backward(model.parameters())
-        keeps_them = would_step or self.strategy in {"ddp", "zero1"}
-        return syncing_gradients(model if keeps_them else None, False)
+
+def accumulating(model: object) -> contextlib.AbstractContextManager[None]:
+    """For a backward that no step follows. Where gradients are not sharded, none travel."""
+    inner = unwrapped(model)
+    state = state_of(inner) if isinstance(inner, nn.Module) else None
+    keeps_them = state is not None and (
+        state.options.strategy in {"ddp", "zero1"} or any_steps_in_backward(inner.parameters())
+    )
+    return syncing_gradients(inner if keeps_them else None, False)
 
 
 @contextlib.contextmanager
 def syncing_gradients(model: object, is_on: bool) -> Iterator[None]:
     """It nests, and does nothing for what is not a sharded model."""
-    if not isinstance(model, FSDPModule):
+    if not isinstance(model := unwrapped(model), FSDPModule):
         yield
         return
     before = vars(model).get(_SYNCS, True)
@@ -153,7 +158,8 @@ def gathered(model: nn.Module) -> Iterator[None]:
         if known := ShardedParameter.find(each):
             full = full_tensor(each).to(known.policy.device)
             dtype = known.policy.param_dtype if full.is_floating_point() else None
-            stand_ins[id(each)] = nn.Parameter(full.to(dtype or full.dtype), requires_grad=False)
+            stand_ins[id(each)] = stand_in(each, full.to(dtype or full.dtype))
+            stand_ins[id(each)].requires_grad_(False)
     with showing(model, stand_ins):
         yield
 

@@ -32,6 +32,7 @@ from shardine._tensor.averaging import average_at_leaf
 from shardine._tensor.classes import ShardedTensor, ShardedView, shard_count
 from shardine._tensor.gradients import activations_among
 from shardine._tensor.idle import IdleParameter
+from shardine._tensor.layout import same_view_of
 
 #: By the id of the tensor that stands for each in a call.
 _Weights = dict[int, ShardedParameter]
@@ -71,10 +72,7 @@ def _call_with(weights: _Weights, func: Function, args: Args, kwargs: Kwargs) ->
         if id(tensor) not in weights:
             return tensor
         full = weights[id(tensor)].full
-        if not isinstance(tensor, ShardedView):
-            return full
-        view = tensor.geometry
-        return full.as_strided(view.shape, view.stride(), view.storage_offset())
+        return same_view_of(full, tensor.geometry) if isinstance(tensor, ShardedView) else full
 
     def operation() -> Any:
         full_args, full_kwargs = mapped(Tensor, unsharded, (args, kwargs))

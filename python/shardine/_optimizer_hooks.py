@@ -19,7 +19,7 @@ from shardine._former import follow_sharding
 from shardine._parameters import ShardedParameter, counting_groups
 from shardine._tensor import ShardedTensor
 from shardine._unaveraged import new_among, refuse_unaveraged, watch_wrappers
-from shardine.optim._base import Optimizer, parameters_of
+from shardine.optim._base import Optimizer, parameters_of, with_closure
 
 
 class _Parameters(NamedTuple):
@@ -121,12 +121,10 @@ def _before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: dict[str, 
     refuse_unaveraged(optimizer, parameters.new)
     if not parameters.by_group:
         return None
-    if callable(kwargs.get("closure")):
-        return args, {**kwargs, "closure": _stepping_after(optimizer, kwargs["closure"])}
-    if len(args) > 1 and callable(args[1]):
-        return (args[0], _stepping_after(optimizer, args[1]), *args[2:]), kwargs
-    _begin_step(optimizer)
-    return None
+    wrapped = with_closure(args, kwargs, functools.partial(_stepping_after, optimizer))
+    if wrapped is None:
+        _begin_step(optimizer)
+    return wrapped
 
 
 def _as_hook(function: Callable[..., Any]) -> Any:

@@ -41,7 +41,7 @@ class _Rows:
     def __init__(self, options: Options) -> None:
         self._options = options
         self._kept: list[tuple[Tensor, Tensor]] = []
-        self._whole: dict[int, Tensor] = {}
+        self._unsharded: dict[int, Tensor] = {}
         self.has_loaded_any = False
         self.reports: list[Any] = []
 
@@ -53,7 +53,7 @@ class _Rows:
         if (full := slots.get(key)) is None or full.is_meta or is_wrapper(full):
             return
         if name in ties or name in ties.values() or full is next(model.parameters()):
-            self._whole[id(full)] = full
+            self._unsharded[id(full)] = full
         else:
             slots[key] = self._keep_rows(full)
 
@@ -61,11 +61,11 @@ class _Rows:
         stand_ins = {
             id(each): self._keep_rows(each)
             for each in model.parameters()
-            if id(each) in self._whole
+            if id(each) in self._unsharded
         }
         for slots in map(own_parameters, model.modules()):
             slots.update({key: stand_ins.get(id(each), each) for key, each in slots.items()})
-        self._whole.clear()
+        self._unsharded.clear()
 
     def _keep_rows(self, full: Tensor) -> nn.Parameter:
         options = self._options

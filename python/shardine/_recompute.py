@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from shardine import _C
 from shardine._compat.dynamo import compiled_as_here, skip_frame
 from shardine._compat.modules import own_buffers
+from shardine._nests import tensors_in
 
 _Run = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
 
@@ -70,8 +71,7 @@ def _checkpointed(run: _Run, module: nn.Module, forward: Callable[..., Any], *ca
             present.restore()
 
     # torch takes the devices of random state from the arguments, and sees writes to them.
-    tensors = [each for each in (*call[0], *call[1].values()) if isinstance(each, Tensor)]
-    output = checkpoint(each_run, *tensors, use_reentrant=False)
+    output = checkpoint(each_run, *tensors_in(call, in_objects=False), use_reentrant=False)
     buffers.values.drop_unchanged()
     return output
 

@@ -108,7 +108,7 @@ class Runner:
             if self.converts_inputs:
                 inputs, (args, kwargs) = self._cast_inputs((args, kwargs), call)
             if self.is_tensor_parallel:
-                args = awaited(args)
+                args, kwargs = awaited((args, kwargs))
             if self.recomputes and not is_recomputation and torch.is_grad_enabled():
                 again = functools.partial(self.run, member=member, is_recomputation=True)
                 forward, args, kwargs = recomputed, (again, member, forward, args, kwargs), {}

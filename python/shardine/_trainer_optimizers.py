@@ -24,6 +24,7 @@ def _own_options(text: str | None) -> dict[str, Any]:
     options = {}
     for pair in (text or "").replace(" ", "").split(","):
         name, _, value = pair.partition("=")
+        name = "stochastic_rounding" if name == "bf16_stochastic_round" else name  # torchao's word
         if (choices := _OWN_OPTIONS.get(name)) is None:
             continue
         if (choice := value.lower().removeprefix("torch.")) not in choices:

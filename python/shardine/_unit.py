@@ -41,6 +41,8 @@ class UnitState(Runner):
     """A unit, as its modules hold it. It refers to them weakly, so that it makes no cycle."""
 
     companions: list["UnitState"]
+    #: Whether the buffers of its modules are its to broadcast.
+    has_buffers = True
 
     def __init__(self, modules: list[nn.Module], options: Options, ignored: set[Tensor]) -> None:
         super().__init__(options.group)

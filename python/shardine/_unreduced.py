@@ -8,7 +8,7 @@ from torch.distributed.tensor import DTensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from shardine._parameters import ShardedParameter
-from shardine.optim._base import Optimizer, parameters_of
+from shardine.optim._base import Optimizer, parameters_of, with_closure
 
 
 def _refuse_step(optimizer: torch.optim.Optimizer) -> None:
@@ -21,23 +21,23 @@ def _refuse_step(optimizer: torch.optim.Optimizer) -> None:
             )
 
 
-def _before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: dict[str, Any]) -> Any:
-    if isinstance(optimizer, Optimizer):  # it checks by itself
-        return None
-    closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
-    if not callable(closure):
-        _refuse_step(optimizer)
-        return None
-
+def _checking_after(optimizer: torch.optim.Optimizer, closure: Any) -> Any:
     @functools.wraps(closure)
     def checked(*args: Any, **kwargs: Any) -> Any:  # it may run the backward that reduces
         loss = closure(*args, **kwargs)
         _refuse_step(optimizer)
         return loss
 
-    if "closure" in kwargs:
-        return args, {**kwargs, "closure": checked}
-    return (args[0], checked, *args[2:]), kwargs
+    return checked
+
+
+def _before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: dict[str, Any]) -> Any:
+    if isinstance(optimizer, Optimizer):  # it checks by itself
+        return None
+    wrapped = with_closure(args, kwargs, functools.partial(_checking_after, optimizer))
+    if wrapped is None:
+        _refuse_step(optimizer)
+    return wrapped
 
 
 @functools.cache

@@ -127,7 +127,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         return super().prepare_optimizer(optimizer, device_placement=False)
 
     def no_sync(self, model: nn.Module) -> Any:
-        return self._sharding.accumulating(model)
+        return _integration.accumulating(model)
 
     @staticmethod
     def trigger_sync_in_backward(model: nn.Module) -> Any:

@@ -123,7 +123,9 @@ Copies::Copies(const Stages& stages, const std::map<std::string, Shard>& tensors
   Hashes hashes;
   stages.run([&] {
     for (const auto& [key, holding] : own) {
-      if (owners.contains(key) && (compare == Compare::kAll || holding.holders > 1)) {
+      // A stage of one rank has a group of its own, and a buffer has none.
+      if (owners.contains(key) &&
+          (compare == Compare::kAll || tensors.at(key).group() != Group())) {
         hashes[key] = hash_of_part(tensors.at(key));
       }
     }

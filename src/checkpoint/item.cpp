@@ -94,6 +94,13 @@ void check_storable(const std::string& key, const Shard& shard, const Group& gro
   }
 }
 
+void check_savable(const std::string& key, const Shard& shard, const Group& group) {
+  check_storable(key, shard, group);
+  if (shard.local().is_meta()) {
+    throw Fault(in_quotes(key), " is on the meta device, and has no values");
+  }
+}
+
 Identity identity_of(const Shard& shard) {
   const at::Tensor& local = shard.local();
   const void* memory = local.has_storage()

@@ -38,7 +38,7 @@ struct OptimizerState {
   /// For a load: the state that is one number, even where its parameter is a scalar too.
   std::set<std::string> scalar_names = {};
   /// The state that each rank has in full, whatever its shape.
-  std::set<std::string> whole_names = {};
+  std::set<std::string> replicated_names = {};
   /// From a load: whether each parameter has the dtype that it was saved with.
   std::vector<bool> has_saved_dtype = {};
 };
@@ -73,6 +73,8 @@ int owner_of(const Shard& shard, const Group& group);
 void check_plain(const std::string& key, const at::Tensor& tensor);
 /// Throws a `Fault` unless `group` can save and load the tensor.
 void check_storable(const std::string& key, const Shard& shard, const Group& group);
+/// The same, and it must have values.
+void check_savable(const std::string& key, const Shard& shard, const Group& group);
 
 /// Equal for tied tensors, even if they are empty or on the meta device.
 using Identity = std::tuple<const void*, int64_t, std::vector<int64_t>, std::vector<int64_t>,

@@ -46,11 +46,7 @@ bool is_batch_count(const Item& item, const std::string& name) {
 /// The casts that the load of a checkpoint makes. Any other means that the model is a different
 /// one.
 bool can_cast(c10::ScalarType from, c10::ScalarType to) {
-  // An 8-bit float means nothing without the scale that goes with it.
-  const auto is_float = [](c10::ScalarType dtype) {
-    return c10::isFloatingType(dtype) && c10::elementSize(dtype) > 1;
-  };
-  return from == to || (is_float(from) && is_float(to)) ||
+  return from == to || (is_plain_float(from) && is_plain_float(to)) ||
          (c10::isComplexType(from) && c10::isComplexType(to));
 }
 
@@ -109,8 +105,8 @@ void Matcher::match_model(const Item& item, const StoredItem& stored, Loaded& lo
   }
   // A rank that loads alone answers only for what it saved.
   const bool is_alone = group_.size() < launched_world().size();
-  const Json whole = whole_model(loaded.value, stored);
-  for (const auto& saved : whole.items()) {
+  const Json joined = joined_model(loaded.value, stored);
+  for (const auto& saved : joined.items()) {
     if (!is_alone || item.value.contains(saved.key())) {
       loaded.value.emplace(saved.key(), saved.value());
     }

@@ -86,10 +86,8 @@ at::Tensor with_dimensions_of(const at::Tensor& rows, const TensorType& own) {
 at::Tensor rows_for(const at::Tensor& rows, const TensorType& own) {
   const at::Tensor result = with_dimensions_of(rows, own);
   // The usual cast is left to the copy, which needs no memory for it.
-  const auto is_usual = [](c10::ScalarType dtype) {
-    return c10::isFloatingType(dtype) && c10::elementSize(dtype) > 1;
-  };
-  return is_usual(result.scalar_type()) && is_usual(own.dtype) ? result : result.to(own.dtype);
+  return is_plain_float(result.scalar_type()) && is_plain_float(own.dtype) ? result
+                                                                           : result.to(own.dtype);
 }
 
 }  // namespace shardine::detail

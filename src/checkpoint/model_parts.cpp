@@ -74,7 +74,7 @@ NamesElsewhere names_elsewhere(const Stages& stages, const std::vector<Item>& it
   return elsewhere;
 }
 
-Json whole_model(Json own, const StoredItem& stored) {
+Json joined_model(Json own, const StoredItem& stored) {
   if (stored.kind != kinds::kModel || stored.rank_values.empty() || !own.is_object()) {
     return own;
   }
@@ -85,6 +85,18 @@ Json whole_model(Json own, const StoredItem& stored) {
     }
   }
   return own;
+}
+
+std::set<std::string> keys_of_trained_parameters(const Manifest& manifest) {
+  std::set<std::string> keys;
+  for (const auto& [name, item] : manifest.items) {
+    if (item.kind == kinds::kOptimizer) {
+      for (const Json* value : all_values(item.value, item)) {
+        keys.merge(keys_of_parameters(*value));
+      }
+    }
+  }
+  return keys;
 }
 
 bool is_saved_in_parts(const StoredItem& optimizer) {

@@ -1,7 +1,7 @@
 #pragma once
 
 // Note [Parts of a model]
-// Pipeline stages each have a part of one model, under the names of the whole. A checkpoint stores
+// Pipeline stages each have a part of one model, under the full model's names. A checkpoint stores
 // each rank's own lists of names. A reader joins them, and then takes what its ranks have now.
 
 #include "checkpoint/format/manifest.h"
@@ -17,7 +17,10 @@ using NamesElsewhere = std::map<std::string, std::set<std::string>>;
 NamesElsewhere names_elsewhere(const Stages& stages, const std::vector<Item>& items);
 
 /// One rank's value of a model, with the names that only other ranks have saved.
-Json whole_model(Json own, const StoredItem& stored);
+Json joined_model(Json own, const StoredItem& stored);
+
+/// The keys of the parameters that any rank's optimizers have.
+std::set<std::string> keys_of_trained_parameters(const Manifest& manifest);
 
 /// Whether ranks have saved the state of different parameters.
 bool is_saved_in_parts(const StoredItem& optimizer);

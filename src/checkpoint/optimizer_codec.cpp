@@ -180,9 +180,10 @@ OptimizerState decode_optimizer(const Item& present, const Json& stored, const M
                              present.optimizer.scalar_names.contains(path.substr(1));
       const bool is_inner =
           path.find(kLocalTag) != std::string::npos || path.find(kSubclassTag) != std::string::npos;
-      const bool is_whole = !path.empty() && present.optimizer.whole_names.contains(path.substr(1));
+      const bool is_replicated =
+          !path.empty() && present.optimizer.replicated_names.contains(path.substr(1));
       const bool is_sharded_like_parameter =
-          !is_number && !is_whole && !is_inner &&
+          !is_number && !is_replicated && !is_inner &&
           manifest.tensors.at(key.get<std::string>()).type.shape == parameter.shape();
       want(key, is_sharded_like_parameter ? std::optional(index) : std::nullopt);
     });

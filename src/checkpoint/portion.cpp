@@ -17,7 +17,7 @@ namespace {
 /// a parameter, or for a header's metadata.
 std::string unreserved(const std::string& path) {
   const std::string_view stem(path.data(), path.find_last_not_of("0123456789") + 1);
-  return stem.ends_with("@rank") || stem == "#" || path == "__metadata__" ? path + "#" : path;
+  return without_rank(path) != path || stem == "#" || path == "__metadata__" ? path + "#" : path;
 }
 
 uint64_t hash_of_value(const std::string& name, const Json& value) {
@@ -68,10 +68,7 @@ struct Keyed {
     });
     for (const auto& [index, reference] : references) {
       const Shard& shard = item.tensors.at(index);
-      check_storable(reference.second, shard, group);
-      if (shard.local().is_meta()) {
-        throw Fault(in_quotes(reference.second), " is on the meta device, and has no values");
-      }
+      check_savable(reference.second, shard, group);
       std::string& key = keys[identity_of(shard)];
       if (key.empty()) {
         key = unique(unreserved(reference.second));

@@ -52,9 +52,8 @@ const Json& value_for_rank(const Item& item, const StoredItem& stored, const Man
 void check_own_copy(const std::string& key, const Shard& target, const Manifest& manifest,
                     const Group& group) {
   const std::string first = without_rank(key);
-  const auto other = manifest.tensors.lower_bound(first + suffix_of_rank(0));
-  if (other == manifest.tensors.end() || other->first == first ||
-      without_rank(other->first) != first) {
+  const auto* other = manifest.later_copy_of(first);
+  if (other == nullptr) {
     return;
   }
   const bool was_sharded = other->second.pieces.size() > 1;

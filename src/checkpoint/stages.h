@@ -53,16 +53,6 @@ class Stages {
   std::vector<std::string> share_bytes(c10::function_ref<std::string()> work) const;
   [[nodiscard]] std::vector<std::string> gather_bytes(std::string own) const;
 
-  template <typename T>
-  static std::vector<T> deserialize_each(const std::vector<std::string>& messages) {
-    std::vector<T> values;
-    values.reserve(messages.size());
-    for (const std::string& bytes : messages) {
-      values.push_back(deserialize<T>(bytes));
-    }
-    return values;
-  }
-
   Group group_;
   Site site_;
   std::string outcome_;

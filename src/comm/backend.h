@@ -61,7 +61,7 @@ class Backend {
   virtual void abort() {}
 };
 
-/// Where the members of a subgroup meet, to make a backend.
+/// Where the members of a subgroup rendezvous, to make a backend.
 struct Rendezvous {
   c10::intrusive_ptr<c10d::Store> store;
   int index;

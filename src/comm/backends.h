@@ -30,7 +30,7 @@ class Backends {
   Backends& operator=(const Backends&) = delete;
   ~Backends();
 
-  /// Where new backends meet.
+  /// Where new backends rendezvous.
   void use_store(c10::intrusive_ptr<c10d::Store> store, bool is_on_one_host);
   /// All its `ranks`, which ascend, must lend it at the same point. The latest is preferred.
   void lend(std::vector<int> ranks, c10::intrusive_ptr<c10d::ProcessGroup> group);

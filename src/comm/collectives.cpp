@@ -30,8 +30,7 @@ void Work::wait(const Site& site) {
 }
 
 at::Tensor Collectives::row(const at::Tensor& rows, int index) const {
-  const int64_t each = rows.numel() / size_;
-  return part_of(rows, {.begin = index * each, .size = each});
+  return row_of(rows, index, size_);
 }
 
 Work Collectives::post(const Site& site, int64_t sent, c10::function_ref<Unfinished()> start) {
@@ -122,18 +121,7 @@ Unfinished Collectives::then_add(Unfinished arrival, const at::Tensor& sum, cons
   return {.finish = [=, size = size_, arrival = std::move(arrival)](Clock::time_point deadline) {
     arrival.complete(deadline);
     const ActivityScope reducing(Activity::kReduce);
-    std::vector<const std::byte*> terms(size);
-    for (int member = 0; member < size; ++member) {
-      terms[member] =
-          static_cast<const std::byte*>(rows.const_data_ptr()) + (member * sum.nbytes());
-    }
-    sum_in_tree({.target = static_cast<std::byte*>(sum.mutable_data_ptr()),
-                 .inputs = terms,
-                 .bytes = static_cast<int64_t>(sum.nbytes()),
-                 .dtype = sum.scalar_type(),
-                 .target_dtype = sum.scalar_type(),
-                 .scale = scale,
-                 .accumulate = false});
+    sum_in_tree(rows.view({size, -1}).unbind(), sum.scalar_type(), scale, {.rows = sum});
   }};
 }
 

@@ -11,8 +11,9 @@
 
 namespace shardine::detail {
 
-/// Where ranks meet before they are connected: the program's store. Each rank talks only to rank 0,
-/// so it makes a few requests whatever their number. It polls, so that it can say who is missing.
+/// Where ranks rendezvous before they are connected: the program's store. Each rank talks only to
+/// rank 0, so it makes a few requests whatever their number. It polls, so that it can say who is
+/// missing.
 class Lobby {
  public:
   /// Collective: waits for all ranks, and agrees on a prefix that no earlier group or run has used.

@@ -38,8 +38,7 @@ SendBackend::SendBackend(Communicator& communicator, std::vector<int> ranks,
       transport_(own_transport_ ? *own_transport_ : communicator.transport()) {}
 
 at::Tensor SendBackend::row(const at::Tensor& rows, int member) const {
-  const int64_t each = rows.numel() / size();
-  return bytes_of(part_of(rows, {.begin = member * each, .size = each}));
+  return bytes_of(row_of(rows, member, size()));
 }
 
 Unfinished::Stage SendBackend::post(Transfer transfer) {

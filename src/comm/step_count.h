@@ -43,7 +43,7 @@ class StepCount {
   void finish_step();
   /// This shard is being loaded. That levels its model once all that was stepped is overwritten.
   void note_load(const at::Tensor& shard);
-  /// A load, or a backward that steps, has ended half-way here, and only a load mends that model.
+  /// A load, or a backward that steps, has ended half-way here, and only a load fixes that model.
   void note_interrupted(const at::Tensor& shard);
   [[nodiscard]] bool is_interrupted() const { return report().is_interrupted; }
 

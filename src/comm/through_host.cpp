@@ -46,8 +46,7 @@ class ThroughHost final : public Backend {
   }
 
   [[nodiscard]] at::Tensor own_row(const at::Tensor& rows) const {
-    const int64_t each = rows.numel() / size_;
-    return part_of(rows, {.begin = index_ * each, .size = each});
+    return row_of(rows, index_, size_);
   }
 
   Unfinished copy_back(const Unfinished& left, const at::Tensor& result,

@@ -13,8 +13,8 @@ double proportional_memory();
 
 /// Gives the system what this process has freed and its allocator still keeps.
 void return_freed_memory();
-/// The same, once so many bytes have added up to enough. malloc keeps freed blocks of up to 32 MB,
-/// so a model that is replaced a weight at a time would otherwise exist twice.
+/// The same for malloc alone, once so many bytes have added up to enough. It keeps freed blocks of
+/// up to 32 MB, so a model that is replaced a weight at a time would otherwise exist twice.
 void note_freed(int64_t bytes);
 
 /// For new memory that is about to be filled, which takes half as long with fewer page faults.

@@ -16,12 +16,13 @@ constexpr size_t kSegment = size_t{256} << 20;
 constexpr size_t kGranule = 64;
 
 std::atomic<int> pool_scopes = 0;
+thread_local int lasting_scopes = 0;
 
 class PoolingAllocator final : public c10::Allocator {
  public:
   c10::DataPtr allocate(size_t bytes) override {
     const bool is_pooled = bytes >= HostPool::kSmallest && bytes <= HostPool::kLargest &&
-                           pool_scopes.load(std::memory_order_relaxed) > 0;
+                           pool_scopes.load(std::memory_order_relaxed) > 0 && lasting_scopes == 0;
     void* data = is_pooled ? host_pool().allocate(bytes) : nullptr;
     if (data == nullptr) {
       return torchs_->allocate(bytes);
@@ -78,7 +79,8 @@ void* HostPool::allocate(size_t bytes) {
   // One granule more, so that tensors of a power of two do not all start in one set of the cache.
   bytes = ((bytes + kGranule - 1) / kGranule * kGranule) + kGranule;
   const std::scoped_lock lock(mutex_);
-  if (free_by_size_.lower_bound({bytes, nullptr}) == free_by_size_.end()) {
+  auto best = free_by_size_.lower_bound({bytes, nullptr});
+  if (best == free_by_size_.end()) {
     void* segment =
         ::mmap(nullptr, kSegment, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (segment == MAP_FAILED) {
@@ -86,8 +88,9 @@ void* HostPool::allocate(size_t bytes) {
     }
     ::madvise(segment, kSegment, MADV_HUGEPAGE);
     add_free(static_cast<char*>(segment), kSegment);
+    best = std::prev(free_by_size_.end());
   }
-  char* start = free_by_size_.lower_bound({bytes, nullptr})->second;
+  char* start = best->second;
   if (const size_t size = take_free(free_.find(start)); size > bytes) {
     add_free(start + bytes, size - bytes);
   }
@@ -105,14 +108,15 @@ bool HostPool::release(void* data) {
   char* start = static_cast<char*>(data);
   size_t bytes = entry.mapped();
   bytes_taken_ -= bytes;
-  if (const auto next = free_.find(start + bytes); next != free_.end()) {
-    bytes += take_free(next);
-  }
-  if (const auto after = free_.lower_bound(start); after != free_.begin()) {
+  const auto after = free_.lower_bound(start);
+  if (after != free_.begin()) {
     if (const auto before = std::prev(after); before->first + before->second == start) {
       start = before->first;
       bytes += take_free(before);
     }
+  }
+  if (after != free_.end() && after->first == start + bytes) {
+    bytes += take_free(after);
   }
   add_free(start, bytes);
   return true;
@@ -132,6 +136,9 @@ void HostPool::trim(size_t unless_within) {
     }
   }
 }
+
+LastingTensorScope::LastingTensorScope() { ++lasting_scopes; }
+LastingTensorScope::~LastingTensorScope() { --lasting_scopes; }
 
 HostPoolScope::HostPoolScope() {
   static std::once_flag once;

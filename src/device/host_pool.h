@@ -53,6 +53,16 @@ class HostPoolScope {
   ~HostPoolScope();
 };
 
+/// While one lives, this thread's tensors are malloc's. It is for those that outlive the pass,
+/// which would split the pool's free memory for good.
+class LastingTensorScope {
+ public:
+  LastingTensorScope();
+  LastingTensorScope(const LastingTensorScope&) = delete;
+  LastingTensorScope& operator=(const LastingTensorScope&) = delete;
+  ~LastingTensorScope();
+};
+
 /// The one that those scopes use.
 HostPool& host_pool();
 

@@ -45,6 +45,12 @@ inline at::Tensor bytes_of(const at::Tensor& dense) { return elements_of(dense, 
 /// Some of a 1-D tensor.
 at::Tensor part_of(const at::Tensor& flat, Range range);
 
+/// One of so many equal parts of a 1-D tensor.
+inline at::Tensor row_of(const at::Tensor& flat, int index, int rows) {
+  const int64_t each = flat.numel() / rows;
+  return part_of(flat, {.begin = index * each, .size = each});
+}
+
 /// An uninitialized tensor with the layout and device of `model`, and pinned if that is.
 at::Tensor new_like(const at::Tensor& model, at::ScalarType dtype);
 

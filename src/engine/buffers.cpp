@@ -94,7 +94,9 @@ void take_rank_0s_buffers(Communicator& communicator, const Site& site, const Bu
     }
   }
   std::map<std::pair<c10::DeviceType, c10::DeviceIndex>, std::vector<at::Tensor>> different;
-  for (const Buffer& buffer : due) {
+  Buffers sorted = due;  // ranks may have registered them in different orders
+  std::ranges::sort(sorted, {}, &Buffer::name);
+  for (const Buffer& buffer : sorted) {
     const std::vector<int64_t>& all = checksums.at(key_of(buffer));
     if (all.size() == reports.size() &&
         (!buffer.tensor.is_cpu() || std::ranges::count(all, all[0]) != std::ssize(all))) {

@@ -135,7 +135,7 @@ void Engine::finish_backward(BackwardPass& backward) {
   Units trained = context_.kept.unsharded();
   std::erase_if(trained, [&](const auto& unit) {
     return std::ranges::none_of(unit->parameters, [&](const auto& each) {
-      return each->gradient().has_reduced() || steps.has_stepped(*each);
+      return each->gradient().has_reduced() || steps.was_offered(*each);
     });
   });
   reshard_now(std::move(trained));

@@ -68,6 +68,8 @@ struct Unit {
   MixedPrecisionPolicy precision = {};
   /// Lists the buffers of its tree. In C++ only the root has this.
   std::function<Buffers()> buffers = {};
+  /// For the root in C++: throws if its module has a parameter that is not sharded.
+  std::function<void()> check_module = [] {};
   BufferSchedule buffer_schedule = {};
   UnitControls controls = {};
   UnitHistory history = {};

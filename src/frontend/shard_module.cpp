@@ -5,6 +5,7 @@
 #include "engine/engine.h"
 #include "engine/parameter/unfilled.h"
 #include "frontend/distribute.h"
+#include "frontend/late_parameters.h"
 #include "frontend/pick_accelerator.h"
 #include "frontend/tensor_binding.h"
 #include "sharding/random_fills.h"
@@ -154,12 +155,15 @@ class ModuleSharder {
                           .is_offloaded = options_.offload_policy.has_value()};
     sharded.root->shards_after_forward = 1;
     sharded.root->buffers = std::move(list_buffers);
+    TensorSet tensors;
     std::unordered_set<const Parameter*> seen;
     for (const auto& [name, tensor] : listed(module.named_parameters())) {
+      tensors.insert(tensor.unsafeGetTensorImpl());
       const auto& parameter = parameter_of(tensor);
       (seen.insert(parameter.get()).second ? sharded.shards : sharded.ties)
           .emplace_back(name, Shard(parameter->storage().shard(), parameter->spec(), group_));
     }
+    sharded.root->check_module = late_parameter_check(module, std::move(tensors));
     sharded.root->engine->adopt_replicas(sharded.root, [](bool /*is_local*/) {});
     return sharded;
   }

@@ -36,6 +36,7 @@ std::vector<std::pair<std::string, Shard>> ShardedModel::named_parameters() cons
 }
 
 std::vector<std::pair<std::string, Shard>> ShardedModel::state_dict() const {
+  root()->check_module();
   root()->engine->check_edits();
   auto state = state_->shards;
   state.insert(state.end(), state_->ties.begin(), state_->ties.end());

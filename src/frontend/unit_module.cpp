@@ -4,6 +4,8 @@
 #include "compat/module.h"
 #include "engine/engine.h"
 
+#include <unordered_map>
+
 namespace shardine::detail {
 namespace {
 
@@ -17,6 +19,17 @@ c10::IValue cast_floating(const c10::IValue& value, at::ScalarType dtype) {
   }
   return with_parts_replaced(value,
                              [&](const c10::IValue& part) { return cast_floating(part, dtype); });
+}
+
+using Replacements = std::unordered_map<const c10::TensorImpl*, at::Tensor>;
+
+c10::IValue replaced(const c10::IValue& value, const Replacements& copies) {
+  if (value.isTensor()) {
+    const auto copy = copies.find(value.toTensor().unsafeGetTensorImpl());
+    return copy != copies.end() ? c10::IValue(copy->second) : value;
+  }
+  return with_parts_replaced(value,
+                             [&](const c10::IValue& part) { return replaced(part, copies); });
 }
 
 }  // namespace
@@ -64,7 +77,7 @@ std::vector<torch::nn::AnyValue> UnitModule::_forward_populate_default_args(
 }
 
 std::shared_ptr<Call> enter_unit(const std::shared_ptr<Unit>& unit) {
-  return unit->engine->enter(unit, [](bool /*is_local*/) {});
+  return unit->engine->enter(unit, [&](bool /*is_local*/) { unit->check_module(); });
 }
 
 void leave_unit(const std::shared_ptr<Call>& call, const std::vector<at::Tensor*>& outputs) {
@@ -94,7 +107,17 @@ void leave_unit(const std::shared_ptr<Call>& call, c10::IValue& output) {
     }
     return false;
   });
+  const std::vector<at::Tensor> before = tensors;
   call->unit->engine->leave(call, tensors);
+  Replacements copies;
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    if (!tensors[i].is_same(before[i])) {
+      copies[before[i].unsafeGetTensorImpl()] = tensors[i];
+    }
+  }
+  if (!copies.empty()) {
+    output = replaced(output, copies);
+  }
 }
 
 void leave_unit_by_error(const std::shared_ptr<Call>& call) noexcept {

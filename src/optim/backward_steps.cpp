@@ -46,7 +46,7 @@ void BackwardSteps::note_scaled(const at::Tensor& loss) {
 
 void BackwardSteps::run(const Place& place, c10::function_ref<void()> step) {
   std::unique_lock lock(mutex_);
-  check_whole();
+  refuse_half_step();
   if (place.optimizer_clips) {
     refuse_clipping_in_backward();
   }
@@ -79,7 +79,7 @@ void BackwardSteps::run(const Place& place, c10::function_ref<void()> step) {
 
 void BackwardSteps::close(const std::vector<std::vector<double>>& options) {
   const std::scoped_lock lock(mutex_);
-  check_whole();
+  refuse_half_step();
   stepped_.clear();
   const auto bits = [](double value) { return std::bit_cast<uint64_t>(value); };  // NaN is None
   for (const auto& [group, used] : std::exchange(options_, {})) {
@@ -96,7 +96,7 @@ bool BackwardSteps::has_stepped(size_t position) const {
   return stepped_.contains(position);
 }
 
-void BackwardSteps::check_whole() const {
+void BackwardSteps::refuse_half_step() const {
   const std::scoped_lock lock(mutex_);
   if (has_failed_) {
     refuse_with_backward_steps("has stepped only some parameters, in a backward that failed. Load ",

@@ -42,7 +42,7 @@ class BackwardSteps : public std::enable_shared_from_this<BackwardSteps> {
   void close(const std::vector<std::vector<double>>& options);
   [[nodiscard]] bool has_stepped(size_t position) const;
   /// Throws if a backward has stepped only some parameters.
-  void check_whole() const;
+  void refuse_half_step() const;
   /// After a load.
   void reset();
 

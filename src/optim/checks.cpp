@@ -2,6 +2,7 @@
 
 #include "base/text.h"
 #include "compat/tensor.h"
+#include "device/host_pool.h"
 #include "device/memory.h"
 #include "device/threads.h"
 #include "optim/grid/executor.h"
@@ -184,6 +185,7 @@ void check_ordinary(const StepRequest& step, std::span<const Plan> plans,
 /// New state is the entry's alone until the front end keeps it, so an error here changes nothing.
 void check_rest(const StepRequest& step, std::span<const Plan> plans, std::span<Checked> checked,
                 FusedTable& fused) {
+  const LastingTensorScope lasting;  // a step in a backward makes state
   for (size_t index = 0; index < checked.size(); ++index) {
     if (Entry& entry = step.entries[index]; !checked[index].is_set && entry.grad->defined()) {
       const Plan& plan = plans[entry.group];

@@ -297,7 +297,7 @@ std::vector<Shard> Optimizer::parameters() const {
 
 StateDict Optimizer::state_dict() const {
   if (impl_->backward_steps) {
-    impl_->backward_steps->check_whole();
+    impl_->backward_steps->refuse_half_step();
   }
   return present_state();
 }

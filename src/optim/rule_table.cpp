@@ -90,7 +90,7 @@ void check_common(const rules::Traits& traits, const Plan& plan) {
   refuse_if(plan.step_in_backward && plan.max_grad_norm, "step_in_backward cannot go with ",
             "max_grad_norm, which needs all gradients before the first update");
   refuse_if(plan.step_in_backward && traits.is_matrix_rule, "step_in_backward cannot go with a ",
-            "rule that needs whole matrices, since ranks exchange those after the backward");
+            "rule that needs full matrices, since ranks exchange those after the backward");
 }
 
 template <template <typename> typename Rule>

@@ -37,7 +37,7 @@ std::vector<StateKey> state_keys(const RuleRow& rule);
 /// the other state of a parameter that is a scalar too.
 const std::set<std::string>& scalar_state_names();
 
-/// The state that is whole on each rank, even if it happens to have its parameter's shape.
+/// The state that is replicated, even if it happens to have its parameter's shape.
 const std::set<std::string>& factor_state_names();
 
 /// Makes the state that is missing, and brings the rest to the parameter's device and precision.

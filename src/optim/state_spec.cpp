@@ -44,6 +44,10 @@ std::vector<int64_t> scales_for(at::IntArrayRef shape) {
   return {shape[0], (row_size_of(shape) + codec::kBlock - 1) / codec::kBlock};
 }
 
+at::ScalarType dtype_of_codes(Content content) {
+  return content == Content::kSquares ? at::kByte : at::kChar;
+}
+
 }  // namespace
 
 StateSpec StateSpec::of(const RuleRow& rule, const Plan& plan, size_t slot, const at::Tensor& param,
@@ -62,7 +66,7 @@ StateSpec StateSpec::of(const RuleRow& rule, const Plan& plan, size_t slot, cons
   }
   const Form form = plan.initial.state[slot] ? Form::kLikeParameter : Form::kNone;
   if (form != Form::kNone && has_codes(plan, shape)) {
-    return {Form::kCodes, content == Content::kSquares ? at::kByte : at::kChar};
+    return {Form::kCodes, dtype_of_codes(content)};
   }
   if (plan.state_dtype) {
     return {form, plan.state_dtype == at::kBFloat16 ? at::kBFloat16 : at::kFloat};
@@ -123,9 +127,7 @@ std::string objection_to_parameter(const RuleRow& rule, const Plan& plan, const 
 
 std::string objection_to_codes(const RuleRow& rule, size_t slot, const at::Tensor& codes,
                                const at::Tensor& scales, const ShardSpec* spec) {
-  const at::ScalarType dtype =
-      rule.traits.contents[slot] == Content::kSquares ? at::kByte : at::kChar;
-  if (codes.scalar_type() == dtype && scales.defined() &&
+  if (codes.scalar_type() == dtype_of_codes(rule.traits.contents[slot]) && scales.defined() &&
       own_scales(scales, codes, spec).defined()) {
     return {};
   }

@@ -12,7 +12,7 @@ struct StateSpec {
     kNone,
     kLikeParameter,
     kCodes,   ///< contiguous, with the parameter's shape, and with scales
-    kFactor,  ///< whole on each rank
+    kFactor,  ///< replicated
   };
 
   Form form = Form::kNone;

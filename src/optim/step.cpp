@@ -224,7 +224,7 @@ at::Tensor run_step(const StepRequest& step) {
   Batches batches;
   const std::shared_ptr<bool>& is_unscaled = step.unscaling.is_done;
   const double unscale = is_unscaled && *is_unscaled ? 1 : step.unscaling.factor;
-  bool is_all_fused = !step.rule.traits.is_matrix_rule;
+  bool is_all_fused = true;
   for (size_t index = 0; index < checked.size(); ++index) {
     checked[std::min(index + 8, checked.size() - 1)].step.prefetch();
     if (!checked[index].is_set) {

@@ -26,13 +26,21 @@ void fill_shard(const c10::OperatorHandle& operation, torch::jit::Stack* stack) 
   c10::IValue& first = *(stack->end() - std::ssize(operation.schema().arguments()));
   const at::Tensor local = first.toTensor();
   const ShardSpec* spec = attached_spec(base_of(local));
-  if (spec == nullptr || local.numel() != c10::multiply_integers(spec->box().sizes)) {
-    operation.callBoxed(stack);  // a part of the shard, which concerns only this rank
+  if (spec == nullptr) {
+    operation.callBoxed(stack);
     return;
   }
-  first = at::empty(spec->shape(), local.options());
+  // Nothing says which part of the full tensor a part of the shard stands for, and probabilities in
+  // a tensor are the shard's. So each shard takes its own of several draws.
+  const bool is_full = local.numel() == c10::multiply_integers(spec->box().sizes) &&
+                       operation.schema().overload_name() != "Tensor";
+  std::vector<int64_t> draws = local.sizes().vec();
+  draws.insert(draws.begin(), spec->mesh().shards());
+  first = at::empty(is_full ? spec->shape() : draws, local.options());
   operation.callBoxed(stack);
-  const at::Tensor drawn = spec->shard_of(stack->back().toTensor()).reshape(local.sizes());
+  const at::Tensor all = stack->back().toTensor();
+  const at::Tensor drawn =
+      is_full ? spec->shard_of(all).reshape(local.sizes()) : all[spec->shard_group().index()];
   stack->back() = operation.schema().is_mutable() ? local.copy_(drawn) : drawn.clone();
 }
 
@@ -40,8 +48,9 @@ void register_fills() {
   static std::once_flag once;
   std::call_once(once, [] {
     intercept_tagged(
-        {"normal_", "uniform_", "bernoulli_.float", "exponential_", "cauchy_", "log_normal_",
-         "geometric_", "random_", "random_.from", "random_.to", "rand_like", "randn_like"},
+        {"normal_", "uniform_", "bernoulli_.float", "bernoulli_.Tensor", "exponential_", "cauchy_",
+         "log_normal_", "geometric_", "random_", "random_.from", "random_.to", "rand_like",
+         "randn_like", "randint_like", "randint_like.low_dtype"},
         fill_shard);
   });
 }

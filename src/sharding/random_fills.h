@@ -2,7 +2,8 @@
 
 // Ranks with one seed that fill their shards at random would all draw the same rows. So the local
 // tensor of a C++ shard has a dispatch key under which a random fill draws the full tensor and
-// keeps this rank's rows. Every other operation falls through that key at no cost.
+// keeps this rank's rows. A fill of a part of the shard draws other values on each shard.
+// Every other operation falls through that key at no cost.
 
 #include "sharding/shard_spec.h"
 

@@ -101,6 +101,31 @@ TEST(Adoption, ShardsATorchScriptModule) {
       });
 }
 
+TEST(Adoption, AScriptMayReturnAWeightInATuple) {
+  expect_adopted(
+      [] {
+        torch::jit::Module module("Scripted");
+        module.register_parameter("weight", at::randn({7, 5}).requires_grad_(),
+                                  /*is_buffer=*/false);
+        module.define("def forward(self, x):\n  return x.mm(self.weight.t()), self.weight\n");
+        return module;
+      },
+      [](const auto& model, const Tensor& x) {
+        const auto outputs = model(std::vector<c10::IValue>{x}).toTuple();
+        return outputs->elements()[0].toTensor().mm(outputs->elements()[1].toTensor());
+      });
+}
+
+TEST(Adoption, RefusesAParameterThatWasRegisteredAfterSharding) {
+  const auto model = sharded(mlp);
+  model(batch_of(0, 0), 0);
+  model.module().add("probe", nn::Linear(5, 2));
+  EXPECT_TRUE(throws_with([&] { model(batch_of(0, 0), 0); }, {"'probe.weight'", "after sharding"}));
+  EXPECT_TRUE(throws_with([&] { return model.state_dict(); }, {"'probe.weight'"}));
+  model.module().unregister_module("probe");
+  plain_loop(sharded_trainee(model));
+}
+
 TEST(Adoption, PassesTrainAndEvalThroughAUnit) {
   const nn::Sequential net(shardine::unit(nn::Dropout(0.5)), nn::Linear(5, 5));
   const auto model = shardine::shard(net, world());

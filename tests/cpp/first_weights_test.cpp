@@ -43,6 +43,23 @@ TEST(FirstWeights, ARandomFillOfAShardDrawsWhatTheFullTensorWould) {
   }
 }
 
+TEST(FirstWeights, OtherRandomFillsDifferBetweenShards) {
+  const auto model = sharded([](Net& net) -> Net::Forward {
+    net.register_parameter("weight", at::zeros({world().size(), 128}));
+    return {};
+  });
+  const std::vector<void (*)(const at::Tensor&)> fills{
+      [](const at::Tensor& weight) { weight.slice(1, 1).normal_(); },
+      [](const at::Tensor& weight) { weight.bernoulli_(at::full(weight.sizes(), 0.5)); },
+      [](const at::Tensor& weight) { weight.copy_(at::randint_like(weight, 9)); }};
+  for (const auto& fill : fills) {
+    torch::manual_seed(3);
+    fill(model.parameters()[0].local().detach());
+    const at::Tensor rows = model.parameters()[0].whole();
+    EXPECT_EQ(std::get<0>(at::unique_dim(rows, 0)).size(0), world().size());
+  }
+}
+
 TEST(FirstWeights, AViewFromBeforeShardingThrowsOnceItIsStaleOrWritten) {
   const auto net = unsharded(mlp);
   const at::Tensor read = net->parameters()[0].detach();

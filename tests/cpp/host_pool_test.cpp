@@ -55,5 +55,12 @@ TEST(HostPool, ATensorOutlivesItsScopeAndCanGrow) {
   EXPECT_TRUE(tensor.slice(0, 0, 100'000).equal(at::arange(100'000)));
 }
 
+TEST(HostPool, ALastingTensorIsNotFromThePool) {
+  const shardine::detail::HostPoolScope scope;
+  const shardine::detail::LastingTensorScope lasting;
+  const at::Tensor tensor = at::empty({100'000});
+  EXPECT_FALSE(shardine::detail::host_pool().release(tensor.data_ptr()));
+}
+
 }  // namespace
 }  // namespace host_pool_test

@@ -222,6 +222,10 @@ TEST_F(OpenTrainer, ACheckpointWithoutFrozenWeightsResumesOnlyOnTheSame) {
                           {"it lacks 'first.weight'"}));
   shardine::load(path, {{"model", shardine::without_frozen(other.trainer.model())}});
   EXPECT_TRUE(throws_with([&] { Job(options(6), 0.05, 1).fit(noisy(1)); }, {"frozen weights"}));
+  Job permuted(options(6));
+  const at::Tensor frozen = permuted.trainer.model().parameters()[0].local().detach();
+  frozen.copy_(frozen.flip(1));
+  EXPECT_TRUE(throws_with([&] { permuted.fit(noisy(1)); }, {"frozen weights"}));
   EXPECT_TRUE(weights_after(options(6), noisy(1)).equal(weights_after({.steps = 6}, noisy(1))));
 
   Job thawed(options(8));

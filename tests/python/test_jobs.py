@@ -5,6 +5,7 @@ import os
 import re
 import socket
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -81,6 +82,19 @@ def test_the_tasks_of_a_launcher_form_one_group_that_listens_on_loopback(launche
         addresses = set().union(*(listening_addresses(rank.pid) for rank in ranks))
         assert addresses
         assert addresses <= {"127.0.0.1", "::1"}
+
+
+def test_two_jobs_that_name_one_port_do_not_take_each_others_ranks():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = {"MASTER_PORT": str(free.getsockname()[1])}
+
+    def task(rank, **variables):
+        return PROGRAMS["c++"], LAUNCHERS["srun"](rank) | port | variables
+
+    with running([task("0"), task("1", SLURM_JOB_ID="another")]) as (first, _):
+        time.sleep(2)  # so that the stranger comes first
+        with running([task("1")]) as (second,):
+            assert_one_group([first, second])
 
 
 def test_ranks_behind_wrappers_of_their_own_find_one_port():

@@ -63,7 +63,8 @@ class Optimizer {
   virtual ~Optimizer();
 
   /// Updates every parameter that has a gradient, and leaves the gradients as they are. With
-  /// `max_grad_norm` on shards it is collective. If it throws, nothing has changed. With
+  /// `max_grad_norm` on shards it is collective. If it refuses its inputs, nothing has changed;
+  /// after any other error, load a checkpoint. With
   /// `step_in_backward`, which a group must have when it is added, this only closes the step.
   void step();
   /// Calls `closure`, with gradients enabled, before the step, and returns its loss.
@@ -87,7 +88,8 @@ class Optimizer {
   /// The tensors are the optimizer's own, not copies.
   [[nodiscard]] StateDict state_dict() const;
   /// Copies the state to where each parameter is. If it does not fit, throws and changes nothing.
-  /// `foreach` and `differentiable` stay as they are, and clipping and master weights stay on.
+  /// `foreach`, `differentiable` and `state_dtype` stay as they are, and Shardine's other options,
+  /// such as clipping and master weights, stay on.
   void load_state_dict(const StateDict& dict);
   /// Frees device memory, for teardown. The next step brings the state back.
   void move_state_to_host();

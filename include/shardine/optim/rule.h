@@ -56,7 +56,7 @@ enum class Content : uint8_t {
   kMean,     ///< a decaying average that has signs; 8 bits will do
   kSquares,  ///< the same, but never negative
   kWeights,  ///< it needs all the precision that the parameter has
-  // Adafactor's, which are small already. The first two are whole on each rank.
+  // Adafactor's, which are small already. The first two are replicated.
   kRowFactor,
   kColumnFactor,
   kUnfactored,  ///< for a parameter of fewer than two dimensions

@@ -1,7 +1,7 @@
 """Published weights have other names and layouts than the models of transformers have in memory.
 
 transformers keeps the rules for both directions. This module only decides when each one runs, so
-that no more than one converted weight is whole at a time.
+that no more than one converted weight is unsharded at a time.
 """
 
 import contextlib

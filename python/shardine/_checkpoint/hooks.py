@@ -26,32 +26,35 @@ from shardine._compat.modules import (
     own_children,
     own_parameters,
 )
+from shardine._fsdp_module import unsharded_class
 from shardine._tensor.subclasses import plain_parts
 
 #: Their pre-hooks only shard a tensor, or take a wrapper's name out of its key.
 _PASSIVE = ("shardine.", CHECKPOINT_WRAPPERS)
 
 
-def _overrides(module: nn.Module, method: str) -> bool:
+def is_from(code: object, packages: str | tuple[str, ...]) -> bool:
+    return (getattr(code, "__module__", None) or "").startswith(packages)
+
+
+def overrides(module: nn.Module, method: str) -> bool:
     """The overrides of torch's norms only add or drop running statistics, as the engine does."""
-    cls = getattr(module, "_unsharded_class", type(module))
-    source = getattr(getattr(cls, method), "__module__", None) or ""
-    return method in vars(module) or not source.startswith("torch.nn.modules.")
+    own = getattr(unsharded_class(module), method)
+    return method in vars(module) or not is_from(own, "torch.nn.modules.")
 
 
 def has_early_hook(module: nn.Module) -> bool:
     """Whether it has code that sees the saved tensors before they are copied."""
     if has_scales(module):  # `ModelEntry` does what its hooks would
         return False
-    return _overrides(module, "_load_from_state_dict") or not all(
-        (getattr(each, "__module__", None) or "").startswith(_PASSIVE)
-        for each in load_pre_hooks(module)
+    return overrides(module, "_load_from_state_dict") or not all(
+        is_from(each, _PASSIVE) for each in load_pre_hooks(module)
     )
 
 
 def has_load_hooks(model: nn.Module) -> bool:
     """Whether `load_state_dict` would do more than copy each tensor to the one of its name."""
-    return _overrides(model, "load_state_dict") or any(
+    return overrides(model, "load_state_dict") or any(
         load_post_hooks(module) or has_early_hook(module) for module in model.modules()
     )
 
@@ -74,7 +77,7 @@ def _visit(
 
 def load_state_dict(model: nn.Module, state: dict[str, Tensor]) -> Any:
     """As torch's with `strict=False`, in linear time: torch searches all keys for each child."""
-    if _overrides(model, "load_state_dict"):
+    if overrides(model, "load_state_dict"):
         return model.load_state_dict(state, strict=False)
     keys = IncompatibleKeys([], [])
     errors: list[str] = []

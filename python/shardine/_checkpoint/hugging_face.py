@@ -19,6 +19,7 @@ from shardine._compat.modules import (
     own_parameters,
     shallow_copy,
 )
+from shardine._fsdp_module import unsharded_class
 
 #: The extra `huggingface` asks for the same.
 _OLDEST = {"accelerate": (1, 15), "transformers": (5, 17)}
@@ -105,7 +106,7 @@ def _hollow(module: Any, twins: dict[nn.Module, Any]) -> Any:
         return empty
 
     if module is not None and module not in twins:
-        twin = shallow_copy(module, getattr(module, "_unsharded_class", type(module)))
+        twin = shallow_copy(module, unsharded_class(module))
         twins[module] = twin
         for members in (own_parameters(twin), own_buffers(twin)):
             members.update({key: stand_in(each) for key, each in members.items()})

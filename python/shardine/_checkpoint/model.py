@@ -16,7 +16,14 @@ from shardine._checkpoint.entries import Copies, Entry, take_shaped
 from shardine._checkpoint.meta import leave_meta_device
 from shardine._checkpoint.values import Encoder, decode
 from shardine._compat.dtensor import local_of
-from shardine._compat.modules import COMPILED_CHILD, load_post_hooks, loader_of, own_children
+from shardine._compat.modules import (
+    COMPILED_CHILD,
+    load_post_hooks,
+    load_pre_hooks,
+    loader_of,
+    unwrapped,
+)
+from shardine._fsdp_module import unsharded_class
 from shardine._parameters import ShardedParameter, note_load
 from shardine._tensor.layout import full_copy
 from shardine._unit import state_of
@@ -24,31 +31,25 @@ from shardine._unit import state_of
 COMPILED = f"{COMPILED_CHILD}."
 
 
-def _unwrapped(model: Any) -> Any:
-    if isinstance(model, nn.parallel.DistributedDataParallel):
-        return _unwrapped(model.module)
-    inner = own_children(model).get(COMPILED_CHILD) if isinstance(model, nn.Module) else None
-    return model if inner is None else _unwrapped(inner)
-
-
 def _reacts_to_loading(module: nn.Module) -> bool:
-    cls = getattr(module, "_unsharded_class", type(module))
+    code = [loader_of(unsharded_class(module)), *load_pre_hooks(module)]
     return not quantized.has_scales(module) and (
-        bool(load_post_hooks(module)) or not (loader_of(cls).__module__.startswith("torch."))
+        bool(load_post_hooks(module))
+        or not all(hooks.is_from(each, ("torch.", "shardine.")) for each in code)
     )
 
 
 class ModelEntry(Entry):
     """Its tensors are filled in place, in time linear in their number, which `load_state_dict` is
-    not. That is called only for a module whose state is more than its own tensors, or whose hook
-    is to resize one."""
+    not. That is called only for a module whose state is more than its own tensors, which has code
+    of the program's for loading, or whose hook is to resize a tensor."""
 
     kind = "model"
 
     def __init__(self, name: str, model: nn.Module, is_pretrained: bool = False) -> None:
         super().__init__(name)
         self._is_pretrained = is_pretrained
-        self.model = _unwrapped(model)
+        self.model = unwrapped(model)
         #: The state dict's own key for each name, which has no trace of `torch.compile`.
         self.names: dict[str, str] = {}
         #: The ids of the parameters whose optimizer is loaded too.
@@ -69,7 +70,7 @@ class ModelEntry(Entry):
     def state(self) -> dict[str, Any]:
         if not isinstance(self.model, nn.Module):
             raise TypeError(f"[shardine.checkpoint] expected a module, got {self.model!r:.100}.")
-        self.type = getattr(self.model, "_unsharded_class", type(self.model)).__name__
+        self.type = unsharded_class(self.model).__name__
         state = self.model.state_dict(keep_vars=True)
         self.names = {key.replace(COMPILED, ""): key for key in state}
         return {name: state[key] for name, key in self.names.items()}
@@ -95,7 +96,9 @@ class ModelEntry(Entry):
                     "than its own tensors. Call to_empty() first."
                 )
             self._is_in_place = has_meta or (
-                is_all_own and not any(map(_reacts_to_loading, self.model.modules()))
+                is_all_own
+                and not hooks.overrides(self.model, "load_state_dict")
+                and not any(map(_reacts_to_loading, self.model.modules()))
             )
             if not (has_meta or self._is_pretrained):
                 self._resizable = resizing.resizable(self.model, state, self.optimized)

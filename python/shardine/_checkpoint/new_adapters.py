@@ -16,6 +16,7 @@ from shardine._checkpoint.adapter_settings import changes_base_weights
 from shardine._compat.dtensor import local_of
 from shardine._compat.modules import own_buffers, own_children, own_parameters, shallow_copy
 from shardine._first_weights import is_unfilled
+from shardine._fsdp_module import unsharded_class
 from shardine._parameters import ShardedParameter
 from shardine._tensor import ShardedTensor
 
@@ -117,7 +118,7 @@ def _without_adapters(module: Any, twins: dict[nn.Module, Any]) -> Any:
         return twins.get(module)
     if inner := next((key for key in _WRAPPED if key in own_children(module)), None):
         return _without_adapters(own_children(module)[inner], twins)
-    twin = twins[module] = shallow_copy(module, getattr(module, "_unsharded_class", type(module)))
+    twin = twins[module] = shallow_copy(module, unsharded_class(module))
     for key in ("_shardine", "peft_config"):
         vars(twin).pop(key, None)
     children = own_children(twin)

@@ -151,7 +151,8 @@ class OptimizerEntry(Entry):
             functools.partial(self._restore, optimizer.state, optimizer.param_groups)
         )
         if isinstance(optimizer, Optimizer):
-            with optimizer._keeping_loaded_tensors():
+            transaction.on_commit(optimizer._forget_half_step)
+            with optimizer._keeping_loaded_tensors(), optimizer._to_be_replaced():
                 optimizer.load_state_dict({"state": states, "param_groups": groups})
             return
         states = {index: _small_state.decoded(state) for index, state in states.items()}

@@ -24,6 +24,7 @@ from shardine._checkpoint.paths import path_of
 from shardine._checkpoint.ranks import text_of_first
 from shardine._compat.dtensor import local_tensor
 from shardine._compat.modules import COMPILED_CHILD
+from shardine._fsdp_module import unsharded_class
 from shardine._full_state import widest_group
 
 _LIBRARIES = {"accelerate", "diffusers", "peft", "shardine", "transformers"}
@@ -34,7 +35,7 @@ is_prepared = contextvars.ContextVar("is_prepared", default=False)
 
 def is_overridden(thing: object, method: str) -> bool:
     """Whether the method is a user's, of which it is unknown what it reads, and on which rank."""
-    cls = getattr(thing, "_unsharded_class", type(thing))
+    cls = unsharded_class(thing)
     return _is_users(getattr(cls, method, None))
 
 
@@ -243,7 +244,7 @@ def _load_adapter_in_place(model: Any, folder: str) -> None:
 
 
 def _load_renamed(model: Any, folder: str, loaded: set[str]) -> None:
-    cls = getattr(model, "_unsharded_class", type(model))
+    cls = unsharded_class(model)
     with torch.random.fork_rng(devices=[]):
         opened, report = cls.from_pretrained(
             folder, config=copy.deepcopy(model.config), dtype=model.dtype, output_loading_info=True

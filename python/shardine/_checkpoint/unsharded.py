@@ -3,7 +3,7 @@
 import contextlib
 import os
 import tempfile
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from shardine import _C, _bitsandbytes, _dtensor
-from shardine._checkpoint import conversions
+from shardine._checkpoint import conversions, spilling
 from shardine._checkpoint.entries import Copies, shaped_like
 from shardine._checkpoint.hugging_face import is_pretrained
 from shardine._checkpoint.paths import path_of
@@ -173,28 +173,6 @@ def is_first(group: _C.Group, call: str) -> bool:
     return group.rank == 0
 
 
-def _fits_in_memory(tensors: Iterable[Tensor]) -> bool:
-    lines = Path("/proc/meminfo").read_text().splitlines()
-    available = next(int(line.split()[1]) << 10 for line in lines if "MemAvailable" in line)
-    with contextlib.suppress(OSError, ValueError):  # a container's limit; "max" where it has none
-        limit, used = (Path("/sys/fs/cgroup", f"memory.{name}") for name in ("max", "current"))
-        available = min(available, int(limit.read_text()) - int(used.read_text()))
-    return 2 * sum(each.numel() * each.element_size() for each in tensors) < available
-
-
-def _in_file(tensor: Tensor, folder: Path) -> Tensor:
-    """A copy in a mapped file that has no name, whose pages the kernel may drop."""
-    if not tensor.numel():
-        return tensor
-    nearest = next(each for each in (folder, *folder.parents) if each.exists())
-    with tempfile.TemporaryFile(dir=nearest) as file:
-        file.write(tensor.reshape(-1).view(torch.uint8).numpy().data)
-        file.flush()
-        path = f"/proc/self/fd/{file.fileno()}"
-        mapped = torch.from_file(path, size=tensor.numel(), dtype=tensor.dtype, device="cpu")
-    return mapped.view(tensor.shape)
-
-
 def write_unsharded(
     group: _C.Group,
     model: nn.Module,
@@ -211,7 +189,7 @@ def write_unsharded(
     scratch = destination if isinstance(destination, Path) else Path(tempfile.gettempdir())
     shards = shards_of(model)
     wanted = {name: each for name, each in shards.items() if names is None or name in names}
-    fits = write is None or _fits_in_memory(wanted.values())
+    fits = write is None or spilling.fits_in_memory(wanted.values())
     stand_ins = {}
     with failing_together(group, f"could not write {folder}"):
         for name, shard in shards.items():
@@ -219,11 +197,13 @@ def write_unsharded(
             if name in wanted:
                 full = _gathered(name, shard)
             if write is not None:
-                full = full if fits or full.is_meta else _in_file(full, scratch)
+                full = full if fits or full.is_meta else spilling.in_file(full, scratch)
                 stand_ins[id(shard)] = stand_in(shard, full)
         if write is not None:
             with contextlib.ExitStack() as stack:
                 stack.enter_context(showing(model, stand_ins))
                 if not fits and any(map(is_pretrained, model.modules())):
-                    stack.enter_context(conversions.storing(lambda each: _in_file(each, scratch)))
+                    stack.enter_context(
+                        conversions.storing(lambda each: spilling.in_file(each, scratch))
+                    )
                 write()

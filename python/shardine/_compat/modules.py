@@ -61,6 +61,14 @@ def convert_tensors(module: nn.Module, convert: Callable[..., Any], recurse: boo
     return module._apply(convert, recurse=recurse)  # type: ignore[no-any-return]
 
 
+def unwrapped(model: Any) -> Any:
+    """The module inside DDP's and `torch.compile`'s wrappers."""
+    if isinstance(model, nn.parallel.DistributedDataParallel):
+        return unwrapped(model.module)
+    inner = own_children(model).get(COMPILED_CHILD) if isinstance(model, nn.Module) else None
+    return model if inner is None else unwrapped(inner)
+
+
 def shallow_copy(module: nn.Module, cls: type[nn.Module]) -> nn.Module:
     """An instance of `cls` with the same members, which it keeps in dictionaries of its own."""
     copy = object.__new__(cls)

@@ -156,8 +156,8 @@ def copy(func: Function, args: Args, kwargs: Kwargs) -> Any:
         or (isinstance(source, DTensor) and (not is_nf4(local) or is_nf4(local_of(source))))
     ):
         return update(func, args, kwargs)
-    whole = layout.full_of(source)
-    layout.copy_into(target, whole if whole.shape == target.shape else whole.expand(target.shape))
+    full = layout.full_of(source)
+    layout.copy_into(target, full if full.shape == target.shape else full.expand(target.shape))
     increment_versions((target,))
     return target
 

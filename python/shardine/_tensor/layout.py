@@ -200,6 +200,11 @@ def part_of(full: Tensor, geometry: Tensor) -> Tensor:
     """The view of a full tensor that `geometry` is of its own storage."""
     if geometry.dtype != full.dtype:
         full = full.new_empty(0, dtype=geometry.dtype).set_(full.untyped_storage())
+    return same_view_of(full, geometry)
+
+
+def same_view_of(full: Tensor, geometry: Tensor) -> Tensor:
+    """The same in the dtype of `full`, which may be a cast."""
     part = full.as_strided(geometry.shape, geometry.stride(), geometry.storage_offset())
     return part.conj() if geometry.is_conj() else negative_view(part) if geometry.is_neg() else part
 

@@ -12,6 +12,7 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor
 
 from shardine import _buffers, _integration
+from shardine._checkpoint.hooks import is_from
 from shardine._checkpoint.meta import leave_meta_device
 from shardine._checkpoint.unsharded import full_tensor, sharded_like
 from shardine._compat.dtensor import local_of
@@ -24,6 +25,7 @@ from shardine._compat.modules import (
 )
 from shardine._compat.optim import add_load_post_hook_once
 from shardine._deferred import deferring_weights, fill_unsharded
+from shardine._fsdp_module import unsharded_class
 from shardine._grad_scaler import GradScaler
 from shardine._unit import state_of
 from shardine.lightning._checkpoints import is_same
@@ -42,15 +44,15 @@ class Wrapper(nn.Module):
     """Stands where DDP's wrapper would. Only with one does Lightning run a step, or a method given
     to `mark_forward_method`, as a call of the module."""
 
-    def __init__(self, module: nn.Module, sharding: _integration.Sharding) -> None:
+    def __init__(self, module: nn.Module) -> None:
         super().__init__()
-        self.module, self._sharding = module, sharding
+        self.module = module
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self.module(*args, **kwargs)
 
     def no_sync(self) -> contextlib.AbstractContextManager[None]:
-        return self._sharding.accumulating(self.module)
+        return _integration.accumulating(self.module)
 
 
 @contextlib.contextmanager
@@ -127,13 +129,13 @@ def set_up(roots: list[nn.Module], sharding: _integration.Sharding, device: torc
 
 
 def is_ours(hook: object) -> bool:
-    return (getattr(hook, "__module__", None) or "").startswith("shardine.")
+    return is_from(hook, "shardine.")
 
 
 def reacts_to_loading(model: nn.Module) -> bool:
     """Whether `load_state_dict` would show the saved tensors to the program's own code."""
     for module in model.modules():
-        cls = getattr(module, "_unsharded_class", type(module))
+        cls = unsharded_class(module)
         if (
             cls.load_state_dict is not nn.Module.load_state_dict
             or "load_state_dict" in vars(module)

@@ -29,7 +29,7 @@ from shardine._clip import clip_grad_norm_, clip_grad_value_
 from shardine._compat.modules import forward_hooks, forward_pre_hooks, has_forward
 from shardine._options import NO_MIXED_PRECISION, NO_OFFLOAD
 from shardine._unit import UnitState, state_of
-from shardine.lightning import _common, _environment, _folder, _resuming
+from shardine.lightning import _common, _environment, _folder, _last, _resuming
 from shardine.lightning._checkpoints import Checkpoint, state_to_save
 from shardine.lightning._evaluation import UnevenLoops
 from shardine.lightning._requeue import Requeue
@@ -205,7 +205,7 @@ class ShardineStrategy(DDPStrategy):
     def _setup_model(self, model: nn.Module) -> Any:
         self._shard()
         is_fitting = self._module.trainer.state.fn == TrainerFn.FITTING
-        return _common.Wrapper(model, self._sharding) if is_fitting else model
+        return _common.Wrapper(model) if is_fitting else model
 
     def _register_ddp_hooks(self) -> None:
         """There are none."""
@@ -264,10 +264,10 @@ class ShardineStrategy(DDPStrategy):
 
     @contextlib.contextmanager
     def block_backward_sync(self) -> Iterator[None]:
-        # A gradient that is not reduced yet is not in `.grad`, where these hooks look for it.
+        # These hooks read `.grad`, which is each rank's own until it is reduced.
         is_read = self._has_own("on_after_backward") or self._has_own("backward")
         is_read = is_read and not any_steps_in_backward(self._module.parameters())
-        with self._sharding.accumulating(None if is_read else self._module):
+        with _integration.accumulating(None if is_read else self._module):
             yield
 
     # Checkpoints
@@ -288,11 +288,11 @@ class ShardineStrategy(DDPStrategy):
         self._while_saving.close()
         path = _folder.path_to_save(filepath, storage_options)
         save = functools.partial(_checkpoint.save, state=state_to_save(checkpoint, self))
-        _resuming.save_over(self._module.trainer, path, save)
+        _last.save_over(self._module.trainer, path, save)
 
     def remove_checkpoint(self, filepath: Any) -> None:
         if self.is_global_zero:
-            _resuming.move_links_off(self._module.trainer, _folder.path_of(filepath))
+            _last.move_links_off(self._module.trainer, _folder.path_of(filepath))
             _folder.remove_checkpoint(filepath)
 
     def load_checkpoint(

@@ -4,7 +4,7 @@ import enum
 import sys
 import warnings
 from argparse import Namespace
-from collections import Counter, deque
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Mapping
 from datetime import timedelta
 from typing import Any
@@ -65,7 +65,10 @@ def _each_member(function: Callable[[Any], Any], value: Any) -> Any:
     if type(value) in (list, tuple):
         return type(value)(map(function, value))
     if isinstance(value, Mapping) and not isinstance(value, Counter):
-        return {key: function(each) for key, each in value.items()}
+        members = {key: function(each) for key, each in value.items()}
+        if isinstance(value, defaultdict):
+            return defaultdict(value.default_factory, members)
+        return OrderedDict(members) if type(value) is OrderedDict else members
     return value
 
 

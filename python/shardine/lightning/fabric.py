@@ -106,7 +106,7 @@ class ShardineStrategy(DDPStrategy):
         for name in _STEPS:
             if hasattr(module, name):
                 register_fsdp_forward_method(module, name)
-        return Wrapper(module, self._sharding)
+        return Wrapper(module)
 
     def setup_optimizer(self, optimizer: Optimizer) -> Optimizer:
         _common.follow_sharding(optimizer)

@@ -28,6 +28,15 @@ _OWN_OPTIONS = frozenset(
 _small_state.let_torch_load_it()
 
 
+def with_closure(args: Any, kwargs: dict[str, Any], wrap: Callable[[Any], Any]) -> Any:
+    """The arguments of a step with its closure wrapped, or None if it has none."""
+    if callable(kwargs.get("closure")):
+        return args, {**kwargs, "closure": wrap(kwargs["closure"])}
+    if len(args) > 1 and callable(args[1]):
+        return (args[0], wrap(args[1]), *args[2:]), kwargs
+    return None
+
+
 def parameters_of(groups: Groups) -> list[Tensor]:
     return all_current([parameter for group in groups for parameter in group["params"]])
 
@@ -238,7 +247,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         if self._backward_steps:
-            self._backward_steps.check_whole()
+            self._backward_steps.refuse_half_step()
         if "torch.distributed.checkpoint" in sys.modules:
             let_checkpoints_lack(_OWN_OPTIONS)
         saved = super().state_dict()
@@ -248,12 +257,16 @@ class Optimizer(torch.optim.Optimizer):
 
     @contextlib.contextmanager
     def _to_be_replaced(self) -> Iterator[None]:
-        """A load may read the state dict of a half-stepped optimizer."""
+        """A load may read a half-stepped optimizer, which stays so until the load commits."""
         steps, self._backward_steps = self._backward_steps, None
         try:
             yield
         finally:
             self._backward_steps = steps
+
+    def _forget_half_step(self) -> None:
+        if self._backward_steps:
+            self._backward_steps.reset()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Copies the state to where each parameter is, or raises and changes nothing."""
@@ -281,8 +294,7 @@ class Optimizer(torch.optim.Optimizer):
             for parameter in parameters_of(self.param_groups):
                 _C.forget_master(parameter)
             self.state.update(fitted)
-            if self._backward_steps:
-                self._backward_steps.reset()
+            self._forget_half_step()
 
         with (
             self.register_load_state_dict_pre_hook(take_state),

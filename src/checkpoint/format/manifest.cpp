@@ -174,6 +174,12 @@ std::string without_rank(const std::string& key) {
   return stem.ends_with(kRank) ? key.substr(0, stem.size() - kRank.size()) : key;
 }
 
+const std::pair<const std::string, StoredTensor>* Manifest::later_copy_of(
+    const std::string& key) const {
+  const auto next = tensors.lower_bound(key + suffix_of_rank(0));
+  return next != tensors.end() && without_rank(next->first) == key ? &*next : nullptr;
+}
+
 Manifest Manifest::parse(std::string_view text) {
   const Json json = parse_json(text);
   check_version(json);

@@ -60,6 +60,9 @@ struct Manifest {
   /// Throws a `Fault` unless it is complete, and agrees with itself.
   static Manifest parse(std::string_view text);
   [[nodiscard]] std::string text() const;
+  /// A copy that differs from the first one, which has this key. Null if there is none.
+  [[nodiscard]] const std::pair<const std::string, StoredTensor>* later_copy_of(
+      const std::string& key) const;
 };
 
 /// What follows the key of a rank's own copy of a tensor.

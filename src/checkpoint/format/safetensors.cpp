@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstring>
 #include <numeric>
+#include "checkpoint/format/archive.h"
 
 namespace shardine::detail {
 namespace {
@@ -27,7 +28,7 @@ void check_other_formats(std::string_view start) {
   if (start.starts_with("version ")) {
     throw Fault("it is a Git LFS pointer, and not the weights");
   }
-  if (start.starts_with("PK\x03\x04") || start.starts_with('\x80')) {
+  if (start.starts_with(Archive::kMagic) || start.starts_with('\x80')) {
     throw Fault("it is a pickled file, as torch.save writes, of a kind that is not read here. ",
                 kConvertPickle);
   }

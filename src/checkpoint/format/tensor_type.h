@@ -39,6 +39,12 @@ struct TensorType {
   bool operator==(const TensorType&) const = default;
 };
 
+/// Whether a cast to another such dtype keeps its meaning. An 8-bit float has none without its
+/// scale.
+inline bool is_plain_float(c10::ScalarType dtype) {
+  return c10::isFloatingType(dtype) && c10::elementSize(dtype) > 1;
+}
+
 /// The name that safetensors gives it, or none if it cannot be saved.
 std::optional<std::string_view> file_name_of(c10::ScalarType dtype);
 

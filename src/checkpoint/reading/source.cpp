@@ -2,40 +2,20 @@
 
 #include "checkpoint/format/crc.h"
 #include "checkpoint/item.h"
+#include "checkpoint/reading/requests.h"
 #include "device/host_memory.h"
 #include "device/memory.h"
 #include "device/threads.h"
 
 #include <ATen/ops/empty.h>
-#include <c10/util/ScopeExit.h>
 
 #include <algorithm>
-#include <atomic>
-#include <future>
 
 namespace shardine::detail {
 namespace {
 
 /// Read and then summed while it is in the cache.
 constexpr int64_t kChunkBytes = int64_t{256} << 10;
-
-/// A range of a file, which one request has fetched.
-class Excerpt final : public Store::Reader {
- public:
-  Excerpt(const Store::Reader& file, Range range)
-      : file_(file), begin_(range.begin), bytes_(file.read(range.begin, range.size)) {}
-
-  [[nodiscard]] const Path& path() const override { return file_.path(); }
-  [[nodiscard]] int64_t size() const override { return file_.size(); }
-  void read(int64_t offset, std::span<char> bytes) const override {
-    bytes_.copy(bytes.data(), bytes.size(), offset - begin_);
-  }
-
- private:
-  const Store::Reader& file_;
-  int64_t begin_;
-  std::string bytes_;
-};
 
 }  // namespace
 
@@ -58,9 +38,9 @@ Source::Source(Store& store, Path path, std::vector<Path> folders, Manifest mani
   }
 }
 
-Source::Source(Path path, Manifest manifest, Fetch fetch)
+Source::Source(Path path, Manifest manifest, ReadBoxes read_boxes)
     : Source(local_store(), std::move(path), {}, std::move(manifest)) {
-  fetch_ = std::move(fetch);
+  read_boxes_ = std::move(read_boxes);
 }
 
 const TensorType& Source::type_of(const std::string& key) const {
@@ -186,8 +166,8 @@ void Source::read_overlap(const Tensor& tensor, const Piece& piece, const Box& b
 }
 
 std::vector<at::Tensor> Source::read(const std::vector<Request>& requests, bool shows_progress) {
-  if (fetch_) {
-    return fetch_(requests);
+  if (read_boxes_) {
+    return read_boxes_(requests);
   }
   const auto each_overlap = [&](const Request& request, const auto& visit) {
     const Tensor& tensor = *manifest_.tensors.find(request.key);
@@ -237,41 +217,14 @@ Range Source::extent_of(const Segment& segment) const {
 
 void Source::read_remotely(const Store::Reader& file, std::span<const Segment> segments,
                            ByteProgress* progress) const {
-  // S3's guidelines advise ranges of 8 to 16 MB, over several connections.
-  constexpr int64_t kRequestBytes = int64_t{16} << 20;
-  constexpr size_t kRequestsAtOnce = 8;
-  std::vector<std::pair<Range, std::span<const Segment>>> runs;
-  for (const Segment& segment : segments) {
-    const Range own = extent_of(segment);
-    if (runs.empty() || own.begin > runs.back().first.begin + runs.back().first.size ||
-        own.begin + own.size > runs.back().first.begin + kRequestBytes) {
-      runs.emplace_back(own, std::span(&segment, 0));
+  std::vector<Range> extents(segments.size());
+  std::ranges::transform(segments, extents.begin(), [&](auto& each) { return extent_of(each); });
+  read_in_requests(file, extents, [&](const Store::Reader& excerpt, size_t index) {
+    read_segment(excerpt, segments[index]);
+    if (progress != nullptr) {
+      progress->advance(segments[index].bytes.size);
     }
-    auto& [range, members] = runs.back();
-    range.size = std::max(range.size, own.begin + own.size - range.begin);
-    members = {members.data(), members.size() + 1};
-  }
-  std::atomic<size_t> next = 0;
-  const auto work = [&] {
-    const auto stop_the_others = c10::make_scope_exit([&] { next = runs.size(); });
-    for (size_t index = next++; index < runs.size(); index = next++) {
-      const Excerpt excerpt(file, runs[index].first);
-      for (const Segment& segment : runs[index].second) {
-        read_segment(excerpt, segment);
-        if (progress != nullptr) {
-          progress->advance(segment.bytes.size);
-        }
-      }
-    }
-  };
-  std::vector<std::future<void>> others;
-  while (others.size() + 1 < std::min(kRequestsAtOnce, runs.size())) {
-    others.push_back(std::async(std::launch::async, work));
-  }
-  work();
-  for (std::future<void>& other : others) {
-    other.get();
-  }
+  });
 }
 
 void Source::read_segments(SegmentsByFile by_file, ByteProgress* progress) const {

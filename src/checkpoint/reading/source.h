@@ -28,9 +28,9 @@ class Source {
   };
 
   /// Reads boxes from files of another format, in which the manifest's tensors have no pieces.
-  using Fetch = std::function<std::vector<at::Tensor>(const std::vector<Request>&)>;
+  using ReadBoxes = std::function<std::vector<at::Tensor>(const std::vector<Request>&)>;
 
-  Source(Path path, Manifest manifest, Fetch fetch);
+  Source(Path path, Manifest manifest, ReadBoxes read_boxes);
   /// `folders` are where to look for a file, in turn. `path` names all of it in errors.
   Source(Store& store, Path path, std::vector<Path> folders, Manifest manifest);
 
@@ -90,7 +90,7 @@ class Source {
   std::vector<bool> is_checked_;
   std::vector<std::shared_ptr<const Store::Reader>> held_;
   std::map<const Piece*, int64_t> offsets_;
-  Fetch fetch_;
+  ReadBoxes read_boxes_;
 };
 
 }  // namespace shardine::detail

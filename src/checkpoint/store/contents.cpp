@@ -11,7 +11,6 @@ namespace {
 
 constexpr std::string_view kStagingPrefix = "save-";
 constexpr std::string_view kGuardPrefix = "incomplete-";
-constexpr std::string_view kShardPrefix = "shard-";
 constexpr std::string_view kTensorsSuffix = ".safetensors";
 
 std::optional<WriteId> id_of_shard(std::string_view name) {

@@ -8,6 +8,7 @@
 namespace shardine::detail {
 
 inline constexpr const char* kManifestName = "shardine-manifest.json";
+inline constexpr std::string_view kShardPrefix = "shard-";
 /// Version 1 had the names that torch's `HuggingFaceStorageWriter` gives.
 inline constexpr std::string_view kShardSuffixOfVersion1 = "-model-00001-of-00001.safetensors";
 /// Empty files in a staging folder.

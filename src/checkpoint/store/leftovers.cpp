@@ -33,7 +33,7 @@ std::optional<std::string> target_in_version_1(const std::string& name) {
 void remove_version_1(Store& store, const Path& hidden, const Path& target) {
   for (const std::string& name : store.names_in(hidden)) {
     if (name == kManifestName ||
-        (name.starts_with("shard-") && name.ends_with(kShardSuffixOfVersion1))) {
+        (name.starts_with(kShardPrefix) && name.ends_with(kShardSuffixOfVersion1))) {
       store.remove(hidden / name);
     } else if (!store.status(target / name)) {
       store.move(hidden / name, target / name);

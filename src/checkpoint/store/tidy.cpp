@@ -49,7 +49,7 @@ void put_guard(Store& store, const Path& path) {
 /// False if they must stay where they are.
 bool move_up(Store& store, const Path& staging) {
   for (const std::string& name : store.names_in(staging)) {  // sorted, so the manifest comes last
-    if (name.starts_with("shard-") || name == kManifestName) {
+    if (name.starts_with(kShardPrefix) || name == kManifestName) {
       const Path destination = staging.parent_path() / name;
       if (store.move(staging / name, destination) == Store::Move::kUnsupported) {
         return false;

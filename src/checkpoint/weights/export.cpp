@@ -126,10 +126,7 @@ Exported exported_of(const Item& item, const Group& group) {
   std::set<Identity> seen;
   for (const auto& [index, name] : in_order) {
     const Shard& shard = item.tensors.at(index);
-    check_storable(name, shard, group);
-    if (shard.local().is_meta()) {
-      throw Fault(in_quotes(name), " is on the meta device, and has no values");
-    }
+    check_savable(name, shard, group);
     if (seen.insert(identity_of(shard)).second) {
       exported.shards.emplace(name, shard);
       exported.order.push_back(name);
@@ -139,9 +136,26 @@ Exported exported_of(const Item& item, const Group& group) {
   return exported;
 }
 
-/// An 8-bit float stays, since its scale goes with it.
 c10::ScalarType dtype_in(const ExportForm& form, c10::ScalarType own) {
-  return c10::isFloatingType(own) && c10::elementSize(own) > 1 ? form.dtype.value_or(own) : own;
+  return is_plain_float(own) ? form.dtype.value_or(own) : own;
+}
+
+[[noreturn]] void refuse_copies(const std::string& name, const char* how_to_export_one) {
+  throw Fault("the ranks have copies of ", in_quotes(name), " that differ. Give the weights of ",
+              "pipeline stages the names of the whole model, and start tensor-parallel ranks ",
+              "from the same weights. To export one copy, ", how_to_export_one);
+}
+
+/// Only a weight that was sharded or trained counts. Of a buffer, an export has rank 0's copy.
+void check_one_copy(const Manifest& manifest, const std::map<std::string, std::string>& names) {
+  const std::set<std::string> trained = keys_of_trained_parameters(manifest);
+  for (const auto& [key, name] : names) {
+    const std::string first = without_rank(key);
+    if (const auto* later = manifest.later_copy_of(first);
+        later != nullptr && (later->second.pieces.size() > 1 || trained.contains(first))) {
+      refuse_copies(name, "load it on the mesh that saved it, and call shardine.export");
+    }
+  }
 }
 
 /// Also drops the tensors of which this rank sends nothing.
@@ -150,10 +164,7 @@ std::vector<Offer> offers_of(Exported& exported, const Copies& copies) {
   for (const std::string& name : exported.order) {
     const Shard shard = exported.shards.at(name);
     if (copies.differs(name)) {
-      throw Fault(
-          "the ranks have copies of ", in_quotes(name), " that differ. Give the weights of ",
-          "pipeline stages the names of the whole model, and start tensor-parallel ranks ",
-          "from the same weights. To export one copy, name its mesh or group in the options");
+      refuse_copies(name, "name its mesh or group in the options");
     }
     const RankMesh& mesh = shard.spec().mesh();
     if (copies.is_first(name) && mesh.replica_index(mesh.rank()) == mesh.replica_index(0)) {
@@ -236,13 +247,14 @@ void export_stored(const Path& checkpoint, const std::string& name, const Path& 
   Source source = open_checked(store_of(expanded(checkpoint)), checkpoint);
   const auto& model = *about(checkpoint, [&] { return &model_named(source.manifest(), name); });
   std::map<std::string, std::string> names;  // by key
-  const Json whole = whole_model(model.second.value, model.second);
-  for (const auto& entry : whole.items()) {
+  const Json joined = joined_model(model.second.value, model.second);
+  for (const auto& entry : joined.items()) {
     const std::string key = tensor_to_export(entry.key(), entry.value());
     if (!names.contains(key) || key == model.first + "." + entry.key()) {
       names[key] = entry.key();
     }
   }
+  about(checkpoint, [&] { check_one_copy(source.manifest(), names); });
   std::vector<NamedType> types;
   int64_t total = 0;
   std::vector<std::string> keys;

@@ -12,7 +12,7 @@ constexpr std::string_view kPickledIndex = ".bin.index.json";
 
 std::optional<Path> find_pickled(const Path& path) {
   if (is_folder(path)) {
-    for (const char* stem : {"pytorch_model", "diffusion_pytorch_model"}) {
+    for (const char* stem : {"pytorch_model", kDiffusersStem}) {
       for (const std::string_view ending : {std::string_view(".bin"), kPickledIndex}) {
         if (const Path file = path / c10::str(stem, ending); path_exists(file)) {
           return find_weights(path) ? std::nullopt : std::optional(file);

@@ -40,7 +40,8 @@ Manifest manifest_of_index(const Path& index) {
 
 /// Such as model.fp16.safetensors, or model.safetensors.index.fp16.json.
 bool is_variant(const std::string& name) {
-  const bool has_stem = name.starts_with("model.") || name.starts_with("diffusion_pytorch_model.");
+  const bool has_stem =
+      name.starts_with("model.") || name.starts_with(c10::str(kDiffusersStem, "."));
   const bool is_part = name.find("-of-") != std::string::npos;
   return has_stem &&
          ((name.ends_with(".safetensors") && !is_part) ||

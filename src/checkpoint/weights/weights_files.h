@@ -9,6 +9,9 @@
 
 namespace shardine::detail {
 
+/// How diffusers' names for files of weights start.
+inline constexpr const char* kDiffusersStem = "diffusion_pytorch_model";
+
 struct WeightsFiles {
   Path path;          ///< of the one file, or of the index
   Path folder;        ///< what the names of the files are relative to

@@ -2,6 +2,7 @@
 
 #include "checkpoint/store/commit.h"
 #include "checkpoint/store/files.h"
+#include "checkpoint/weights/weights_files.h"
 
 #include <algorithm>
 #include <iomanip>
@@ -12,7 +13,6 @@ namespace shardine::detail {
 namespace {
 
 constexpr const char* kIndexSuffix = ".safetensors.index.json";
-constexpr const char* kDiffusersStem = "diffusion_pytorch_model";
 constexpr const char* kStemCharacters =
     "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-";
 

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
-#include <c10/util/FunctionRef.h>
 
 namespace shardine::detail {
 
@@ -14,10 +13,6 @@ class Binding {
   Binding(const Binding&) = delete;
   Binding& operator=(const Binding&) = delete;
   virtual ~Binding() = default;
-
-  /// Runs work that calls many bindings of this front end, and waits for no other thread or rank.
-  /// A lock that each call needs is then taken once.
-  virtual void run_locked(c10::function_ref<void()> work) const { work(); }
 
   /// The leaf that users and optimizers have: the local shard, or a wrapper around it. It carries
   /// `requires_grad`, the reduced gradient, the user's hooks and the version counter.
@@ -48,7 +43,7 @@ class Binding {
   /// last release, and the third comes when no graph may read the values either.
   virtual void present() {}
   virtual void withdraw() noexcept {}
-  virtual void drop_values() noexcept {}
+  virtual void release_values() noexcept {}
   /// Gradients may reach the unsharded parameter between these two.
   virtual void expect_gradients() {}
   virtual void expect_no_gradients() {}

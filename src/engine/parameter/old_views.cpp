@@ -5,6 +5,8 @@
 #include "device/checksum.h"
 #include "device/memory.h"
 
+#include <atomic>
+#include <iostream>
 #include <utility>
 
 namespace shardine::detail {
@@ -12,6 +14,16 @@ namespace {
 
 at::Tensor bytes_in(const c10::Storage& storage, Range range) {
   return tensor_on(storage, {range.size}, {1}, at::kByte, range.begin);
+}
+
+void warn_of_old_view(const std::string& title) {
+  static std::atomic_flag has_warned;
+  if (!has_warned.test_and_set()) {
+    std::cerr << error_text(
+        "forward", "a view of the weight ", title, " from before sharding is ",
+        "still alive. It keeps the unsharded weight in memory, and each forward ",
+        "reads that to see writes. Delete such views, as in a state dict.\n");
+  }
 }
 
 }  // namespace
@@ -43,6 +55,11 @@ void OldViews::check(const at::Tensor& shard, const std::string& title) {
   const bool is_written = std::exchange(checksum_, checksum) != checksum;
   if (is_written || version_of(shard) != shard_version_) {
     lock(title);
+  }
+  constexpr int64_t kWorthWarning = int64_t{64} << 20;
+  bytes_read_ += bytes_.size;
+  if (!storage_.expired() && bytes_read_ > std::max(kWorthWarning, 2 * bytes_.size)) {
+    warn_of_old_view(title);
   }
   if (is_written) {
     throw Error(error_text("forward", "a view of the weight ", title,

@@ -28,6 +28,7 @@ class OldViews {
   Range bytes_;
   int64_t checksum_ = 0;
   int64_t shard_version_ = 0;
+  int64_t bytes_read_ = 0;  ///< by all checks
 };
 
 }  // namespace shardine::detail

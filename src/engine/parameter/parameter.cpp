@@ -80,7 +80,9 @@ void Parameter::deliver_gradient() {
     is_delivering_ = true;
     const auto done = c10::make_scope_exit([&] { is_delivering_ = false; });
     gradient_.deliver();
-    if (steps_in_backward()) {
+    // That of a bias or a norm takes no memory to speak of, and much time to make anew.
+    constexpr int64_t kMostKeptBytes = 8 << 10;
+    if (storage_.shard_bytes().numel() > kMostKeptBytes && steps_in_backward()) {
       binding_->forget_last_gradient();
     }
   }
@@ -96,16 +98,6 @@ void check_shardable(const std::string& name, const at::Tensor& tensor) {
   if (tensor.requires_grad() && !can_sum(tensor.scalar_type())) {
     refuse("has dtype ", tensor.scalar_type(),
            ", whose gradients cannot be summed. Cast or freeze it.");
-  }
-}
-
-void in_one_go(const ParameterList& parameters, c10::function_ref<void(Parameter&)> action) {
-  if (!parameters.empty()) {
-    parameters[0]->binding().run_locked([&] {
-      for (const auto& parameter : parameters) {
-        action(*parameter);
-      }
-    });
   }
 }
 

@@ -105,7 +105,7 @@ class Parameter : public std::enable_shared_from_this<Parameter> {
   [[nodiscard]] bool is_delivering() const { return is_delivering_; }
   /// Whether delivering its gradient steps it.
   [[nodiscard]] bool steps_in_backward() const;
-  /// Whether that ends after the reduce-scatter, although there are replicas.
+  /// Whether its reduction ends after the reduce-scatter, although there are replicas.
   [[nodiscard]] bool defers_all_reduce() const {
     return !options_.requires_all_reduce && policy_.mesh.replicas() > 1;
   }
@@ -149,9 +149,6 @@ class Parameter : public std::enable_shared_from_this<Parameter> {
 };
 
 using ParameterList = std::vector<std::shared_ptr<Parameter>>;
-
-/// Calls `action` for each, under `Binding::run_locked`.
-void in_one_go(const ParameterList& parameters, c10::function_ref<void(Parameter&)> action);
 
 /// Throws unless the engine can train this parameter.
 void check_shardable(const std::string& name, const at::Tensor& tensor);

@@ -160,9 +160,13 @@ void ParameterStorage::copy_edit_to_shard() const {
   const at::Tensor values = elements_of(shard_bytes_, shard_layout_.dtype);
   const at::Tensor edited = elements_of(part_of(full_bytes(), spec_.bytes(element_size())), dtype)
                                 .to(shard_layout_.device);
-  // An element that was left alone keeps the precision of the shard.
-  values.copy_(dtype == shard_layout_.dtype ? edited
-                                            : values.where(values.to(dtype).eq(edited), edited));
+  merge_edit(values, edited);
+}
+
+void merge_edit(const at::Tensor& shard, const at::Tensor& edited) {
+  const at::ScalarType dtype = edited.scalar_type();
+  shard.copy_(dtype == shard.scalar_type() ? edited
+                                           : shard.where(shard.to(dtype).eq(edited), edited));
 }
 
 }  // namespace shardine::detail

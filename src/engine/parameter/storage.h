@@ -71,8 +71,7 @@ struct StoreEntry {
 };
 
 /// Where a parameter's values are stored: this rank's shard, and a store's entry for the full
-/// tensor. Everything else handles them as bytes, so only this class knows that a parameter is one
-/// dense tensor.
+/// tensor. The stores handle them as bytes.
 class ParameterStorage {
  public:
   ParameterStorage(ShardSpec spec, const Policy& policy, const Binding& binding);
@@ -154,5 +153,8 @@ class ParameterStorage {
   const void* placed_at_ = nullptr;
   std::unique_ptr<StoreEntry> entry_;
 };
+
+/// Writes an edited copy into a shard. An element that was left alone keeps the shard's precision.
+void merge_edit(const at::Tensor& shard, const at::Tensor& edited);
 
 }  // namespace shardine::detail

@@ -32,7 +32,7 @@ void UnshardedParameter::follow_title() { lockable_->set_error(locked_error()); 
 void UnshardedParameter::follow_layout() {
   lockable_ = std::make_unique<LockableStorage>(storage_.full_layout().device, storage_.full_size(),
                                                 locked_error());
-  binding_.drop_values();
+  binding_.release_values();
   restore_tensor();
   // With a grad_dtype, autograd adds up micro-batches in the dtype that they are reduced in.
   const bool has_grad_dtype = storage_.gradient_layout().dtype != storage_.shard_layout().dtype;
@@ -44,7 +44,7 @@ void UnshardedParameter::follow_layout() {
 
 void UnshardedParameter::lock() {
   lockable_->lock();
-  binding_.drop_values();
+  binding_.release_values();
 }
 
 void UnshardedParameter::restore_tensor() {

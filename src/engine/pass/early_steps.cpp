@@ -71,7 +71,7 @@ void EarlySteps::note_delivered(const std::shared_ptr<Parameter>& parameter) {
   }
 }
 
-bool EarlySteps::has_stepped(const Parameter& parameter) const {
+bool EarlySteps::was_offered(const Parameter& parameter) const {
   return offered_.contains(&parameter);
 }
 

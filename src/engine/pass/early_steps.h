@@ -38,7 +38,7 @@ class EarlySteps {
 
   /// For one whose gradient has been delivered when the backward ended.
   void note_delivered(const std::shared_ptr<Parameter>& parameter);
-  [[nodiscard]] bool has_stepped(const Parameter& parameter) const;
+  [[nodiscard]] bool was_offered(const Parameter& parameter) const;
   /// If some have been stepped, each later use of the model throws on all ranks, until a load.
   void note_failure() const noexcept;
 

@@ -68,8 +68,7 @@ void keep_edit(Parameter& parameter) {
       (shows_an_edit || may_hide_one)) {
     const PlainTensorScope plain;
     await_uploads();
-    const at::Tensor edited = copy.to(shard.device());
-    shard.variable_data().copy_(shard.where(shard.to(edited.scalar_type()).eq(edited), edited));
+    merge_edit(shard.variable_data(), copy.to(shard.device()));
   }
 }
 

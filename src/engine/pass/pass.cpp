@@ -298,9 +298,13 @@ bool Pass::reach(const std::shared_ptr<Call>& call) {
     return false;
   }
   // A weight that is tied to that of the call before stays in its modules, however many they are.
-  in_one_go(call->parameters, [](Parameter& parameter) { parameter.unsharded().show(); });
+  for (const auto& parameter : call->parameters) {
+    parameter->unsharded().show();
+  }
   const auto hide = c10::make_scope_exit([&] {
-    in_one_go(call->parameters, [](Parameter& parameter) { parameter.unsharded().hide(); });
+    for (const auto& parameter : call->parameters) {
+      parameter->unsharded().hide();
+    }
   });
   // Autograd runs later nodes first, so every call that began after this one ended is done.
   for (const auto& earlier : reached_) {

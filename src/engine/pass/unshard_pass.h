@@ -7,7 +7,7 @@ namespace shardine::detail {
 /// The user's `unshard` or `reshard`, outside any forward or backward.
 class UnshardPass final : public Pass {
  public:
-  /// `operation` is "unshard" or "reshard".
+  /// `operation` is "shard", "unshard" or "reshard".
   UnshardPass(PassContext& context, const std::string& operation, const Unit& unit);
 
   /// Collective: these units of `root`'s tree stay unsharded after the pass.

@@ -177,7 +177,11 @@ bool BucketSum::runs_in_background() const {
 void BucketSum::reduce_scatter(const Site& site) {
   const double scale = std::exchange(scale_before_, 1);
   if (!custom() || !custom()->reduce_scatter) {
-    work_ = bucket_.shard_group->reduce_scatter(site, scattered_, rows_, scale);
+    // The backend's own sum would need a scaled copy of the bucket.
+    const bool scales_here =
+        scale != 1 && is_packed_ && bucket_.shard_group->form() == Collectives::Form::kNative;
+    work_ = bucket_.shard_group->reduce_scatter(
+        site, scattered_, scales_here ? rows_.mul_(scale) : rows_, scales_here ? 1 : scale);
     return;
   }
   communicator_.await(site, [&](Clock::time_point /*deadline*/) {

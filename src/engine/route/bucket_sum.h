@@ -13,7 +13,8 @@ at::Tensor as_term_for(const at::Tensor& sum, at::ScalarType dtype);
 /// The reduction of one bucket of gradients: a reduce-scatter in the shard group, an all-reduce
 /// among replicas, and the copy of each parameter's part into its target.
 ///
-/// All its memory is allocated before its first stage, so that a lack of memory posts nothing.
+/// Its own memory is allocated before its first stage, so that a lack of that posts nothing. The
+/// ordered form allocates for what it receives later, and a failure there breaks the group.
 class BucketSum {
  public:
   /// How the parameter's gradient travels.

@@ -14,8 +14,6 @@ namespace shardine::detail {
 /// The reduction of one gradient: each rank ends with the scaled sum of its own shard. All ranks
 /// offer the same reductions in the same order.
 struct Reduction {
-  using Target = SumTarget;
-
   ShardSpec spec;
   at::ScalarType dtype;
   at::Device device;
@@ -25,7 +23,7 @@ struct Reduction {
   at::Tensor gradient;
   /// Where the sum goes, on that device or on the host. Called once, and only if some rank has a
   /// gradient.
-  std::function<Target()> target;
+  std::function<SumTarget()> target;
   /// Its unit's name, for the profiler.
   std::string unit;
 

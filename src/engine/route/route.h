@@ -16,8 +16,7 @@ namespace shardine::detail {
 constexpr int kMostStagedReplicas = 4;
 
 /// Chooses how weights and gradients travel between the ranks of a group: through shared memory
-/// where they can, and else in buckets, by collectives. Passes see only a `WeightStore` and a
-/// `Reducer`.
+/// where they can, and else in buckets, by collectives.
 ///
 /// Its agreements return each rank's message, or one if they are all the same.
 class Route {

@@ -1,5 +1,6 @@
 #include "engine/route/shared_weights.h"
 
+#include "comm/backends.h"
 #include "comm/shared/mapping.h"
 #include "comm/shared/ring.h"
 #include "device/host_memory.h"
@@ -61,6 +62,8 @@ void SharedWeights::place(const Site& site, const ParameterList& parameters) {
   std::map<std::pair<int, std::vector<int>>, ParameterList> by_mesh;
   ParameterList others;
   for (const auto& parameter : parameters) {
+    // A reduction by collectives could not agree on this later, in the middle of a schedule.
+    communicator_.backends().prepare(site, parameter->device());
     const RankMesh& mesh = parameter->spec().mesh();
     (can_share(*parameter) ? by_mesh[{mesh.shards(), mesh.ranks()}] : others).push_back(parameter);
   }

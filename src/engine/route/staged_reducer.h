@@ -66,7 +66,7 @@ class StagedReducer final : public Reducer {
   // Of the reduction that is being summed:
   std::vector<int> senders_;
   std::vector<const std::byte*> inputs_;
-  Reduction::Target target_;
+  SumTarget target_;
 };
 
 }  // namespace shardine::detail

@@ -40,11 +40,11 @@ void WeightStore::acquire(const Site& site, const ParameterList& needed,
   size_t acquired = 0;
   auto undo = c10::make_scope_exit(
       [&] { release({needed.begin(), needed.begin() + static_cast<ptrdiff_t>(acquired)}); });
-  in_one_go(needed, [&](Parameter& parameter) {
-    parameter.unsharded().acquire();
-    parameter.storage().entry()->retention = Retention::kNone;
+  for (const auto& parameter : needed) {
+    parameter->unsharded().acquire();
+    parameter->storage().entry()->retention = Retention::kNone;
     ++acquired;
-  });
+  }
   for (const auto& parameter : needed) {
     parameter->binding().present();
   }
@@ -52,13 +52,16 @@ void WeightStore::acquire(const Site& site, const ParameterList& needed,
 }
 
 void WeightStore::release(const ParameterList& parameters) {
-  in_one_go(parameters, [](Parameter& parameter) { parameter.unsharded().release(); });
+  for (const auto& parameter : parameters) {
+    parameter->unsharded().release();
+  }
   may_free(parameters);
 }
 
 void WeightStore::stop_keeping(const ParameterList& parameters, Residency residency) {
-  in_one_go(parameters,
-            [&](Parameter& parameter) { parameter.unsharded().stop_keeping(residency); });
+  for (const auto& parameter : parameters) {
+    parameter->unsharded().stop_keeping(residency);
+  }
   may_free(parameters);
 }
 

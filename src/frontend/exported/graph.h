@@ -22,6 +22,7 @@ struct ValueFacts {
   Source source = Source::kTable;
   std::optional<c10::ScalarType> dtype = {};  ///< at the export; a number has none
   std::optional<size_t> weight = {};          ///< in `Graph::weights`
+  std::optional<size_t> viewed_weight = {};   ///< the one that a write to it would change
 
   [[nodiscard]] bool depends_on_data() const {
     return source == Source::kParameter || source == Source::kData;

@@ -131,7 +131,7 @@ class GraphReader {
     const std::string& name = string_at(spec, key);
     check_module_path(name);
     const Slot slot = nodes_.define(scope_, string_at(spec.at("arg"), "name"), source);
-    graph_.values[slot].weight = graph_.weights.size();
+    graph_.values[slot].weight = graph_.values[slot].viewed_weight = graph_.weights.size();
     graph_.weights.push_back({name, kind, payloads_.tensor(name), slot});
     if (kind == Weight::Kind::kConstant && graph_.weights.back().tensor.is_meta()) {
       throw Fault(in_quotes(name), " was exported on the meta device, and is in no state dict ",

@@ -37,6 +37,24 @@ bool note_flags(GraphNode& node) {
   return has_flag;
 }
 
+/// A view of a weight, and the result of a write to one, stand for that weight.
+void follow_views(Graph& graph, const GraphNode& node) {
+  const c10::FunctionSchema& schema = node.operation->schema();  // NOLINT(*-optional-access)
+  if (node.results.empty() || node.operands.empty() ||
+      node.operands[0].kind != Operand::Kind::kValue ||
+      schema.arguments()[0].alias_info() == nullptr ||
+      schema.returns()[0].alias_info() == nullptr) {
+    return;
+  }
+  const ValueFacts base = graph.values[node.operands[0].slot];
+  for (const Slot slot : node.results[0]) {
+    // The schemas of a cast and of `contiguous` say only that they may return their argument.
+    const bool is_copy = graph.values[slot].dtype != base.dtype ||
+                         (schema.name() == "aten::contiguous" && !base.weight);
+    graph.values[slot].viewed_weight = is_copy ? std::nullopt : base.viewed_weight;
+  }
+}
+
 }  // namespace
 
 void note_modes(Graph& graph) {
@@ -51,8 +69,10 @@ void note_modes(Graph& graph) {
     if (is_random && !has_flag) {
       node.evaluation.obstacle = "draws random numbers";
     }
-    if (const auto index = node.written ? graph.values[*node.written].weight : std::nullopt;
-        index && graph.weights[*index].kind != Weight::Kind::kParameter) {
+    follow_views(graph, node);
+    if (const auto index = node.written ? graph.values[*node.written].viewed_weight : std::nullopt;
+        index && graph.weights[*index].kind != Weight::Kind::kParameter &&
+        !node.operation->hasTag(at::Tag::inplace_view)) {
       // What a forward writes belongs to the model's state, also if Python does not save it.
       graph.weights[*index].kind = Weight::Kind::kBuffer;
       node.evaluation.is_skipped = is_running_statistic(graph.weights[*index].name);

@@ -80,6 +80,13 @@ Job served_by_rank_0(Job job, const std::string& default_host, const std::string
   return job;
 }
 
+/// The same where the launcher gives all ranks one name, which then counts with MASTER_PORT too.
+Job named_job(const Job& job, const std::string& default_host, const std::string& name) {
+  Job served = served_by_rank_0(job, default_host, name);
+  served.name = name;
+  return served;
+}
+
 Job torchrun_job() {
   Job job = served_by_rank_0(job_of({"RANK", "WORLD_SIZE", {"LOCAL_RANK"}, {"LOCAL_WORLD_SIZE"}}),
                              "", variable_text("TORCHELASTIC_RUN_ID"));
@@ -150,8 +157,8 @@ std::optional<Job> slurm_job() {
   const int hosts = first_number({"SLURM_STEP_NUM_NODES"}, 1, kMostRanks).value_or(0);
   job.is_on_one_host = hosts == 1 || (!nodes.empty() && nodes == first_host(nodes));
   job.local_size = hosts > 0 ? (job.size + hosts - 1) / hosts : job.size;
-  return served_by_rank_0(job, first_host(nodes),
-                          variable_text("SLURM_JOB_ID") + "." + variable_text("SLURM_STEP_ID"));
+  return named_job(job, first_host(nodes),
+                   variable_text("SLURM_JOB_ID") + "." + variable_text("SLURM_STEP_ID"));
 }
 
 /// Some launchers tell a task its rank and not the size of its job. Only those after the first
@@ -200,12 +207,12 @@ std::optional<Job> job_from_environment() {
     return torchrun_job();
   }
   if (environment("OMPI_COMM_WORLD_RANK")) {
-    return served_by_rank_0(
-        job_of({"OMPI_COMM_WORLD_RANK",
-                "OMPI_COMM_WORLD_SIZE",
-                {"OMPI_COMM_WORLD_LOCAL_RANK"},
-                {"OMPI_COMM_WORLD_LOCAL_SIZE"}}),
-        "", variable_text("PMIX_NAMESPACE") + variable_text("OMPI_MCA_ess_base_jobid"));
+    return named_job(job_of({"OMPI_COMM_WORLD_RANK",
+                             "OMPI_COMM_WORLD_SIZE",
+                             {"OMPI_COMM_WORLD_LOCAL_RANK"},
+                             {"OMPI_COMM_WORLD_LOCAL_SIZE"}}),
+                     "",
+                     variable_text("PMIX_NAMESPACE") + variable_text("OMPI_MCA_ess_base_jobid"));
   }
   const bool has_pmi = environment("PMI_RANK") && environment("PMI_SIZE");
   // srun may set PMI's variables too, and its own say more.

@@ -43,10 +43,11 @@ int run_rank(const Job& job, std::chrono::milliseconds timeout,
   c10::intrusive_ptr<c10d::Store> store;
   Group world;  // outlives the report, so that no rank can take this one's leaving for the cause
   try {
-    const Membership membership{.rank = job.rank,
-                                .size = job.size,
-                                .timeout = timeout,
-                                .local_rank = local_rank_from_launcher(job.rank, job.size)};
+    const Membership membership{
+        .rank = job.rank,
+        .size = job.size,
+        .timeout = timeout,
+        .local_rank = job.tells_local_rank ? std::optional(job.local_rank) : std::nullopt};
     store = open_store(job, timeout);
     world = connect_for_good(store, membership);
     const JobScope scope(world);

@@ -62,7 +62,7 @@ void describe_optimizer(const optim::Optimizer& optimizer, Item& item, bool is_l
   item.type = optimizer.name();
   item.tensors = optimizer.parameters();
   item.optimizer.scalar_names = scalar_state_names();
-  item.optimizer.whole_names = factor_state_names();
+  item.optimizer.replicated_names = factor_state_names();
   const optim::StateDict dict =
       is_load ? StateAccess::state_to_replace(optimizer) : optimizer.state_dict();
   for (const optim::StateDict::ParamGroup& group : dict.param_groups) {

@@ -8,6 +8,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <map>
 
 namespace shardine::detail {
 namespace grid {
@@ -188,7 +189,7 @@ void run_on_grid(const RuleRow& rule, std::span<const Update> updates) {
   struct Launch {
     at::Device device;
     std::vector<grid::Row> rows = {};
-    at::Tensor clip = {};
+    std::map<const at::Tensor*, at::Tensor> clips = {};  ///< each group's factor, on this device
   };
   const PlainTensorScope plain;
   std::vector<Launch> launches;
@@ -201,10 +202,11 @@ void run_on_grid(const RuleRow& rule, std::span<const Update> updates) {
     const auto found = std::ranges::find(launches, param.device(), &Launch::device);
     Launch& launch =
         found != launches.end() ? *found : launches.emplace_back(Launch{param.device()});
-    if (update.clip_on_device != nullptr && !launch.clip.defined()) {
-      launch.clip = update.clip_on_device->to(launch.device);
+    at::Tensor& clip = launch.clips[update.clip_on_device];
+    if (update.clip_on_device != nullptr && !clip.defined()) {
+      clip = update.clip_on_device->to(launch.device);
     }
-    launch.rows.push_back(grid::row_for(update, launch.clip));
+    launch.rows.push_back(grid::row_for(update, clip));
   }
   for (Launch& launch : launches) {
     const c10::DeviceGuard guard(launch.device);

@@ -119,6 +119,15 @@ std::optional<int64_t> count_in_cell(const std::string& cell, char decimal_mark)
              : std::nullopt;
 }
 
+/// Whether it is exactly what `line_of` writes for some row.
+bool is_own_line(std::string_view line) {
+  std::string_view rest = line;
+  const std::array<std::string, 4> cells = Dialect().take_cells(rest);
+  return line == line_of({count_in_cell(cells[0], '.').value_or(-1),
+                          count_in_cell(cells[1], '.').value_or(-1), name_in(cells[2]),
+                          number_in_cell(cells[3], '.').value_or(NAN)});
+}
+
 }  // namespace
 
 std::string logged_name(std::string_view name) { return printable(as_utf8(name)); }
@@ -145,8 +154,10 @@ bool read_table(const std::string& bytes, c10::function_ref<void(const MetricRow
     line.remove_suffix(rest.size());
     char decimal_mark = value_mark;
     // A run that was going on when the table was saved has added rows of its own kind.
+    const bool has_moved_columns = dialect.columns[2] != 2 || dialect.columns[3] != 3;
     if (std::string_view own = line;
-        dialect.separator != ',' && line.find(dialect.separator) == std::string_view::npos) {
+        (dialect.separator != ',' && line.find(dialect.separator) == std::string_view::npos) ||
+        (has_moved_columns && is_own_line(line))) {
       cells = Dialect().take_cells(own);
       decimal_mark = '.';
     }

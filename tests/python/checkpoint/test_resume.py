@@ -435,3 +435,21 @@ def test_the_committed_checkpoint_of_each_version_opens(version):
             own = state["optimizer"].state[parameter]
             assert own["step"] == 2
             assert torch.equal(own["exp_avg"], -parameter)
+
+
+@on_ranks(2, transports=("shared",))
+def test_a_load_runs_the_programs_pre_hook_and_its_override():
+    calls = []
+
+    class Overriding(nn.Linear):
+        def load_state_dict(self, *args, **kwargs):
+            calls.append("override")
+            return super().load_state_dict(*args, **kwargs)
+
+    saved, hooked = shardine.fully_shard(nn.Linear(3, 4)), nn.Linear(3, 4)
+    shardine.save("run", {"model": saved})
+    hooked.register_load_state_dict_pre_hook(lambda *_: calls.append("hook"))
+    for model in (hooked, Overriding(3, 4)):
+        shardine.load("run", {"model": shardine.fully_shard(model)})
+        assert torch.equal(model.weight.to_local(), saved.weight.to_local())
+    assert calls == ["hook", "override"]

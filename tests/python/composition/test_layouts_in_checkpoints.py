@@ -1,5 +1,7 @@
 """A checkpoint from any layout opens under any other and in one process, with optimizer state."""
 
+import contextlib
+import io
 import itertools
 import json
 from pathlib import Path
@@ -157,6 +159,20 @@ def test_what_would_give_a_stage_anothers_state_is_refused():
     ):
         with pytest.raises(RuntimeError, match=f"different state: 'model.bias' .*{fault}"):
             shardine.save("part", {"model": saved if dist.get_rank() else other})
+
+
+@on_ranks(2, 4, transports=ONCE)
+def test_no_export_drops_a_stage_that_has_anothers_names():
+    mesh = named_mesh(pp=2, dp=dist.get_world_size() // 2)
+    torch.manual_seed(mesh["pp"].get_local_rank())
+    model = shardine.fully_shard(nn.Linear(4, 4), mesh=mesh["dp"])
+    with pytest.raises(RuntimeError, match=r"copies of 'weight' that differ"):
+        shardine.export(model, "export")
+    shardine.save("run", {"model": model, "optimizer": torch.optim.SGD(model.parameters())})
+    with contextlib.redirect_stderr(io.StringIO()) as errors:
+        assert main(["export", "run", "export"]) != 0
+    assert "that differ" in errors.getvalue()
+    assert not Path("export/model.safetensors").exists()
 
 
 @on_ranks(2, transports=ONCE)

@@ -16,6 +16,7 @@ from parallel import is_in_shared_memory, layouts_of, named_mesh
 from quantized import FORMATS, WIDTH, adapted, batch, output_of, shard_blocks, train, trainable
 from ranks import ON_CPU, on_ranks, run_alone
 from reference import mlp, plain_loop, shard_marked, sharded, unsharded
+from shardine._integration import gathered
 
 pytest.importorskip("torchao")
 pytest.importorskip("bitsandbytes")
@@ -316,3 +317,12 @@ def step_as_one_of_many_ranks():
 
 def test_a_quantized_model_runs_on_the_fake_backend():
     run_alone(step_as_one_of_many_ranks, {})
+
+
+@on_ranks(2, transports=("shared",))
+def test_lightnings_local_evaluation_runs_quantized_layers():
+    for form in FORMATS:
+        model = shard_blocks(adapted(form))
+        expected = output_of(model)
+        with gathered(model):
+            assert_close(output_of(model), expected, msg=form)

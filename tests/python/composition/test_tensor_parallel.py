@@ -143,6 +143,14 @@ def test_code_for_full_tensors_is_right_on_strided_shards():
     assert bool(shardine.full_state_dict(model)) == (dist.get_rank() == 0)
 
 
+class ByKeyword(Decoder):
+    def forward(self, x):
+        x = self.embed(x)
+        for layer in self.layers.values():
+            x = layer(x=x)
+        return self.head(x)
+
+
 class Recomputing(Layer):
     def forward(self, x):
         return checkpoint(super().forward, x, use_reentrant=self.is_reentrant)
@@ -156,13 +164,14 @@ def test_recomputation_copies_compilation_and_the_meta_device():
         layer.__class__, layer.is_reentrant = Recomputing, bool(index)
     assert_trains_alike(copy.deepcopy(shard_layers(model, mesh=mesh["dp"])), mesh["dp"])
 
-    with torch.device("meta"):
-        model = with_tensor_parallelism(Decoder(), mesh["tp"])
-    for layer in model.layers.values():
-        layer.compile(backend="aot_eager", fullgraph=True)
-    shard_layers(model, mesh=mesh["dp"]).to_empty(device="cpu")
-    model.load_state_dict(Decoder().state_dict())
-    assert_trains_alike(model, mesh["dp"])
+    for kind in (Decoder, ByKeyword):
+        with torch.device("meta"):
+            model = with_tensor_parallelism(kind(), mesh["tp"])
+        for layer in model.layers.values():
+            layer.compile(backend="aot_eager", fullgraph=True)
+        shard_layers(model, mesh=mesh["dp"]).to_empty(device="cpu")
+        model.load_state_dict(Decoder().state_dict())
+        assert_trains_alike(model, mesh["dp"])
 
 
 @on_ranks(4, transports=("shared", "gloo"))

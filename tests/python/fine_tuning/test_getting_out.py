@@ -29,7 +29,7 @@ def test_saves_and_exports_have_the_published_names():
         model = shardine.shard(copy.deepcopy(plain), mesh=hybrid if "mix" in name else None)
         shardine.export(model, f"{name}-exported", max_file_bytes=200_000)
         model.save_pretrained(f"{name}-saved")
-        with mock.patch("shardine._checkpoint.unsharded._fits_in_memory", return_value=False):
+        with mock.patch("shardine._checkpoint.spilling.fits_in_memory", return_value=False):
             model.save_pretrained(f"{name}-spilled")
         for kind in ("exported", "saved", "spilled"):
             assert_equal(tensors_in(f"{name}-{kind}"), tensors_in(name))

@@ -213,6 +213,44 @@ def test_no_mode_is_taken_for_the_other(tmp_path):
     assert "exported in eval mode" in results["idle"]["error"]
 
 
+class Queue(Layer):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("queue", torch.zeros(5, 4), persistent=False)
+
+    def forward(self, x):
+        self.queue[:3] = x
+        return self.linear(x)
+
+
+class Tracker(Layer):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("running_mean", torch.zeros(4))
+        self.register_buffer("table", torch.ones(4), persistent=False)
+
+    def forward(self, x):
+        if self.training:
+            self.running_mean.mul_(0.9).add_(x.mean(0), alpha=0.1)
+        copies = self.table.expand(3, 4).contiguous().add_(x) + self.table.double().mul_(2).float()
+        return self.linear(x - self.running_mean) + copies + self.table[:].unsqueeze_(0)
+
+
+def test_eval_mode_writes_to_no_buffer_through_a_view(tmp_path):
+    model, x = Tracker(), torch.randn(3, 4)
+    queue = export(Queue(), tmp_path / "queue.pt2", x)
+    cases = {
+        "refused": {"path": queue, "evaluate": [x]},
+        "saved": {"path": queue, "batches": [[[x], [x]]]},
+        "skipped": {"path": export(model, tmp_path / "tracker.pt2", x), "evaluate": [x]},
+    }
+    results = {name: ranks[0] for name, ranks in run_cases(tmp_path, cases).items()}
+    assert "writes to a buffer" in results["refused"]["error"]
+    torch.testing.assert_close(results["saved"]["state"]["queue"][:3], x)
+    torch.testing.assert_close(results["skipped"]["outputs"][0], model.eval()(x))
+    assert "table" not in results["skipped"]["state"]
+
+
 def test_a_model_exported_on_the_meta_device_is_filled_by_a_load(tmp_path):
     def build():
         return nn.Sequential(Layer(), Layer())

@@ -19,7 +19,7 @@ from hugging_face_draws import MODELS, Plain, assert_alike, files_in, samples, w
 from hugging_face_trainer import logged, new_trainer
 from ranks import ON_ACCELERATOR, ON_CPU, on_ranks
 from shardine import _groups
-from shardine._checkpoint import unsharded
+from shardine._checkpoint import spilling, unsharded
 from shardine.accelerate import Accelerator
 from shardine.transformers import Trainer
 
@@ -184,7 +184,7 @@ def test_a_model_that_does_not_fit_in_memory_is_saved_through_mapped_files():
     trainer.model.register_state_dict_pre_hook(
         lambda *_: mapped.append(Path("/proc/self/maps").read_text().count(f"{Path.cwd()}/out/"))
     )
-    with mock.patch.object(unsharded, "_fits_in_memory", return_value=False):
+    with mock.patch.object(spilling, "fits_in_memory", return_value=False):
         trainer.save_model()
     expected = seeded(llama).bfloat16().state_dict()
     assert mapped == [len(expected)] * (dist.get_rank() == 0)

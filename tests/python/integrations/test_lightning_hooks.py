@@ -1,6 +1,7 @@
 """What a program's own hooks, callbacks and values do to checkpoints and loops, beside DDP."""
 
 import argparse
+import collections
 import enum
 import importlib
 import sys
@@ -209,6 +210,22 @@ def test_a_hyperparameter_comes_back_or_the_load_names_it():
     model = load_from_checkpoint(Configured, "last", loss=None, map_location="cpu")
     assert (model.hparams.size, model.hparams.options, model.loads) == (Size.LARGE, options, 1)
     assert Delegating.load_from_checkpoint("last", loss=None).hparams.size is Size.LARGE
+
+
+@on_ranks(1, transports=SHARED)
+def test_dicts_in_a_checkpoint_keep_their_class():
+    class Keeper(Model):
+        def on_save_checkpoint(self, checkpoint):
+            lists = collections.defaultdict(list, a=[Size.LARGE])
+            checkpoint["kept"] = collections.OrderedDict(lists=lists)
+
+        def on_load_checkpoint(self, checkpoint):
+            self.kept = checkpoint["kept"]
+
+    saved(Keeper(), "last")
+    kept = load_from_checkpoint(Keeper, "last").kept
+    assert type(kept) is collections.OrderedDict
+    assert (kept["lists"]["a"], kept["lists"]["new"]) == ([Size.LARGE], [])
 
 
 class Chosen(Model):

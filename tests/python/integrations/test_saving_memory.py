@@ -12,6 +12,7 @@ import shardine
 from hugging_face import as_under_torchrun, gpt2
 from hugging_face_trainer import new_trainer
 from ranks import on_ranks
+from shardine.accelerate import Accelerator
 from shardine.lightning import ShardineStrategy
 from shardine.transformers import Trainer
 
@@ -34,10 +35,22 @@ def test_hugging_faces_trainer_takes_them_as_optim_args():
     assert optimizer.param_groups[0]["step_in_backward"]
     assert_close(early, usual, rtol=0, atol=1e-5)  # the usual one reduces each micro-batch
     assert type(trained(optim="lion_32bit")[1]) is shardine.optim.Lion
+    _, optimizer = trained(optim="adamw_torch_8bit", optim_args="bf16_stochastic_round=True")
+    assert optimizer.param_groups[0]["stochastic_rounding"]
     with pytest.raises(ValueError, match="cannot go with clipping.*Set max_grad_norm=0"):
         trained(optim_args="step_in_backward=true", max_grad_norm=1.0)
     with pytest.raises(ValueError, match="state_dtype in optim_args must be one of"):
         trained(optim_args="state_dtype=int4")
+
+
+@on_ranks(2, transports=("shared",))
+def test_a_compiled_model_accumulates_as_its_own_strategy_does():
+    as_under_torchrun()
+    accelerator = Accelerator(cpu=True, dynamo_backend="eager")
+    model = accelerator.prepare(shardine.shard(nn.Linear(2, 2), "zero1"))
+    with accelerator.no_sync(model):
+        model(torch.full((2,), float(accelerator.process_index))).sum().backward()
+    assert model.weight.grad.tolist() == [[accelerator.process_index] * 2] * 2
 
 
 class Module(lightning.LightningModule):

@@ -75,6 +75,28 @@ def test_every_rule_ends_on_the_same_bits_as_on_the_cpu(dtype, options):
 
 
 @on_ranks(1, transports=ON_ACCELERATOR)
+def test_each_group_is_clipped_to_its_own_norm():
+    limits = [1.0, None, 2.5]
+    parameters = [torch.zeros(3) for _ in limits]
+    for parameter in parameters:
+        parameter.grad = torch.full((3,), 10.0)
+
+    def stepped(parameters):
+        groups = [
+            {"params": [p], "max_grad_norm": n} for p, n in zip(parameters, limits, strict=True)
+        ]
+        shardine.optim.SGD(groups, lr=1).step()
+        return [parameter.cpu() for parameter in parameters]
+
+    on_host = [parameter.cpu() for parameter in parameters]
+    for parameter in on_host:
+        parameter.grad = torch.full((3,), 10.0, device="cpu")
+    actual = stepped(parameters)
+    assert_close(actual, stepped(on_host))
+    assert_close(actual[2], 2.5 * actual[0])
+
+
+@on_ranks(1, transports=ON_ACCELERATOR)
 def test_atens_path_clips_on_the_device_and_agrees():
     for name in NAMES:
         implementation, *actual = results(

@@ -187,6 +187,14 @@ def test_what_needs_all_gradients_is_refused_by_name():
         theirs(batch(0)).sum().backward()
 
 
+class Refusing:
+    def state_dict(self):
+        return {}
+
+    def load_state_dict(self, _):
+        raise RuntimeError("it refuses")
+
+
 @on_ranks(1, 2, transports=("shared", "gloo"))
 def test_a_half_stepped_model_neither_trains_nor_is_saved_until_a_load():
     torch.manual_seed(0)
@@ -203,11 +211,13 @@ def test_a_half_stepped_model_neither_trains_nor_is_saved_until_a_load():
         optimizer.step()
 
     step()
-    shardine.save("whole", state)
+    shardine.save("whole", state | {"rest": Refusing()})
     step()
     expected = weights_of(model)
     with pytest.raises(ZeroDivisionError):
         step(fails=True)
+    with pytest.raises(RuntimeError, match="refuses"):
+        shardine.load("whole", state | {"rest": Refusing()})
     for action in (
         optimizer.step,
         optimizer.state_dict,

@@ -118,3 +118,15 @@ def test_a_tied_buffer_stays_tied_on_a_rank_that_built_on_the_meta_device():
     shardine.fully_shard(model)
     model[0].table.add_(1)
     assert [layer.table.tolist() for layer in model] == [[1, 2, 3]] * 3
+
+
+@on_ranks(2)
+def test_ranks_may_register_their_buffers_in_different_orders():
+    model, rank = shardine.shard(build()), dist.get_rank()
+    for name in ("ab", "ba")[rank]:
+        model.register_buffer(name, torch.full((3,), float(ord(name))))
+    train(model)
+    model.a.add_(rank)
+    model.b.add_(rank)
+    score(model)
+    assert (model.a.tolist(), model.b.tolist()) == ([ord("a")] * 3, [ord("b")] * 3)

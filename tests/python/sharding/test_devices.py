@@ -130,6 +130,18 @@ def test_full_tensor_works_on_a_mesh_whose_groups_have_only_gloo():
         assert_close(parameter.full_tensor(), full_of(parameter), rtol=0, atol=0)
 
 
+@on_ranks(2, transports=ON_ACCELERATOR)
+def test_a_model_that_has_moved_to_the_host_can_use_collectives_there():
+    model = shardine.fully_shard(torch.nn.Linear(3, 2, bias=False))
+    model(torch.ones(3)).sum().backward()
+    model.zero_grad()
+    model.cpu()
+    model.set_all_reduce_hook(lambda flat: flat.mul_(3))
+    for _ in range(2):
+        model(torch.ones(3, device="cpu")).sum().backward()
+    assert local(model.weight.grad).tolist() == [[6, 6, 6]]
+
+
 def test_cuda_gets_nccl_beside_gloo():
     expected = "cpu:gloo,cuda:nccl" if dist.is_nccl_available() else "gloo"
     assert (backends_for("cuda"), backends_for("cpu")) == (expected, "gloo")

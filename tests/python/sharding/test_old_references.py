@@ -24,6 +24,7 @@ from reference import (
     unit,
     unsharded,
 )
+from waiting import capture_errors, errors_of
 
 
 def remembering():
@@ -173,3 +174,21 @@ def test_a_tie_across_meshes_is_refused():
     shardine.fully_shard(model.left, mesh=mesh_of(2, 2))
     with pytest.raises(ValueError, match="'weight' is tied to .* another mesh"):
         shardine.fully_shard(model.right)
+
+
+@on_ranks(1, 2, transports=("shared",))
+def test_a_large_view_that_stays_alive_is_named_once_and_a_deleted_one_never():
+    rank = torch.distributed.get_rank()
+    capture_errors(rank)
+    for is_kept in (False, True):
+        model = nn.Linear(2048, 2048)
+        views = model.state_dict()
+        shardine.fully_shard(model)
+        if not is_kept:
+            del views
+        with torch.no_grad():
+            for _ in range(8):
+                model(torch.ones(2048))
+        lines = errors_of(rank)
+        assert len(lines) == is_kept
+    assert "a view of the weight 'weight'" in lines[0]

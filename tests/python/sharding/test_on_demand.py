@@ -124,6 +124,21 @@ def test_uses_after_the_forward_add_up_with_gradient_sync_off(strategy):
     assert_reference(two_blocks, loop, wrap=lambda model: shardine.shard(model, strategy))
 
 
+@on_ranks(2, transports=ON_CPU)
+def test_a_conjugate_view_of_a_weight_stays_conjugate():
+    torch.manual_seed(0)
+    expected = nn.Linear(3, 4, bias=False, dtype=torch.complex64)
+    model, x = (
+        shardine.fully_shard(copy.deepcopy(expected)),
+        torch.randn(2, 4, dtype=torch.complex64),
+    )
+    results = [x.clone().requires_grad_()[:, :3] @ each.weight.H for each in (model, expected)]
+    assert_close(*results)
+    for result in results:
+        (result * x).real.sum().backward()
+    assert_close(full_of(model.weight.grad), expected.weight.grad)
+
+
 @on_ranks(2)
 def test_a_parent_may_call_only_the_parts_of_its_units():
     def body(net, x, _):

@@ -87,6 +87,27 @@ def test_it_gives_the_same_bits_and_gathers_no_more(how):
     )
 
 
+class TakesADict(nn.Sequential):
+    def forward(self, inputs):
+        return super().forward(nn.functional.dropout(inputs["x"].sin()))
+
+
+def with_dicts():
+    model = nn.Sequential(*(TakesADict(nn.Linear(6, 6), nn.Linear(6, 6)) for _ in range(2)))
+    model.forward = lambda x: model[1]({"x": model[0]({"x": x})})
+    return model
+
+
+@on_ranks(2)
+def test_tensors_in_a_container_count_as_arguments():
+    check_both_ways(with_dicts, lambda model: model(torch.randn(4, 6)))
+    x = torch.randn(4, 6)
+    loss = shardine.shard(with_dicts(), recompute=True)(x).sum()
+    x.zero_()
+    with pytest.raises(RuntimeError, match="inplace operation|autograd raised an error"):
+        loss.backward()
+
+
 @on_ranks(2)
 def test_a_unit_keeps_only_its_inputs():
     for recompute in (False, True):

@@ -42,7 +42,17 @@ def german(number):
     return f"{number:,.12f}".translate(str.maketrans(",.", ".,"))
 
 
+def saved_during_the_run(change):
+    def save(rows):
+        early = [change(index, row) for index, row in enumerate(rows[:4])]
+        return (written(early) + written(rows[4:], lineterminator="\n")).encode()
+
+    return save
+
+
 SPREADSHEETS = {
+    "with pandas' index, during the run": saved_during_the_run(lambda i, row: [i or "", *row]),
+    "names first, during the run": saved_during_the_run(lambda _, row: [row[2], *row[:2], row[3]]),
     "Excel's UTF-8": lambda rows: codecs.BOM_UTF8 + written(rows).encode(),
     "Excel's Unicode text": lambda rows: written(rows, delimiter="\t").encode("utf-16"),
     "German": lambda rows: written(with_numbers(rows, german, german), delimiter=";").encode(),
