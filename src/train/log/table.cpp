@@ -119,8 +119,14 @@ std::optional<int64_t> count_in_cell(const std::string& cell, char decimal_mark)
              : std::nullopt;
 }
 
-/// Whether it is exactly what `line_of` writes for some row.
-bool is_own_line(std::string_view line) {
+/// A run that was going on when the table was saved has added rows of its own kind.
+bool is_added_later(std::string_view line, const Dialect& dialect) {
+  if (dialect.separator != ',' && line.find(dialect.separator) == std::string_view::npos) {
+    return true;
+  }
+  if (dialect.columns[2] == 2 && dialect.columns[3] == 3) {
+    return false;
+  }
   std::string_view rest = line;
   const std::array<std::string, 4> cells = Dialect().take_cells(rest);
   return line == line_of({count_in_cell(cells[0], '.').value_or(-1),
@@ -153,11 +159,7 @@ bool read_table(const std::string& bytes, c10::function_ref<void(const MetricRow
     std::array<std::string, 4> cells = dialect.take_cells(rest);
     line.remove_suffix(rest.size());
     char decimal_mark = value_mark;
-    // A run that was going on when the table was saved has added rows of its own kind.
-    const bool has_moved_columns = dialect.columns[2] != 2 || dialect.columns[3] != 3;
-    if (std::string_view own = line;
-        (dialect.separator != ',' && line.find(dialect.separator) == std::string_view::npos) ||
-        (has_moved_columns && is_own_line(line))) {
+    if (std::string_view own = line; is_added_later(line, dialect)) {
       cells = Dialect().take_cells(own);
       decimal_mark = '.';
     }
