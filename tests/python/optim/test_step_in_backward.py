@@ -155,7 +155,7 @@ def test_what_needs_all_gradients_is_refused_by_name():
 
     with pytest.raises(ValueError, match="step_in_backward.*max_grad_norm|max_grad_norm.*step_in"):
         AdamW(Net().parameters(), step_in_backward=True, max_grad_norm=1)
-    with pytest.raises(ValueError, match="step_in_backward cannot go with a rule that needs whole"):
+    with pytest.raises(ValueError, match="step_in_backward cannot go with a rule that needs full"):
         Muon([nn.Linear(3, 3).weight], step_in_backward=True)
     for scaler in (shardine.GradScaler("cpu"), torch.amp.GradScaler("cpu")):
         model, optimizer = fresh()
