@@ -24,7 +24,8 @@ uint64_t digest_of_part(const Shard& shard) {
   const Box box = shard.spec().box();
   uint64_t digest = local.dim() == 0 ? bits.sum().item<int64_t>() : 0;
   for (int64_t dim = 0, outer = 1; dim < local.dim(); outer *= local.size(dim++)) {
-    const at::Tensor sums = bits.view({outer, local.size(dim), -1}).sum({0, 2}).cpu();
+    const at::Tensor sums =
+        bits.view({outer, local.size(dim), -1}).sum(at::IntArrayRef{0, 2}).cpu();
     for (int64_t index = 0; index < sums.numel(); ++index) {
       digest += (hash_of(serialize(std::pair(dim, box.offsets[dim] + index))) | 1) *
                 sums.const_data_ptr<int64_t>()[index];
