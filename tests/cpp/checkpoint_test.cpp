@@ -216,11 +216,17 @@ TEST_F(Checkpoint, SyncsAllOfTheNewOneBeforeItRemovesTheOld) {
   }
 }
 
+// A forked child has lost its parent's threads, and LeakSanitizer would report their memory.
+bool is_forked = false;
+// NOLINTNEXTLINE(*-reserved-identifier,*-identifier-naming,*-dcl*): the sanitizer's name for it
+extern "C" int __lsan_is_turned_off() { return is_forked ? 1 : 0; }
+
 TEST_F(Checkpoint, AFailedSaveThatNobodyWaitedForSetsTheExitStatus) {
   if (world().size() != 1) {
     GTEST_SKIP() << "it forks";
   }
   const auto exit_after_saving = [](const std::filesystem::path& path) {
+    is_forked = true;
     static const shardine::Saving* const left =
         new shardine::Saving(shardine::async_save(path, {{"step", 1}}));
     std::exit(left != nullptr ? 0 : 2);

@@ -1,4 +1,4 @@
-"""Muon and Adafactor, which need whole matrices, and Lion, which torch lacks."""
+"""Muon and Adafactor, which need full matrices, and Lion, which torch lacks."""
 
 import copy
 import inspect
