@@ -14,7 +14,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 text, folder, name, *_ = *map(Path, sys.argv[1:3]), *sys.argv[3:], "HuggingFaceTB/SmolLM2-135M"
 base = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, use_cache=False)
 torch.manual_seed(0)
-model = peft.get_peft_model(base, peft.LoraConfig(r=8, target_modules=["q_proj", "v_proj"])).train()
+lora = peft.LoraConfig(task_type="CAUSAL_LM", r=8, target_modules=["q_proj", "v_proj"])
+model = peft.get_peft_model(base, lora).train()
 model.peft_config["default"].save_pretrained(folder / "adapter")
 
 example = {"input_ids": torch.zeros(2, 16, dtype=torch.long)}

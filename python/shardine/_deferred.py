@@ -146,7 +146,9 @@ def _record(operator: Any, args: Any, kwargs: Any) -> Any:
         elif storage in _histories:
             _histories[storage].append(step)
     is_new = not targets and type(result) is Tensor and _is_recordable(result)
-    if step and is_new and (is_cast or result.is_cpu) and _history_of(result) is None:
+    # torch 2.11 makes the number in `weight[i] = 1` a tensor on the weight's device.
+    is_on_meta_for_us = is_cast or operator is _aten.scalar_tensor.default
+    if step and is_new and (is_on_meta_for_us or result.is_cpu) and _history_of(result) is None:
         _histories[result.untyped_storage()] = History.starting_with(step)
     return result
 

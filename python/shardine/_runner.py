@@ -16,8 +16,10 @@ from shardine._recompute import recomputed
 
 
 class _UnitThread(threading.local):
-    #: Whether this thread is in a forward of the unit.
-    is_running = False
+    def __init__(self) -> None:
+        #: Whether this thread is in a forward of the unit. torch 2.11's compiler would read a
+        #: default in the class in its place.
+        self.is_running = False
 
 
 class _LoopThread(threading.local):

@@ -61,8 +61,10 @@ def collectives_of(call, marks=()):
             kind = next(
                 (kind for word, kind in _KINDS.items() if word in name.replace("_", "")), name
             )
-            shapes = event.structured_input_shapes()
-            shapes = shapes[0] if event.dtypes()[0] == "TensorList" else shapes[:2]
+            shapes = event.shapes()[:2]
+            # torch 2.11 does not tell the shapes in a list.
+            if event.dtypes()[0] == "TensorList" and hasattr(event, "structured_input_shapes"):
+                shapes = event.structured_input_shapes()[0]
             found.append(Collective(kind, max(map(math.prod, shapes)), event.dtypes()[0]))
     return found
 

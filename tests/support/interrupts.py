@@ -5,6 +5,7 @@ import sys
 import torch
 
 from shardine import _groups
+from shardine._compat.dispatch import EnableTorchFunction
 
 
 class Interrupt:
@@ -27,12 +28,16 @@ class Interrupt:
     def run(self, action):
         """Returns the error that ended it, if any."""
         try:
-            sys.settrace(self._trace)
-            action()
+            # It restores the state that an interrupt at the end of a `with` may leave.
+            with EnableTorchFunction():
+                try:
+                    sys.settrace(self._trace)
+                    action()
+                finally:
+                    sys.settrace(None)
         except (KeyboardInterrupt, Exception) as error:
             return error.with_traceback(None)
         finally:
-            sys.settrace(None)
             # An interrupt at the end of a `with torch.no_grad()` leaves it on, in any program.
             torch.set_grad_enabled(True)
         return None

@@ -10,6 +10,9 @@ from torch.testing import assert_close
 
 import shardine
 
+#: False for the oldest release that is supported, whose own code differs in a few tests.
+TORCH_IS_NEW = torch.__version__ >= "2.12"
+
 
 class Net(nn.Module):
     """A module that is put together where it is used. `body(net, x, rank)` is its forward."""

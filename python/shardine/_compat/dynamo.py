@@ -7,9 +7,16 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch._guards import TracingContext
 
 #: `torch.compiler.disable`, but it imports dynamo only at the function's first call.
 never_compiled = torch._disable_dynamo
+_tracing_context = TracingContext.try_get
+
+
+def is_compiling() -> bool:
+    """torch 2.11's own is false while the compiler runs an operation on its fake tensors."""
+    return torch.compiler.is_compiling() or _tracing_context() is not None
 
 
 def skip_frame(function: Callable[..., Any]) -> None:

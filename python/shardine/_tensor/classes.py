@@ -6,13 +6,18 @@ from typing import Any, NoReturn, SupportsIndex, cast
 
 import torch
 from torch import Tensor, nn
-from torch.compiler import is_compiling
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from shardine._C import await_uploads
 from shardine._compat.dispatch import DisableTorchFunctionSubclass
-from shardine._compat.dtensor import DTensorSpec, local_tensor, spec_of
-from shardine._compat.dynamo import skip_frame_and_callees
+from shardine._compat.dtensor import (
+    DISPATCHES_TO_SUBCLASSES,
+    DTensorSpec,
+    dispatch_copies_to,
+    local_tensor,
+    spec_of,
+)
+from shardine._compat.dynamo import is_compiling, skip_frame_and_callees
 from shardine._compat.optim import allow_foreach
 from shardine._compat.tensors import PARAMETER_FLAG
 from shardine._former import FormerParameter
@@ -91,7 +96,8 @@ class ShardedTensor(DTensor):
                 refuse_local_gradient(f"{func.__name__}()")
         with DisableTorchFunctionSubclass():
             if is_compiling():
-                return _traced_rules[func](func, args, kwargs or {})
+                result = _traced_rules[func](func, args, kwargs or {})
+                return result if DISPATCHES_TO_SUBCLASSES else mapped(DTensor, _reduced, result)
             if (rule := _rules[func]) is not unchanged:
                 await_uploads()
             return rule(func, args, kwargs or {})
@@ -287,10 +293,16 @@ def users_attributes(tensor: Tensor) -> dict[str, Any]:
 
 
 # After a graph break, torch.compile would go on to compile the rules.
-for _method in (ShardedTensor.__torch_function__, ShardedTensor.__torch_dispatch__):
+for _method in (
+    ShardedTensor.__torch_function__,
+    ShardedTensor.__torch_dispatch__,
+    ShardedTensor.redistribute,
+    is_compiling,
+):
     skip_frame_and_callees(_method)
 
 # torch.distributed.checkpoint may hand this rank's shards to a process that writes them.
 ForkingPickler.register(ShardedTensor, _reduce_for_process)
 
 allow_foreach(ShardedTensor)
+dispatch_copies_to(ShardedTensor)

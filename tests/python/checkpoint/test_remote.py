@@ -226,6 +226,7 @@ def test_kills_during_saves_lose_no_checkpoint(bucket, tmp_path):
     run_ranks(check_the_last, {"bucket": bucket, "progress": progress}, 2)
 
 
+@pytest.mark.skipif((3, 12) <= sys.version_info < (3, 12, 3), reason="it starts no thread at exit")
 def test_a_save_that_is_under_way_at_exit_ends(bucket):
     """A host's name is looked up in a pool of threads, which Python closes early."""
     program = (

@@ -35,6 +35,7 @@ from parallel import (
     with_tensor_parallelism,
 )
 from ranks import ON_CPU, on_ranks
+from reference import TORCH_IS_NEW
 
 ONCE = ("shared",)
 needs_mesh_dims = pytest.mark.skipif(
@@ -58,7 +59,8 @@ def test_column_row_and_sequence_parallelism_train_as_one_process_does():
 @on_ranks(4, transports=ON_CPU)
 def test_loss_parallelism_gives_the_placements_and_the_result_of_fsdp2():
     mesh, plan = named_mesh(dp=2, tp=2), {"sequence": True, "loss": True}
-    for place in (None, lambda each: Shard(each.dim() - 1)):
+    # FSDP2 of torch 2.11 cannot shard columns unevenly.
+    for place in (None, lambda each: Shard(each.dim() - 1))[: 2 if TORCH_IS_NEW else 1]:
         ours, theirs = (
             two_by_two(mesh, each, plan, shard_placement_fn=place)[0]
             for each in (shardine.fully_shard, fsdp.fully_shard)

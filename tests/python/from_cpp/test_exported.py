@@ -26,7 +26,11 @@ def llama():
         initializer_range=0.2,
     )
     lora = peft.LoraConfig(
-        r=4, lora_dropout=0.1, target_modules=["q_proj"], init_lora_weights=False
+        task_type="CAUSAL_LM",
+        r=4,
+        lora_dropout=0.1,
+        target_modules=["q_proj"],
+        init_lora_weights=False,
     )
     model = peft.get_peft_model(transformers.LlamaForCausalLM(config), lora)
     model.get_input_embeddings().requires_grad_(True)

@@ -13,6 +13,7 @@ from torch.testing import assert_close
 
 import shardine
 from optimizers import every_optimizer, new_parameters, options_of, ours, take_steps, theirs
+from reference import TORCH_IS_NEW
 
 
 def through_a_file(value):
@@ -32,6 +33,8 @@ def weights(optimizer):
 @given(st.data(), st.integers(0, 3))
 def test_state_dicts_swap_with_torch(name, first, second, data, steps):
     options = data.draw(options_of(name))
+    if name == "Adagrad" and not TORCH_IS_NEW:  # its own makes state only in the constructor
+        steps += 1
     original = take_steps(first(name, new_parameters(torch.float64), **options), range(steps))
     resumed = second(
         name,

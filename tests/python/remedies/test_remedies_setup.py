@@ -69,7 +69,7 @@ def a_method_of_fsdp2_is_left_out_or_called_under_torchs_fully_shard():
             "is not supported. Remove the call, or use torch's fully_shard",
             lambda model: model.set_keep_unsharded_storage(False),
         ),
-    ]:
+    ][: 2 if hasattr(fsdp.FSDPModule, "set_keep_unsharded_storage") else 1]:
         print(message)
         actual, expected = sharded(mlp), unsharded(mlp)
         with refused(message):

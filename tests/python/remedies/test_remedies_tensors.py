@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_map_only
 
 import shardine
 from ranks import on_ranks
-from reference import assert_reference, batch, full_of, local, mlp, plain_loop
+from reference import TORCH_IS_NEW, assert_reference, batch, full_of, local, mlp, plain_loop
 from reference import weights_and_gradients as state_of
 
 VALUES = torch.arange(35.0).view(5, 7) / 35
@@ -247,7 +247,7 @@ CASES = [
         lambda t: copy.deepcopy(t.model)(batch(0, 0)),
     ),
     (
-        "got a sharded tensor.*Communicate a plain tensor.*copy_",
+        "got a sharded tensor.*Communicate a plain tensor.*copy_" if TORCH_IS_NEW else "broadcast_",
         lambda t: dist.broadcast(weight(t).data, 0),
         broadcast_and_copy,
     ),

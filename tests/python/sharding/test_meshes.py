@@ -12,7 +12,7 @@ from torch.testing import assert_close
 
 import shardine
 from ranks import ON_CPU, on_ranks
-from reference import Trainee, assert_same, batch, blocks, local, plain_loop
+from reference import TORCH_IS_NEW, Trainee, assert_same, batch, blocks, local, plain_loop
 
 NAMES = ("replicate", "shard")
 
@@ -181,8 +181,8 @@ def test_compiled_code_gathers_in_the_order_of_the_mesh():
     for ranks in ([0, 1], [1, 0]):
         weight, full = (each.model.head.weight for each in trainees(DeviceMesh("cpu", ranks)))
         torch.compiler.reset()
-        # Only an unsorted mesh needs a graph break.
-        options = {"backend": "aot_eager", "fullgraph": ranks == [0, 1]}
+        # Only an unsorted mesh needs a graph break, and `.T` in torch 2.11.
+        options = {"backend": "aot_eager", "fullgraph": ranks == [0, 1] and TORCH_IS_NEW}
         compiled = torch.compile(lambda w: (w @ w.T).full_tensor(), **options)
         assert_close(compiled(weight.detach()), full @ full.T)
 

@@ -17,6 +17,7 @@ from torch.utils.checkpoint import checkpoint
 import shardine
 from ranks import ON_ACCELERATOR, ON_CPU, on_ranks
 from reference import (
+    TORCH_IS_NEW,
     Block,
     Net,
     assert_reference,
@@ -347,6 +348,7 @@ def test_compiled_code_may_use_weights_on_demand():
         )
 
     assert_reference(build, loop)
-    for apply in (lambda x, w: Product.apply(x, w), lambda x, w: EARLY_ALIAS(x, w)):
+    calls = [lambda x, w: Product.apply(x, w), lambda x, w: EARLY_ALIAS(x, w)]
+    for apply in calls if TORCH_IS_NEW else calls[:1]:
         x = batch(0, 0).requires_grad_()
         assert_close(torch.compile(apply, backend="eager", fullgraph=True)(x, x * 1), x @ x.T)

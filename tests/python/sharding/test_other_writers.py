@@ -13,6 +13,7 @@ from torch.testing import assert_close
 import shardine
 from ranks import ON_CPU, on_ranks
 from reference import (
+    TORCH_IS_NEW,
     Net,
     Trainee,
     assert_reference,
@@ -158,8 +159,11 @@ def test_a_forked_child_that_reads_shared_weights_is_told_why_it_cannot():
 @on_ranks(2, transports=ON_CPU)
 def test_a_collective_of_torchs_cannot_pass_on_what_one_rank_wrote_and_says_so():
     model = sharded(mlp).model
-    with pytest.raises(RuntimeError, match=r"broadcast\(\) got a sharded tensor"):
+    message = r"broadcast\(\) got a sharded tensor" if TORCH_IS_NEW else "broadcast_"
+    with pytest.raises(RuntimeError, match=message):
         dist.broadcast(model.head.weight.data, 0)
+    if not TORCH_IS_NEW:  # it refuses every DTensor
+        return
     model = shardine.shard(mlp(), "ddp")
     model.head.weight.data.fill_(1 + dist.get_rank())
     dist.broadcast(model.head.weight.data, 0)
