@@ -27,8 +27,8 @@ def persistent_places(state: "UnitState") -> list[Place]:
     """Of its tree. A module with an ignored parameter is each rank's own, with its buffers."""
     places = [
         (joined(path, key), weakref.ref(module), key)
-        for path, module, owner in state.walk()
-        if owner is state and state.has_buffers and IGNORED not in module.__dict__
+        for path, module, owner in (state.walk() if state.has_buffers else ())
+        if owner is state and IGNORED not in module.__dict__
         for key, buffer in own_buffers(module).items()
         if key not in non_persistent_keys(module) and not isinstance(buffer, DTensor)
     ]

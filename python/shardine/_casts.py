@@ -41,8 +41,12 @@ def awaited(arguments: Any) -> Any:
 
     A compiled unit would wait for them itself, and then send its gradient to the wrong node.
     """
-    pending = [e for e in tensors_in(arguments, False) if isinstance(e, AsyncCollectiveTensor)]
-    return replace_members(arguments, {id(each): _Awaited.apply(each) for each in pending}, False)
+    results = {
+        id(each): _Awaited.apply(each)
+        for each in tensors_in(arguments, in_objects=False)
+        if isinstance(each, AsyncCollectiveTensor)
+    }
+    return replace_members(arguments, results, in_objects=False) if results else arguments
 
 
 def _contents(container: Any) -> list[Any]:

@@ -25,6 +25,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim.swa_utils import AveragedModel
 
 from shardine import _checkpoint, _integration
+from shardine._checkpoint.hooks import is_from
 from shardine._clip import clip_grad_norm_, clip_grad_value_
 from shardine._compat.modules import forward_hooks, forward_pre_hooks, has_forward
 from shardine._options import NO_MIXED_PRECISION, NO_OFFLOAD
@@ -144,7 +145,7 @@ class ShardineStrategy(DDPStrategy):
             for each in (self._module, self.precision_plugin, *self._callbacks)
         )
         return any(
-            not (getattr(inspect.unwrap(method), "__module__", None) or "").startswith("lightning.")
+            not is_from(inspect.unwrap(method), "lightning.")
             for method in methods
             if method is not None
         )
