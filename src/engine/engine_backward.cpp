@@ -39,7 +39,7 @@ void Engine::reach(const std::shared_ptr<Call>& call, std::thread::id origin) {
   if (!pass_) {
     begin_backward(origin);
   }
-  if (!pass_->reach(call)) {
+  if (!pass_->walk().reach(call)) {
     return;
   }
   if (auto* backward = dynamic_cast<BackwardPass*>(pass_.get());

@@ -13,23 +13,13 @@ at::Tensor cast_floating(const at::Tensor& tensor, std::optional<at::ScalarType>
   return dtype && tensor.defined() && tensor.is_floating_point() ? tensor.to(*dtype) : tensor;
 }
 
-c10::IValue cast_floating(const c10::IValue& value, at::ScalarType dtype) {
+c10::IValue with_tensors_replaced(const c10::IValue& value,
+                                  c10::function_ref<at::Tensor(const at::Tensor&)> replace) {
   if (value.isTensor()) {
-    return cast_floating(value.toTensor(), std::optional(dtype));
+    return replace(value.toTensor());
   }
-  return with_parts_replaced(value,
-                             [&](const c10::IValue& part) { return cast_floating(part, dtype); });
-}
-
-using Replacements = std::unordered_map<const c10::TensorImpl*, at::Tensor>;
-
-c10::IValue replaced(const c10::IValue& value, const Replacements& copies) {
-  if (value.isTensor()) {
-    const auto copy = copies.find(value.toTensor().unsafeGetTensorImpl());
-    return copy != copies.end() ? c10::IValue(copy->second) : value;
-  }
-  return with_parts_replaced(value,
-                             [&](const c10::IValue& part) { return replaced(part, copies); });
+  return with_parts_replaced(
+      value, [&](const c10::IValue& part) { return with_tensors_replaced(part, replace); });
 }
 
 }  // namespace
@@ -98,7 +88,8 @@ void leave_unit(const std::shared_ptr<Call>& call, c10::IValue& output) {
     return;
   }
   if (const auto dtype = call->unit->precision.output_dtype) {
-    output = cast_floating(output, *dtype);
+    output = with_tensors_replaced(
+        output, [&](const at::Tensor& each) { return cast_floating(each, dtype); });
   }
   std::vector<at::Tensor> tensors;
   output.visit([&](const c10::IValue& value) {
@@ -109,14 +100,17 @@ void leave_unit(const std::shared_ptr<Call>& call, c10::IValue& output) {
   });
   const std::vector<at::Tensor> before = tensors;
   call->unit->engine->leave(call, tensors);
-  Replacements copies;
+  std::unordered_map<const c10::TensorImpl*, at::Tensor> copies;
   for (size_t i = 0; i < tensors.size(); ++i) {
     if (!tensors[i].is_same(before[i])) {
       copies[before[i].unsafeGetTensorImpl()] = tensors[i];
     }
   }
   if (!copies.empty()) {
-    output = replaced(output, copies);
+    output = with_tensors_replaced(output, [&](const at::Tensor& each) {
+      const auto copy = copies.find(each.unsafeGetTensorImpl());
+      return copy != copies.end() ? copy->second : each;
+    });
   }
 }
 

@@ -10,9 +10,7 @@
 namespace shardine::detail {
 namespace {
 
-constexpr std::array kWeightNames{"model.safetensors", "model.safetensors.index.json",
-                                  "diffusion_pytorch_model.safetensors",
-                                  "diffusion_pytorch_model.safetensors.index.json"};
+constexpr std::array kUsualEndings{".safetensors", ".safetensors.index.json"};
 
 /// As in `from_pretrained`, a tensor replaces that of an earlier file with the same key.
 void add_weights(Manifest& manifest, const Store::Reader& file, const std::string& name) {
@@ -77,17 +75,21 @@ Path variant_in(const Path& folder) {
   } else if (!pickled.empty()) {
     advice = c10::str(". Its ", pickled, " is a pickled file. ", kConvertPickle);
   }
-  throw Fault(folder.string(), " has neither ", kWeightNames[0], " nor ", kWeightNames[1], advice);
+  throw Fault(folder.string(), " has neither model", kUsualEndings[0], " nor model",
+              kUsualEndings[1], advice);
 }
 
 }  // namespace
 
 std::optional<Path> find_weights(const Path& folder) {
-  for (const char* name : kWeightNames) {
-    // While an export is switched, a name that only the other version has is a link to nothing.
-    if (std::error_code ignored; is_url(folder) ? path_exists(folder / name)
-                                                : std::filesystem::exists(folder / name, ignored)) {
-      return folder / name;
+  for (const char* stem : {"model", kDiffusersStem}) {
+    for (const char* ending : kUsualEndings) {
+      const Path file = folder / c10::str(stem, ending);
+      // While an export is switched, a name that only the other version has is a link to nothing.
+      if (std::error_code ignored;
+          is_url(folder) ? path_exists(file) : std::filesystem::exists(file, ignored)) {
+        return file;
+      }
     }
   }
   return std::nullopt;

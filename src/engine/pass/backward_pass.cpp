@@ -109,7 +109,7 @@ void BackwardPass::acquire_kept_units() {
 void BackwardPass::release_kept_since(uint64_t time) {
   for (; !kept_.empty() && kept_.back()->unit->history.kept_since >= time; kept_.pop_back()) {
     Call& call = *kept_.back();
-    inspect_borrowed(call);
+    walk().inspect_borrowed(call);
     release(call);
     context().weights.stop_keeping(call.parameters, Residency::kKeptForBackward);
   }
@@ -132,7 +132,7 @@ void BackwardPass::finish_ended_call() {
     return;
   }
   const std::shared_ptr<Call> call = std::exchange(ended_, nullptr);
-  inspect_borrowed(*call);
+  walk().inspect_borrowed(*call);
   release(*call);
   release_kept_since(call->begin);
   offer_complete(call->begin);
@@ -225,7 +225,7 @@ void BackwardPass::offer(Parameter& parameter) {
 }
 
 ParameterList BackwardPass::finish() {
-  inspect_borrowed();
+  walk().inspect_borrowed();
   // Autograd joins the streams of leaves, but an unsharded parameter has an edge to its handle.
   for (const auto& parameter : living_) {
     parameter->gradient().take_over();

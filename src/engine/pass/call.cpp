@@ -1,5 +1,7 @@
 #include "engine/pass/call.h"
 
+#include "compat/autograd.h"
+
 namespace shardine::detail {
 
 bool Call::shares_storage_with(const at::Tensor& tensor) {
@@ -15,6 +17,14 @@ void Call::copy_views(std::span<at::Tensor> outputs) {
     if (shares_storage_with(output)) {
       output = output.clone();
     }
+  }
+}
+
+void Call::hook_outputs(std::span<const at::Tensor> outputs, uint64_t label,
+                        const std::function<void()>& reached) {
+  end_node = next_node_number();
+  for (const at::Tensor& output : outputs) {
+    has_backward = before_backward_of(output, first_node, label, reached) || has_backward;
   }
 }
 

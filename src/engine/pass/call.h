@@ -10,6 +10,7 @@
 #include "engine/edits/edit_guard.h"
 #include "engine/unit.h"
 
+#include <functional>
 #include <memory>
 #include <span>
 #include <thread>
@@ -40,6 +41,9 @@ struct Call {
 
   /// Replaces those outputs by copies.
   void copy_views(std::span<at::Tensor> outputs);
+  /// One of its forwards has ended with these outputs. See `before_backward_of`.
+  void hook_outputs(std::span<const at::Tensor> outputs, uint64_t label,
+                    const std::function<void()>& reached);
 
   /// Between two forwards of a list, its parameters are idle. `wake` ends that for those of the
   /// module that runs next, so that a forward costs no more in a longer list.

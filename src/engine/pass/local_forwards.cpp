@@ -198,20 +198,14 @@ void LocalForwards::hook_outputs(const std::shared_ptr<Call>& call, std::span<at
     return;
   }
   call->unit->history.last_end = call->end = ++context_.clock;
-  call->end_node = next_node_number();
   call->runs_left = 0;
   const uint64_t label = digest_of(*call->unit);
   const auto unknown = std::ranges::find(call->parameters, 0, &Parameter::id);
   if (unknown != call->parameters.end()) {
-    for (const at::Tensor& output : outputs) {
-      before_backward_of(output, call->first_node, label,
-                         [of = *unknown] { refuse_gradient(*of); });
-    }
+    call->hook_outputs(outputs, label, [of = *unknown] { refuse_gradient(*of); });
     return;
   }
-  for (const at::Tensor& output : outputs) {
-    before_backward_of(output, call->first_node, label, reached);
-  }
+  call->hook_outputs(outputs, label, reached);
   context_.calls.forget_old_calls();
   context_.calls.add(call, label, call->thread);
 }

@@ -41,7 +41,7 @@ Pass::Pass(PassContext& context, Kind kind, Site site, std::thread::id origin)
 }
 
 void Pass::release_all() {
-  for (const Calls* calls : {&running_, &reached_}) {
+  for (const Calls* calls : {&running(), &walk_.reached()}) {
     for (const auto& call : *calls) {
       release(*call);
     }
@@ -176,22 +176,6 @@ ParameterList Pass::next_in_forward(const Unit& unit) {
   return parameters;
 }
 
-// Recomputations come between, so it is retained.
-ParameterList Pass::next_in_backward(const Call& reached, const Call& innermost) {
-  const auto& listed = reached.unit->controls.backward_prefetch;
-  Units units;
-  for (const auto& entry : listed.empty() ? std::vector{innermost.next_in_backward} : listed) {
-    if (auto next = entry.lock(); next && next->engine == reached.unit->engine &&
-                                  next->history.opened_in != 0 &&
-                                  next->controls.unshards_in_backward) {
-      units.push_back(std::move(next));
-    }
-  }
-  ParameterList parameters = units.size() == 1 ? units[0]->parameters : parameters_of(units);
-  context_.weights.retain(parameters, Retention::kThisPass);
-  return parameters;
-}
-
 void Pass::acquire(Call& call, const ParameterList& next) {
   const ActivityScope gathering(Activity::kGather, call.unit->name);
   move_to(*call.unit);
@@ -249,18 +233,13 @@ void Pass::leave(const std::shared_ptr<Call>& call, std::span<at::Tensor> output
   if (call->runs_left == 1) {
     context_.edits.inspect(call->parameters, call->editor());
   }
-  call->end_node = next_node_number();
   call->ran_with_grad = call->ran_with_grad || c10::GradMode::is_enabled();
   call->copy_views(outputs);
-  const uint64_t label = digest_of(*call->unit);
-  for (const at::Tensor& output : outputs) {
-    if (c10::GradMode::is_enabled() && has_hidden_graph(output)) {
-      context_.kept.keep_readable(*call);
-    }
-    if (before_backward_of(output, call->first_node, label, reached)) {
-      call->has_backward = true;
-    }
+  if (c10::GradMode::is_enabled() && std::ranges::any_of(outputs, has_hidden_graph)) {
+    context_.kept.keep_readable(*call);
   }
+  const uint64_t label = digest_of(*call->unit);
+  call->hook_outputs(outputs, label, reached);
   after_forward(*call);
   --call->runs_left;
   stop(call);
@@ -286,72 +265,6 @@ void Pass::stop(const std::shared_ptr<Call>& call) {
   }
   if (!running_.empty()) {
     move_to(*running_.back()->unit);
-  }
-}
-
-bool Pass::reach(const std::shared_ptr<Call>& call) {
-  const bool creates_graph = c10::GradMode::is_enabled();
-  if (call->is_acquired) {
-    if (call->runs_left > 0 && creates_graph) {  // between two forwards of a list
-      context_.kept.keep_readable(*call);
-    }
-    return false;
-  }
-  // A weight that is tied to that of the call before stays in its modules, however many they are.
-  for (const auto& parameter : call->parameters) {
-    parameter->unsharded().show();
-  }
-  const auto hide = c10::make_scope_exit([&] {
-    for (const auto& parameter : call->parameters) {
-      parameter->unsharded().hide();
-    }
-  });
-  // Autograd runs later nodes first, so every call that began after this one ended is done.
-  for (const auto& earlier : reached_) {
-    if (earlier->begin > call->end) {
-      inspect_borrowed(*earlier);
-      release(*earlier);
-    }
-  }
-  std::erase_if(reached_, [](const auto& earlier) { return !earlier->is_acquired; });
-  before_reaching(*call);
-  // Calls that return the same tensor are reached from the inside out.
-  std::shared_ptr<Call> innermost = call;
-  for (const auto& other : reached_) {
-    innermost = other->begin > innermost->begin ? other : innermost;
-  }
-  const ParameterList next = next_in_backward(*call, *innermost);
-  const auto is_kept = [](const auto& parameter) { return parameter->unsharded().is_kept(); };
-  if (!call->unit->controls.unshards_in_backward && !creates_graph &&
-      !std::ranges::all_of(call->parameters, is_kept)) {
-    Call without_weights(call->unit, call->kind, call);
-    acquire(without_weights, next);
-    return false;
-  }
-  acquire(*call, next);
-  reached_.push_back(call);
-  if (innermost != call) {
-    move_to(*innermost->unit);
-  }
-  if (call->kind != Call::Kind::kRecomputation) {
-    call->unit->history.call_in_backward = call;
-  }
-  if (creates_graph) {
-    context_.kept.keep_readable(*call);
-  }
-  after_reaching();
-  return true;
-}
-
-void Pass::inspect_borrowed() {
-  for (const auto& call : reached_) {
-    inspect_borrowed(*call);
-  }
-}
-
-void Pass::inspect_borrowed(const Call& call) {
-  if (call.has_lent) {
-    context_.edits.inspect(call.parameters, Editor::kRecomputation);
   }
 }
 

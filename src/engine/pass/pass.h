@@ -13,6 +13,7 @@
 #include "device/host_pool.h"
 #include "engine/edits/edit_guard.h"
 #include "engine/parameter/registry.h"
+#include "engine/pass/backward_walk.h"
 #include "engine/pass/call.h"
 #include "engine/pass/call_log.h"
 #include "engine/pass/kept_units.h"
@@ -48,8 +49,7 @@ struct PassContext {
   std::function<void()> await_reductions;
 };
 
-/// What all kinds of pass do: open trees of units, run calls, follow a backward through earlier
-/// calls, and close.
+/// What all kinds of pass do: open trees of units, run calls, and close.
 class Pass {
  public:
   enum class Kind : uint8_t { kForward, kBackward, kUnshard };
@@ -76,8 +76,7 @@ class Pass {
              const std::function<void()>& reached);
   virtual void leave_by_error(const std::shared_ptr<Call>& call);
 
-  /// A backward has come to the outputs of this call. Returns whether that has acquired it.
-  bool reach(const std::shared_ptr<Call>& call);
+  [[nodiscard]] BackwardWalk& walk() { return walk_; }
   void release(Call& call);
   /// Autograd has added to the gradient of this unsharded parameter.
   virtual void note_gradient(Parameter& parameter);
@@ -130,14 +129,11 @@ class Pass {
   /// A forward of this call has ended. It stays acquired if it waits for more.
   virtual void stop(const std::shared_ptr<Call>& call);
 
-  /// Before `reach` acquires a call, and after it has released the later ones.
+  /// Before the walk acquires a call, and after it has released the later ones.
   virtual void before_reaching(const Call& /*call*/) {}
   virtual void after_reaching() {}
   /// Releases the calls that are running, and those that a backward has reached.
   void release_all();
-  /// Looks for edits by the recomputations that have borrowed from a reached call.
-  void inspect_borrowed();
-  void inspect_borrowed(const Call& call);
 
   /// Where in the pass this rank is, for errors on any rank.
   void move_to(const Unit& unit);
@@ -152,7 +148,8 @@ class Pass {
   void close() { close_and_settle({}); }
 
  private:
-  ParameterList next_in_backward(const Call& reached, const Call& innermost);
+  friend class BackwardWalk;
+
   std::vector<std::string> close_and_settle(std::string message);
 
   PassContext& context_;
@@ -162,7 +159,7 @@ class Pass {
   uint64_t shared_errors_;  ///< the communicator's, when the pass began
   std::shared_ptr<PassThreads> threads_;
   Calls running_;  ///< from the outside in
-  Calls reached_;  ///< acquired for a backward
+  BackwardWalk walk_{*this};
 };
 
 }  // namespace shardine::detail
