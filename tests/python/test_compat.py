@@ -269,8 +269,8 @@ def test_one_module_loads_alone_and_reports_as_load_state_dict_does():
     modules.load_own_state(model, state, "", keys, [])
     assert model.weight.item() == 5
     assert keys == model.load_state_dict(state, strict=False) == (["bias"], ["other"])
-    assert modules.loader_of(nn.Linear) is modules.loader_of(nn.Module)
-    assert modules.loader_of(nn.BatchNorm1d) is not modules.loader_of(nn.Module)
+    assert modules.OWN_LOADER in vars(nn.Module)
+    assert modules.OWN_LOADER not in vars(nn.Linear)
 
 
 def test_a_conversion_can_leave_the_children_alone():

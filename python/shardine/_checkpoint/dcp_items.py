@@ -15,10 +15,11 @@ from torch import Tensor
 from shardine import _C
 from shardine._checkpoint import dcp_files
 from shardine._checkpoint.entries import Entry
-from shardine._checkpoint.model import COMPILED, ModelEntry
+from shardine._checkpoint.model import ModelEntry
 from shardine._checkpoint.optimizer import OptimizerEntry
 from shardine._checkpoint.paths import AnyPath
 from shardine._checkpoint.values import Encoder
+from shardine._compat.modules import COMPILED_PREFIX
 
 
 def _nested(leaves: list[tuple[tuple[Any, ...], Any]]) -> Any:
@@ -138,7 +139,9 @@ class _Items(Encoder):
                 )
         stored: dict[str, Any] = {"param_groups": [], "parameters": [], "state": {}}
         for group, parameters in zip(groups, own, strict=True):
-            listed = {str(each).replace(COMPILED, ""): str(each) for each in group.pop("params")}
+            listed = {
+                str(each).replace(COMPILED_PREFIX, ""): str(each) for each in group.pop("params")
+            }
             stored["param_groups"].append(
                 {"size": len(listed), "options": self.encode(group, entry.name)}
             )
@@ -163,7 +166,9 @@ class _Items(Encoder):
         if isinstance(entry, OptimizerEntry):
             value = self._optimizer(entry, saved)
         elif isinstance(entry, ModelEntry) and isinstance(saved, dict):
-            value = self.members({k.replace(COMPILED, ""): v for k, v in saved.items()}, entry.name)
+            value = self.members(
+                {k.replace(COMPILED_PREFIX, ""): v for k, v in saved.items()}, entry.name
+            )
         else:
             value = self.encode(_like(saved, entry.present()), entry.name)
         return {"kind": entry.kind, "type": entry.type, "value": value}

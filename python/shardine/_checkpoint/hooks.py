@@ -17,6 +17,7 @@ from shardine._checkpoint.quantized import has_scales, is_subclass
 from shardine._compat.dtensor import local_of
 from shardine._compat.modules import (
     CHECKPOINT_WRAPPERS,
+    OWN_LOADER,
     IncompatibleKeys,
     load_own_state,
     load_post_hooks,
@@ -37,25 +38,28 @@ def is_from(code: object, packages: str | tuple[str, ...]) -> bool:
     return (getattr(code, "__module__", None) or "").startswith(packages)
 
 
-def overrides(module: nn.Module, method: str) -> bool:
+def overrides(module: nn.Module, method: str, passive: tuple[str, ...] = ()) -> bool:
     """The overrides of torch's norms only add or drop running statistics, as the engine does."""
     own = getattr(unsharded_class(module), method)
-    return method in vars(module) or not is_from(own, "torch.nn.modules.")
+    return method in vars(module) or not is_from(own, ("torch.nn.modules.", *passive))
 
 
-def has_early_hook(module: nn.Module) -> bool:
-    """Whether it has code that sees the saved tensors before they are copied."""
-    if has_scales(module):  # `ModelEntry` does what its hooks would
-        return False
-    return overrides(module, "_load_from_state_dict") or not all(
-        is_from(each, _PASSIVE) for each in load_pre_hooks(module)
+def sees_saved_tensors(module: nn.Module, passive: tuple[str, ...]) -> bool:
+    """Whether it has code from outside those packages that runs before the tensors are copied."""
+    return overrides(module, OWN_LOADER, passive) or not all(
+        is_from(each, passive) for each in load_pre_hooks(module)
     )
 
 
-def has_load_hooks(model: nn.Module) -> bool:
+def has_early_hook(module: nn.Module, passive: tuple[str, ...] = _PASSIVE) -> bool:
+    """The same, but for a quantized layer, where `ModelEntry` does what the hooks would."""
+    return not has_scales(module) and sees_saved_tensors(module, passive)
+
+
+def has_load_hooks(model: nn.Module, passive: tuple[str, ...] = _PASSIVE) -> bool:
     """Whether `load_state_dict` would do more than copy each tensor to the one of its name."""
     return overrides(model, "load_state_dict") or any(
-        load_post_hooks(module) or has_early_hook(module) for module in model.modules()
+        load_post_hooks(module) or has_early_hook(module, passive) for module in model.modules()
     )
 
 

@@ -16,27 +16,14 @@ from shardine._checkpoint.entries import Copies, Entry, take_shaped
 from shardine._checkpoint.meta import leave_meta_device
 from shardine._checkpoint.values import Encoder, decode
 from shardine._compat.dtensor import local_of
-from shardine._compat.modules import (
-    COMPILED_CHILD,
-    load_post_hooks,
-    load_pre_hooks,
-    loader_of,
-    unwrapped,
-)
+from shardine._compat.modules import COMPILED_PREFIX, unwrapped
 from shardine._fsdp_module import unsharded_class
 from shardine._parameters import ShardedParameter, note_load
 from shardine._tensor.layout import full_copy
 from shardine._unit import state_of
 
-COMPILED = f"{COMPILED_CHILD}."
-
-
-def _reacts_to_loading(module: nn.Module) -> bool:
-    code = [loader_of(unsharded_class(module)), *load_pre_hooks(module)]
-    return not quantized.has_scales(module) and (
-        bool(load_post_hooks(module))
-        or not all(hooks.is_from(each, ("torch.", "shardine.")) for each in code)
-    )
+#: Their load hooks convert older layouts, which a checkpoint of this model does not have.
+_PASSIVE = ("torch.", "shardine.")
 
 
 class ModelEntry(Entry):
@@ -72,7 +59,7 @@ class ModelEntry(Entry):
             raise TypeError(f"[shardine.checkpoint] expected a module, got {self.model!r:.100}.")
         self.type = unsharded_class(self.model).__name__
         state = self.model.state_dict(keep_vars=True)
-        self.names = {key.replace(COMPILED, ""): key for key in state}
+        self.names = {key.replace(COMPILED_PREFIX, ""): key for key in state}
         return {name: state[key] for name, key in self.names.items()}
 
     def is_own_tensors(self, state: dict[str, Any]) -> bool:
@@ -96,9 +83,7 @@ class ModelEntry(Entry):
                     "than its own tensors. Call to_empty() first."
                 )
             self._is_in_place = has_meta or (
-                is_all_own
-                and not hooks.overrides(self.model, "load_state_dict")
-                and not any(map(_reacts_to_loading, self.model.modules()))
+                is_all_own and not hooks.has_load_hooks(self.model, _PASSIVE)
             )
             if not (has_meta or self._is_pretrained):
                 self._resizable = resizing.resizable(self.model, state, self.optimized)

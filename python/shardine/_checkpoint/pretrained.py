@@ -22,8 +22,7 @@ from shardine._checkpoint import framework_folders, transfers, unsharded
 from shardine._checkpoint.hugging_face import is_peft, is_pretrained
 from shardine._checkpoint.paths import path_of
 from shardine._checkpoint.ranks import text_of_first
-from shardine._compat.dtensor import local_tensor
-from shardine._compat.modules import COMPILED_CHILD
+from shardine._compat.modules import COMPILED_PREFIX
 from shardine._fsdp_module import unsharded_class
 from shardine._full_state import widest_group
 
@@ -116,7 +115,7 @@ def export_adapters(group: _C.Group, model: Any, folder: str | os.PathLike[str])
 
 def _save_given(model: Any, state: Mapping[str, Any], save: Callable[[], object]) -> None:
     """peft computes a prompt from its encoder, whichever state dict it is given."""
-    given = {key.replace(f"{COMPILED_CHILD}.", ""): each for key, each in state.items()}
+    given = {key.replace(COMPILED_PREFIX, ""): each for key, each in state.items()}
     stand_ins = {}
     for name, shard in model.named_parameters():
         if name.startswith("prompt_encoder.") and isinstance(shard, DTensor):
@@ -128,19 +127,6 @@ def _save_given(model: Any, state: Mapping[str, Any], save: Callable[[], object]
             stand_ins[id(shard)] = nn.Parameter(given[name], shard.requires_grad)
     with unsharded.showing(model, stand_ins):
         save()
-
-
-def _gathered(state: Mapping[str, Any]) -> dict[str, Any]:
-    """Collective. Tied weights stay one tensor, by which `save_pretrained` knows them."""
-    full: dict[object, Any] = {}
-    result = dict(state)
-    for key, each in state.items():
-        if isinstance(each, DTensor):
-            local = local_tensor(each)
-            identity = (id(local.untyped_storage()), local.storage_offset(), each.shape)
-            gathered = unsharded.full_tensor(each).cpu()  # always, since an empty shard has no tie
-            result[key] = full.setdefault(identity if local.numel() else key, gathered)
-    return result
 
 
 def _save_hidden(
@@ -184,7 +170,7 @@ def save_with(method: Callable[..., Any], model: Any, args: Any, kwargs: Any) ->
     state = options.get("state_dict")
     if state is not None and any(isinstance(each, DTensor) for each in state.values()):
         unsharded.is_first(widest_group(model), "save_pretrained")
-        shards, state = state, _gathered(state)
+        shards, state = state, {**state, **unsharded.full_tensors_for(state)}
         args = tuple(state if each is shards else each for each in args)
         kwargs = {key: state if each is shards else each for key, each in kwargs.items()}
     is_asked = options.get("is_main_process", True)

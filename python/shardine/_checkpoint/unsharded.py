@@ -18,7 +18,7 @@ from shardine._checkpoint.hugging_face import is_pretrained
 from shardine._checkpoint.paths import path_of
 from shardine._checkpoint.ranks import failing_together
 from shardine._compat.dtensor import local_of
-from shardine._compat.modules import own_parameters
+from shardine._compat.modules import own_buffers, own_parameters
 from shardine._fsdp_module import FSDPModule
 from shardine._parameters import ShardedParameter
 from shardine._tensor.classes import users_attributes
@@ -36,6 +36,19 @@ def is_sharded(model: nn.Module) -> bool:
 def full_tensor(tensor: Any) -> Any:
     """Collective for a DTensor. Anything else is returned as it is."""
     return full_copy(tensor) if isinstance(tensor, DTensor) else tensor
+
+
+def full_tensors_for(state: Mapping[str, Any]) -> dict[str, Tensor]:
+    """Collective: one on the host for each shard of a state dict. Tied weights stay one tensor."""
+    ties: dict[object, Tensor] = {}
+    fulls = {}
+    for key, each in state.items():
+        if isinstance(each, DTensor):
+            local = local_of(each)
+            identity = (id(local.untyped_storage()), local.storage_offset(), each.shape)
+            gathered = full_copy(each).cpu()  # always, since an empty shard shows no tie
+            fulls[key] = ties.setdefault(identity if local.numel() else key, gathered)
+    return fulls
 
 
 def sharded_like(value: Any, parameter: Any) -> Any:
@@ -147,15 +160,16 @@ def _write_back(pairs: Mapping[str, tuple[DTensor, Tensor]]) -> None:
         shard.requires_grad_(full.requires_grad)
 
 
+def keep_own_rows(module: nn.Module, state: dict[str, Any], prefix: str, *_: object) -> None:
+    """A pre-hook of `load_state_dict`, which cannot fill a shard from a full tensor by itself."""
+    for key, own in (own_parameters(module) | own_buffers(module)).items():
+        if prefix + key in state:
+            state[prefix + key] = sharded_like(state[prefix + key], own)
+
+
 @contextlib.contextmanager
 def loading_full_tensors(model: nn.Module) -> Iterator[None]:
     """Meanwhile `load_state_dict` takes full tensors, and each rank copies only its own rows."""
-
-    def keep_own_rows(module: nn.Module, state: dict[str, Any], prefix: str, *_: object) -> None:
-        for key, parameter in own_parameters(module).items():
-            if prefix + key in state:
-                state[prefix + key] = sharded_like(state[prefix + key], parameter)
-
     with contextlib.ExitStack() as hooks:
         for module in model.modules():
             hooks.enter_context(module.register_load_state_dict_pre_hook(keep_own_rows))

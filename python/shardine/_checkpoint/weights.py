@@ -22,12 +22,12 @@ from shardine._checkpoint import (
 )
 from shardine._checkpoint.loading import UnmatchedKeys
 from shardine._checkpoint.mapped import Rename
-from shardine._checkpoint.model import COMPILED, ModelEntry
+from shardine._checkpoint.model import ModelEntry
 from shardine._checkpoint.paths import AnyPath, path_of
 from shardine._checkpoint.ranks import group_for
 from shardine._checkpoint.state import reshard_models
 from shardine._checkpoint.unsharded import sharded_like
-from shardine._compat.modules import COMPILED_CHILD, own_children
+from shardine._compat.modules import COMPILED_CHILD, COMPILED_PREFIX, own_children
 
 
 class _Names:
@@ -57,7 +57,7 @@ class _Names:
         self.rename: Rename = functools.cache(rename or self._rename)
 
     def _rename(self, key: str) -> str | None:
-        key = key.replace(COMPILED, "")
+        key = key.replace(COMPILED_PREFIX, "")
         key = key.removeprefix("module.") if self._is_ddp and key not in self._own else key
         name = self.importer.rename(key) if self.importer else key
         return name and self._now.get(name, name)
@@ -78,7 +78,9 @@ class _Names:
 def _with_own_keys(entry: ModelEntry, weights: dict[str, Tensor]) -> dict[str, Tensor]:
     """With the names that `torch.compile` has put between modules."""
     paths = (f"{path}." for path, _ in entry.model.named_modules(remove_duplicate=False))
-    compiled = {path.replace(COMPILED, ""): path for path in paths if COMPILED in path}
+    compiled = {
+        path.replace(COMPILED_PREFIX, ""): path for path in paths if COMPILED_PREFIX in path
+    }
 
     def own_key(name: str) -> str:
         ends = (end + 1 for end in reversed(range(len(name))) if name[end] == ".")
@@ -122,8 +124,8 @@ def _load_through_hooks(
         transaction.on_commit(entry.commit)
         hooked = hooks.HookedLoad(entry.model, backup)
         for missing, unexpected in load(weights, hooked):
-            unmatched.missing_keys.extend(key.replace(COMPILED, "") for key in missing)
-            unmatched.unexpected_keys.extend(key.replace(COMPILED, "") for key in unexpected)
+            unmatched.missing_keys.extend(key.replace(COMPILED_PREFIX, "") for key in missing)
+            unmatched.unexpected_keys.extend(key.replace(COMPILED_PREFIX, "") for key in unexpected)
         return _C.ModelFit(*unmatched, hooked.widened, hooked.fills_any)
 
     open_files(fill=fill_model)

@@ -12,6 +12,9 @@ from torch.nn.modules.module import _IncompatibleKeys
 
 #: The child in which `torch.compile`'s wrapper keeps the module. It appears in state dict keys.
 COMPILED_CHILD = "_orig_mod"
+COMPILED_PREFIX = f"{COMPILED_CHILD}."
+#: The method that `load_own_state` calls, which a class may override.
+OWN_LOADER = "_load_from_state_dict"
 #: The attribute of a state dict that holds each module's version.
 STATE_DICT_METADATA = "_metadata"
 #: The package of the activation checkpointing wrapper, whose load hook only renames keys.
@@ -49,11 +52,6 @@ def load_own_state(
     module._load_from_state_dict(
         state, prefix, {}, True, keys.missing_keys, keys.unexpected_keys, errors
     )
-
-
-def loader_of(cls: type[nn.Module]) -> Callable[..., None]:
-    """The method that `load_own_state` calls, which a class may override."""
-    return cls._load_from_state_dict
 
 
 def convert_tensors(module: nn.Module, convert: Callable[..., Any], recurse: bool) -> nn.Module:

@@ -9,26 +9,22 @@ from lightning.fabric.plugins import TorchCheckpointIO
 from lightning.fabric.utilities.device_dtype_mixin import _update_properties
 from torch import Tensor, nn
 from torch.distributed.optim import ZeroRedundancyOptimizer
-from torch.distributed.tensor import DTensor
 
 from shardine import _buffers, _integration
-from shardine._checkpoint.hooks import is_from
+from shardine._checkpoint.hooks import is_from, overrides, sees_saved_tensors
 from shardine._checkpoint.meta import leave_meta_device
-from shardine._checkpoint.unsharded import full_tensor, sharded_like
+from shardine._checkpoint.unsharded import keep_own_rows
 from shardine._compat.dtensor import local_of
 from shardine._compat.modules import (
     ignored_by_ddp,
     load_pre_hooks,
-    loader_of,
     own_buffers,
     own_parameters,
 )
 from shardine._compat.optim import add_load_post_hook_once
 from shardine._deferred import deferring_weights, fill_unsharded
-from shardine._fsdp_module import unsharded_class
 from shardine._grad_scaler import GradScaler
 from shardine._unit import state_of
-from shardine.lightning._checkpoints import is_same
 
 _BUILT_IN_FULL = "_shardine_was_built_in_full"
 #: These tune DDP's buckets, or ask for what Shardine always does.
@@ -79,25 +75,14 @@ def fits_on_a_rank(model: nn.Module) -> bool:
     return not has_meta(model) and not any(map(state_of, model.modules()))
 
 
-def put_full_tensors(model: nn.Module, weights: dict[str, Any], *_: Any) -> None:
-    """Collective: replaces the shards in a state dict, on the host. A tie stays one tensor."""
-    own = dict(model.named_parameters(remove_duplicate=False))
-    fulls: dict[int | str, Tensor] = {}
-    for key, each in weights.items():
-        if isinstance(each, DTensor):
-            tie = id(own[key]) if key in own and is_same(each, own[key]) else key
-            if tie not in fulls:
-                fulls[tie] = full_tensor(each).to("cpu", copy=True)
-            weights[key] = fulls[tie]
-
-
 def _take_full_tensors(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
-    """A pre-hook of `load_state_dict`, which cannot fill a shard or a meta tensor by itself."""
+    """A pre-hook of `load_state_dict`, which cannot fill a meta tensor by itself either."""
+    keep_own_rows(module, state, prefix)
     for key, own in (own_parameters(module) | own_buffers(module)).items():
-        if own is not None and isinstance(value := state.get(prefix + key), Tensor):
-            value = state[prefix + key] = sharded_like(value, own)
-            if own.is_meta and not value.is_meta and own.shape == value.shape:
-                leave_meta_device(own, local_of(value))
+        if own is None or not isinstance(value := state.get(prefix + key), Tensor):
+            continue
+        if own.is_meta and not value.is_meta and own.shape == value.shape:
+            leave_meta_device(own, local_of(value))
 
 
 def set_up(roots: list[nn.Module], sharding: _integration.Sharding, device: torch.device) -> None:
@@ -134,16 +119,11 @@ def is_ours(hook: object) -> bool:
 
 def reacts_to_loading(model: nn.Module) -> bool:
     """Whether `load_state_dict` would show the saved tensors to the program's own code."""
-    for module in model.modules():
-        cls = unsharded_class(module)
-        if (
-            cls.load_state_dict is not nn.Module.load_state_dict
-            or "load_state_dict" in vars(module)
-            or not loader_of(cls).__module__.startswith(("torch.", "torchmetrics."))
-            or not all(map(is_ours, load_pre_hooks(module)))
-        ):
-            return True
-    return False
+    return any(
+        overrides(module, "load_state_dict")
+        or sees_saved_tensors(module, ("shardine.", "torchmetrics."))
+        for module in model.modules()
+    )
 
 
 def follow_sharding(optimizer: torch.optim.Optimizer) -> None:

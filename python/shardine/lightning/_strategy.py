@@ -26,6 +26,7 @@ from torch.optim.swa_utils import AveragedModel
 
 from shardine import _checkpoint, _integration
 from shardine._checkpoint.hooks import is_from
+from shardine._checkpoint.unsharded import full_tensors_for
 from shardine._clip import clip_grad_norm_, clip_grad_value_
 from shardine._compat.modules import forward_hooks, forward_pre_hooks, has_forward
 from shardine._options import NO_MIXED_PRECISION, NO_OFFLOAD
@@ -277,10 +278,13 @@ class ShardineStrategy(DDPStrategy):
         self._uneven_loops.refuse_saving()
         weights = super().lightning_module_state_dict()
         if self._has_own("on_save_checkpoint") and _common.fits_on_a_rank(self._module):
-            _common.put_full_tensors(self._module, weights)
+            weights.update(full_tensors_for(weights))
             for average in self._averages():  # the callback puts these in the weights' place
-                hook = functools.partial(_common.put_full_tensors)  # torch sets an attribute
-                self._while_saving.enter_context(average.register_state_dict_post_hook(hook))
+                self._while_saving.enter_context(
+                    average.register_state_dict_post_hook(
+                        lambda _, state, *__: state.update(full_tensors_for(state))
+                    )
+                )
         return weights
 
     def save_checkpoint(
