@@ -124,14 +124,16 @@ bool is_added_later(std::string_view line, const Dialect& dialect) {
   if (dialect.separator != ',' && line.find(dialect.separator) == std::string_view::npos) {
     return true;
   }
-  if (dialect.columns[2] == 2 && dialect.columns[3] == 3) {
+  if (dialect.columns == Dialect().columns) {
     return false;
   }
   std::string_view rest = line;
   const std::array<std::string, 4> cells = Dialect().take_cells(rest);
-  return line == line_of({count_in_cell(cells[0], '.').value_or(-1),
-                          count_in_cell(cells[1], '.').value_or(-1), name_in(cells[2]),
-                          number_in_cell(cells[3], '.').value_or(NAN)});
+  const MetricRow row{count_in_cell(cells[0], '.').value_or(-1),
+                      count_in_cell(cells[1], '.').value_or(-1), name_in(cells[2]),
+                      number_in_cell(cells[3], '.').value_or(NAN)};
+  // The table may have only these two swapped. Every epoch has a step.
+  return line == line_of(row) && row.step >= row.epoch;
 }
 
 }  // namespace

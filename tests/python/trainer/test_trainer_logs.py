@@ -93,6 +93,22 @@ def test_a_step_may_have_its_thousands_set_apart(tmp_path, saved, row):
     assert [row for row in rows_in(tmp_path) if row[0] != 6] == [(2, 0, "near", 1)]
 
 
+@pytest.mark.parametrize(
+    "start",
+    [
+        "epoch,step,name,value\n0,2,saved,1\n",
+        "epoch,step,name,value,note\n0,2,saved,1,\n",
+        "note,step,name,value,epoch\n,2,saved,1,0\n",
+    ],
+)
+def test_rows_added_after_the_columns_were_moved_keep_their_step(tmp_path, saved, start):
+    shutil.copytree(saved[0], tmp_path, dirs_exist_ok=True)
+    (tmp_path / "metrics.csv").write_text(start + "4,1,added,0.5\n")
+    fit(tmp_path, steps=6, **METRICS)
+    earlier = [row for row in rows_in(tmp_path) if row[0] != 6]
+    assert earlier == [(2, 0, "saved", 1), (4, 1, "added", 0.5)]
+
+
 @pytest.mark.parametrize("rest", ["1", "10,0,loss,0.", '10,0,"a'])
 def test_a_line_that_a_kill_cut_short_is_dropped(tmp_path, saved, rest):
     shutil.copytree(saved[0], tmp_path, dirs_exist_ok=True)
