@@ -17,7 +17,8 @@ struct Portion {
     std::string key;
     TensorType type;  ///< of the full tensor
     Box box;
-    at::Tensor tensor;  ///< that box; undefined if another rank writes it
+    at::Tensor tensor;               ///< that box; undefined if another rank writes it
+    bool is_marked_sharded = false;  ///< see `StoredTensor`
   };
 
   std::vector<Part> parts;

@@ -56,8 +56,7 @@ void check_own_copy(const std::string& key, const Shard& target, const Manifest&
   if (other == nullptr) {
     return;
   }
-  const bool was_sharded = other->second.pieces.size() > 1;
-  if (!was_sharded && (!is_distributed(target) || target.group() == group)) {
+  if (!other->second.was_sharded() && (!is_distributed(target) || target.group() == group)) {
     return;  // as a buffer is
   }
   const std::string owners = first + suffix_of_rank(owner_of(target, group));

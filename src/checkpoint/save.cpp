@@ -63,7 +63,7 @@ WriteReport write_portion(Portion& portion, const Path& folder, const FileOrder&
   WriteReport report{.file = {name, layout.size, crc_text(crc32c(layout.header))}};
   std::map<int64_t, Portion::Part*> by_offset;
   for (Portion::Part& part : portion.parts) {
-    report.tensors[part.key].type = part.type;
+    report.tensors[part.key] = {.type = part.type, .is_marked_sharded = part.is_marked_sharded};
     if (has_bytes(part)) {
       by_offset.emplace(layout.offsets[by_offset.size()], &part);
     }
@@ -93,6 +93,7 @@ void add_report(Manifest& manifest, int rank, const WriteReport& report) {
   for (const auto& [key, written] : report.tensors) {
     StoredTensor& tensor = manifest.tensors[key];
     tensor.type = written.type;
+    tensor.is_marked_sharded = written.is_marked_sharded;
     std::ranges::copy(written.pieces, std::back_inserter(tensor.pieces));
   }
   for (const auto& [name, value] : report.own_values) {

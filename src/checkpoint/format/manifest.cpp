@@ -102,6 +102,7 @@ void check_cover(const StoredTensor& tensor) {
 
 StoredTensor tensor_from(const Json& json, size_t files) {
   StoredTensor tensor{TensorType::from(json)};
+  tensor.is_marked_sharded = json.value("sharded", Json()) == Json(true);
   std::set<size_t> used;
   for (const Json& each : array_at(json, "pieces")) {
     const Piece& piece = tensor.pieces.emplace_back(piece_from(each, tensor.type));
@@ -218,6 +219,9 @@ std::string Manifest::text() const {
     Json& pieces = (json["tensors"][key] = tensor.type.json())["pieces"] = Json::array();
     for (const Piece& piece : tensor.pieces) {
       pieces.push_back(json_of(piece, tensor.type));
+    }
+    if (tensor.is_marked_sharded) {
+      json["tensors"][key]["sharded"] = true;
     }
   }
   for (const auto& [name, item] : items) {

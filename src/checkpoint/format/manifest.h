@@ -27,8 +27,14 @@ struct Piece {
 struct StoredTensor {
   TensorType type;
   std::vector<Piece> pieces = {};  ///< a grid, row by row; none if the tensor has no element
+  /// For a later copy: it is of a sharded model, even if its mesh had one rank.
+  bool is_marked_sharded = false;
 
-  static auto fields(auto& self) { return std::tie(self.type, self.pieces); }
+  [[nodiscard]] bool was_sharded() const { return is_marked_sharded || pieces.size() > 1; }
+
+  static auto fields(auto& self) {
+    return std::tie(self.type, self.pieces, self.is_marked_sharded);
+  }
 };
 
 struct StoredFile {

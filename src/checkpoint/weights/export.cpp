@@ -152,7 +152,7 @@ void check_one_copy(const Manifest& manifest, const std::map<std::string, std::s
   for (const auto& [key, name] : names) {
     const std::string first = without_rank(key);
     if (const auto* later = manifest.later_copy_of(first);
-        later != nullptr && (later->second.pieces.size() > 1 || trained.contains(first))) {
+        later != nullptr && (later->second.was_sharded() || trained.contains(first))) {
       refuse_copies(name, "load it on the mesh that saved it, and call shardine.export");
     }
   }

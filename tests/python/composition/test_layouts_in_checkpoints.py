@@ -161,6 +161,25 @@ def test_what_would_give_a_stage_anothers_state_is_refused():
             shardine.save("part", {"model": saved if dist.get_rank() else other})
 
 
+@on_ranks(2, transports=ONCE)
+def test_stages_of_one_rank_with_the_same_names_open_only_on_their_mesh():
+    def stage(seed, mesh):
+        torch.manual_seed(seed + dist.get_rank())
+        return shardine.fully_shard(nn.Linear(4, 4), mesh=mesh)
+
+    mesh = named_mesh(pp=2, dp=1)
+    shardine.save("run", {"model": (saved := stage(0, mesh["dp"]))})
+    shardine.load("run", {"model": (loaded := stage(7, mesh["dp"]))})
+    assert_close(loaded.weight.to_local(), saved.weight.to_local(), rtol=0, atol=0)
+    with pytest.raises(RuntimeError, match="copies of it that differ"):
+        shardine.load("run", {"model": stage(0, mesh["pp"])})
+    with pytest.raises(RuntimeError, match="copies of it that differ"):
+        shardine.load("run", {"model": nn.Linear(4, 4)}, alone=True)
+    with contextlib.redirect_stderr(io.StringIO()) as errors:
+        assert main(["export", "run", "export"]) != 0
+    assert "that differ" in errors.getvalue()
+
+
 @on_ranks(2, 4, transports=ONCE)
 def test_no_export_drops_a_stage_that_has_anothers_names():
     mesh = named_mesh(pp=2, dp=dist.get_world_size() // 2)
