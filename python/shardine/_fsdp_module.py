@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, NoReturn, TypeVar, cast
 
 import torch.distributed.fsdp as torch_fsdp
-from torch import Tensor, nn
+from torch import Event, Tensor, nn
 
 from shardine import _C, _custom_collectives
 from shardine._bitsandbytes import lent_weights
@@ -112,6 +112,10 @@ class FSDPModule(torch_fsdp.FSDPModule):
             if state.core.controls.reshards_after_backward:
                 state.core.reshard(False)
         return _ReductionHandle() if async_op else None
+
+    def set_post_optim_event(self, event: Event) -> None:
+        """The next forward waits for this event, as well as for its own stream."""
+        self._shardine.post_optim_event = event
 
     def set_requires_gradient_sync(
         self, requires_gradient_sync: bool, *, recurse: bool = True
@@ -302,7 +306,6 @@ _TORCH_GLOBALS = torch_fsdp.register_fsdp_forward_method.__globals__
 _HINTS = {
     "set_allocate_memory_from_process_group_for_comm",
     "set_force_sum_reduction_for_comms",
-    "set_post_optim_event",
     "set_reduce_scatter_max_input_buffers",
     "set_reduce_scatter_unused_params",
     "set_separate_reduce_scatter_group",

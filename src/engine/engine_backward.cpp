@@ -113,6 +113,7 @@ void Engine::finalize_backward() {
   const c10::NoGradGuard no_grad;
   context_.kept.begin_plain_backward();
   run_empty_backward();
+  context_.route.await_reductions();  // even if no backward was the last
 }
 
 void Engine::finish_backward(BackwardPass& backward) {

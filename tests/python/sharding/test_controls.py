@@ -456,6 +456,52 @@ def test_only_the_last_backward_waits_for_its_reductions_and_so_does_a_read_of_g
         assert (accelerator.races() == "") == is_last
 
 
+@accelerator.only_simulated
+@on_ranks(2, transports=ON_ACCELERATOR)
+def test_finalize_backward_waits_for_the_reductions_though_no_backward_was_the_last():
+    model = sharded(tower).model
+    backward(model)
+    kept = [local(each.grad) for each in model.parameters()]
+    model.set_is_last_backward(False)
+    for syncs in (True, False):
+        model.set_requires_gradient_sync(syncs)
+        backward(model)
+        model.set_requires_gradient_sync(True)
+        model.finalize_backward()
+        for each in kept:
+            each.clone()
+        accelerator.library.simulated_synchronize()
+        assert accelerator.races() == ""
+
+
+@accelerator.only_simulated
+@on_ranks(2, transports=ON_ACCELERATOR)
+def test_a_forward_waits_for_the_event_of_a_step_on_another_stream():
+    model = sharded(tower).model
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    side = torch.Stream(accelerator.DEVICE)
+    for gives_event in (True, False):
+        backward(model)
+        side.wait_stream(torch.accelerator.current_stream())
+        with side:
+            optimizer.step()
+            model.set_post_optim_event(side.record_event() if gives_event else None)
+        model(batch(0, 0))
+        accelerator.library.simulated_synchronize()
+        assert (accelerator.races() == "") == gives_event
+
+
+@on_ranks(2)
+def test_an_event_on_the_cpu_changes_nothing():
+    def loop(trainee):
+        for number, event in enumerate((torch.cpu.Event(), torch.Event("cpu"))):
+            if trainee.is_sharded:
+                trainee.model.set_post_optim_event(event)
+            trainee.loss(number).backward()
+
+    assert_reference(tower, loop)
+
+
 @on_ranks(2)
 def test_the_hook_can_change_a_gradient_and_its_error_reaches_every_rank():
     def loop(trainee):
