@@ -84,7 +84,7 @@ Path variant_in(const Path& folder) {
 std::optional<Path> find_weights(const Path& folder) {
   for (const char* stem : {"model", kDiffusersStem}) {
     for (const char* ending : kUsualEndings) {
-      const Path file = folder / c10::str(stem, ending);
+      Path file = folder / c10::str(stem, ending);
       // While an export is switched, a name that only the other version has is a link to nothing.
       if (std::error_code ignored;
           is_url(folder) ? path_exists(file) : std::filesystem::exists(file, ignored)) {
