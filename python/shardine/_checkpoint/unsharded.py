@@ -21,7 +21,7 @@ from shardine._compat.dtensor import local_of
 from shardine._compat.modules import own_buffers, own_parameters
 from shardine._fsdp_module import FSDPModule
 from shardine._parameters import ShardedParameter
-from shardine._tensor.classes import users_attributes
+from shardine._tensor.classes import ShardedView, users_attributes
 from shardine._tensor.layout import full_copy
 from shardine._unit import state_of
 
@@ -38,17 +38,23 @@ def full_tensor(tensor: Any) -> Any:
     return full_copy(tensor) if isinstance(tensor, DTensor) else tensor
 
 
+def _memory_of(shard: DTensor) -> object:
+    """Equal for tied weights. None where this rank's part cannot show a tie."""
+    if isinstance(shard, ShardedView) or not (local := local_of(shard)).numel():
+        return None
+    view = (local.dtype, local.storage_offset(), local.stride(), shard.shape)
+    return id(local.untyped_storage()), view, shard.placements
+
+
 def full_tensors_for(state: Mapping[str, Any]) -> dict[str, Tensor]:
     """Collective: one on the host for each shard of a state dict. Tied weights stay one tensor."""
     ties: dict[object, Tensor] = {}
-    fulls = {}
-    for key, each in state.items():
-        if isinstance(each, DTensor):
-            local = local_of(each)
-            identity = (id(local.untyped_storage()), local.storage_offset(), each.shape)
-            gathered = full_copy(each).cpu()  # always, since an empty shard shows no tie
-            fulls[key] = ties.setdefault(identity if local.numel() else key, gathered)
-    return fulls
+    # Each name is gathered, since ranks may see different ties.
+    return {
+        key: ties.setdefault(_memory_of(each) or key, full_copy(each).cpu())
+        for key, each in state.items()
+        if isinstance(each, DTensor)
+    }
 
 
 def sharded_like(value: Any, parameter: Any) -> Any:

@@ -30,6 +30,7 @@ from checkpoints import (
 from hugging_face import batch_for, bert, gpt2, lora, t5
 from programs import BUILD, run
 from ranks import ON_CPU, on_ranks, run_ranks
+from shardine._checkpoint.unsharded import full_tensors_for
 from shardine._command import main
 
 
@@ -220,3 +221,12 @@ def test_the_installed_command_examines_the_machine():
     assert report["versions"]["torch"] == torch.__version__
     assert report["cpu"]["cores"] == len(os.sched_getaffinity(0))
     assert report["devices"]["cpu"] == "steps fused"
+
+
+@on_ranks(2)
+def test_a_gathered_state_dict_ties_equal_views_and_no_others():
+    weight = shardine.fully_shard(nn.Linear(4, 4)).weight
+    state = {"first": weight.detach(), "tied": weight.detach(), "turned": weight.detach().t()}
+    fulls = full_tensors_for(state)
+    assert fulls["tied"] is fulls["first"]
+    assert torch.equal(fulls["turned"], weight.full_tensor().t().cpu())
