@@ -123,9 +123,7 @@ Copies::Copies(const Stages& stages, const std::map<std::string, Shard>& tensors
   Hashes hashes;
   stages.run([&] {
     for (const auto& [key, holding] : own) {
-      // A stage of one rank has a group of its own, and a buffer has none.
-      if (owners.contains(key) &&
-          (compare == Compare::kAll || tensors.at(key).group() != Group())) {
+      if (owners.contains(key) && (compare == Compare::kAll || has_own_group(tensors.at(key)))) {
         hashes[key] = hash_of_part(tensors.at(key));
       }
     }

@@ -29,6 +29,8 @@ bool is_within(const Group& some, const Group& all) {
 
 }  // namespace
 
+bool has_own_group(const Shard& shard) { return !shard.group().communicator().is_default; }
+
 int owner_of(const Shard& shard, const Group& group) {
   if (!is_distributed(shard)) {
     return group.rank();

@@ -65,6 +65,8 @@ TensorType full_type(const Shard& shard);
 
 /// Whether it is sharded or replicated over several ranks. Any other tensor is one rank's own.
 inline bool is_distributed(const Shard& shard) { return shard.group().size() > 1; }
+/// A sharded weight has, even on a pipeline stage of one rank. A buffer has not.
+bool has_own_group(const Shard& shard);
 
 /// The rank, in `group`, of the first rank that holds this copy. See Note [Copies].
 int owner_of(const Shard& shard, const Group& group);

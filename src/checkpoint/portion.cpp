@@ -112,7 +112,7 @@ Portion portion_beside(const std::map<std::string, uint64_t>& first_values, cons
     } else if (copies.differs(key)) {
       renamed[key] = key + suffix_of_rank(owner_of(shard, group));
       portion.parts.push_back(part_to_write(renamed[key], shard));
-      portion.parts.back().is_marked_sharded = shard.group() != Group();
+      portion.parts.back().is_marked_sharded = has_own_group(shard);
     }
   }
   for (auto& [name, item] : keyed.items) {

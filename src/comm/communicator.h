@@ -106,6 +106,7 @@ class Communicator {
 
   /// See `Group::local_rank`. It is set when the group connects.
   int local_rank = 0;
+  bool is_default = false;  ///< it is some thread's `Group()`
   /// The number of each rank in the whole job.
   [[nodiscard]] int job_rank(int rank) const { return job_ranks.empty() ? rank : job_ranks[rank]; }
   /// Empty if the group is the whole job, or nobody else is in it.

@@ -13,7 +13,11 @@ namespace shardine {
 
 Group::Group() {
   // One per thread, so that threads that each train a model of their own share nothing.
-  thread_local const Group solo = detail::new_solo_group();
+  thread_local const Group solo = [] {
+    Group made = detail::new_solo_group();
+    made.communicator_->is_default = true;
+    return made;
+  }();
   communicator_ = solo.communicator_;
 }
 
