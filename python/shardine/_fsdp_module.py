@@ -113,9 +113,10 @@ class FSDPModule(torch_fsdp.FSDPModule):
                 state.core.reshard(False)
         return _ReductionHandle() if async_op else None
 
-    def set_post_optim_event(self, event: Event) -> None:
+    def set_post_optim_event(self, event: Event | None) -> None:
         """The next forward waits for this event, as well as for its own stream."""
-        self._shardine.post_optim_event = event
+        for state in self._states(recurse=True):
+            state.awaited_events[:] = [] if event is None else [event]
 
     def set_requires_gradient_sync(
         self, requires_gradient_sync: bool, *, recurse: bool = True

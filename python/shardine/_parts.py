@@ -31,7 +31,7 @@ class Part(Runner):
 
     def __init__(self, owner: "UnitState", module: nn.Module, *, is_loop: bool) -> None:
         super().__init__(owner.group)
-        self.this_thread = owner.this_thread
+        self.this_thread, self.awaited_events = owner.this_thread, owner.awaited_events
         self._owner, self._module = weakref.ref(owner), weakref.ref(module)
         self._is_loop = is_loop
         self._version = -1

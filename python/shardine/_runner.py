@@ -48,8 +48,8 @@ class Runner:
         self.converts_inputs = False
         self.input_dtype: torch.dtype | None = None
         self.output_dtype: torch.dtype | None = None
-        #: The stream of the next forward waits for it.
-        self.post_optim_event: torch.Event | None = None
+        #: What the stream of the next forward waits for. A unit shares it with its parts.
+        self.awaited_events: list[torch.Event] = []
 
     def refresh(self, is_local: bool) -> None:
         """The engine calls this before the first forward, and when it finds the modules changed."""
@@ -64,9 +64,8 @@ class Runner:
 
     @torch.compiler.disable
     def _enter(self, call: _C.Call, member: object) -> None:
-        if self.post_optim_event is not None:
-            event, self.post_optim_event = self.post_optim_event, None
-            event.wait()
+        while self.awaited_events:
+            self.awaited_events.pop().wait()
         if _loop.waiting:
             (runner, outer), _loop.waiting = _loop.waiting, None
             outer.enter(runner)

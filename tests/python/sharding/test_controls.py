@@ -480,13 +480,14 @@ def test_a_forward_waits_for_the_event_of_a_step_on_another_stream():
     model = sharded(tower).model
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     side = torch.Stream(accelerator.DEVICE)
-    for gives_event in (True, False):
+    for called, gives_event in ((model, True), (model.stem, True), (model, False)):
         backward(model)
+        inputs = batch(0, 0)
         side.wait_stream(torch.accelerator.current_stream())
         with side:
             optimizer.step()
             model.set_post_optim_event(side.record_event() if gives_event else None)
-        model(batch(0, 0))
+        called(inputs)
         accelerator.library.simulated_synchronize()
         assert (accelerator.races() == "") == gives_event
 
