@@ -38,9 +38,12 @@ void set_state(at::Generator generator, const std::string& name, const Loaded& l
 
 bool is_generator_state(const Json& value, const Manifest& manifest) {
   if (const Json* key = tensor_in(value)) {
-    static const TensorType torchs =
+    static const TensorType of_cpu =
         full_type(at::make_generator<at::CPUGeneratorImpl>().get_state());
-    return manifest.tensors.at(key->get<std::string>()).type == torchs;
+    // A GPU's generator is Philox, whose state is a seed and an offset.
+    static const TensorType of_gpu{.dtype = c10::kByte, .shape = {2 * sizeof(int64_t)}};
+    const TensorType& type = manifest.tensors.at(key->get<std::string>()).type;
+    return type == of_cpu || type == of_gpu;
   }
   if (value.is_object()) {
     return value.contains("bit_generator");

@@ -15,7 +15,7 @@ void check_generators(const std::vector<Item>& items, const Loaded& loaded);
 void restore_generators(const std::vector<Item>& items, const Loaded& loaded);
 
 /// The list of those parts of a stored value that are the state of a generator: torch's for the
-/// CPU, NumPy's or Python's.
+/// CPU or a GPU, NumPy's or Python's.
 Json generator_states_in(const Json& value, const Manifest& manifest);
 
 }  // namespace shardine::detail

@@ -241,6 +241,8 @@ def with_generators(seed):
     state = {name: new(seed) for name, (new, _) in GENERATORS.items()}
     for name, (new, state_of) in GENERATORS.items():
         state[f"holds_{name}"] = Box({"seen": rank(), "state": [state_of(new(seed))]})
+    seed_and_offset = torch.tensor([seed, 4]).view(torch.uint8)  # as `torch.cuda.get_rng_state()`
+    state["holds_cuda"] = Box({"seen": torch.tensor([rank(), 4]), "state": [seed_and_offset]})
     return state
 
 
