@@ -46,11 +46,16 @@ def assert_trained(result, size, transport="shared memory"):
     ]
 
 
+def named_shared_memory():
+    """Shardine's alone: other tests keep semaphores and folders there at the same time."""
+    return {path for path in Path("/dev/shm").glob("*shardine*") if path.is_file()}
+
+
 def test_starts_its_own_ranks_and_leaves_no_file(tmp_path):
-    before = set(Path("/dev/shm").iterdir())
+    before = named_shared_memory()
     assert_trained(run(FAULTS, 3, "none", cwd=tmp_path, TMPDIR=str(tmp_path)), 3)
     assert not list(tmp_path.iterdir())
-    assert set(Path("/dev/shm").iterdir()) <= before
+    assert named_shared_memory() <= before
 
 
 def test_a_cast_that_skips_the_unit_gets_a_backtrace_and_the_remedy():
